@@ -1,0 +1,1 @@
+//! The objects that the agent knows, and which Services have changed.

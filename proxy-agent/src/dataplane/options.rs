@@ -1,0 +1,165 @@
+//! What the operator decides about the dataplane.
+
+use std::{net::IpAddr, path::PathBuf};
+
+use ipnet::IpNet;
+use proxy_common::{
+    net::{Port, PortRange},
+    node::MESH_PORTS,
+};
+
+/// The one option that the agent and every inspecting command share.
+#[derive(Clone, Debug, PartialEq, Eq, clap::Args)]
+pub struct PinDir {
+    /// Folder on a BPF file system where maps and links outlive the agent
+    #[arg(long, env = "KUBE_EBPF_PROXY_PIN_DIR", value_name = "DIR")]
+    #[arg(default_value = "/sys/fs/bpf/kube-ebpf-proxy")]
+    pub pin_dir: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, clap::Args)]
+#[group(id = "dataplane")]
+pub struct Options {
+    #[command(flatten)]
+    pub pins: PinDir,
+
+    /// The cgroup whose sockets are served [default: the cgroup2 mount]
+    #[arg(long, env = "KUBE_EBPF_PROXY_CGROUP_ROOT", value_name = "DIR")]
+    pub cgroup_root: Option<PathBuf>,
+
+    /// Which sockets are translated when they connect, instead of packet by packet
+    #[arg(long, env = "KUBE_EBPF_PROXY_SOCKET_LB", value_enum, default_value = "all")]
+    pub socket_lb: SocketLb,
+
+    /// Redirect Service traffic past the host's stack. Bypasses netfilter, and NetworkPolicy with it
+    #[arg(long, env = "KUBE_EBPF_PROXY_FAST_PATH")]
+    pub fast_path: bool,
+
+    /// Source ports of masqueraded flows. Best kept clear of the ephemeral and NodePort ranges
+    #[arg(long, env = "KUBE_EBPF_PROXY_SNAT_PORT_RANGE", value_name = "FIRST-LAST")]
+    #[arg(default_value = "10000-29999", value_parser = port_range)]
+    pub snat_port_range: PortRange,
+
+    /// A pod that listens on one of these ports has a mesh sidecar, which must see Service addresses
+    #[arg(long, env = "KUBE_EBPF_PROXY_MESH_PORTS", value_name = "PORT,...")]
+    #[arg(default_value = "15001,4140", value_parser = mesh_ports)]
+    pub mesh_ports: [Port; MESH_PORTS],
+
+    /// Most flows that the packet path tracks. A masqueraded flow counts twice
+    #[arg(long, env = "KUBE_EBPF_PROXY_MAX_FLOWS", value_name = "N", default_value_t = 524_288)]
+    #[arg(value_parser = capacity())]
+    pub max_flows: u32,
+
+    /// Most frontends: addresses and ports that clients connect to. Memory follows use
+    #[arg(long, env = "KUBE_EBPF_PROXY_MAX_FRONTENDS", value_name = "N")]
+    #[arg(default_value_t = 2_097_152, value_parser = capacity())]
+    pub max_frontends: u32,
+
+    /// Most endpoints, counted once for each Service port. Memory follows use
+    #[arg(long, env = "KUBE_EBPF_PROXY_MAX_ENDPOINTS", value_name = "N")]
+    #[arg(default_value_t = 8_388_608, value_parser = capacity())]
+    pub max_endpoints: u32,
+
+    /// Count new connections for each Service, and export the counts as a metric
+    #[arg(long, env = "KUBE_EBPF_PROXY_COUNT_CONNECTIONS")]
+    pub count_connections: bool,
+
+    /// Log what the kernel programs decide. For debugging: it slows every new connection
+    #[arg(long, env = "KUBE_EBPF_PROXY_BPF_LOG")]
+    pub bpf_log: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum SocketLb {
+    /// Those of pods and of the node
+    All,
+    /// Only those in the node's network namespace
+    Host,
+    /// None
+    Off,
+}
+
+/// The part of kube-proxy's configuration, and of the Node, that the dataplane follows.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodePolicy {
+    /// The primary address first, then at most one of the other family.
+    pub node_ips: Vec<IpAddr>,
+    pub pod_detector: PodDetector,
+    pub node_port_addresses: NodePortAddresses,
+    pub localhost_node_ports: bool,
+    pub masquerade_all: bool,
+}
+
+/// How a client is known to be a pod: kube-proxy's `detectLocalMode`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PodDetector {
+    /// By source address, with at most one range for each family.
+    Cidrs(Vec<IpNet>),
+    Bridge(String),
+    NamePrefix(String),
+}
+
+impl Default for PodDetector {
+    fn default() -> Self {
+        Self::Cidrs(Vec::new())
+    }
+}
+
+/// Which of the node's addresses serve NodePorts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum NodePortAddresses {
+    /// A family without a range accepts all of its addresses.
+    Within(Vec<IpNet>),
+    Primary,
+}
+
+impl Default for NodePortAddresses {
+    fn default() -> Self {
+        Self::Within(Vec::new())
+    }
+}
+
+impl NodePolicy {
+    /// Whether NodePorts, and so health-check ports, answer on one of the node's addresses.
+    pub fn serves_node_ports(&self, ip: IpAddr) -> bool {
+        if ip.is_loopback() && !(ip.is_ipv4() && self.localhost_node_ports) {
+            return false;
+        }
+        match &self.node_port_addresses {
+            NodePortAddresses::Primary => self.node_ips.contains(&ip),
+            NodePortAddresses::Within(ranges) => {
+                ranges.iter().any(|range| range.contains(&ip))
+                    || ranges.iter().all(|range| range.addr().is_ipv4() != ip.is_ipv4())
+            }
+        }
+    }
+}
+
+fn capacity() -> clap::builder::RangedI64ValueParser<u32> {
+    clap::value_parser!(u32).range(1..=1 << 25)
+}
+
+fn port(text: &str) -> Result<Port, String> {
+    match text.trim().parse() {
+        Ok(number @ 1..) => Ok(Port::new(number)),
+        _ => Err(format!("{text:?} is not a port; use a number from 1 to 65535")),
+    }
+}
+
+fn port_range(text: &str) -> Result<PortRange, String> {
+    let (first, last) = text.split_once('-').ok_or("write the range as FIRST-LAST")?;
+    let (first, last) = (port(first)?, port(last)?);
+    if first > last {
+        return Err("the first port is above the last; swap them".into());
+    }
+    Ok(PortRange { first, last })
+}
+
+/// Unused places hold port zero.
+fn mesh_ports(text: &str) -> Result<[Port; MESH_PORTS], String> {
+    let mut ports = [Port::default(); MESH_PORTS];
+    for (place, text) in text.split(',').filter(|text| !text.is_empty()).enumerate() {
+        *ports.get_mut(place).ok_or(format!("name at most {MESH_PORTS} ports"))? = port(text)?;
+    }
+    Ok(ports)
+}

@@ -1,0 +1,53 @@
+//! What the plan hands to the dataplane. Equal inputs give equal plans, in the same order.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use ipnet::IpNet;
+use proxy_common::{
+    net::{Family, Port, Protocol, Seconds},
+    service::{Algorithm, EndpointState, FrontendKind, TrafficPolicy},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServicePlan {
+    pub ports: Box<[PortPlan]>,
+    pub health_check: Option<HealthCheckPlan>,
+}
+
+/// One port of a Service in one family.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PortPlan {
+    pub name: Arc<str>,
+    pub protocol: Protocol,
+    pub family: Family,
+    pub algorithm: Algorithm,
+    /// How long ClientIP affinity lasts, if the Service has it.
+    pub affinity: Option<Seconds>,
+    pub frontends: Box<[FrontendPlan]>,
+    /// Every endpoint, usable or not, sorted by address and without duplicates.
+    pub endpoints: Box<[EndpointPlan]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FrontendPlan {
+    pub kind: FrontendKind,
+    /// A NodePort has the unspecified address of its family.
+    pub address: SocketAddr,
+    pub policy: TrafficPolicy,
+    /// The sources that may connect, all of the frontend's family. Empty admits every source.
+    pub source_ranges: Box<[IpNet]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EndpointPlan {
+    pub address: SocketAddr,
+    pub state: EndpointState,
+}
+
+/// What a `healthCheckNodePort` answers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HealthCheckPlan {
+    pub port: Port,
+    /// The number of distinct ready addresses on this node, for each family of the Service.
+    pub local_endpoints: Vec<(Family, usize)>,
+}

@@ -1,0 +1,1 @@
+pub const MESH_PORTS: usize = 4;
