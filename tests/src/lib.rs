@@ -1,1 +1,41 @@
-//! The lab.
+//! The lab: dual-stack Kubernetes networks made of namespaces and cgroups.
+//!
+//! ```no_run
+//! use tests::{Family, Lab, Protocol};
+//!
+//! let lab = Lab::builder().start();
+//! let [a, b] = lab.two_nodes();
+//! let (client, server) = (a.pod("client"), b.pod("server"));
+//! let web = lab.service("web").endpoints([server.endpoint()]);
+//! lab.apply(&web);
+//! lab.settle();
+//! assert_eq!(client.ask(Protocol::Tcp, web.cluster_ip(Family::V4)).backend, "server");
+//! ```
+//!
+//! A lab needs root. It panics when something fails, and then prints the logs of its daemons.
+
+pub mod addresses;
+mod binaries;
+mod cluster;
+mod daemon;
+mod echo;
+mod host;
+mod lab;
+mod network;
+mod node;
+mod probe;
+mod proxy;
+mod wait;
+
+pub use addresses::{Dual, Family, Protocol};
+pub use binaries::{agent_binary, kubernetes_binary};
+pub use cluster::{ApiServer, Endpoint, MANIFESTS, Service, ServicePort, ServiceType};
+pub use daemon::Daemon;
+pub use echo::{Answer, ECHO_PORT, Echo};
+pub use host::Host;
+pub use lab::{Builder, Lab};
+pub use network::Shape;
+pub use node::{Node, Pod};
+pub use probe::{Connection, Outcome, Response};
+pub use proxy::{KubeProxyMode, Proxy};
+pub use wait::{PATIENCE, SILENCE, concurrently, eventually, wait_until};

@@ -1,0 +1,125 @@
+//! The backend of every test.
+//!
+//! It starts each connection, and each reply to a datagram, with a line that holds its name and the
+//! source it saw. Then it echoes what it was sent.
+
+use std::{
+    fmt,
+    io::{self, Write},
+    net::{Shutdown, SocketAddr, TcpListener, UdpSocket},
+    thread::{self, JoinHandle},
+};
+
+use socket2::Socket;
+
+use crate::{Family, Host, Protocol};
+
+/// Every node and pod runs an [`Echo`] on this port.
+pub const ECHO_PORT: u16 = 8080;
+
+/// The line with which an [`Echo`] starts.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Answer {
+    pub backend: String,
+    pub source: SocketAddr,
+}
+
+impl Answer {
+    /// Splits what an [`Echo`] sent into its first line and the echoed bytes.
+    pub fn parse(reply: &[u8]) -> io::Result<(Self, &[u8])> {
+        let parse = || {
+            let end = reply.iter().position(|&byte| byte == b'\n')?;
+            let (backend, source) = str::from_utf8(&reply[..end]).ok()?.split_once(' ')?;
+            Some((
+                Self { backend: backend.into(), source: source.parse().ok()? },
+                &reply[end + 1..],
+            ))
+        };
+        parse()
+            .ok_or_else(|| io::Error::other(format!("not an answer: \"{}\"", reply.escape_ascii())))
+    }
+
+    fn line(&self) -> Vec<u8> {
+        format!("{self}\n").into()
+    }
+}
+
+impl fmt::Display for Answer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} {}", self.backend, self.source)
+    }
+}
+
+/// Dropping it closes the port. Established connections go on.
+pub struct Echo {
+    socket: Socket,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Echo {
+    pub fn start(host: &Host, name: &str, protocol: Protocol, address: SocketAddr) -> Self {
+        let socket = host.socket(protocol, Family::of(address.ip()));
+        let listen = || {
+            socket.set_reuse_address(true)?;
+            socket.bind(&address.into())?;
+            if protocol != Protocol::Udp {
+                socket.listen(4096)?;
+            }
+            socket.try_clone()
+        };
+        let served = listen()
+            .unwrap_or_else(|error| panic!("serving {protocol} {address} as {name}: {error}"));
+        let name = name.to_owned();
+        let thread = thread::spawn(move || match protocol {
+            Protocol::Udp => serve_datagrams(&served.into(), &name),
+            Protocol::Tcp | Protocol::Sctp => serve_streams(&served.into(), &name),
+        });
+        Self { socket, thread: Some(thread) }
+    }
+
+    /// Serves [`ECHO_PORT`] on the host's addresses, under its name.
+    pub(crate) fn start_all(host: &Host, protocols: &[Protocol]) -> Vec<Self> {
+        let serve = |protocol, family| {
+            Self::start(host, host.name(), protocol, host.ips().at(family, ECHO_PORT))
+        };
+        protocols.iter().flat_map(|&protocol| Family::BOTH.map(|f| serve(protocol, f))).collect()
+    }
+}
+
+impl Drop for Echo {
+    fn drop(&mut self) {
+        // This wakes the thread, even where it reports that the socket is not connected.
+        let _ = self.socket.shutdown(Shutdown::Both);
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn serve_datagrams(socket: &UdpSocket, name: &str) {
+    let mut request = vec![0; 1 << 16];
+    while let Ok((length, source)) = socket.recv_from(&mut request) {
+        let mut reply = Answer { backend: name.into(), source }.line();
+        reply.extend(&request[..length]);
+        let _ = socket.send_to(&reply, source);
+    }
+}
+
+fn serve_streams(listener: &TcpListener, name: &str) {
+    loop {
+        let (stream, source) = match listener.accept() {
+            Ok(accepted) => accepted,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+            Err(_) => return,
+        };
+        let line = Answer { backend: name.into(), source }.line();
+        thread::spawn(move || {
+            let _ = stream.set_nodelay(true);
+            (&stream).write_all(&line)?;
+            // Through a buffer, because splicing would bypass the socket's ordinary paths.
+            let mut buffer = [0; 1 << 14];
+            while let length @ 1.. = io::Read::read(&mut &stream, &mut buffer)? {
+                (&stream).write_all(&buffer[..length])?;
+            }
+            io::Result::Ok(())
+        });
+    }
+}
