@@ -4,6 +4,7 @@
 
 pub mod cluster;
 pub mod dataplane;
+pub mod document;
 pub mod model;
 pub mod plan;
 pub mod source;

@@ -1,0 +1,234 @@
+//! YAML and JSON files as people save them: in UTF-8 or UTF-16, with or without a byte order
+//! mark, and with any line endings.
+
+use std::{
+    fmt,
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use serde::de::DeserializeOwned;
+
+/// How deep YAML may nest. The JSON parser has its own limit, of 128.
+const MAX_DEPTH: usize = 64;
+
+/// The text of a file.
+pub struct Document {
+    path: PathBuf,
+    text: String,
+}
+
+/// What is wrong with a file. It prints as one line: `path:line: cause`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    path: PathBuf,
+    line: Option<usize>,
+    cause: String,
+}
+
+impl Document {
+    /// Reads a file of at most `max_mib` MiB.
+    pub fn read(path: &Path, max_mib: u64) -> Result<Self, Error> {
+        let failed = |cause| Error::new(path, None, format!("cannot read the file: {cause}"));
+        let limit = max_mib << 20;
+        let file = File::open(path).map_err(failed)?;
+        let size = file.metadata().map_err(failed)?.len();
+        let mut bytes = Vec::new();
+        if size <= limit {
+            bytes.reserve_exact(size as usize);
+            // A pipe or a device does not know its size.
+            file.take(limit + 1).read_to_end(&mut bytes).map_err(failed)?;
+        }
+        if size.max(bytes.len() as u64) > limit {
+            return Err(Error::new(path, None, format!("larger than the limit of {max_mib} MiB")));
+        }
+        Self::decode(path, bytes)
+    }
+
+    fn decode(path: &Path, bytes: Vec<u8>) -> Result<Self, Error> {
+        let text = match bytes[..] {
+            [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(&bytes, u16::from_le_bytes),
+            [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(&bytes, u16::from_be_bytes),
+            _ => String::from_utf8(bytes).map_err(|error| {
+                String::from_utf8_lossy(&error.as_bytes()[..error.utf8_error().valid_up_to()])
+                    .into()
+            }),
+        };
+        let unreadable = |before: &str| {
+            let cause = "not UTF-8 or UTF-16 text: save the file as UTF-8";
+            Error::new(path, Some(before.split('\n').count()), cause)
+        };
+        let mut text = text.map_err(|before| unreadable(&before))?;
+        if let Some((before, _)) = text.split_once('\0') {
+            return Err(unreadable(before));
+        }
+        // Files joined with `cat` have byte order marks in the middle too.
+        if text.contains('\u{feff}') {
+            text = text.replace('\u{feff}', "");
+        }
+        Ok(Self { path: path.into(), text })
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// Every YAML document or JSON value in the file, but for the empty ones.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<Vec<T>, Error> {
+        if !self.text.trim_start().starts_with(['{', '[']) {
+            return self.parse_yaml();
+        }
+        // YAML can begin like JSON. The parser that got further knows what the author meant.
+        self.parse_json().or_else(|json| {
+            self.parse_yaml().map_err(|yaml| if yaml.line > json.line { yaml } else { json })
+        })
+    }
+
+    fn parse_json<T: DeserializeOwned>(&self) -> Result<Vec<T>, Error> {
+        let values = serde_json::Deserializer::from_str(&self.text).into_iter();
+        values.collect::<Result<_, _>>().map_err(|error| self.error(Some(error.line()), error))
+    }
+
+    fn parse_yaml<T: DeserializeOwned>(&self) -> Result<Vec<T>, Error> {
+        let options = serde_saphyr::options! {
+            // The file's size bounds all of these. What aliases expand to has its own limits.
+            budget: serde_saphyr::budget! {
+                max_depth: MAX_DEPTH,
+                max_documents: usize::MAX,
+                max_events: usize::MAX,
+                max_nodes: usize::MAX,
+                max_total_scalar_bytes: self.text.len().saturating_add(64 << 20),
+                max_total_comment_bytes: usize::MAX,
+                enforce_alias_anchor_ratio: false,
+            },
+            emit_comments: false,
+            // Versions of YAML disagree on whether 010 is eight or ten.
+            leading_zero_numbers_as_strings: true,
+            non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString,
+            with_snippet: false,
+        };
+        serde_saphyr::from_str_multiple_with_options(&self.text, options).map_err(|error| {
+            let line = error.location().map(|location| location.line() as usize);
+            self.error(line, error.render_with_formatter(&serde_saphyr::UserMessageFormatter))
+        })
+    }
+
+    pub fn error(&self, line: Option<usize>, cause: impl fmt::Display) -> Error {
+        Error::new(&self.path, line, cause)
+    }
+}
+
+/// The text, or as an error the part of it before the first fault.
+fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
+    let (pairs, odd) = bytes.as_chunks();
+    let mut text = String::new();
+    for decoded in char::decode_utf16(pairs.iter().copied().map(unit)) {
+        let Ok(character) = decoded else { return Err(text) };
+        text.push(character);
+    }
+    if odd.is_empty() { Ok(text) } else { Err(text) }
+}
+
+impl Error {
+    pub fn new(path: &Path, line: Option<usize>, cause: impl fmt::Display) -> Self {
+        Self { path: path.into(), line, cause: cause.to_string() }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
+        Printable(&format!("{}{line}: {}", self.path.display(), self.cause)).fmt(f)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Text from outside, cut short and with its control characters escaped.
+pub struct Printable<'a>(pub &'a str);
+
+impl fmt::Display for Printable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut characters = self.0.chars();
+        for character in characters.by_ref().take(1000) {
+            match character {
+                '"' | '\'' | '\\' => character.fmt(f)?,
+                _ => character.escape_debug().fmt(f)?,
+            }
+        }
+        characters.next().map_or(Ok(()), |_| f.write_str("…"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn parse(bytes: impl Into<Vec<u8>>) -> Result<Vec<Value>, String> {
+        let document = Document::decode(Path::new("f"), bytes.into());
+        document.and_then(|document| document.parse()).map_err(|error| error.to_string())
+    }
+
+    fn wide(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+        text.encode_utf16().flat_map(bytes).collect()
+    }
+
+    #[test]
+    fn every_way_to_save_a_file_reads_the_same() {
+        for text in [
+            "a: é\n---\nb: 2\n",
+            "\u{feff}# note\r\n---\r\na: é\r\n---\r\n---\r\nb: 2 # note\r\n...\r\n",
+            "\u{feff}a: é\n\u{feff}---\nb: 2",
+            "a: é\r---\rb: 2\r",
+            "\u{feff}{\r\n\t\"a\": \"é\"\r\n}\r\n{\"b\": 2}",
+            "{a: é}\n---\n{\"b\": 2}",
+        ] {
+            for bytes in [text.into(), wide(text, u16::to_le_bytes), wide(text, u16::to_be_bytes)] {
+                assert_eq!(parse(bytes), Ok(vec![json!({"a": "é"}), json!({"b": 2})]), "{text:?}");
+            }
+        }
+        assert_eq!(parse("# nothing\n"), Ok(vec![]));
+    }
+
+    #[test]
+    fn errors_name_the_file_and_the_line() {
+        for (bytes, start) in [
+            (&b"a: 1\nb: caf\xe9\n"[..], "f:2: not UTF-8"),
+            (b"a: 1\n\0\0\0", "f:2: not UTF-8"),
+            (b"a: 1\n---\nb: 1\n c: 2\n", "f:4: "),
+            (b"a: 1\na: 2\n", "f:2: duplicate"),
+            (b"{}\n{}\n{\"a\" 1}", "f:3: expected `:`"),
+        ] {
+            let error = parse(bytes).unwrap_err();
+            assert!(error.starts_with(start), "{error}");
+        }
+    }
+
+    #[test]
+    fn nesting_and_aliases_are_limited() {
+        let nested = |depth| format!("{}x", "- ".repeat(depth));
+        assert!(parse(nested(MAX_DEPTH)).is_ok());
+        assert!(parse(nested(MAX_DEPTH + 1)).is_err());
+        assert!(parse("[".repeat(100_000)).is_err());
+        let levels = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1));
+        assert!(parse(format!("a0: &a0 x\n{}", levels.collect::<String>())).is_err());
+    }
+
+    #[test]
+    fn size_is_limited() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, " ".repeat(1 << 20)).unwrap();
+        assert!(Document::read(file.path(), 1).is_ok());
+        file.as_file().set_len((1 << 20) + 1).unwrap();
+        let error = Document::read(file.path(), 1).err().unwrap().to_string();
+        assert!(error.ends_with("larger than the limit of 1 MiB"), "{error}");
+    }
+
+    #[test]
+    fn outside_text_cannot_drive_a_terminal() {
+        assert_eq!(Printable("\"é\"\n\u{1b}[2J").to_string(), r#""é"\n\u{1b}[2J"#);
+    }
+}
