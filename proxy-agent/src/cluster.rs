@@ -1,1 +1,255 @@
 //! The objects that the agent knows, and which Services have changed.
+
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    mem,
+    sync::Arc,
+    time::SystemTime,
+};
+
+use crate::{
+    model::{EndpointSlice, Kind, Node, Object, ObjectId, ObjectName, Service},
+    plan::{self, Policy, ServicePlan},
+    source::{Event, Origin},
+};
+
+pub struct Cluster {
+    node: Option<(ObjectName, Arc<Node>)>,
+    services: HashMap<ObjectName, Arc<Service>>,
+    slices: HashMap<ObjectName, Arc<EndpointSlice>>,
+    slices_by_service: HashMap<ObjectName, Vec<Arc<EndpointSlice>>>,
+    /// For each list under way, the known objects that it has not shown yet.
+    unconfirmed: HashMap<Kind, HashSet<ObjectName>>,
+    listed: HashSet<Kind>,
+    partly_listed: bool,
+    /// Services whose slices may be in the part that is not listed yet. Planning one would take
+    /// away the endpoints that an earlier agent programmed.
+    withheld: HashSet<ObjectName>,
+    changes: Changes,
+    failures: BTreeMap<Origin, String>,
+    started: SystemTime,
+}
+
+/// What happened since the last [`Cluster::take_changes`].
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Changes {
+    /// The Services to plan again, deleted ones included.
+    pub services: HashSet<ObjectName>,
+    /// How many times a Service changed.
+    pub service_changes: u64,
+    /// How many times an EndpointSlice changed.
+    pub endpoint_changes: u64,
+    /// When the causes of those slices' changes occurred, if after the agent's start.
+    pub trigger_times: Vec<SystemTime>,
+}
+
+impl Default for Cluster {
+    fn default() -> Self {
+        Self {
+            node: None,
+            services: HashMap::new(),
+            slices: HashMap::new(),
+            slices_by_service: HashMap::new(),
+            unconfirmed: HashMap::new(),
+            listed: HashSet::new(),
+            partly_listed: false,
+            withheld: HashSet::new(),
+            changes: Changes::default(),
+            failures: BTreeMap::new(),
+            started: SystemTime::now(),
+        }
+    }
+}
+
+impl Cluster {
+    pub fn apply(&mut self, event: Event) {
+        match event {
+            Event::Updated(name, object) => self.update(name, object),
+            Event::Deleted(id) => self.delete(id),
+            Event::Unreadable(ObjectId { kind, name }) => self.confirm(kind, &name),
+            Event::ListStarted(kind) => self.start_list(kind),
+            Event::ListFinished(kind) => self.finish_list(kind),
+            Event::PartlyListed => self.partly_listed = true,
+            Event::Failing(origin, cause) => drop(self.failures.insert(origin, cause)),
+            Event::Recovered(origin) => drop(self.failures.remove(&origin)),
+        }
+    }
+
+    /// Whether every kind has been listed in full, so that what is not here can be pruned.
+    pub fn is_listed(&self) -> bool {
+        self.listed.len() == Kind::ALL.len()
+    }
+
+    /// Whether the changes can be programmed, even if nothing can be pruned yet.
+    pub fn can_apply(&self) -> bool {
+        self.is_listed() || self.partly_listed
+    }
+
+    /// Whether it is known that this node has a Node, or that it has none.
+    pub fn is_node_listed(&self) -> bool {
+        self.listed.contains(&Kind::Node) || self.partly_listed
+    }
+
+    pub fn node(&self) -> Option<&Node> {
+        self.node.as_ref().map(|(_, node)| &**node)
+    }
+
+    /// What the source cannot follow at present, and why.
+    pub fn failures(&self) -> impl Iterator<Item = (&Origin, &str)> {
+        self.failures.iter().map(|(origin, cause)| (origin, cause.as_str()))
+    }
+
+    pub fn pending_changes(&self) -> &Changes {
+        &self.changes
+    }
+
+    pub fn take_changes(&mut self) -> Changes {
+        mem::take(&mut self.changes)
+    }
+
+    /// Marks every Service to be planned again, as a changed [`Policy`] needs.
+    pub fn mark_all(&mut self) {
+        for name in self.names(Kind::Service) {
+            self.mark(name);
+        }
+    }
+
+    /// `None` if the Service is gone, or has no frontend on this node.
+    pub fn plan(&self, name: &ObjectName, policy: &Policy) -> Option<ServicePlan> {
+        let slices = self.slices_by_service.get(name).map_or(&[][..], Vec::as_slice);
+        plan::plan(self.services.get(name)?, slices, self.zone(), policy)
+    }
+
+    fn zone(&self) -> Option<&str> {
+        self.node()?.zone.as_deref()
+    }
+
+    fn names(&self, kind: Kind) -> HashSet<ObjectName> {
+        match kind {
+            Kind::Node => self.node.iter().map(|(name, _)| name.clone()).collect(),
+            Kind::EndpointSlice => self.slices.keys().cloned().collect(),
+            Kind::Service => self.services.keys().cloned().collect(),
+        }
+    }
+
+    fn start_list(&mut self, kind: Kind) {
+        self.unconfirmed.insert(kind, self.names(kind));
+    }
+
+    fn confirm(&mut self, kind: Kind, name: &ObjectName) {
+        if let Some(unconfirmed) = self.unconfirmed.get_mut(&kind) {
+            unconfirmed.remove(name);
+        }
+    }
+
+    fn finish_list(&mut self, kind: Kind) {
+        for name in self.unconfirmed.remove(&kind).unwrap_or_default() {
+            self.delete(ObjectId { kind, name });
+        }
+        self.listed.insert(kind);
+        if self.is_listed() {
+            self.changes.services.extend(mem::take(&mut self.withheld));
+        }
+    }
+
+    fn update(&mut self, name: ObjectName, object: Object) {
+        match object {
+            Object::Node(node) => {
+                self.confirm(Kind::Node, &name);
+                self.set_node(Some((name, node)));
+            }
+            Object::EndpointSlice(slice) => {
+                self.confirm(Kind::EndpointSlice, &name);
+                let old = self.slices.insert(name.clone(), slice.clone());
+                self.replace_slice(&name.namespace, old, Some(slice));
+            }
+            Object::Service(service) => {
+                self.confirm(Kind::Service, &name);
+                if self.services.get(&name) != Some(&service) {
+                    self.services.insert(name.clone(), service);
+                    self.changes.service_changes += 1;
+                    self.mark(name);
+                }
+            }
+        }
+    }
+
+    fn delete(&mut self, ObjectId { kind, name }: ObjectId) {
+        match kind {
+            Kind::Node => self.set_node(None),
+            Kind::EndpointSlice => {
+                let old = self.slices.remove(&name);
+                self.replace_slice(&name.namespace, old, None);
+            }
+            Kind::Service => {
+                if self.services.remove(&name).is_some() {
+                    self.changes.service_changes += 1;
+                    self.changes.services.insert(name);
+                }
+            }
+        }
+    }
+
+    fn set_node(&mut self, node: Option<(ObjectName, Arc<Node>)>) {
+        let old = mem::replace(&mut self.node, node);
+        if old.as_ref().and_then(|(_, node)| node.zone.as_deref()) != self.zone() {
+            self.mark_all();
+        }
+    }
+
+    fn replace_slice(
+        &mut self,
+        namespace: &Arc<str>,
+        old: Option<Arc<EndpointSlice>>,
+        new: Option<Arc<EndpointSlice>>,
+    ) {
+        let owner = |slice: &EndpointSlice| ObjectName {
+            namespace: namespace.clone(),
+            name: slice.service.clone(),
+        };
+        if let Some(old) = &old
+            && let Some(siblings) = self.slices_by_service.get_mut(&owner(old))
+            && let Some(index) = siblings.iter().position(|slice| Arc::ptr_eq(slice, old))
+        {
+            siblings.swap_remove(index);
+            if siblings.is_empty() {
+                self.slices_by_service.remove(&owner(old));
+            }
+        }
+        if let Some(new) = &new {
+            // Most Services have one slice, and a `Vec` would start with room for four.
+            let siblings = self.slices_by_service.entry(owner(new));
+            siblings.or_insert_with(|| Vec::with_capacity(1)).push(new.clone());
+        }
+
+        if old.as_deref().map(routing) == new.as_deref().map(routing) {
+            return;
+        }
+        self.changes.endpoint_changes += 1;
+        let earlier = old.as_ref().and_then(|old| old.trigger_time);
+        let time = new.as_ref().and_then(|new| new.trigger_time);
+        self.changes.trigger_times.extend(time.filter(|&t| t > self.started && time != earlier));
+        for service in old.iter().chain(&new).map(|slice| owner(slice)) {
+            if self.services.contains_key(&service) {
+                self.withheld.remove(&service);
+                self.changes.services.insert(service);
+            }
+        }
+    }
+
+    fn mark(&mut self, service: ObjectName) {
+        if self.is_listed() || self.slices_by_service.contains_key(&service) {
+            self.changes.services.insert(service);
+        } else {
+            self.withheld.insert(service);
+        }
+    }
+}
+
+/// The part of a slice that plans depend on.
+fn routing(slice: &EndpointSlice) -> impl PartialEq {
+    (&slice.service, slice.family, &slice.ports, &slice.endpoints)
+}

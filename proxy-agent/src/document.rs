@@ -4,7 +4,7 @@
 use std::{
     fmt,
     fs::File,
-    io::Read,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
@@ -25,12 +25,13 @@ pub struct Error {
     path: PathBuf,
     line: Option<usize>,
     cause: String,
+    io: bool,
 }
 
 impl Document {
     /// Reads a file of at most `max_mib` MiB.
     pub fn read(path: &Path, max_mib: u64) -> Result<Self, Error> {
-        let failed = |cause| Error::new(path, None, format!("cannot read the file: {cause}"));
+        let failed = |cause| Error::io(path, cause);
         let limit = max_mib << 20;
         let file = File::open(path).map_err(failed)?;
         let size = file.metadata().map_err(failed)?.len();
@@ -132,7 +133,22 @@ fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
 
 impl Error {
     pub fn new(path: &Path, line: Option<usize>, cause: impl fmt::Display) -> Self {
-        Self { path: path.into(), line, cause: cause.to_string() }
+        Self { path: path.into(), line, cause: cause.to_string(), io: false }
+    }
+
+    pub fn io(path: &Path, cause: io::Error) -> Self {
+        Self { io: true, ..Self::new(path, None, format!("cannot be read: {cause}")) }
+    }
+
+    /// Whether the fault is in reading the file, not in its content.
+    pub fn is_io(&self) -> bool {
+        self.io
+    }
+
+    /// The line and the cause, for a place that already names the file.
+    pub fn detail(&self) -> String {
+        let line = self.line.map(|line| format!("line {line}: ")).unwrap_or_default();
+        format!("{line}{}", Printable(&self.cause))
     }
 }
 

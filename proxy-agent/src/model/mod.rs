@@ -1,8 +1,17 @@
 //! The few facts about Kubernetes objects that the proxy needs.
 
-use std::{fmt, sync::Arc};
+pub(crate) mod decode;
+mod intern;
 
-/// A namespaced object's name.
+use std::{fmt, net::IpAddr, sync::Arc, time::SystemTime};
+
+use ipnet::IpNet;
+use proxy_common::{
+    net::{Family, Port, Protocol, Seconds},
+    service::{Algorithm, FrontendKind, TrafficPolicy},
+};
+
+/// An object's name. A Node has the empty namespace.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ObjectName {
     pub namespace: Arc<str>,
@@ -11,6 +20,123 @@ pub struct ObjectName {
 
 impl fmt::Display for ObjectName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace.escape_debug(), self.name.escape_debug())
+        if !self.namespace.is_empty() {
+            write!(f, "{}/", self.namespace.escape_debug())?;
+        }
+        self.name.escape_debug().fmt(f)
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Kind {
+    Node,
+    EndpointSlice,
+    Service,
+}
+
+impl Kind {
+    /// Each kind comes after those that planning it needs.
+    pub const ALL: [Self; 3] = [Self::Node, Self::EndpointSlice, Self::Service];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Node => "Node",
+            Self::EndpointSlice => "EndpointSlice",
+            Self::Service => "Service",
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ObjectId {
+    pub kind: Kind,
+    pub name: ObjectName,
+}
+
+impl fmt::Display for ObjectId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, self.name)
+    }
+}
+
+/// An object's content, without its name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Object {
+    Node(Arc<Node>),
+    EndpointSlice(Arc<EndpointSlice>),
+    Service(Arc<Service>),
+}
+
+/// A Service that has a ClusterIP.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Service {
+    /// Sorted, with each address once, and at most one ClusterIP in a family.
+    pub addresses: Box<[(FrontendKind, IpAddr)]>,
+    pub ports: Box<[ServicePort]>,
+    pub source_ranges: Box<[IpNet]>,
+    pub internal_policy: TrafficPolicy,
+    pub external_policy: TrafficPolicy,
+    pub affinity: Option<Seconds>,
+    pub algorithm: Option<Algorithm>,
+    pub health_check_port: Option<Port>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct ServicePort {
+    pub name: Arc<str>,
+    pub protocol: Protocol,
+    pub port: Port,
+    pub node_port: Option<Port>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct EndpointSlice {
+    /// The name of its Service, which is in the same namespace.
+    pub service: Arc<str>,
+    pub family: Family,
+    pub ports: Box<[SlicePort]>,
+    /// Sorted, so that a mere reordering is no change.
+    pub endpoints: Box<[Endpoint]>,
+    /// When the Pod or Service changed that led to this version.
+    pub trigger_time: Option<SystemTime>,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SlicePort {
+    pub name: Arc<str>,
+    pub protocol: Protocol,
+    pub port: Port,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Endpoint {
+    pub ip: IpAddr,
+    pub ready: bool,
+    pub serving: bool,
+    pub terminating: bool,
+    pub placement: Arc<Placement>,
+}
+
+/// Where an endpoint runs and whom it should serve. Most endpoints of a node share one.
+#[derive(Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Placement {
+    pub node: Option<String>,
+    pub for_nodes: Vec<String>,
+    pub for_zones: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Node {
+    /// The primary address, then the first of the other family.
+    pub ips: Vec<IpAddr>,
+    pub pod_cidrs: Vec<IpNet>,
+    pub zone: Option<String>,
+    /// Whether load balancers should send traffic here: false once the Node is on its way out.
+    pub eligible: bool,
 }

@@ -1,6 +1,80 @@
 //! Kubernetes' Service semantics: a pure function from one Service, its slices and this node to
 //! frontends and endpoints.
 
+mod endpoints;
+mod frontends;
 mod output;
+#[cfg(test)]
+mod tests;
 
+use std::{collections::HashSet, net::IpAddr, sync::Arc};
+
+use ipnet::IpNet;
 pub use output::{EndpointPlan, FrontendPlan, HealthCheckPlan, PortPlan, ServicePlan};
+use proxy_common::{
+    net::Family,
+    service::{Algorithm, FrontendKind, TrafficPolicy},
+};
+
+use crate::model::{EndpointSlice, Service};
+
+/// What this node and its configuration contribute to every plan.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Policy {
+    pub node_name: Arc<str>,
+    pub node_ips: Vec<IpAddr>,
+    /// The families that this node serves.
+    pub families: Vec<Family>,
+    /// For Services that name none.
+    pub algorithm: Algorithm,
+    /// Whether to honour `hints.forNodes`.
+    pub node_hints: bool,
+    /// Addresses that never become frontends.
+    pub excluded: Vec<IpNet>,
+}
+
+/// `None` if the Service has no frontend on this node, whose zone is `zone`.
+pub(crate) fn plan(
+    service: &Service,
+    slices: &[Arc<EndpointSlice>],
+    zone: Option<&str>,
+    policy: &Policy,
+) -> Option<ServicePlan> {
+    let cluster_ips = service.addresses.iter().filter(|(kind, _)| *kind == FrontendKind::ClusterIp);
+    let families = cluster_ips
+        .map(|&(_, ip)| Family::of(ip))
+        .filter(|family| policy.families.contains(family));
+
+    let mut ports = Vec::with_capacity(service.ports.len());
+    for family in families.clone() {
+        for port in &service.ports {
+            let frontends = frontends::plan(service, port, family, policy);
+            if frontends.is_empty() {
+                continue;
+            }
+            let needs_local_set = frontends.iter().any(|it| it.policy == TrafficPolicy::Local);
+            ports.push(PortPlan {
+                name: port.name.clone(),
+                protocol: port.protocol,
+                family,
+                algorithm: service.algorithm.unwrap_or(policy.algorithm),
+                affinity: service.affinity,
+                frontends,
+                endpoints: endpoints::plan(slices, port, family, needs_local_set, zone, policy),
+            });
+        }
+    }
+
+    let health_check = service.health_check_port.map(|port| HealthCheckPlan {
+        port,
+        local_endpoints: families.map(|family| (family, ready_here(&ports, family))).collect(),
+    });
+    (!ports.is_empty()).then(|| ServicePlan { ports: ports.into(), health_check })
+}
+
+/// How many distinct addresses of `family` are ready on this node.
+fn ready_here(ports: &[PortPlan], family: Family) -> usize {
+    let endpoints = ports.iter().filter(|it| it.family == family).flat_map(|it| &it.endpoints);
+    let ready = endpoints.filter(|endpoint| endpoint.state.ready && endpoint.state.local);
+    ready.map(|endpoint| endpoint.address.ip()).collect::<HashSet<_>>().len()
+}

@@ -1,0 +1,93 @@
+//! Which endpoints of one port of a Service take new connections.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use proxy_common::{net::Family, service::EndpointState};
+
+use super::{EndpointPlan, Policy};
+use crate::model::{Endpoint, EndpointSlice, Placement, ServicePort};
+
+struct Candidate<'a> {
+    address: SocketAddr,
+    local: bool,
+    endpoint: &'a Endpoint,
+}
+
+pub(super) fn plan(
+    slices: &[Arc<EndpointSlice>],
+    port: &ServicePort,
+    family: Family,
+    needs_local_set: bool,
+    zone: Option<&str>,
+    policy: &Policy,
+) -> Box<[EndpointPlan]> {
+    let candidates = candidates(slices, port, family, &policy.node_name);
+    let ready = || candidates.iter().filter(|candidate| candidate.endpoint.ready);
+    let any_ready = ready().next().is_some();
+    let any_ready_here = ready().any(|candidate| candidate.local);
+
+    let node = policy.node_hints.then_some(Hint::Node(&policy.node_name));
+    // Partial hints would overload the endpoints that have them, and hints that all point
+    // elsewhere would leave this node with nothing.
+    let hint = [node, zone.map(Hint::Zone)].into_iter().flatten().find(|hint| {
+        let mut verdicts = ready().map(|candidate| hint.selects(&candidate.endpoint.placement));
+        verdicts.clone().all(|verdict| verdict.is_some()) && verdicts.any(|it| it == Some(true))
+    });
+
+    let plan = |&Candidate { address, local, endpoint }: &Candidate<'_>| {
+        let &Endpoint { ready, serving, terminating, ref placement, .. } = endpoint;
+        let hinted = hint.is_none_or(|hint| hint.selects(placement) == Some(true));
+        let last_resort = serving && terminating;
+        let in_cluster_set = if any_ready { ready && hinted } else { last_resort };
+        let in_local_set =
+            needs_local_set && local && if any_ready_here { ready } else { last_resort };
+        let state =
+            EndpointState { ready, serving, terminating, local, in_cluster_set, in_local_set };
+        EndpointPlan { address, state }
+    };
+    candidates.iter().map(plan).collect()
+}
+
+/// The endpoints that have `port`, sorted by address and each address once.
+fn candidates<'a>(
+    slices: &'a [Arc<EndpointSlice>],
+    port: &ServicePort,
+    family: Family,
+    node_name: &str,
+) -> Vec<Candidate<'a>> {
+    let mut candidates = Vec::new();
+    for slice in slices.iter().filter(|slice| slice.family == family) {
+        let targets = slice.ports.iter();
+        for target in targets.filter(|it| it.name == port.name && it.protocol == port.protocol) {
+            candidates.extend(slice.endpoints.iter().map(|endpoint| Candidate {
+                address: SocketAddr::new(endpoint.ip, target.port.number),
+                local: endpoint.placement.node.as_deref() == Some(node_name),
+                endpoint,
+            }));
+        }
+    }
+    // Among copies the local one wins, then the most usable. The order of slices never decides.
+    candidates.sort_unstable_by_key(|&Candidate { address, local, endpoint }| {
+        (address, !local, !endpoint.ready, !endpoint.serving, !endpoint.terminating, endpoint)
+    });
+    candidates.dedup_by_key(|candidate| candidate.address);
+    candidates
+}
+
+/// This node, as one kind of topology hint names it.
+#[derive(Clone, Copy)]
+enum Hint<'a> {
+    Node(&'a str),
+    Zone(&'a str),
+}
+
+impl Hint<'_> {
+    /// `None` if the endpoint has no hints of this kind.
+    fn selects(self, placement: &Placement) -> Option<bool> {
+        let (ours, names) = match self {
+            Self::Node(node) => (node, &placement.for_nodes),
+            Self::Zone(zone) => (zone, &placement.for_zones),
+        };
+        (!names.is_empty()).then(|| names.iter().any(|name| name == ours))
+    }
+}

@@ -1,0 +1,60 @@
+//! Where clients reach one port of a Service, and who may.
+
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use proxy_common::{
+    net::{Family, Port},
+    service::FrontendKind,
+};
+
+use super::{FrontendPlan, Policy};
+use crate::model::{Service, ServicePort};
+
+/// In order of kind, then of address.
+pub(super) fn plan(
+    service: &Service,
+    port: &ServicePort,
+    family: Family,
+    policy: &Policy,
+) -> Box<[FrontendPlan]> {
+    let frontend = |kind, ip, port: Port| FrontendPlan {
+        kind,
+        address: SocketAddr::new(ip, port.number),
+        policy: match kind {
+            FrontendKind::ClusterIp => service.internal_policy,
+            _ => service.external_policy,
+        },
+        source_ranges: match kind {
+            FrontendKind::LoadBalancer => source_ranges(service, family, policy),
+            _ => Box::default(),
+        },
+    };
+    let node_port =
+        port.node_port.map(|port| frontend(FrontendKind::NodePort, family.unspecified(), port));
+    let mut frontends: Vec<_> = addresses(service, family)
+        .filter(|(_, ip)| !policy.excluded.iter().any(|range| range.contains(ip)))
+        .map(|(kind, ip)| frontend(kind, ip, port.port))
+        .chain(node_port)
+        .collect();
+    frontends.sort_by_key(|frontend| frontend.kind);
+    frontends.into()
+}
+
+fn addresses(service: &Service, family: Family) -> impl Iterator<Item = (FrontendKind, IpAddr)> {
+    service.addresses.iter().copied().filter(move |&(_, ip)| Family::of(ip) == family)
+}
+
+fn source_ranges(service: &Service, family: Family, policy: &Policy) -> Box<[IpNet]> {
+    let mut ranges = service.source_ranges.to_vec();
+    ranges.retain(|range| Family::of(range.addr()) == family);
+    // A node that holds a load balancer's address uses it as the source of its own connections.
+    if ranges.iter().any(|range| policy.node_ips.iter().any(|ip| range.contains(ip))) {
+        let own =
+            addresses(service, family).filter(|(kind, _)| *kind == FrontendKind::LoadBalancer);
+        ranges.extend(own.map(|(_, ip)| IpNet::from(ip)));
+        ranges.sort_unstable();
+        ranges.dedup();
+    }
+    ranges.into()
+}

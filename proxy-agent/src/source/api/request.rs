@@ -1,0 +1,212 @@
+//! List and watch requests, and the ways in which they fail.
+
+use std::{error::Error, fmt, time::Duration};
+
+use bytes::{Buf, Bytes};
+use http::{Request, StatusCode, header};
+use http_body_util::{BodyExt, Limited};
+use kube::{Client, client::Body};
+use serde::Deserialize;
+use tokio::time::timeout;
+
+use super::{
+    backoff::jittered,
+    split::{MAX_OBJECT_BYTES, Splitter},
+};
+use crate::{
+    document::Printable,
+    model::{Kind, decode::LABEL_SELECTOR},
+};
+
+/// The server is asked to end a watch after about this long. Only that tells a quiet cluster from
+/// a connection that was cut without a word.
+const WATCH_LENGTH: Duration = Duration::from_secs(40);
+/// How long the server may take over a list, by its own default.
+const LIST_LENGTH: Duration = Duration::from_secs(60);
+/// How long after those we still wait.
+const GRACE: Duration = Duration::from_secs(10);
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
+
+/// A point in the cluster's history.
+#[derive(Deserialize)]
+pub struct ResourceVersion(pub String);
+
+/// The objects of one kind that a proxy selects.
+pub struct Resource {
+    client: Client,
+    pub kind: Kind,
+    url: String,
+}
+
+impl Resource {
+    pub fn new(client: Client, kind: Kind, node_name: &str) -> Self {
+        let labels = parameter("labelSelector", LABEL_SELECTOR);
+        let fields = |selector: &str| parameter("fieldSelector", selector);
+        let url = match kind {
+            Kind::Node => {
+                format!("/api/v1/nodes?{}", fields(&format!("metadata.name={node_name}")))
+            }
+            Kind::EndpointSlice => format!("/apis/discovery.k8s.io/v1/endpointslices?{labels}"),
+            Kind::Service => {
+                format!("/api/v1/services?{labels}&{}", fields("spec.clusterIP!=None"))
+            }
+        };
+        Self { client, kind, url }
+    }
+
+    /// Lists in one response, which is quicker than pages or a watch's initial events. `cached`
+    /// accepts whatever the server's cache holds, however old.
+    pub async fn list(&self, cached: bool) -> Result<Objects, Failure> {
+        let query = if cached { "&resourceVersion=0" } else { "" };
+        self.get(query, Splitter::list(), LIST_LENGTH + GRACE).await
+    }
+
+    pub async fn watch(&self, after: &ResourceVersion) -> Result<Objects, Failure> {
+        let length = jittered(WATCH_LENGTH);
+        let query = format!(
+            "&watch=true&allowWatchBookmarks=true&timeoutSeconds={}&{}",
+            length.as_secs(),
+            parameter("resourceVersion", &after.0),
+        );
+        self.get(&query, Splitter::watch(), length + GRACE).await
+    }
+
+    async fn get(
+        &self,
+        query: &str,
+        splitter: Splitter,
+        patience: Duration,
+    ) -> Result<Objects, Failure> {
+        let request = Request::get(format!("{}{query}", self.url))
+            .header(header::ACCEPT, "application/json")
+            .header(header::USER_AGENT, concat!("kube-ebpf-proxy/", env!("CARGO_PKG_VERSION")))
+            .body(Body::empty())
+            .map_err(Failure::transport)?;
+        let response = within(patience, self.client.send(request)).await?;
+        let (head, body) = response.map_err(Failure::transport)?.into_parts();
+        if head.status == StatusCode::OK {
+            return Ok(Objects { body, chunk: Bytes::new(), splitter, patience });
+        }
+
+        let body = within(GRACE, Limited::new(body, 64 << 10).collect()).await;
+        let body = body.ok().and_then(Result::ok).unwrap_or_default().to_bytes();
+        let mut status: Status = serde_json::from_slice(&body).unwrap_or_default();
+        status.code = head.status.as_u16();
+        let seconds = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok());
+        if let Some(seconds) = seconds.and_then(|seconds| seconds.parse().ok()) {
+            status.details.retry_after_seconds = seconds;
+        }
+        Err(Failure::Refused(status))
+    }
+}
+
+fn parameter(name: &str, value: &str) -> String {
+    form_urlencoded::Serializer::new(String::new()).append_pair(name, value).finish()
+}
+
+async fn within<T>(patience: Duration, future: impl Future<Output = T>) -> Result<T, Failure> {
+    timeout(patience, future).await.map_err(|_| Failure::Silent)
+}
+
+/// The objects of a response, as they arrive.
+pub struct Objects {
+    body: Body,
+    chunk: Bytes,
+    splitter: Splitter,
+    patience: Duration,
+}
+
+impl Objects {
+    pub async fn next(&mut self) -> Result<Option<Vec<u8>>, Failure> {
+        loop {
+            let mut rest = &self.chunk[..];
+            let object = self.splitter.next(&mut rest);
+            self.chunk.advance(self.chunk.len() - rest.len());
+            if object.is_some() {
+                return Ok(object);
+            }
+            if self.splitter.buffered() > MAX_OBJECT_BYTES {
+                let limit = MAX_OBJECT_BYTES >> 20;
+                return Err(Failure::garbled(format!("an object is larger than {limit} MiB")));
+            }
+            let Some(frame) = within(self.patience, self.body.frame()).await? else {
+                return Ok(None);
+            };
+            self.chunk = frame.map_err(Failure::transport)?.into_data().unwrap_or_default();
+        }
+    }
+
+    /// The text around the objects.
+    pub fn envelope(&self) -> &[u8] {
+        self.splitter.envelope()
+    }
+}
+
+pub enum Failure {
+    Transport(String),
+    Silent,
+    Garbled(String),
+    Refused(Status),
+}
+
+/// The API server's account of an error.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    code: u16,
+    message: String,
+    details: Details,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Details {
+    retry_after_seconds: u64,
+}
+
+impl Failure {
+    fn transport(error: impl Error + 'static) -> Self {
+        let chain = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
+        Self::Transport(chain.last().unwrap_or(&error).to_string())
+    }
+
+    pub fn garbled(cause: impl fmt::Display) -> Self {
+        Self::Garbled(cause.to_string())
+    }
+
+    /// Whether the server no longer has, or after a restore never had, the version asked for.
+    pub fn is_version_lost(&self) -> bool {
+        matches!(self, Self::Refused(status)
+            if status.code == StatusCode::GONE || status.message.contains("Too large resource version"))
+    }
+
+    /// The pause that the server asked for.
+    pub fn retry_after(&self) -> Duration {
+        let Self::Refused(status) = self else { return Duration::ZERO };
+        Duration::from_secs(status.details.retry_after_seconds).min(MAX_RETRY_AFTER)
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Transport(cause) => {
+                write!(f, "the connection to the API server failed: {}", Printable(cause))
+            }
+            Self::Silent => f.write_str("the API server has stopped answering"),
+            Self::Garbled(cause) => {
+                write!(f, "the API server's answer is unreadable: {}", Printable(cause))
+            }
+            Self::Refused(Status { code, message, .. }) => {
+                let reason = StatusCode::from_u16(*code).ok().and_then(|it| it.canonical_reason());
+                let message = if message.is_empty() { reason.unwrap_or_default() } else { message };
+                let remedy = match code {
+                    401 => "; check the agent's token or client certificate",
+                    403 => "; grant the agent the ClusterRole system:node-proxier",
+                    _ => "",
+                };
+                write!(f, "the API server answered {code}: {}{remedy}", Printable(message))
+            }
+        }
+    }
+}

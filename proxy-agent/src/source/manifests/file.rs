@@ -1,0 +1,184 @@
+//! The objects in one file.
+
+use std::{collections::HashMap, fmt, path::Path};
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{MapAccess, SeqAccess, Visitor, value::SeqAccessDeserializer},
+};
+use serde_json::{Map, Value};
+use tracing::warn;
+
+use super::{
+    admit::admit,
+    lines::{self, Place},
+};
+use crate::{
+    document::{Document, Error},
+    model::{
+        Kind, Object, ObjectId,
+        decode::{Decoded, Flaw},
+    },
+};
+
+const MAX_FILE_MIB: u64 = 512;
+/// How many errors, and how many warnings, of one file are logged.
+const MAX_REPORTS: usize = 20;
+
+#[derive(Default)]
+pub struct Content {
+    /// `None` stands for an invalid object, whose last good version should stay.
+    pub objects: HashMap<ObjectId, Option<Object>>,
+    /// What is wrong with the first invalid object.
+    pub error: Option<Error>,
+}
+
+/// Fails if it cannot even be told which objects the file holds.
+pub fn read(path: &Path, node_name: &str) -> Result<Content, Error> {
+    let document = Document::read(path, MAX_FILE_MIB)?;
+    let mut gathered = Gathered { node_name, ..Gathered::default() };
+    for (index, manifest) in document.parse()?.into_iter().enumerate() {
+        gathered.add(manifest, Place { document: index, field: String::new() }, None);
+    }
+    let Gathered { objects, errors, warnings, anonymous, .. } = gathered;
+
+    let locate = |mut notes: Vec<(Place, String)>| {
+        if notes.len() > MAX_REPORTS {
+            let rest = notes.drain(MAX_REPORTS..).count();
+            warn!("{}", document.error(None, format!("{rest} more faults are not shown")));
+        }
+        let (places, texts): (Vec<_>, Vec<_>) = notes.into_iter().unzip();
+        let lines = lines::find(document.text(), &places);
+        lines.into_iter().zip(texts).map(|(line, text)| document.error(line, text))
+    };
+    if let Some(error) = locate(anonymous).next() {
+        return Err(error);
+    }
+    let mut errors = locate(errors);
+    let error = errors.next();
+    errors.chain(locate(warnings)).for_each(|fault| warn!("{fault}"));
+    Ok(Content { objects, error })
+}
+
+/// A document, or an item of a list. It is decoded as soon as it is parsed, so that a large file
+/// is never held as a tree.
+enum Manifest {
+    Object(Box<Decoded>),
+    /// The items may leave their kind to the list, as those of a `ServiceList` do.
+    List {
+        field: &'static str,
+        kind: Option<String>,
+        items: Vec<Manifest>,
+    },
+    WithoutKind(Map<String, Value>),
+    OtherKind,
+}
+
+impl Manifest {
+    fn of_kind(kind: &str, fields: Map<String, Value>) -> Self {
+        // Other API groups have kinds of the same names.
+        let version = fields.get("apiVersion").and_then(Value::as_str).unwrap_or_default();
+        let group = version.split_once('/').map_or("", |(group, _)| group);
+        let ours = !group.contains('.') || group == "discovery.k8s.io";
+        match Kind::ALL.into_iter().find(|it| ours && it.name().eq_ignore_ascii_case(kind)) {
+            Some(kind) => Self::Object(admit(kind, fields).into()),
+            None => Self::OtherKind,
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Manifest {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(ManifestVisitor)
+    }
+}
+
+struct ManifestVisitor;
+
+impl<'de> Visitor<'de> for ManifestVisitor {
+    type Value = Manifest;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a Kubernetes object, with apiVersion, kind and metadata")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Manifest, A::Error> {
+        let items = Vec::deserialize(SeqAccessDeserializer::new(items))?;
+        Ok(Manifest::List { field: "", kind: None, items })
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Manifest, A::Error> {
+        let (mut fields, mut items) = (Map::new(), None);
+        while let Some(key) = map.next_key::<String>()? {
+            if key == "items" {
+                items = Some(map.next_value::<Option<_>>()?.unwrap_or_default());
+            } else {
+                fields.insert(key, map.next_value()?);
+            }
+        }
+        let kind = fields.get("kind").and_then(Value::as_str).map(str::to_owned);
+        Ok(match (kind, items) {
+            (kind @ Some(_), Some(items)) => Manifest::List { field: "items", kind, items },
+            (Some(kind), None) => Manifest::of_kind(&kind, fields),
+            (None, _) => Manifest::WithoutKind(fields),
+        })
+    }
+}
+
+#[derive(Default)]
+struct Gathered<'a> {
+    node_name: &'a str,
+    objects: HashMap<ObjectId, Option<Object>>,
+    errors: Vec<(Place, String)>,
+    warnings: Vec<(Place, String)>,
+    /// Errors in objects that have no kind or no name.
+    anonymous: Vec<(Place, String)>,
+}
+
+impl Gathered<'_> {
+    fn add(&mut self, manifest: Manifest, place: Place, implied_kind: Option<&str>) {
+        match (manifest, implied_kind) {
+            (Manifest::Object(decoded), _) => self.add_object(*decoded, &place),
+            (Manifest::List { field, kind, items }, _) => {
+                let kind = kind.as_deref().and_then(|kind| kind.strip_suffix("List"));
+                for (index, item) in items.into_iter().enumerate() {
+                    let place = place.join(&format!("{field}[{index}]"));
+                    self.add(item, place, kind.filter(|kind| !kind.is_empty()));
+                }
+            }
+            (Manifest::WithoutKind(fields), Some(kind)) => {
+                self.add(Manifest::of_kind(kind, fields), place, None);
+            }
+            (Manifest::WithoutKind(_), None) => {
+                self.anonymous.push((place, "the object has no kind".into()));
+            }
+            (Manifest::OtherKind, _) => {}
+        }
+    }
+
+    fn add_object(&mut self, Decoded { id, object, skipped, .. }: Decoded, place: &Place) {
+        let note = |lead: fmt::Arguments<'_>, flaw: Flaw| {
+            (place.join(&flaw.field), format!("{lead}{flaw}"))
+        };
+        let Some(id) = id else {
+            return self.anonymous.extend(object.err().map(|flaw| note(format_args!(""), flaw)));
+        };
+        if id.kind == Kind::Node && !id.name.name.eq_ignore_ascii_case(self.node_name) {
+            return;
+        }
+        let skipped = skipped.into_iter().map(|flaw| note(format_args!("{id}: skipping "), flaw));
+        self.warnings.extend(skipped);
+        if self.objects.remove(&id).is_some() {
+            self.warnings
+                .push((place.clone(), format!("{id} replaces an earlier one of its name")));
+        }
+        match object {
+            Ok(None) => {}
+            Ok(object) => drop(self.objects.insert(id, object)),
+            Err(flaw) => {
+                self.errors.push(note(format_args!("{id}: "), flaw));
+                self.objects.insert(id, None);
+            }
+        }
+    }
+}

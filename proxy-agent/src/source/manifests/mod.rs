@@ -1,0 +1,37 @@
+//! Follows a file or a folder of manifests, in place of an API server.
+
+mod admit;
+mod file;
+mod lines;
+mod notifier;
+mod store;
+#[cfg(test)]
+mod tests;
+
+use std::{path::PathBuf, sync::Arc};
+
+use tokio::{sync::mpsc, task::spawn_blocking};
+
+use self::{notifier::Notifier, store::Store};
+use super::{Event, send, while_heard};
+
+/// Sends the objects at `path` and then their changes, until `events` is closed.
+pub async fn run(path: PathBuf, node_name: Arc<str>, events: mpsc::Sender<Event>) {
+    let follow = async {
+        let mut notifier = Notifier::new(&path);
+        let mut store = Store::new(&path, node_name);
+        loop {
+            notifier.watch();
+            let writers = notifier.writers();
+            // A large file takes seconds, during which health checks must be answered.
+            let scan = spawn_blocking(move || (store.scan(&writers), store));
+            let Ok((news, scanned)) = scan.await else { return };
+            store = scanned;
+            for event in news {
+                send(&events, event).await;
+            }
+            notifier.wait(store.is_settled()).await;
+        }
+    };
+    while_heard(&events, follow).await;
+}
