@@ -1,1 +1,66 @@
-fn main() {}
+//! The project's commands: `cargo xtask --help`.
+
+mod cargo;
+mod host;
+mod package;
+mod process;
+mod setup;
+mod suite;
+mod test;
+mod vm;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::setup::Need;
+
+/// Builds, tests and packages kube-ebpf-proxy. Each command first installs what it lacks.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install the tools that building and testing need
+    Setup {
+        /// Only the tools for these jobs [default: all]
+        #[arg(value_enum)]
+        needs: Vec<Need>,
+    },
+    /// Build target/release/proxy-agent
+    Build,
+    /// Check formatting, and run clippy on all code
+    Lint,
+    /// Run the unit tests, the integration tests, and the quick set on older kernels
+    Test(test::Options),
+    /// Run integration tests, or any command, on other kernels under QEMU
+    Vm(vm::Options),
+    /// Build a container image archive, for `ctr images import` or `docker load`
+    Image(package::Options),
+    /// Build the release tarball
+    Dist(package::Options),
+}
+
+fn main() -> ExitCode {
+    match run(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(task: Task) -> Result<()> {
+    match task {
+        Task::Setup { needs } => setup::run(&needs),
+        Task::Build => {
+            println!("{}", cargo::release_agent()?.display());
+            Ok(())
+        }
+        Task::Lint => cargo::lint(),
+        Task::Test(options) => test::run(&options),
+        Task::Vm(options) => vm::run(&options),
+        Task::Image(options) => package::image(options),
+        Task::Dist(options) => package::dist(options),
+    }
+}

@@ -1,0 +1,104 @@
+//! Running other programs, and telling the user about it.
+
+use std::{
+    env,
+    ffi::{OsStr, OsString},
+    fmt::Display,
+    process::{Command, Stdio},
+    time::Instant,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::host;
+
+/// Announces a piece of work, and how long it took if that was long.
+pub fn step<T>(title: impl Display, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    eprintln!("==> {title}");
+    let start = Instant::now();
+    let result = work();
+    if let seconds @ 5.. = start.elapsed().as_secs() {
+        eprintln!("<== {title}: {seconds} s");
+    }
+    result
+}
+
+/// A command that sees the tools which set-up has installed.
+pub fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.env("PATH", host::search_path());
+    command
+}
+
+pub trait Run {
+    /// Runs to the end, which must be a success.
+    fn run(&mut self) -> Result<()>;
+    /// Like `run`, and returns the standard output.
+    fn read(&mut self) -> Result<String>;
+    /// Like `run`, through sudo unless the caller is root.
+    fn run_as_root(&mut self) -> Result<()>;
+    /// The same command as one for `env`, to carry its variables through sudo or a shell.
+    fn words(&self) -> Vec<OsString>;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Result<()> {
+        let status = self.status().with_context(|| format!("cannot run {}", name(self)))?;
+        ensure!(status.success(), "{} failed ({status})", name(self));
+        Ok(())
+    }
+
+    fn read(&mut self) -> Result<String> {
+        let output = self.stderr(Stdio::inherit()).output();
+        let output = output.with_context(|| format!("cannot run {}", name(self)))?;
+        ensure!(output.status.success(), "{} failed ({})", name(self), output.status);
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
+    fn run_as_root(&mut self) -> Result<()> {
+        if host::is_root() {
+            return self.run();
+        }
+        ensure!(host::find("sudo").is_some(), "{} needs root: install sudo", name(self));
+        let status = command("sudo").args(self.words()).status().context("cannot run sudo")?;
+        ensure!(status.success(), "{} failed under sudo ({status})", name(self));
+        Ok(())
+    }
+
+    fn words(&self) -> Vec<OsString> {
+        let mut words = vec![OsString::from("env")];
+        if let Some(folder) = self.get_current_dir() {
+            words.extend(["-C".into(), folder.into()]);
+        }
+        let inherited: Vec<_> = env::vars_os().filter(|(name, _)| is_ours(name)).collect();
+        let variables = (inherited.iter().map(|(name, value)| (&**name, &**value)))
+            .chain(self.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        words.extend(variables.map(|(name, value)| [name, value].join(OsStr::new("="))));
+        words.push(self.get_program().into());
+        words.extend(self.get_args().map(OsString::from));
+        words
+    }
+}
+
+/// Whether a variable of the caller's steers the tests or the agent.
+fn is_ours(variable: &OsStr) -> bool {
+    let prefixes = ["KUBE_EBPF_PROXY_", "LAB_", "PROPTEST_", "RUST_"];
+    prefixes.iter().any(|prefix| variable.as_encoded_bytes().starts_with(prefix.as_bytes()))
+}
+
+fn name(command: &Command) -> String {
+    format!("`{}`", command.get_program().display())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn words_carry_the_folder_and_the_variables() {
+        let mut original = command("sh");
+        original.args(["-c", "echo $GREETING; pwd"]).env("GREETING", "a=b 'c'").current_dir("/usr");
+        let words = original.words();
+        assert_eq!(command(&words[0]).args(&words[1..]).read().unwrap(), "a=b 'c'\n/usr\n");
+    }
+}

@@ -1,0 +1,90 @@
+//! Packages from Debian.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    host,
+    process::{Run, command, step},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Method {
+    Install,
+    /// Into the cache: for a package that would start a service or displace another package.
+    Unpack,
+}
+
+pub fn get(packages: &[&str], method: Method) -> Result<()> {
+    let names = packages.join(", ");
+    refresh_lists(&names)?;
+    let root = host::cache("debian");
+    match method {
+        Method::Install => step(format!("Installing Debian's {names}"), || {
+            install().args(["--yes", "--no-remove"]).args(packages).run_as_root()
+        }),
+        Method::Unpack => {
+            step(format!("Unpacking Debian's {names} into {}", root.display()), || {
+                let staging = host::staging()?;
+                download(&with_missing_dependencies(packages)?, staging.path())?
+                    .iter()
+                    .try_for_each(|file| {
+                        command("dpkg-deb").arg("--extract").arg(file).arg(&root).run()
+                    })
+            })
+        }
+    }
+}
+
+/// Where the libraries of unpacked programs are.
+pub fn library_path() -> String {
+    let folder = |lib| host::cache(&format!("debian/{lib}/{}-linux-gnu", std::env::consts::ARCH));
+    format!("{}:{}", folder("usr/lib").display(), folder("lib").display())
+}
+
+/// The names of the packages that match a regular expression.
+pub fn search(pattern: &str, wanted: &str) -> Result<Vec<String>> {
+    refresh_lists(wanted)?;
+    let found = command("apt-cache").args(["search", "--names-only", pattern]).read()?;
+    Ok(found.lines().filter_map(|line| line.split(' ').next()).map(String::from).collect())
+}
+
+/// Fetches package files into an empty folder.
+pub fn download(packages: &[String], folder: &Path) -> Result<Vec<PathBuf>> {
+    // The folder is private, so apt's own user could not write to it.
+    let options = ["download", "--option=APT::Sandbox::User=root"];
+    command("apt-get").args(options).args(packages).current_dir(folder).run()?;
+    fs::read_dir(folder)?.map(|file| Ok(file?.path())).collect()
+}
+
+fn with_missing_dependencies(packages: &[&str]) -> Result<Vec<String>> {
+    let plan = install().args(["--simulate", "--reinstall"]).args(packages).read()?;
+    let names = plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+    Ok(names.map(String::from).collect())
+}
+
+fn install() -> Command {
+    let mut apt = command("apt-get");
+    apt.args(["install", "--no-install-recommends", "--option=DPkg::Lock::Timeout=300"]);
+    apt.env("DEBIAN_FRONTEND", "noninteractive");
+    apt
+}
+
+fn refresh_lists(wanted: &str) -> Result<()> {
+    static FRESH: AtomicBool = AtomicBool::new(false);
+    ensure!(
+        host::find("apt-get").is_some(),
+        "missing: {wanted} (by Debian's names). There is no apt-get here, so install them yourself"
+    );
+    if FRESH.swap(true, Ordering::Relaxed) {
+        return Ok(());
+    }
+    step("Updating the package lists", || command("apt-get").args(["update", "-q"]).run_as_root())
+        .with_context(|| format!("cannot get {wanted}"))
+}

@@ -1,0 +1,90 @@
+//! Installs what a command needs and this machine lacks.
+
+mod conda;
+pub mod debian;
+mod toolchain;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use self::debian::Method::{self, Install, Unpack};
+use crate::{host, vm};
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Need {
+    /// Compiling the agent: rust-src and bpf-linker
+    Build,
+    /// Networks of namespaces, as in the demo
+    Lab,
+    /// A real API server and kube-proxy
+    Cluster,
+    /// The integration tests' other tools: a real node, CNI plugins, Helm
+    Test,
+    /// Other kernels under QEMU
+    Vm,
+}
+
+/// Who needs a program, the program, its Debian package, and how to get that.
+const DEBIAN: &[(Need, &str, &str, Method)] = &[
+    (Need::Lab, "bpftool", "bpftool", Install),
+    (Need::Lab, "ip", "iproute2", Install),
+    (Need::Lab, "unshare", "util-linux", Install),
+    (Need::Cluster, "conntrack", "conntrack", Install),
+    (Need::Cluster, "etcd", "etcd-server", Unpack),
+    (Need::Cluster, "iptables", "iptables", Install),
+    (Need::Cluster, "nft", "nftables", Install),
+    (Need::Cluster, "openssl", "openssl", Install),
+    (Need::Test, "/usr/lib/cni/bridge", "containernetworking-plugins", Install),
+    (Need::Test, "busybox", "busybox-static", Install),
+    (Need::Test, "containerd", "containerd", Unpack),
+    (Need::Test, "ctr", "containerd", Unpack),
+    (Need::Test, "ethtool", "ethtool", Install),
+    (Need::Test, "runc", "runc", Install),
+    (Need::Vm, "busybox", "busybox-static", Install),
+    (Need::Vm, "modprobe", "kmod", Install),
+    (Need::Vm, vm::QEMU, "qemu-system-x86", Unpack),
+];
+
+/// Who needs a program, the program, and its conda-forge package.
+const KUBERNETES: &[(Need, &str, &str)] = &[
+    (Need::Cluster, "kube-apiserver", "kubernetes-server=1.34.3"),
+    (Need::Cluster, "kube-proxy", "kubernetes-node=1.34.3"),
+    (Need::Test, "helm", "kubernetes-helm"),
+    (Need::Test, "kube-controller-manager", "kubernetes-server=1.34.3"),
+    (Need::Test, "kube-scheduler", "kubernetes-server=1.34.3"),
+    (Need::Test, "kubeadm", "kubernetes-node=1.34.3"),
+    (Need::Test, "kubectl", "kubernetes-client=1.34.3"),
+    (Need::Test, "kubelet", "kubernetes-node=1.34.3"),
+];
+
+pub fn run(needs: &[Need]) -> Result<()> {
+    ensure(if needs.is_empty() { Need::value_variants() } else { needs })?;
+    eprintln!("Everything is installed. Downloads are kept in {}", host::cache("").display());
+    Ok(())
+}
+
+pub fn ensure(needs: &[Need]) -> Result<()> {
+    let lacks = |need, program| needs.contains(need) && host::find(program).is_none();
+    if needs.contains(&Need::Build) {
+        toolchain::ensure()?;
+    }
+    for method in [Install, Unpack] {
+        let missing = DEBIAN.iter().filter(|tool| tool.3 == method && lacks(&tool.0, tool.1));
+        if let Some(packages) = distinct(missing.map(|tool| tool.2)) {
+            debian::get(&packages, method)?;
+        }
+    }
+    let missing = KUBERNETES.iter().filter(|tool| lacks(&tool.0, tool.1));
+    if let Some(packages) = distinct(missing.map(|tool| tool.2)) {
+        conda::install(&host::cache("kubernetes"), &packages)?;
+    }
+    Ok(())
+}
+
+/// Each package once, if there are any.
+fn distinct<'a>(packages: impl Iterator<Item = &'a str>) -> Option<Vec<&'a str>> {
+    let mut packages: Vec<_> = packages.collect();
+    packages.sort_unstable();
+    packages.dedup();
+    (!packages.is_empty()).then_some(packages)
+}

@@ -1,0 +1,67 @@
+//! `cargo xtask test`.
+
+use anyhow::{Result, ensure};
+
+use crate::{
+    cargo::{Build, cargo},
+    process::{Run, step},
+    setup::{self, Need},
+    suite::Suite,
+    vm::{self, Kernel, Selection},
+};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only the tests whose names contain one of these
+    #[arg(value_name = "FILTER")]
+    filters: Vec<String>,
+
+    /// Leave out the runs on other kernels
+    #[arg(long)]
+    no_vm: bool,
+
+    /// Arguments for the test harness on this kernel, such as --nocapture or --ignored
+    #[arg(last = true, value_name = "HARNESS_ARGS")]
+    harness: Vec<String>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    setup::ensure(&[Need::Build, Need::Lab, Need::Cluster, Need::Test])?;
+    let build = Build::everything()?;
+    let suites = Suite::all(&build)?;
+    let args = [&options.filters[..], &options.harness[..]].concat();
+
+    // One failure does not hide the next: every part runs.
+    let mut outcomes = Vec::new();
+    let mut record = |part: String, result: Result<()>| {
+        outcomes.push((part, result.inspect_err(|error| eprintln!("error: {error:#}")).is_ok()));
+    };
+    for suite in &suites {
+        if suite.list(&args)?.is_empty() {
+            continue;
+        }
+        let result = step(format!("Testing {}", suite.name()), || {
+            let mut test = suite.command();
+            test.args(&args);
+            if suite.needs_root() { test.run_as_root() } else { test.run() }
+        });
+        record(suite.name().into(), result);
+    }
+    if args.is_empty() {
+        let doc_tests = || cargo().args(["test", "--workspace", "--doc"]).run();
+        record("documentation".into(), step("Testing the documentation's examples", doc_tests));
+    }
+    let jobs = vm::test_jobs(&suites, &options.filters, Selection::Quick)?;
+    if !options.no_vm && !jobs.is_empty() {
+        for kernel in Kernel::SUPPORTED {
+            record(format!("Linux {kernel}"), vm::run_jobs(kernel, &jobs, vm::QUICK_LIMIT));
+        }
+    }
+
+    ensure!(!outcomes.is_empty(), "no test matches {args:?}");
+    for (part, passed) in &outcomes {
+        eprintln!("{:>6}  {part}", if *passed { "ok" } else { "FAILED" });
+    }
+    ensure!(outcomes.iter().all(|(_, passed)| *passed), "some tests failed");
+    Ok(())
+}

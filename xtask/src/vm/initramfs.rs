@@ -1,0 +1,84 @@
+//! The guest's first file system: BusyBox, the modules that reach the host's files, and the jobs.
+
+use std::{
+    ffi::OsStr,
+    fs::{self, File, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+
+use super::Kernel;
+use crate::{
+    host,
+    process::{Run, command},
+};
+
+const BOOT_MODULES: [&str; 4] = ["virtio_pci", "9pnet_virtio", "9p", "overlay"];
+
+pub fn build(kernel: &Kernel, jobs: &[Command], scratch: &Path) -> Result<PathBuf> {
+    let root = scratch.join("root");
+    let add = |path: &Path, content: &[u8]| -> Result<()> {
+        let file = root.join(path.strip_prefix("/")?);
+        fs::create_dir_all(file.parent().unwrap_or(&root))?;
+        fs::write(&file, content)?;
+        Ok(fs::set_permissions(file, Permissions::from_mode(0o755))?)
+    };
+    add("/init".as_ref(), include_bytes!("init.sh"))?;
+    add("/jobs.sh".as_ref(), script(kernel, jobs).as_bytes())?;
+    let busybox = host::find("busybox").context("busybox is missing")?;
+    add("/bin/busybox".as_ref(), &fs::read(&busybox)?)?;
+    for library in host::libraries(&busybox)? {
+        add(&library, &fs::read(&library)?)?;
+    }
+    if let Some(modules) = &kernel.modules {
+        for (place, file) in modules.files(&BOOT_MODULES)?.iter().enumerate() {
+            let name = file.file_name().unwrap_or_default().display();
+            add(format!("/modules/{place:02}-{name}").as_ref(), &fs::read(file)?)?;
+        }
+    }
+
+    let archive = scratch.join("initramfs");
+    command("sh")
+        .args(["-c", "busybox find . | busybox cpio -o -H newc 2>/dev/null"])
+        .current_dir(&root)
+        .stdout(File::create(&archive)?)
+        .run()?;
+    Ok(archive)
+}
+
+/// Runs the jobs and reports on the second serial port, since QEMU's own status says nothing.
+fn script(kernel: &Kernel, jobs: &[Command]) -> String {
+    let mut script =
+        String::from("export HOME=/root PATH=/usr/sbin:/usr/bin:/sbin:/bin\nstatus=0\n");
+    if let Some(modules) = &kernel.modules {
+        // From here on the kernel loads what it needs through the host's modprobe.
+        let folder = quote(modules.folder().as_os_str());
+        let place = "/lib/modules/$(uname -r)";
+        script += &format!("mkdir -p {place} && mount --bind {folder} {place}\n");
+    }
+    for job in jobs {
+        let words: Vec<_> = job.words().iter().map(|word| quote(word)).collect();
+        script += &format!("{} </dev/null || status=$?\n", words.join(" "));
+    }
+    // Setting a terminal's mode waits for its output to drain.
+    script + "echo $status >/dev/ttyS1\nstty -onlcr\n/run/busybox reboot -f\n"
+}
+
+fn quote(word: &OsStr) -> String {
+    format!("'{}'", word.to_string_lossy().replace('\'', r"'\''"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quoted_word_stays_text() {
+        let word = "it's $(id) `id` \"a b\"\n\\ *";
+        let script = format!("printf %s {}", quote(word.as_ref()));
+        assert_eq!(command("sh").args(["-c", &script]).read().unwrap(), word);
+    }
+}

@@ -1,0 +1,57 @@
+//! The virtual machine. It has no network, and can only read the host's files.
+
+use std::{
+    fs::{self, File},
+    path::Path,
+    process::Stdio,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+
+use super::Kernel;
+use crate::{host, process::command, setup::debian};
+
+pub const QEMU: &str = "qemu-system-x86_64";
+const HOST_FILES: &str =
+    "local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap";
+
+pub fn boot(kernel: &Kernel, initramfs: &Path, scratch: &Path, limit: Duration) -> Result<()> {
+    let has_kvm = has_kvm();
+    let cores = thread::available_parallelism()?.get().min(8);
+    let mut qemu = command(host::find(QEMU).context("QEMU is missing")?)
+        .env("LD_LIBRARY_PATH", debian::library_path())
+        .args(["-nodefaults", "-no-reboot", "-display", "none", "-m", "4G"])
+        .args(["-accel", if has_kvm { "kvm" } else { "tcg,thread=multi" }])
+        .args(["-cpu", if has_kvm { "host" } else { "max,la57=off" }, "-smp", &cores.to_string()])
+        .args(["-virtfs", HOST_FILES, "-serial", "stdio", "-serial", "file:status"])
+        .args(["-append", "console=ttyS0 loglevel=3 panic=-1 mitigations=off"])
+        .args(["-kernel".as_ref(), kernel.image.as_path(), "-initrd".as_ref(), initramfs])
+        .current_dir(scratch)
+        .stdin(Stdio::null())
+        .spawn()
+        .context("cannot run QEMU")?;
+
+    let deadline = Instant::now() + limit;
+    while qemu.try_wait()?.is_none() {
+        if Instant::now() > deadline {
+            qemu.kill()?;
+            qemu.wait()?;
+            bail!("the guest was stopped after {} minutes", limit.as_secs() / 60);
+        }
+        thread::sleep(Duration::from_millis(100));
+    }
+    match fs::read_to_string(scratch.join("status")).unwrap_or_default().trim() {
+        "0" => Ok(()),
+        "" => bail!("the guest ended before its work did; its last words are above"),
+        status => bail!("a command in the guest failed (exit status: {status})"),
+    }
+}
+
+/// Without the processor's support, a `/dev/kvm` is a software one, which hangs stock kernels.
+fn has_kvm() -> bool {
+    let processor = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    processor.split_whitespace().any(|flag| matches!(flag, "vmx" | "svm"))
+        && File::options().read(true).write(true).open("/dev/kvm").is_ok()
+}
