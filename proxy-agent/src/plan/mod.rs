@@ -78,3 +78,18 @@ fn ready_here(ports: &[PortPlan], family: Family) -> usize {
     let ready = endpoints.filter(|endpoint| endpoint.state.ready && endpoint.state.local);
     ready.map(|endpoint| endpoint.address.ip()).collect::<HashSet<_>>().len()
 }
+
+#[cfg(test)]
+impl Policy {
+    /// For a dual-stack node called `here`, at 192.0.2.1.
+    pub(crate) fn example() -> Self {
+        Self {
+            node_name: "here".into(),
+            node_ips: vec![[192, 0, 2, 1].into()],
+            families: Family::ALL.into(),
+            algorithm: Algorithm::Random,
+            node_hints: true,
+            excluded: Vec::new(),
+        }
+    }
+}

@@ -22,11 +22,10 @@ pub async fn run(path: PathBuf, node_name: Arc<str>, events: mpsc::Sender<Event>
         let mut store = Store::new(&path, node_name);
         loop {
             notifier.watch();
-            let writers = notifier.writers();
             // A large file takes seconds, during which health checks must be answered.
-            let scan = spawn_blocking(move || (store.scan(&writers), store));
+            let scan = spawn_blocking(move || (store.scan(&mut notifier), (store, notifier)));
             let Ok((news, scanned)) = scan.await else { return };
-            store = scanned;
+            (store, notifier) = scanned;
             for event in news {
                 send(&events, event).await;
             }

@@ -13,7 +13,7 @@ use tracing::{info, warn};
 
 use super::{
     file::{self, Content},
-    notifier::{SETTLE, Writers},
+    notifier::{Notifier, SETTLE},
 };
 use crate::{
     document::Error,
@@ -91,12 +91,12 @@ impl Store {
     }
 
     /// Reads the files that have changed.
-    pub fn scan(&mut self, writers: &Writers) -> Vec<Event> {
+    pub fn scan(&mut self, notifier: &mut Notifier) -> Vec<Event> {
         self.settled = true;
         let complete = match self.paths() {
             Ok(paths) => {
                 self.forget_all_but(&paths);
-                paths.into_iter().for_each(|path| self.refresh(path, writers));
+                paths.into_iter().for_each(|path| self.refresh(path, notifier));
                 self.files.values().all(|file| file.known)
             }
             Err(cause) => {
@@ -139,7 +139,7 @@ impl Store {
         }
     }
 
-    fn refresh(&mut self, path: Arc<Path>, writers: &Writers) {
+    fn refresh(&mut self, path: Arc<Path>, notifier: &mut Notifier) {
         let file = self.files.entry(path.clone()).or_default();
         let stamp = match Stamp::of(&path) {
             Ok(stamp) => stamp,
@@ -150,7 +150,7 @@ impl Store {
         };
         // A failure to read can pass without any change to the file.
         let retry = self.failures.get(&path).is_some_and(Error::is_io);
-        if (file.stamp.as_ref() == Some(&stamp) && !retry) || writers.contains(&path) {
+        if (file.stamp.as_ref() == Some(&stamp) && !retry) || notifier.is_being_written(&path) {
             return;
         }
         let fresh = stamp.modified.elapsed().is_ok_and(|age| age < SETTLE);
