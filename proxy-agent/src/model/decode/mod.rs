@@ -88,9 +88,10 @@ fn decode_as<'de, W: Wire>(kind: Kind, json: impl Deserializer<'de> + Copy) -> D
 
 /// Tracking the path is slow, so only a second attempt does it.
 fn parse<'de, T: Deserialize<'de>>(json: impl Deserializer<'de> + Copy) -> Result<T, Flaw> {
-    T::deserialize(json)
-        .or_else(|_| serde_path_to_error::deserialize(json))
-        .map_err(|error| Flaw::new(error.path(), error.inner()))
+    T::deserialize(json).or_else(|_| serde_path_to_error::deserialize(json)).map_err(|error| {
+        let cause = error.inner().to_string().replace("expected u16", "expected a port number");
+        Flaw::new(error.path(), cause)
+    })
 }
 
 fn object_id(kind: Kind, namespace: &str, name: &str) -> Option<ObjectId> {

@@ -43,6 +43,10 @@ pub fn admit(kind: Kind, fields: Map<String, Value>) -> Decoded {
     }
 
     let mut decoded = decode(kind, &object);
+    if let Err(flaw) = check_names(kind, &object["metadata"]) {
+        // A mistyped name must not pass for the removal of the object that was meant.
+        return Decoded { id: None, object: Err(flaw), ..decoded };
+    }
     let warnings = &mut decoded.skipped;
     for (_, path, known) in FIELDS.iter().filter(|(of, ..)| *of == kind) {
         find_unknown(&object, path, known, "", warnings);
@@ -68,6 +72,28 @@ fn set_default(map: Option<&mut Value>, key: &str, default: &str) {
     {
         map[key] = default.into();
     }
+}
+
+fn check_names(kind: Kind, metadata: &Value) -> Result<(), Flaw> {
+    let is_label = |label: &str| {
+        let allowed = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
+        !label.is_empty() && label.bytes().all(allowed) && label.trim_matches('-') == label
+    };
+    for (field, name, dotted) in [
+        ("name", &metadata["name"], kind != Kind::Service),
+        ("namespace", &metadata["namespace"], false),
+        (&format!("labels.{SERVICE_LABEL}"), &metadata["labels"][SERVICE_LABEL], false),
+    ] {
+        let Some(name) = name.as_str().filter(|name| !name.is_empty()) else { continue };
+        let longest = if dotted { 253 } else { 63 };
+        if name.len() > longest || !name.split(|it| dotted && it == '.').all(is_label) {
+            let cause = format!(
+                "{name:?} is not a name: use up to {longest} of a-z and 0-9, with hyphens between"
+            );
+            return Err(Flaw::new(format!("metadata.{field}"), cause));
+        }
+    }
+    Ok(())
 }
 
 fn check_service(spec: &Value, warnings: &mut Vec<Flaw>) -> Result<(), Flaw> {

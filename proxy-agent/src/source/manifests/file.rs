@@ -1,13 +1,17 @@
 //! The objects in one file.
 
-use std::{collections::HashMap, fmt, path::Path};
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt,
+    path::Path,
+};
 
 use serde::{
     Deserialize, Deserializer,
     de::{MapAccess, SeqAccess, Visitor, value::SeqAccessDeserializer},
 };
 use serde_json::{Map, Value};
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::{
     admit::admit,
@@ -40,7 +44,7 @@ pub fn read(path: &Path, node_name: &str) -> Result<Content, Error> {
     for (index, manifest) in document.parse()?.into_iter().enumerate() {
         gathered.add(manifest, Place { document: index, field: String::new() }, None);
     }
-    let Gathered { objects, errors, warnings, anonymous, .. } = gathered;
+    let Gathered { objects, errors, warnings, anonymous, other_kinds, .. } = gathered;
 
     let locate = |mut notes: Vec<(Place, String)>| {
         if notes.len() > MAX_REPORTS {
@@ -57,6 +61,11 @@ pub fn read(path: &Path, node_name: &str) -> Result<Content, Error> {
     let mut errors = locate(errors);
     let error = errors.next();
     errors.chain(locate(warnings)).for_each(|fault| warn!("{fault}"));
+    if !other_kinds.is_empty() {
+        info!("{}", document.error(None, format!("skipping the kinds {other_kinds:?}")));
+    } else if objects.is_empty() {
+        info!("{}", document.error(None, "holds nothing to serve"));
+    }
     Ok(Content { objects, error })
 }
 
@@ -71,7 +80,8 @@ enum Manifest {
         items: Vec<Manifest>,
     },
     WithoutKind(Map<String, Value>),
-    OtherKind,
+    OtherKind(String),
+    Malformed(String),
 }
 
 impl Manifest {
@@ -82,7 +92,10 @@ impl Manifest {
         let ours = !group.contains('.') || group == "discovery.k8s.io";
         match Kind::ALL.into_iter().find(|it| ours && it.name().eq_ignore_ascii_case(kind)) {
             Some(kind) => Self::Object(admit(kind, fields).into()),
-            None => Self::OtherKind,
+            None if kind.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') => {
+                Self::OtherKind(kind.into())
+            }
+            None => Self::Malformed(format!("{kind:?} is not a kind")),
         }
     }
 }
@@ -100,6 +113,11 @@ impl<'de> Visitor<'de> for ManifestVisitor {
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a Kubernetes object, with apiVersion, kind and metadata")
+    }
+
+    fn visit_str<E>(self, _: &str) -> Result<Manifest, E> {
+        let cause = "this is text, not an object: write `key: value`, and comments after `#`";
+        Ok(Manifest::Malformed(cause.into()))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Manifest, A::Error> {
@@ -133,6 +151,7 @@ struct Gathered<'a> {
     warnings: Vec<(Place, String)>,
     /// Errors in objects that have no kind or no name.
     anonymous: Vec<(Place, String)>,
+    other_kinds: BTreeSet<String>,
 }
 
 impl Gathered<'_> {
@@ -152,7 +171,8 @@ impl Gathered<'_> {
             (Manifest::WithoutKind(_), None) => {
                 self.anonymous.push((place, "the object has no kind".into()));
             }
-            (Manifest::OtherKind, _) => {}
+            (Manifest::Malformed(cause), _) => self.anonymous.push((place, cause)),
+            (Manifest::OtherKind(kind), _) => drop(self.other_kinds.insert(kind)),
         }
     }
 

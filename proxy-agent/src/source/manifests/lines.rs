@@ -49,7 +49,7 @@ pub fn find(text: &str, places: &[Place]) -> Vec<Option<usize>> {
             _ => continue,
         };
         let (place, is_value) = match open.last_mut() {
-            None if inner.is_none() => continue,
+            None if inner.is_none() && matches!(scalar, "" | "~" | "null") => continue,
             None => match documents.next() {
                 Some(document) if document <= last => {
                     (Place { document, field: String::new() }, false)

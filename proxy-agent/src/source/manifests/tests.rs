@@ -89,6 +89,10 @@ fn errors_name_the_line_the_object_and_the_field() {
         ("IPv4", "ipv4", "line 10: EndpointSlice default/web-1: addressType: \"ipv4\"".into()),
         ("  name: web-1\n", "", "line 15: metadata.name: missing".into()),
         ("kind: EndpointSlice\n", "", "line 10: the object has no kind".into()),
+        ("name: web\ns", "name: Web\ns", "line 4: metadata.name: \"Web\" is not a name".into()),
+        ("-name: web", "-name: web.", "line 18: metadata.labels.kubernetes.io/service-name".into()),
+        ("kind: Service", "kind: Service.", "line 1: \"Service.\" is not a kind".into()),
+        ("---\n", "---\n---\n// slices\n---\n", "line 11: this is text, not an object".into()),
         ("  labels:", "   labels:", "line 17: ".into()),
     ] {
         let error = match read(&WEB.replace(from, to)) {
