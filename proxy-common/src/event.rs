@@ -1,1 +1,96 @@
+//! What the kernel programs report: counters, and events while someone listens.
 
+use crate::{
+    choice, layout,
+    net::{Peer, Protocol},
+    service::ServiceId,
+};
+
+choice! {
+    pub enum DropReason {
+        /// No node has a usable endpoint. The client is told so.
+        NoEndpoints,
+        /// The traffic policy asks for an endpoint on this node, and there is none.
+        NoLocalEndpoints,
+        /// The client is outside `loadBalancerSourceRanges`.
+        SourceNotAllowed,
+        FlowTableFull,
+        SourcePortsExhausted,
+        /// The backend already has a connection with this tuple; the client's retry gets another.
+        TupleInUse,
+        /// The flow or its Service was being rewritten at that instant; a retry succeeds.
+        Changing,
+        /// A packet for a frontend whose transport header is cut short.
+        Malformed,
+        /// The kernel could not change the packet, as when it is out of memory.
+        RewriteFailed,
+    }
+}
+
+impl DropReason {
+    pub const ALL: [Self; 9] = [
+        Self::NoEndpoints,
+        Self::NoLocalEndpoints,
+        Self::SourceNotAllowed,
+        Self::FlowTableFull,
+        Self::SourcePortsExhausted,
+        Self::TupleInUse,
+        Self::Changing,
+        Self::Malformed,
+        Self::RewriteFailed,
+    ];
+
+    /// As metrics and commands print it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NoEndpoints => "no_endpoints",
+            Self::NoLocalEndpoints => "no_local_endpoints",
+            Self::SourceNotAllowed => "source_not_allowed",
+            Self::FlowTableFull => "flow_table_full",
+            Self::SourcePortsExhausted => "source_ports_exhausted",
+            Self::TupleInUse => "tuple_in_use",
+            Self::Changing => "changing",
+            Self::Malformed => "malformed",
+            Self::RewriteFailed => "rewrite_failed",
+        }
+    }
+}
+
+layout! {
+    /// Kept for each CPU.
+    pub struct Counters [160] {
+        /// By [`DropReason`], with room for more.
+        pub drops: [u64; 16],
+        pub flows_opened: u64,
+        pub ports_allocated: u64,
+        /// Source ports that were tried and found taken.
+        pub port_collisions: u64,
+        pub events_lost: u64,
+    }
+}
+
+choice! {
+    pub enum Path {
+        Socket,
+        Packet,
+    }
+}
+
+layout! {
+    /// A backend choice or a drop.
+    pub struct Event [88] {
+        /// On the socket path the client has no address yet, and this is unspecified.
+        pub client: Peer,
+        pub frontend: Peer,
+        /// Unless `dropped`.
+        pub backend: Peer,
+        pub service: ServiceId,
+        pub protocol: Protocol,
+        pub path: Path,
+        pub masquerade: bool,
+        pub dropped: bool,
+        /// If `dropped`.
+        pub reason: DropReason,
+        pub _pad: [u8; 3],
+    }
+}

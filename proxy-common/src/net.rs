@@ -43,6 +43,14 @@ impl Addr {
     }
 
     #[inline(always)]
+    pub fn loopback(family: Family) -> Self {
+        match family {
+            Family::V4 => Self::from_v4_word(u32::from_ne_bytes(Ipv4Addr::LOCALHOST.octets())),
+            Family::V6 => Self { octets: Ipv6Addr::LOCALHOST.octets() },
+        }
+    }
+
+    #[inline(always)]
     pub fn family(self) -> Family {
         let [a, b, c, _] = self.words();
         if a | b | (c ^ MAPPED) == 0 { Family::V4 } else { Family::V6 }
@@ -58,7 +66,7 @@ impl Addr {
     pub fn is_loopback(self) -> bool {
         match self.family() {
             Family::V4 => self.octets[12] == 127,
-            Family::V6 => self == Self { octets: Ipv6Addr::LOCALHOST.octets() },
+            Family::V6 => self == Self::loopback(Family::V6),
         }
     }
 }
@@ -151,11 +159,23 @@ impl fmt::Display for Protocol {
     }
 }
 
-layout! {
-    /// A transport port in host byte order, so that `bpftool` prints the familiar number.
-    pub struct Port [2] {
-        pub number: u16,
-    }
+/// A transport port in host byte order, so that `bpftool` prints the familiar number.
+#[repr(C)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    bytemuck::Pod,
+    bytemuck::Zeroable,
+)]
+pub struct Port {
+    pub number: u16,
 }
 
 impl Port {

@@ -1,1 +1,156 @@
+//! The node in the maps: settings, devices and addresses.
+
+use crate::{
+    flow::Timeouts,
+    layout,
+    net::{Addr, Family, IfIndex, Port, PortRange},
+};
+
 pub const MESH_PORTS: usize = 4;
+
+/// Every network namespace numbers its loopback device 1.
+pub const LOOPBACK: IfIndex = IfIndex { index: 1 };
+
+layout! {
+    /// Raised after every change to the maps. A UDP flow checks its backend again when it sees a
+    /// new one, so its other packets cost no extra lookup.
+    pub struct Epoch [4] {
+        pub number: u32,
+    }
+}
+
+impl Epoch {
+    pub fn next(self) -> Self {
+        Self { number: self.number.wrapping_add(1) }
+    }
+}
+
+layout! {
+    /// The kernel's name for a network namespace.
+    pub struct NetnsCookie [8] {
+        pub cookie: u64,
+    }
+}
+
+layout! {
+    /// How pods are told from outside clients in one family.
+    pub struct PodTest [40] {
+        pub network: Addr,
+        pub mask: Addr,
+        pub by_source: bool,
+        /// By [`Device::leads_to_pods`].
+        pub by_device: bool,
+        pub _pad: [u16; 3],
+    }
+}
+
+impl PodTest {
+    #[inline(always)]
+    pub fn exists(&self) -> bool {
+        self.by_source | self.by_device
+    }
+
+    #[inline(always)]
+    pub fn covers(&self, source: Addr) -> bool {
+        let [a, b]: [u64; 2] = bytemuck::cast(source);
+        let [mask_a, mask_b]: [u64; 2] = bytemuck::cast(self.mask);
+        self.by_source && bytemuck::cast::<_, Addr>([a & mask_a, b & mask_b]) == self.network
+    }
+}
+
+layout! {
+    pub struct Settings [128] {
+        pub pods_v4: PodTest,
+        pub pods_v6: PodTest,
+        pub node_netns: NetnsCookie,
+        pub epoch: Epoch,
+        pub timeouts: Timeouts,
+        pub snat_ports: PortRange,
+        /// Unused places hold zero.
+        pub mesh_ports: [Port; MESH_PORTS],
+        pub translate_node_sockets: bool,
+        pub translate_pod_sockets: bool,
+        pub masquerade_all: bool,
+        pub count_connections: bool,
+        pub _pad: [u8; 4],
+    }
+}
+
+impl Settings {
+    #[inline(always)]
+    pub fn pod_test(&self, family: Family) -> &PodTest {
+        match family {
+            Family::V4 => &self.pods_v4,
+            Family::V6 => &self.pods_v6,
+        }
+    }
+}
+
+layout! {
+    pub struct Mac [6] {
+        pub octets: [u8; 6],
+    }
+}
+
+layout! {
+    pub struct Device [72] {
+        /// The sources of masqueraded flows that leave by this device.
+        pub source_v4: Addr,
+        pub source_v6: Addr,
+        /// Padded with zeros. Only tools read it.
+        pub name: [u8; 16],
+        /// The device that routes name: the bridge of a bridge port, and otherwise this one.
+        pub routed: IfIndex,
+        pub mtu: u32,
+        /// The address of `routed`.
+        pub mac: Mac,
+        pub ethernet: bool,
+        pub leads_to_pods: bool,
+        /// Whether this is a veth whose other end is in another namespace.
+        pub has_peer: bool,
+        pub _pad: [u8; 7],
+    }
+}
+
+impl Device {
+    #[inline(always)]
+    pub fn source(&self, family: Family) -> &Addr {
+        match family {
+            Family::V4 => &self.source_v4,
+            Family::V6 => &self.source_v6,
+        }
+    }
+}
+
+layout! {
+    /// One of the node's own addresses. 127.0.0.1 stands for all of 127.0.0.0/8.
+    pub struct LocalAddress [2] {
+        pub serves_node_ports: bool,
+        /// A ClusterIP that is assigned to the node, as by a DNS cache, is not translated.
+        pub overrides_cluster_ip: bool,
+    }
+}
+
+layout! {
+    pub struct Occupancy [8] {
+        pub used: u32,
+        pub limit: u32,
+    }
+}
+
+layout! {
+    /// What the agent last knew. Only tools read it.
+    pub struct Status [56] {
+        /// Seconds since 1970, or zero before the first sync.
+        pub synced_at: u64,
+        pub frontends: Occupancy,
+        pub backends: Occupancy,
+        pub endpoints: Occupancy,
+        pub services: Occupancy,
+        /// In map entries, of which a flow has two.
+        pub flows: Occupancy,
+        /// Services whose latest state is not in the maps, for lack of room or after an error.
+        pub services_waiting: u32,
+        pub _pad: u32,
+    }
+}

@@ -133,6 +133,13 @@ impl Frontend {
         }
     }
 
+    #[inline(always)]
+    pub fn has_sets_of(&self, other: &Self) -> bool {
+        self.cluster.set == other.cluster.set
+            && self.local.set == other.local.set
+            && self.source_ranges == other.source_ranges
+    }
+
     /// Clients are refused only if no node has a usable endpoint.
     #[inline(always)]
     pub fn has_no_endpoints(&self) -> bool {
@@ -232,24 +239,22 @@ layout! {
     }
 }
 
-layout! {
-    /// A key of the longest-prefix trie of source ranges. The prefix covers every field after it.
-    pub struct SourceRangeKey [32] {
-        pub prefix_len: u32,
-        pub _pad: u32,
-        pub ranges: SetId,
-        pub source: Addr,
-    }
+/// What the longest-prefix trie of source ranges matches: a set, then an address. Plain bytes,
+/// because a trie's key is packed.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct SourceRange {
+    pub set: [u8; 8],
+    pub source: [u8; 16],
 }
 
-impl SourceRangeKey {
-    /// The bits between the prefix length and the address.
-    pub const HEADER_BITS: u32 = 96;
+impl SourceRange {
+    /// The prefix length of a single address.
+    pub const BITS: u32 = 8 * size_of::<Self>() as u32;
 
-    /// `bits` counts in the 128-bit form of the address.
     #[inline(always)]
-    pub fn new(ranges: SetId, source: Addr, bits: u32) -> Self {
-        Self { prefix_len: Self::HEADER_BITS + bits, _pad: 0, ranges, source }
+    pub fn new(set: SetId, source: Addr) -> Self {
+        Self { set: set.id.to_ne_bytes(), source: source.octets }
     }
 }
 

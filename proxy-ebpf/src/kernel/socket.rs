@@ -1,0 +1,168 @@
+//! A socket call at a cgroup hook.
+
+use core::ptr;
+
+use aya_ebpf::{
+    bindings::{BPF_SK_STORAGE_GET_F_CREATE, bpf_sock, bpf_sock_addr, bpf_sock_tuple},
+    btf_maps::SkStorage,
+    helpers::generated as helpers,
+    programs::SockAddrContext,
+};
+use proxy_common::{
+    net::{Addr, Family, Peer, Port, Protocol},
+    node::NetnsCookie,
+};
+
+pub(super) const CURRENT_NETNS: u64 = u64::MAX;
+
+#[repr(i32)]
+pub enum Permission {
+    Deny = 0,
+    Allow = 1,
+}
+
+#[derive(Clone, Copy)]
+pub struct Socket {
+    ctx: *mut bpf_sock_addr,
+    /// Of the call's address. An IPv6 call may carry a mapped IPv4 address.
+    family: Family,
+}
+
+/// Reads a field of a kernel structure. Volatile, because the verifier refuses the pointer
+/// arithmetic and the wider loads that the compiler would otherwise use.
+macro_rules! field {
+    ($pointer:expr, $($field:tt)+) => {{
+        let pointer = $pointer;
+        // SAFETY: the context and its socket are valid while the program runs.
+        unsafe { (&raw const (*pointer).$($field)+).read_volatile() }
+    }};
+}
+
+impl Socket {
+    #[inline(always)]
+    pub fn new(ctx: &SockAddrContext, family: Family) -> Self {
+        Self { ctx: ctx.sock_addr, family }
+    }
+
+    #[inline(always)]
+    fn sock(self) -> *mut bpf_sock {
+        field!(self.ctx, __bindgen_anon_1.sk)
+    }
+
+    #[inline(always)]
+    pub fn protocol(self) -> Option<Protocol> {
+        match field!(self.ctx, protocol) {
+            6 => Some(Protocol::Tcp),
+            17 => Some(Protocol::Udp),
+            _ => None,
+        }
+    }
+
+    /// The address that the call passes or returns.
+    #[inline(always)]
+    pub fn address(self) -> Peer {
+        let addr = match self.family {
+            Family::V4 => Addr::from_v4_word(field!(self.ctx, user_ip4)),
+            Family::V6 => Addr::from_words([
+                field!(self.ctx, user_ip6[0]),
+                field!(self.ctx, user_ip6[1]),
+                field!(self.ctx, user_ip6[2]),
+                field!(self.ctx, user_ip6[3]),
+            ]),
+        };
+        Peer::new(addr, Port::new(u16::from_be(field!(self.ctx, user_port) as u16)))
+    }
+
+    #[inline(always)]
+    pub fn set_address(self, peer: &Peer) {
+        let [a, b, c, d] = peer.addr.words();
+        // SAFETY: the context is valid, and these hooks may write the address of their family.
+        unsafe {
+            match self.family {
+                Family::V4 => (&raw mut (*self.ctx).user_ip4).write_volatile(d),
+                Family::V6 => {
+                    (&raw mut (*self.ctx).user_ip6[0]).write_volatile(a);
+                    (&raw mut (*self.ctx).user_ip6[1]).write_volatile(b);
+                    (&raw mut (*self.ctx).user_ip6[2]).write_volatile(c);
+                    (&raw mut (*self.ctx).user_ip6[3]).write_volatile(d);
+                }
+            }
+            (&raw mut (*self.ctx).user_port).write_volatile(peer.port.number.to_be().into());
+        }
+    }
+
+    /// Whether the socket is tied to an address or a device. An IPv6 socket that has an address
+    /// has a placeholder in its IPv4 field.
+    #[inline(always)]
+    pub fn is_bound(self) -> bool {
+        field!(self.sock(), src_ip4) | field!(self.sock(), bound_dev_if) != 0
+    }
+
+    #[inline(always)]
+    pub fn netns(self) -> NetnsCookie {
+        // SAFETY: the context is valid.
+        NetnsCookie { cookie: unsafe { helpers::bpf_get_netns_cookie(self.ctx.cast()) } }
+    }
+
+    /// Whether TCP to this address would find a listener in the socket's namespace.
+    #[inline(always)]
+    pub fn can_reach_listener(self, listener: &Peer) -> bool {
+        with_tuple(&Peer::new(listener.addr, Port::new(0)), listener, |tuple, len| {
+            // SAFETY: `tuple` has `len` bytes.
+            unsafe { helpers::bpf_sk_lookup_tcp(self.ctx.cast(), tuple, len, CURRENT_NETNS, 0) }
+        })
+    }
+
+    /// What is stored with this socket. It is freed with the socket, and never evicted.
+    #[inline(always)]
+    pub fn stored<'a, T>(self, map: &SkStorage<T>) -> Option<&'a mut T> {
+        self.storage(map, 0)
+    }
+
+    /// As [`Self::stored`], but starts with zeros if there is nothing.
+    #[inline(always)]
+    pub fn store<'a, T>(self, map: &SkStorage<T>) -> Option<&'a mut T> {
+        self.storage(map, BPF_SK_STORAGE_GET_F_CREATE)
+    }
+
+    #[inline(always)]
+    fn storage<'a, T>(self, map: &SkStorage<T>, flags: u32) -> Option<&'a mut T> {
+        let (map, sock) = (ptr::from_ref(map).cast_mut().cast(), self.sock().cast());
+        // SAFETY: the map's values are `T`s, all valid as zeros, that live as long as the socket.
+        unsafe {
+            helpers::bpf_sk_storage_get(map, sock, ptr::null_mut(), flags.into())
+                .cast::<T>()
+                .as_mut()
+        }
+    }
+
+    #[inline(always)]
+    pub fn refuse(self) -> Permission {
+        const ECONNREFUSED: i32 = 111;
+        // SAFETY: the helper takes no pointers.
+        unsafe { helpers::bpf_set_retval(-ECONNREFUSED) };
+        Permission::Deny
+    }
+}
+
+/// Runs a socket lookup for a packet from `src` to `dst`, and says whether it found one.
+#[inline(always)]
+pub(super) fn with_tuple(
+    src: &Peer,
+    dst: &Peer,
+    lookup: impl Fn(*mut bpf_sock_tuple, u32) -> *mut bpf_sock,
+) -> bool {
+    let ports = bytemuck::cast([src.port, dst.port].map(|port| port.number.to_be()));
+    let ([a, b, c, d], [e, f, g, h]) = (src.addr.words(), dst.addr.words());
+    let (mut tuple, len) = match dst.addr.family() {
+        Family::V4 => ([d, h, ports, 0, 0, 0, 0, 0, 0], 12),
+        Family::V6 => ([a, b, c, d, e, f, g, h, ports], 36),
+    };
+    let found = lookup(tuple.as_mut_ptr().cast(), len);
+    if found.is_null() {
+        return false;
+    }
+    // SAFETY: the lookup took a reference to this socket.
+    unsafe { helpers::bpf_sk_release(found.cast()) };
+    true
+}

@@ -1,0 +1,98 @@
+//! Delivers the node's own flows, which are translated after the stack has routed them.
+
+use proxy_common::{
+    event::DropReason,
+    flow::FlowKey,
+    net::{IfIndex, Protocol},
+    node::{LOOPBACK, Mac},
+};
+
+use super::{
+    Link, Work,
+    parse::{Fragment, Packet},
+    wire::{Ethernet, Tcp, Udp, size},
+};
+use crate::{
+    kernel::{Lookup, Routing, Skb, Verdict},
+    maps::DEVICES,
+    select::local_address,
+};
+
+/// The device by which the flow that is being opened will leave.
+#[inline(always)]
+pub fn device_towards_backend(skb: Skb, work: &mut Work) -> IfIndex {
+    if local_address(&work.request.to.dst).is_some() {
+        return LOOPBACK;
+    }
+    match skb.route(&mut work.route, &work.request.to, LOOPBACK, 1) {
+        Routing::Resolved | Routing::NeighbourUnknown => work.route.device,
+        Routing::ForwardingOff | Routing::Other => work.request.origin,
+    }
+}
+
+/// Sends a request, now addressed as `to`, on its new way.
+#[inline(always)]
+pub fn to_backend(skb: Skb, work: &mut Work, to: &FlowKey) -> Result<Verdict, DropReason> {
+    let origin = DEVICES.find(&skb.device()).ok_or(DropReason::Changing)?;
+    let size = size_on_wire(skb, &work.packet, origin.mtu);
+    let (device, mut hop) = match skb.route(&mut work.route, to, LOOPBACK, size) {
+        Routing::Resolved | Routing::NeighbourUnknown => {
+            (work.route.device, Some(work.route.next_hop()))
+        }
+        Routing::ForwardingOff if local_address(&to.dst).is_none() => (origin.routed, None),
+        // The stack delivers it locally, fragments it, or answers with an error.
+        _ => return receive_on(skb, &work.packet, LOOPBACK),
+    };
+    if work.packet.network == Link::Ip as u32 {
+        address_frame(skb, &work.packet, Mac::default(), Mac::default())?;
+    }
+    skb.mark_translated();
+    Ok(skb.send_to(device, hop.as_mut()))
+}
+
+/// Hands a reply to the stack on the device by which the request first tried to leave: the only
+/// one on which a strict reverse-path filter expects the frontend's address.
+#[inline(always)]
+pub fn to_node_client(skb: Skb, work: &Work, origin: IfIndex) -> Result<Verdict, DropReason> {
+    if skb.device() == origin && origin != LOOPBACK {
+        return Ok(Verdict::Pass);
+    }
+    receive_on(skb, &work.packet, origin)
+}
+
+/// Makes a translated packet arrive on a device.
+#[inline(always)]
+pub fn receive_on(skb: Skb, packet: &Packet, index: IfIndex) -> Result<Verdict, DropReason> {
+    // If the device has gone, the packet's own is the best that is left.
+    let Some(device) = DEVICES.find(&index) else { return Ok(Verdict::Pass) };
+    if device.ethernet {
+        address_frame(skb, packet, device.mac, Mac::default())?;
+    }
+    skb.mark_translated();
+    Ok(skb.receive_on(index))
+}
+
+/// Writes the Ethernet header, adding one if the packet came without.
+#[inline(always)]
+pub fn address_frame(skb: Skb, packet: &Packet, dst: Mac, src: Mac) -> Result<(), DropReason> {
+    if packet.network == Link::Ip as u32 {
+        skb.prepend(size::<Ethernet>())?;
+    }
+    skb.store(0, &Ethernet::new(dst.octets, src.octets, packet.family))
+}
+
+/// The size that a route's MTU must allow.
+#[inline(always)]
+pub fn size_on_wire(skb: Skb, packet: &Packet, mtu_so_far: u32) -> u16 {
+    let size = if packet.fragment != Fragment::Whole {
+        // All fragments must take one way, or a reassembly on it waits for ever.
+        mtu_so_far
+    } else if let Some(segment) = skb.segment_size() {
+        let header =
+            if packet.key.protocol == Protocol::Udp { size::<Udp>() } else { size::<Tcp>() };
+        packet.transport - packet.network + header + segment
+    } else {
+        packet.end - packet.network
+    };
+    size.min(u16::MAX.into()) as u16
+}

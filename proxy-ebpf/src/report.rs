@@ -1,0 +1,60 @@
+//! Counters, trace events and the debug log.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_log_ebpf::debug;
+use proxy_common::{
+    event::{Counters, DropReason, Event, Path},
+    flow::FlowKey,
+    node::Settings,
+    service::ServiceId,
+};
+
+use crate::{
+    kernel::{self, Lookup, Single},
+    maps::{CONNECTIONS, COUNTERS, EVENTS, TRACE_UNTIL},
+    select::Selection,
+};
+
+#[inline(always)]
+pub fn count(counter: impl FnOnce(&mut Counters) -> &mut u64) {
+    if let Some(counters) = COUNTERS.value() {
+        *counter(counters) += 1;
+    }
+}
+
+/// Reports that the client of `key` was given a backend.
+#[inline(never)]
+pub fn served(key: &FlowKey, selection: &Selection, path: Path, settings: &Settings) {
+    let service = selection.frontend.service;
+    if settings.count_connections {
+        match CONNECTIONS.find(&service) {
+            Some(connections) => _ = kernel::increment(connections),
+            None => _ = CONNECTIONS.insert(service, 1, BPF_NOEXIST.into()),
+        }
+    }
+    let (port, backend_port) = (key.dst_port.number, selection.backend.port.number);
+    debug!((), "service {} port {}: chose a backend on port {}", service.id, port, backend_port);
+    trace(key, service, path, |event| {
+        (event.backend, event.masquerade) = (selection.backend, selection.masquerade);
+    });
+}
+
+#[inline(never)]
+pub fn dropped(key: &FlowKey, service: ServiceId, path: Path, reason: DropReason) {
+    count(|counters| &mut counters.drops[core::hint::black_box(reason as usize) % 16]);
+    debug!((), "service {} port {}: drop reason {}", service.id, key.dst_port.number, reason as u8);
+    trace(key, service, path, |event| (event.dropped, event.reason) = (true, reason));
+}
+
+#[inline(always)]
+fn trace(key: &FlowKey, service: ServiceId, path: Path, describe: impl FnOnce(&mut Event)) {
+    if !TRACE_UNTIL.value().is_some_and(|until| until.seconds != 0 && *until > kernel::now()) {
+        return;
+    }
+    let Some(mut entry) = EVENTS.reserve(0) else {
+        return count(|counters| &mut counters.events_lost);
+    };
+    let (client, frontend, protocol) = (key.source(), key.destination(), key.protocol);
+    describe(entry.write(Event { client, frontend, service, protocol, path, ..Event::default() }));
+    entry.submit(0);
+}
