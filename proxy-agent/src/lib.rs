@@ -5,6 +5,7 @@
 pub mod cluster;
 pub mod dataplane;
 pub mod document;
+pub mod host;
 pub mod model;
 pub mod plan;
 pub mod source;

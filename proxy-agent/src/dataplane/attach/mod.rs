@@ -1,0 +1,54 @@
+//! Attaches the programs, replacing an earlier agent's atomically.
+//!
+//! Nothing is remembered: each pass compares the pinned links with what should be. So the same
+//! code attaches, adopts, upgrades and repairs.
+
+mod cgroup;
+mod clsact;
+mod devices;
+
+use std::{io, os::fd::AsFd};
+
+pub use cgroup::Sockets;
+pub use devices::Devices;
+
+use super::{
+    pins::{Folder, Pins},
+    programs::Loaded,
+    sys::{self, AttachType, Target},
+};
+use crate::host::Inventory;
+
+/// Makes the link pinned as `name` attach `program` to `target`, whose id is `target_id`.
+fn ensure_link(
+    pins: &Pins,
+    name: &str,
+    program: &Loaded,
+    (target, target_id): (Target, u64),
+    hook: AttachType,
+) -> io::Result<()> {
+    if let Ok(link) = sys::open_pin(&pins.path(Folder::Links, name)) {
+        let info = sys::link_info(link.as_fd())?;
+        if info.target == target_id {
+            let current = info.program_id == program.id;
+            return if current { Ok(()) } else { sys::update_link(link.as_fd(), program.fd()) };
+        }
+    }
+    // Pinned under its own name at once: a link left under another would stay attached.
+    let link = sys::create_link(program.fd(), target, hook)?;
+    remove_link(pins, name)?;
+    sys::pin(link.as_fd(), &pins.path(Folder::Links, name))
+}
+
+fn remove_link(pins: &Pins, name: &str) -> io::Result<()> {
+    if let Ok(link) = sys::open_pin(&pins.path(Folder::Links, name)) {
+        sys::detach_link(link.as_fd())?;
+    }
+    pins.remove(Folder::Links, name)
+}
+
+/// Detaches every program that any agent attached.
+pub fn detach_all(pins: &Pins, inventory: &Inventory) -> io::Result<()> {
+    pins.names(Folder::Links)?.iter().try_for_each(|name| remove_link(pins, name))?;
+    inventory.devices.keys().try_for_each(|&device| clsact::detach(pins, device))
+}

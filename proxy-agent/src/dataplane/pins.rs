@@ -1,0 +1,199 @@
+//! The pin directory: all that outlives the agent.
+//!
+//! | Path | Holds |
+//! |---|---|
+//! | `layout` | a symbolic link to the layout version |
+//! | `maps/` | the maps that can be dumped |
+//! | `internal/` | the others: table slots, socket storage, the event ring |
+//! | `programs/`, `links/` | the programs, and what attaches them |
+//! | `undo/` | what else was changed on the node, for the cleanup |
+//!
+//! A BPF file system holds no ordinary files, so small facts are stored as symbolic links.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::{fd::BorrowedFd, unix::fs::DirBuilderExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use proxy_common::LAYOUT_VERSION;
+
+use super::{
+    map::{Layout, Map, Schema},
+    sys::{self, RawMap},
+};
+
+const LAYOUT: &str = "layout";
+
+#[derive(Clone, Copy)]
+pub enum Folder {
+    Maps,
+    Internal,
+    Programs,
+    Links,
+    Undo,
+}
+
+impl Folder {
+    const ALL: [Self; 5] = [Self::Links, Self::Programs, Self::Maps, Self::Internal, Self::Undo];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Maps => "maps",
+            Self::Internal => "internal",
+            Self::Programs => "programs",
+            Self::Links => "links",
+            Self::Undo => "undo",
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Pins {
+    root: PathBuf,
+}
+
+/// Held by the one process that may change a pin directory.
+pub struct Lock(#[expect(dead_code, reason = "closing the file releases the lock")] File);
+
+impl Pins {
+    pub fn at(root: &Path) -> Self {
+        Self { root: root.to_owned() }
+    }
+
+    /// Takes the directory for an agent, creating it if need be.
+    pub fn acquire(&self) -> Result<Lock> {
+        create_dir(&self.root)?;
+        let lock = self.lock()?;
+        if self.layout().is_none() {
+            std::os::unix::fs::symlink(LAYOUT_VERSION.to_string(), self.root.join(LAYOUT))?;
+        }
+        self.check_layout()?;
+        Folder::ALL.into_iter().try_for_each(|folder| create_dir(&self.folder(folder)))?;
+        Ok(lock)
+    }
+
+    pub fn lock(&self) -> Result<Lock> {
+        let root = self.root.display();
+        let directory = File::open(&self.root).with_context(|| format!("cannot open {root}"))?;
+        match directory.try_lock() {
+            Ok(()) => Ok(Lock(directory)),
+            Err(fs::TryLockError::WouldBlock) => {
+                bail!("another proxy-agent is using {root}; stop it first")
+            }
+            Err(fs::TryLockError::Error(error)) => {
+                Err(error).context(format!("cannot lock {root}"))
+            }
+        }
+    }
+
+    fn layout(&self) -> Option<String> {
+        read_note(&self.root.join(LAYOUT))
+    }
+
+    /// Whether an agent has ever used this directory.
+    pub fn exist(&self) -> bool {
+        self.layout().is_some()
+    }
+
+    /// A later layout adds the migration from each earlier one here.
+    pub fn check_layout(&self) -> Result<()> {
+        let root = self.root.display();
+        match self.layout() {
+            Some(version) if version == LAYOUT_VERSION.to_string() => Ok(()),
+            Some(version) => bail!(
+                "the maps in {root} have layout {version:?}, and this proxy-agent knows only layout \
+                 {LAYOUT_VERSION}; they are left as they are. Run the release that made them, or \
+                 remove them with --cleanup, which ends the connections that they track"
+            ),
+            None => bail!(
+                "no proxy-agent has pinned anything in {root}; run as root on the node, and check --pin-dir"
+            ),
+        }
+    }
+
+    fn folder(&self, folder: Folder) -> PathBuf {
+        self.root.join(folder.name())
+    }
+
+    pub fn path(&self, folder: Folder, name: &str) -> PathBuf {
+        self.folder(folder).join(name)
+    }
+
+    pub fn names(&self, folder: Folder) -> io::Result<Vec<String>> {
+        let entries = match fs::read_dir(self.folder(folder)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries?,
+        };
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    }
+
+    /// Pins an object, atomically replacing what had the name.
+    pub fn pin(&self, folder: Folder, name: &str, fd: BorrowedFd) -> io::Result<()> {
+        let staged = format!("{name}-new");
+        self.remove(folder, &staged)?;
+        sys::pin(fd, &self.path(folder, &staged))?;
+        fs::rename(self.path(folder, &staged), self.path(folder, name))
+    }
+
+    pub fn remove(&self, folder: Folder, name: &str) -> io::Result<()> {
+        match fs::remove_file(self.path(folder, name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            result => result,
+        }
+    }
+
+    pub fn raw_map(&self, folder: Folder, name: &str) -> Result<RawMap> {
+        let path = self.path(folder, name);
+        let map = sys::open_pin(&path).and_then(RawMap::new);
+        map.with_context(|| format!("cannot open the map {}", path.display()))
+    }
+
+    pub fn map<K: Layout, V: Layout>(&self, schema: &Schema<K, V>) -> Result<Map<K, V>> {
+        Ok(Map::new(schema, self.raw_map(Folder::Maps, schema.name)?))
+    }
+
+    /// Records how to undo a change. The first record of a name stands.
+    pub fn note_undo(&self, name: &str, text: &str) -> io::Result<()> {
+        match std::os::unix::fs::symlink(text, self.path(Folder::Undo, name)) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            result => result,
+        }
+    }
+
+    pub fn undo_note(&self, name: &str) -> Option<String> {
+        read_note(&self.path(Folder::Undo, name))
+    }
+
+    /// Removes what agents put here. Anything else stays, and the directory with it.
+    pub fn remove_all(&self) -> io::Result<()> {
+        for folder in Folder::ALL.map(|folder| self.folder(folder)) {
+            if folder.exists() {
+                fs::remove_dir_all(folder)?;
+            }
+        }
+        fs::remove_file(self.root.join(LAYOUT))?;
+        match fs::remove_dir(&self.root) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::DirectoryNotEmpty | io::ErrorKind::ResourceBusy
+                ) =>
+            {
+                Ok(())
+            }
+            result => result,
+        }
+    }
+}
+
+fn create_dir(path: &Path) -> Result<()> {
+    let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
+    created.with_context(|| format!("cannot create {}", path.display()))
+}
+
+fn read_note(path: &Path) -> Option<String> {
+    Some(fs::read_link(path).ok()?.to_string_lossy().into_owned())
+}

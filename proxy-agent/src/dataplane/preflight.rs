@@ -1,0 +1,97 @@
+//! What the node must offer, each lack with its remedy.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::{
+    mount::{MsFlags, mount},
+    sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, statfs},
+};
+
+const USUAL_BPFFS: &str = "/sys/fs/bpf";
+
+pub fn privileges() -> Result<()> {
+    const NEEDED: [(&str, u32); 2] = [("CAP_NET_ADMIN", 12), ("CAP_SYS_ADMIN", 21)];
+    let status =
+        fs::read_to_string("/proc/self/status").context("cannot read /proc/self/status")?;
+    let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    let effective =
+        effective.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0);
+    let missing: Vec<_> =
+        NEEDED.iter().filter(|(_, bit)| effective >> bit & 1 == 0).map(|it| it.0).collect();
+    ensure!(
+        missing.is_empty(),
+        "missing {}; run as root, or in a privileged container",
+        missing.join(" and ")
+    );
+    Ok(())
+}
+
+/// Whether `pin_dir` is, or would be created, on a BPF file system.
+pub fn is_on_bpffs(pin_dir: &Path) -> bool {
+    let nearest = pin_dir.ancestors().find_map(|path| statfs(path).ok());
+    nearest.is_some_and(|stats| stats.filesystem_type() == BPF_FS_MAGIC)
+}
+
+/// Mounts a BPF file system in the usual place if the pins need one there.
+pub fn ensure_bpffs(pin_dir: &Path) -> Result<()> {
+    if is_on_bpffs(pin_dir) {
+        return Ok(());
+    }
+    let remedy =
+        format!("mount one with `mount -t bpf bpf {USUAL_BPFFS}`, and choose a --pin-dir on it");
+    ensure!(
+        pin_dir.starts_with(USUAL_BPFFS),
+        "{} is not on a BPF file system; {remedy}",
+        pin_dir.display()
+    );
+    mount(Some("bpf"), USUAL_BPFFS, Some("bpf"), MsFlags::empty(), Some("mode=700"))
+        .with_context(|| format!("there is no BPF file system at {USUAL_BPFFS}; {remedy}"))?;
+    tracing::warn!(
+        "mounted a BPF file system at {USUAL_BPFFS}. In a container it ends with the container, and \
+         restarts will not be seamless: mount the host's {USUAL_BPFFS} into the pod"
+    );
+    Ok(())
+}
+
+/// The cgroup that the socket programs attach to.
+pub fn cgroup_root(chosen: Option<&Path>) -> Result<PathBuf> {
+    if let Some(path) = chosen {
+        ensure!(
+            statfs(path).is_ok_and(|stats| stats.filesystem_type() == CGROUP2_SUPER_MAGIC),
+            "--cgroup-root {} is not a cgroup2 directory; name one, or pass --socket-lb=off",
+            path.display()
+        );
+        return Ok(path.to_owned());
+    }
+    let mounts =
+        fs::read_to_string("/proc/self/mounts").context("cannot read /proc/self/mounts")?;
+    let Some(root) = cgroup2_mount(&mounts) else {
+        bail!(
+            "cgroup2 is not mounted; mount it (`mount -t cgroup2 none DIR`) and pass --cgroup-root DIR, \
+             or pass --socket-lb=off"
+        );
+    };
+    // Only the true root lacks `cgroup.type`. Any other that holds the agent itself is its own.
+    let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    if root.join("cgroup.type").exists() && own.lines().any(|line| line == "0::/") {
+        tracing::warn!(
+            "{} holds only this container, so the slower packet path serves every other; mount the \
+             node's cgroup2 and name it with --cgroup-root",
+            root.display()
+        );
+    }
+    Ok(root)
+}
+
+/// Skips mounts that a later one hides.
+fn cgroup2_mount(mounts: &str) -> Option<PathBuf> {
+    mounts.lines().find_map(|line| {
+        let [_, path, "cgroup2", ..] = line.split(' ').collect::<Vec<_>>()[..] else { return None };
+        let path = PathBuf::from(path.replace("\\040", " "));
+        (statfs(&path).ok()?.filesystem_type() == CGROUP2_SUPER_MAGIC).then_some(path)
+    })
+}

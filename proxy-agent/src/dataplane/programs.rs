@@ -1,0 +1,133 @@
+//! Loads the embedded kernel programs.
+
+use std::{
+    collections::HashMap,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::{Map, MapData},
+    programs::{Program, ProgramError},
+};
+
+use super::{
+    Options, bpf_log,
+    pins::{Folder, Pins},
+    sys::RawMap,
+    table::slots_name,
+};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("PROXY_EBPF_OBJECT"));
+
+const TABLES: [&str; 8] =
+    ["frontends", "backends", "maglev", "endpoints", "services", "devices", "addresses", "flows"];
+const FIXED_MAPS: [&str; 9] = [
+    "source_ranges",
+    "affinity",
+    "cursors",
+    "connections",
+    "fragments",
+    "settings",
+    "status",
+    "counters",
+    "trace_until",
+];
+const INTERNAL_MAPS: [&str; 3] = ["events", "tcp_sockets", "udp_sockets"];
+
+pub struct Programs {
+    object: Ebpf,
+    pins: Pins,
+    loaded: HashMap<&'static str, Loaded>,
+}
+
+pub struct Loaded {
+    pub name: &'static str,
+    pub id: u32,
+    fd: OwnedFd,
+}
+
+impl Loaded {
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Programs {
+    /// Creates the maps that are not pinned yet, and adopts the others.
+    pub fn open(options: &Options, pins: &Pins) -> Result<Self> {
+        let slots = TABLES.map(slots_name);
+        let fast_path = u8::from(options.fast_path);
+        let log_level = if options.bpf_log { u8::MAX } else { 0 };
+        let mut loader = EbpfLoader::new();
+        // The programs use no kernel types, so there is nothing to relocate.
+        loader.btf(None);
+        loader.override_global("FAST_PATH", &fast_path, true);
+        loader.override_global(aya_log::LEVEL, &log_level, true);
+        for name in FIXED_MAPS {
+            loader.map_pin_path(name, pins.path(Folder::Maps, name));
+        }
+        for name in slots.iter().map(String::as_str).chain(INTERNAL_MAPS) {
+            loader.map_pin_path(name, pins.path(Folder::Internal, name));
+        }
+        let mut object = loader.load(OBJECT).context(
+            "the kernel refused the BPF maps; the agent needs Linux 6.1 or later with CONFIG_BPF_SYSCALL",
+        )?;
+        if options.bpf_log {
+            bpf_log::forward(&mut object)?;
+        }
+        Ok(Self { object, pins: pins.clone(), loaded: HashMap::new() })
+    }
+
+    /// An unused map with the types of a table.
+    pub fn shape(&self, table: &str) -> Result<RawMap> {
+        let Some(Map::HashMap(data)) = self.object.map(table) else { bail!("no such table") };
+        Ok(RawMap::new(MapData::fd(data).as_fd().try_clone_to_owned()?)?)
+    }
+
+    /// Loads a program on first use: the verifier takes its time, and some are rarely needed.
+    pub fn get(&mut self, name: &'static str) -> Result<&Loaded> {
+        if !self.loaded.contains_key(name) {
+            let loaded = self.load(name)?;
+            self.loaded.insert(name, loaded);
+        }
+        Ok(&self.loaded[name])
+    }
+
+    fn load(&mut self, name: &'static str) -> Result<Loaded> {
+        let program = self.object.program_mut(name).context("no such program")?;
+        let result = match program {
+            Program::SchedClassifier(program) => program.load(),
+            Program::CgroupSockAddr(program) => program.load(),
+            _ => bail!("the program {name} is of an unexpected type"),
+        };
+        match result {
+            Ok(()) | Err(ProgramError::AlreadyLoaded) => {}
+            Err(error) => return Err(refusal(name, error)),
+        }
+        let fd = program.fd()?.as_fd().try_clone_to_owned()?;
+        self.pins.pin(Folder::Programs, name, fd.as_fd())?;
+        Ok(Loaded { name, id: program.info()?.id(), fd })
+    }
+}
+
+/// Keeps the verifier's reason, and leaves its dump of instructions to the debug log.
+fn refusal(name: &str, error: ProgramError) -> anyhow::Error {
+    let ProgramError::LoadError { io_error, verifier_log } = error else {
+        return anyhow!(error).context(format!("cannot load the program {name}"));
+    };
+    let log = verifier_log.to_string();
+    tracing::debug!("the verifier's log for {name}:\n{log}");
+    let is_statistics = |line: &&str| {
+        ["processed ", "verification time", "stack depth"]
+            .iter()
+            .any(|start| line.starts_with(start))
+    };
+    let reason =
+        log.lines().rfind(|line| !is_statistics(line)).map_or(io_error.to_string(), str::to_owned);
+    anyhow!(
+        "the kernel refused the program {name} ({reason}); the agent needs Linux 6.1 or later with \
+         CONFIG_BPF_JIT, CONFIG_CGROUP_BPF and CONFIG_NET_CLS_BPF. -v=4 shows the verifier's log"
+    )
+}

@@ -1,0 +1,340 @@
+//! The `bpf` calls that aya lacks: batches, maps that copy another's types, and links by index.
+
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::CString,
+    io,
+    os::{
+        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::Path,
+    ptr,
+};
+
+pub use aya_obj::generated::bpf_attach_type as AttachType;
+use aya_obj::generated::{
+    BPF_F_BEFORE, BPF_NOEXIST, bpf_attr, bpf_cmd, bpf_cmd::*, bpf_link_info, bpf_map_info,
+};
+
+/// For the kernel's plain C structures.
+fn zeroed<T: Copy>() -> T {
+    // SAFETY: only called for unions and structures of integers.
+    unsafe { std::mem::zeroed() }
+}
+
+/// # Safety
+/// Each pointer in `attr` must be valid for all that `command` reads or writes through it.
+unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<i32> {
+    // SAFETY: `attr` is valid for its size, and the caller vouches for its pointers.
+    match unsafe {
+        libc::syscall(libc::SYS_bpf, command, ptr::from_mut(attr), size_of::<bpf_attr>())
+    } {
+        -1 => Err(io::Error::last_os_error()),
+        result => Ok(result as i32),
+    }
+}
+
+/// # Safety
+/// As for [`bpf`], and `command` must return a new descriptor.
+unsafe fn bpf_fd(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<OwnedFd> {
+    // SAFETY: the caller vouches for both.
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(command, attr)?)) }
+}
+
+fn raw(fd: BorrowedFd) -> u32 {
+    fd.as_raw_fd() as u32
+}
+
+pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
+    let (path, mut attr) = (CString::new(path.as_os_str().as_bytes())?, zeroed::<bpf_attr>());
+    attr.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+    // SAFETY: the path is a C string.
+    unsafe { bpf_fd(BPF_OBJ_GET, &mut attr) }
+}
+
+pub fn pin(fd: BorrowedFd, path: &Path) -> io::Result<()> {
+    let (path, mut attr) = (CString::new(path.as_os_str().as_bytes())?, zeroed::<bpf_attr>());
+    attr.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+    attr.__bindgen_anon_4.bpf_fd = raw(fd);
+    // SAFETY: the path is a C string.
+    unsafe { bpf(BPF_OBJ_PIN, &mut attr) }.map(drop)
+}
+
+fn open_id(command: bpf_cmd, id: u32) -> io::Result<OwnedFd> {
+    let mut attr = zeroed::<bpf_attr>();
+    attr.__bindgen_anon_6.__bindgen_anon_1.map_id = id;
+    // SAFETY: there are no pointers, and each caller's command opens an object by its id.
+    unsafe { bpf_fd(command, &mut attr) }
+}
+
+fn info<T: Copy>(fd: BorrowedFd) -> io::Result<T> {
+    let (mut info, mut attr) = (zeroed::<T>(), zeroed::<bpf_attr>());
+    attr.info.bpf_fd = raw(fd);
+    attr.info.info_len = size_of::<T>() as u32;
+    attr.info.info = ptr::from_mut(&mut info) as u64;
+    // SAFETY: the kernel writes at most `info_len` bytes, and follows no pointer that is zero.
+    unsafe { bpf(BPF_OBJ_GET_INFO_BY_FD, &mut attr) }.map(|_| info)
+}
+
+/// A map, with the sizes that make calls on it safe.
+pub struct RawMap {
+    fd: OwnedFd,
+    info: bpf_map_info,
+    /// What the kernel copies for one value: for a per-CPU map, every CPU's.
+    value_size: usize,
+}
+
+impl RawMap {
+    pub fn new(fd: OwnedFd) -> io::Result<Self> {
+        const PER_CPU_TYPES: [u32; 4] = [5, 6, 10, 21];
+        let info: bpf_map_info = info(std::os::fd::AsFd::as_fd(&fd))?;
+        let mut value_size = info.value_size as usize;
+        if PER_CPU_TYPES.contains(&info.type_) {
+            let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+            value_size = value_size.next_multiple_of(8) * cpus;
+        }
+        Ok(Self { fd, info, value_size })
+    }
+
+    pub fn with_id(id: u32) -> io::Result<Self> {
+        Self::new(open_id(BPF_MAP_GET_FD_BY_ID, id)?)
+    }
+
+    /// An empty map with this one's name and types.
+    pub fn sibling(&self, capacity: u32) -> io::Result<Self> {
+        let (btf, mut attr) =
+            (open_id(BPF_BTF_GET_FD_BY_ID, self.info.btf_id)?, zeroed::<bpf_attr>());
+        // SAFETY: all of the union is zero, which is valid for each member.
+        let map = unsafe { &mut attr.__bindgen_anon_1 };
+        map.map_type = self.info.type_;
+        (map.key_size, map.value_size) = (self.info.key_size, self.info.value_size);
+        (map.max_entries, map.map_flags, map.map_name) =
+            (capacity, self.info.map_flags, self.info.name);
+        map.btf_fd = btf.as_raw_fd() as u32;
+        map.btf_key_type_id = self.info.btf_key_type_id;
+        map.btf_value_type_id = self.info.btf_value_type_id;
+        // SAFETY: there are no pointers.
+        Self::new(unsafe { bpf_fd(BPF_MAP_CREATE, &mut attr) }?)
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        std::os::fd::AsFd::as_fd(&self.fd)
+    }
+
+    pub fn id(&self) -> u32 {
+        self.info.id
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.info.max_entries
+    }
+
+    pub fn key_size(&self) -> usize {
+        self.info.key_size as usize
+    }
+
+    /// How many entries `keys` and, unless it is `None`, `values` make.
+    fn count(&self, keys: &[u8], values: Option<&[u8]>) -> io::Result<usize> {
+        let count = keys.len().checked_div(self.key_size()).unwrap_or(0);
+        let fits = keys.len() == count * self.key_size()
+            && values.is_none_or(|values| values.len() == count * self.value_size);
+        if fits { Ok(count) } else { Err(io::Error::other("the map has another layout")) }
+    }
+
+    fn element(
+        &self,
+        command: bpf_cmd,
+        key: &[u8],
+        value: &mut [u8],
+        flags: u32,
+    ) -> io::Result<()> {
+        if self.count(key, Some(value))? != 1 {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        let mut attr = zeroed::<bpf_attr>();
+        attr.__bindgen_anon_2.map_fd = raw(self.fd());
+        attr.__bindgen_anon_2.key = key.as_ptr() as u64;
+        attr.__bindgen_anon_2.__bindgen_anon_1.value = value.as_mut_ptr() as u64;
+        attr.__bindgen_anon_2.flags = flags.into();
+        // SAFETY: the key and the value have the map's sizes.
+        unsafe { bpf(command, &mut attr) }.map(drop)
+    }
+
+    pub fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        let mut value = vec![0; self.value_size];
+        match self.element(BPF_MAP_LOOKUP_ELEM, key, &mut value, 0) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            result => result.map(|()| Some(value)),
+        }
+    }
+
+    /// Leaves an entry that exists as it is.
+    pub fn put_if_absent(&self, key: &[u8], value: &[u8]) -> io::Result<()> {
+        match self.element(BPF_MAP_UPDATE_ELEM, key, &mut value.to_vec(), BPF_NOEXIST) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            result => result,
+        }
+    }
+
+    /// Returns the call's result, and how many entries it handled.
+    ///
+    /// # Safety
+    /// `keys` and `values` must have room for `count` entries, and `cursors` for a key each.
+    unsafe fn batch(
+        &self,
+        command: bpf_cmd,
+        [keys, values]: [*const u8; 2],
+        count: usize,
+        cursors: [*const u8; 2],
+    ) -> (io::Result<i32>, usize) {
+        let mut attr = zeroed::<bpf_attr>();
+        attr.batch.map_fd = raw(self.fd());
+        (attr.batch.keys, attr.batch.values) = (keys as u64, values as u64);
+        (attr.batch.in_batch, attr.batch.out_batch) = (cursors[0] as u64, cursors[1] as u64);
+        attr.batch.count = count as u32;
+        // SAFETY: the caller vouches for the pointers, and `batch` is the member that was written.
+        unsafe { (bpf(command, &mut attr), attr.batch.count as usize) }
+    }
+
+    /// Writes entries in order, up to the first that fails.
+    pub fn put(&self, keys: &[u8], values: &[u8]) -> io::Result<()> {
+        let (count, data) = (self.count(keys, Some(values))?, [keys.as_ptr(), values.as_ptr()]);
+        // SAFETY: both slices hold `count` entries, and the command only reads them.
+        unsafe { self.batch(BPF_MAP_UPDATE_BATCH, data, count, [ptr::null(); 2]) }.0.map(drop)
+    }
+
+    /// Keys that are missing already are no error.
+    pub fn delete(&self, mut keys: &[u8]) -> io::Result<()> {
+        loop {
+            let (count, data) = (self.count(keys, None)?, [keys.as_ptr(), ptr::null()]);
+            // SAFETY: `keys` holds `count` keys, and the command only reads them.
+            match unsafe { self.batch(BPF_MAP_DELETE_BATCH, data, count, [ptr::null(); 2]) } {
+                (Err(error), done) if error.kind() == io::ErrorKind::NotFound && done < count => {
+                    keys = &keys[(done + 1) * self.key_size()..];
+                }
+                (result, _) => return result.map(drop),
+            }
+        }
+    }
+
+    /// Empties a slot of a map of maps, whose kind has no batch deletion.
+    pub fn clear_slot(&self, slot: u32) -> io::Result<()> {
+        let (key, mut attr) = (slot.to_ne_bytes(), zeroed::<bpf_attr>());
+        if self.count(&key, None)? != 1 {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        attr.__bindgen_anon_2.map_fd = raw(self.fd());
+        attr.__bindgen_anon_2.key = key.as_ptr() as u64;
+        // SAFETY: the key has the map's size.
+        unsafe { bpf(BPF_MAP_DELETE_ELEM, &mut attr) }.map(drop)
+    }
+
+    /// Visits every entry, holding only a few in memory at a time.
+    pub fn scan(&self, mut visit: impl FnMut(&[u8], &[u8]) -> io::Result<()>) -> io::Result<()> {
+        const CHUNK: usize = 1024;
+        let (key_size, value_size) = (self.key_size().max(1), self.value_size.max(1));
+        let (mut keys, mut values) = (vec![0; CHUNK * key_size], vec![0; CHUNK * value_size]);
+        let (mut cursor, mut started) = (vec![0u8; key_size.max(8)], false);
+        loop {
+            let data = [keys.as_mut_ptr().cast_const(), values.as_mut_ptr().cast_const()];
+            let next = cursor.as_mut_ptr().cast_const();
+            let cursors = [if started { next } else { ptr::null() }, next];
+            // SAFETY: the buffers have room for `CHUNK` entries, and the cursor for a key.
+            let (result, count) = unsafe { self.batch(BPF_MAP_LOOKUP_BATCH, data, CHUNK, cursors) };
+            let finished = match result {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+                result => result.is_err(),
+            };
+            let entries = keys.chunks(key_size).zip(values.chunks(value_size));
+            entries.take(count).try_for_each(|(key, value)| visit(key, value))?;
+            if finished {
+                return Ok(());
+            }
+            started = true;
+        }
+    }
+}
+
+/// Where a link attaches its program.
+#[derive(Clone, Copy)]
+pub enum Target<'a> {
+    Cgroup(BorrowedFd<'a>),
+    /// Ahead of the device's other programs, which might end the chain.
+    Device(u32),
+}
+
+pub fn create_link(program: BorrowedFd, target: Target, hook: AttachType) -> io::Result<OwnedFd> {
+    let mut attr = zeroed::<bpf_attr>();
+    attr.link_create.__bindgen_anon_1.prog_fd = raw(program);
+    attr.link_create.attach_type = hook as u32;
+    (attr.link_create.__bindgen_anon_2.target_fd, attr.link_create.flags) = match target {
+        Target::Cgroup(fd) => (raw(fd), 0),
+        Target::Device(index) => (index, BPF_F_BEFORE),
+    };
+    // SAFETY: there are no pointers.
+    unsafe { bpf_fd(BPF_LINK_CREATE, &mut attr) }
+}
+
+/// Replaces a link's program atomically.
+pub fn update_link(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
+    let mut attr = zeroed::<bpf_attr>();
+    attr.link_update.link_fd = raw(link);
+    attr.link_update.__bindgen_anon_1.new_prog_fd = raw(program);
+    // SAFETY: there are no pointers.
+    unsafe { bpf(BPF_LINK_UPDATE, &mut attr) }.map(drop)
+}
+
+/// Detaches at once. Merely closing a link detaches it some time later.
+pub fn detach_link(link: BorrowedFd) -> io::Result<()> {
+    let mut attr = zeroed::<bpf_attr>();
+    attr.link_detach.link_fd = raw(link);
+    // SAFETY: there are no pointers.
+    unsafe { bpf(BPF_LINK_DETACH, &mut attr) }.map(drop)
+}
+
+pub struct LinkInfo {
+    pub program_id: u32,
+    /// The cgroup's id or the device's index. Zero once the link is detached.
+    pub target: u64,
+}
+
+pub fn link_info(link: BorrowedFd) -> io::Result<LinkInfo> {
+    const CGROUP_LINK: u32 = 3;
+    let info: bpf_link_info = info(link)?;
+    let details = info.__bindgen_anon_1;
+    // SAFETY: both members are integers, and the kernel has filled or zeroed the whole union.
+    let target = unsafe {
+        if info.type_ == CGROUP_LINK {
+            details.cgroup.cgroup_id
+        } else {
+            details.tcx.ifindex.into()
+        }
+    };
+    Ok(LinkInfo { program_id: info.prog_id, target })
+}
+
+/// Runs a TC program once on `data`, and returns its result.
+pub fn run(program: BorrowedFd, data: &[u8]) -> io::Result<u32> {
+    let mut attr = zeroed::<bpf_attr>();
+    attr.test.prog_fd = raw(program);
+    (attr.test.data_in, attr.test.data_size_in) = (data.as_ptr() as u64, data.len() as u32);
+    // SAFETY: the kernel only reads `data`, and `test` is the member that was written.
+    unsafe { bpf(BPF_PROG_TEST_RUN, &mut attr).map(|_| attr.test.retval) }
+}
+
+/// The cookie of this thread's network namespace.
+pub fn netns_cookie() -> io::Result<u64> {
+    const SO_NETNS_COOKIE: i32 = 71;
+    let socket = std::os::unix::net::UnixDatagram::unbound()?;
+    let (mut cookie, mut len) = (0u64, size_of::<u64>() as libc::socklen_t);
+    let value = ptr::from_mut(&mut cookie).cast();
+    // SAFETY: `value` has room for `len` bytes.
+    match unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_NETNS_COOKIE, value, &mut len)
+    } {
+        0 => Ok(cookie),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

@@ -1,0 +1,6 @@
+//! The node's own network, as the kernel reports it.
+
+mod inventory;
+pub(crate) mod netlink;
+
+pub use inventory::{Address, Device, Framing, Inventory, watch};
