@@ -4,12 +4,13 @@ mod cargo;
 mod host;
 mod package;
 mod process;
+mod programs;
 mod setup;
 mod suite;
 mod test;
 mod vm;
 
-use std::process::ExitCode;
+use std::{ffi::OsString, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
@@ -28,12 +29,20 @@ enum Task {
     },
     /// Build target/release/proxy-agent
     Build,
+    /// Show the agent at work in throwaway namespaces, without Kubernetes
+    Demo,
     /// Check formatting, and run clippy on all code
     Lint,
     /// Run the unit tests, the integration tests, and the quick set on older kernels
     Test(test::Options),
     /// Run integration tests, or any command, on other kernels under QEMU
     Vm(vm::Options),
+    /// Measure the agent beside kube-proxy and no proxy
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
     /// Build a container image archive, for `ctr images import` or `docker load`
     Image(package::Options),
     /// Build the release tarball
@@ -57,6 +66,8 @@ fn run(task: Task) -> Result<()> {
             println!("{}", cargo::release_agent()?.display());
             Ok(())
         }
+        Task::Demo => programs::demo(),
+        Task::Bench { args } => programs::bench(&args),
         Task::Lint => cargo::lint(),
         Task::Test(options) => test::run(&options),
         Task::Vm(options) => vm::run(&options),

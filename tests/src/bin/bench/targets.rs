@@ -1,0 +1,149 @@
+//! The project's performance targets, as ratios of medians within one run.
+
+use serde::Serialize;
+
+use crate::{
+    figures::{Figures, Measure},
+    scene::{
+        Contender::{self, Agent, AgentFastPath, Iptables, Nftables, NoProxy},
+        Part, Scene,
+    },
+    traffic::Route::{ClusterIp, NoService, NodePort},
+};
+
+/// The size at which the targets for the agent's process are set.
+const LARGE: u32 = 10_000;
+
+/// What a figure is divided by.
+#[derive(Clone, Copy)]
+enum Base {
+    NoProxy,
+    /// The better mode of kube-proxy.
+    Best,
+    BestRss,
+    /// The same contender in the smallest cluster.
+    Smallest,
+    /// The same contender in a cluster of a tenth the size.
+    Tenth,
+    /// The figure stands as it is.
+    Nothing,
+}
+
+/// The least number of Services at which a target holds, whose it is, and its terms.
+const TARGETS: &[(u32, Contender, Measure, Base, f64)] = &[
+    (0, Agent, Measure::connection(ClusterIp), Base::NoProxy, 1.05),
+    (0, Agent, Measure::round_trip(ClusterIp), Base::NoProxy, 1.03),
+    (0, Agent, Measure::connection(NodePort), Base::Best, 0.87),
+    (0, Agent, Measure::round_trip(NodePort), Base::Best, 0.92),
+    (0, AgentFastPath, Measure::connection(NodePort), Base::NoProxy, 1.0),
+    (0, AgentFastPath, Measure::round_trip(NodePort), Base::NoProxy, 1.0),
+    (0, Agent, Measure::connection(NoService), Base::NoProxy, 1.02),
+    (0, Agent, Measure::round_trip(NoService), Base::NoProxy, 1.02),
+    (LARGE, Agent, Measure::Start, Base::Best, 0.3),
+    (LARGE, Agent, Measure::Change, Base::Best, 0.01),
+    (LARGE, Agent, Measure::Change, Base::Smallest, 1.0),
+    (LARGE, Agent, Measure::PeakRss, Base::Best, 0.15),
+    (LARGE, Agent, Measure::RssAndMaps, Base::BestRss, 0.4),
+    (0, Agent, Measure::Start, Base::Tenth, 11.0),
+    (0, Agent, Measure::RssAndMaps, Base::Tenth, 11.0),
+    (0, Agent, Measure::connection(ClusterIp), Base::Tenth, 1.0),
+    (0, Agent, Measure::connection(NodePort), Base::Tenth, 1.0),
+    (0, Agent, Measure::Idle, Base::Nothing, 0.1),
+];
+
+#[derive(Serialize)]
+pub struct Verdict {
+    pub scene: Scene,
+    pub measure: Measure,
+    pub contender: Contender,
+    pub relative_to: &'static str,
+    pub value: f64,
+    pub limit: f64,
+    /// `None` in a cluster smaller than the target is set for.
+    pub met: Option<bool>,
+}
+
+pub fn verdicts(figures: &Figures) -> Vec<Verdict> {
+    let mut scenes = figures.scenes();
+    scenes.retain(|scene| matches!(scene.part, Part::Compare | Part::Manifests));
+    let mut verdicts = Vec::new();
+    for &(least, contender, measure, base, limit) in TARGETS {
+        verdicts.extend(scenes.iter().filter_map(|&scene| {
+            let own = figures.get(scene, measure, contender)?.median();
+            let (relative_to, divisor) = base.of(figures, scene, measure, contender);
+            let value = own / divisor?;
+            let met = (scene.services >= least).then_some(value <= limit);
+            Some(Verdict { scene, measure, contender, relative_to, value, limit, met })
+        }));
+    }
+    verdicts
+}
+
+impl Base {
+    fn of(
+        self,
+        figures: &Figures,
+        scene: Scene,
+        measure: Measure,
+        contender: Contender,
+    ) -> (&'static str, Option<f64>) {
+        let median = |scene, measure, who| Some(figures.get(scene, measure, who)?.median());
+        let best = |of| Some(median(scene, of, Iptables)?.min(median(scene, of, Nftables)?));
+        // Two scenes run minutes apart. No proxy, measured in both, cancels the machine's drift.
+        let in_other = |other: Scene| {
+            let drift =
+                || Some(median(scene, measure, NoProxy)? / median(other, measure, NoProxy)?);
+            Some(median(other, measure, contender)? * drift().unwrap_or(1.0))
+        };
+        match self {
+            Self::NoProxy => ("no proxy", median(scene, measure, NoProxy)),
+            Self::Best => ("best", best(measure)),
+            Self::BestRss => ("best's RSS", best(Measure::PeakRss)),
+            Self::Smallest => {
+                let is_smaller = |other: &Scene| other.services < scene.services;
+                let mut scenes = figures.scenes().into_iter().filter(is_smaller);
+                let smallest = scenes.find(|other| [other.part, scene.part] == [Part::Compare; 2]);
+                ("the smallest size", smallest.and_then(in_other))
+            }
+            Self::Tenth => {
+                ("a tenth the size", in_other(Scene { services: scene.services / 10, ..scene }))
+            }
+            Self::Nothing => ("", Some(1.0)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn outcomes(
+        samples: &[(u32, Measure, Contender, f64)],
+    ) -> Vec<(&'static str, f64, Option<bool>)> {
+        let mut figures = Figures::default();
+        for &(services, measure, contender, sample) in samples {
+            let scene = Scene { part: Part::Compare, services, endpoints: 5 };
+            figures.add(scene, measure, contender, sample);
+        }
+        verdicts(&figures).iter().map(|one| (one.relative_to, one.value, one.met)).collect()
+    }
+
+    #[test]
+    fn the_better_mode_is_the_one_to_beat_at_the_stated_size() {
+        let starts = |size| {
+            let times = [(Iptables, 8.0), (Nftables, 100.0), (Agent, 4.0)];
+            outcomes(&times.map(|(contender, time)| (size, Measure::Start, contender, time)))
+        };
+        assert_eq!(starts(LARGE), [("best", 0.5, Some(false))]);
+        assert_eq!(starts(10), [("best", 0.5, None)]);
+    }
+
+    #[test]
+    fn a_slower_machine_is_not_taken_for_growth() {
+        let times =
+            [(10, NoProxy, 10.0), (10, Agent, 20.0), (100, NoProxy, 20.0), (100, Agent, 40.0)];
+        let samples =
+            times.map(|(size, who, time)| (size, Measure::connection(NodePort), who, time));
+        assert_eq!(outcomes(&samples), [("a tenth the size", 1.0, Some(true))]);
+    }
+}

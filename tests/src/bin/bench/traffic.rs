@@ -1,0 +1,150 @@
+//! What the dataplanes cost: each case, for each contender, in interleaved rounds.
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result};
+use aya::sys::{Stats, enable_stats};
+use serde::Serialize;
+use tests::Family;
+
+use crate::{
+    figures::{Figures, Measure, ProgramCost},
+    kernel,
+    scene::{Contender, Part},
+    stage::{PORT, Site, Stage},
+    workload::{Path, Server, Workload},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Route {
+    ClusterIp,
+    NodePort,
+    /// From a pod to a pod's own address.
+    NoService,
+    ClusterIpRemote,
+    NodePortRemote,
+    ClusterIpV6,
+    NodePortV6,
+    LargeService,
+}
+
+impl Route {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ClusterIp => "ClusterIP",
+            Self::NodePort => "NodePort",
+            Self::NoService => "Not a Service",
+            Self::ClusterIpRemote => "ClusterIP, remote backend",
+            Self::NodePortRemote => "NodePort, remote backend",
+            Self::ClusterIpV6 => "ClusterIP, IPv6",
+            Self::NodePortV6 => "NodePort, IPv6",
+            Self::LargeService => "ClusterIP, the large Service",
+        }
+    }
+}
+
+fn cases(part: Part) -> Vec<(Route, Workload)> {
+    use {Route::*, Workload::*};
+    let basic = &[Connection, RoundTrip][..];
+    let all = &[Connection, RoundTrip, UdpRoundTrip, Throughput][..];
+    let routes = match part {
+        Part::Compare | Part::Masquerade => vec![
+            (ClusterIp, all),
+            (NodePort, all),
+            (NoService, basic),
+            (ClusterIpRemote, basic),
+            (NodePortRemote, basic),
+            (ClusterIpV6, basic),
+            (NodePortV6, basic),
+        ],
+        Part::Manifests => vec![(ClusterIp, basic), (NodePort, basic)],
+        Part::Endpoints => vec![(ClusterIpRemote, basic), (LargeService, basic)],
+    };
+    routes
+        .into_iter()
+        .flat_map(|(route, loads)| loads.iter().map(move |&load| (route, load)))
+        .collect()
+}
+
+pub fn measure(stage: &Stage, rounds: u32, figures: &mut Figures) -> Result<()> {
+    eprintln!("  measuring traffic");
+    let remote = Server::new(&stage.remote)?;
+    let servers = stage.sites.iter().map(|site| Server::new(&site.backend));
+    let servers = servers.collect::<Result<Vec<_>, _>>()?;
+    for (route, workload) in cases(stage.scene.part) {
+        let measure = Measure::Traffic { route, workload };
+        let mut paths: Vec<_> = (stage.sites.iter().zip(&servers))
+            .filter_map(|(site, local)| Some((site, path(stage, site, route, local, &remote)?)))
+            .collect();
+        paths.iter().for_each(|(_, path)| path.warm_up(workload));
+        for round in 0..rounds as usize {
+            for (site, path) in &paths {
+                let sample = path.run(workload, round);
+                let sample =
+                    sample.with_context(|| format!("{}: {measure}", site.contender.name()))?;
+                figures.add(stage.scene, measure, site.contender, sample);
+            }
+            // So that none is always first, on cold caches.
+            paths.rotate_left(1);
+        }
+        for (site, path) in paths.iter().filter(|(site, _)| site.contender == Contender::Agent) {
+            figures.programs.extend(program_costs(stage, site, path, (route, workload))?);
+        }
+    }
+    Ok(())
+}
+
+fn path<'a>(
+    stage: &'a Stage,
+    site: &'a Site,
+    route: Route,
+    local: &'a Server,
+    remote: &'a Server,
+) -> Option<Path<'a>> {
+    use Route::*;
+    let family = if matches!(route, ClusterIpV6 | NodePortV6) { Family::V6 } else { Family::V4 };
+    let is_remote = matches!(route, ClusterIpRemote | NodePortRemote | LargeService);
+    let is_node_port = matches!(route, NodePort | NodePortRemote | NodePortV6);
+    let (backend, server) =
+        if is_remote { (&stage.remote, remote) } else { (&site.backend, local) };
+    let services = backend.services.iter();
+    let destinations: Vec<SocketAddr> = match (site.contender, route) {
+        // Without a proxy, no traffic from outside crosses one node to reach another.
+        (Contender::NoProxy, NodePortRemote) => return None,
+        (Contender::NoProxy, _) | (_, NoService) => {
+            backend.addresses.iter().map(|ips| ips.at(family, PORT)).collect()
+        }
+        (_, LargeService) => vec![stage.changing(PORT).cluster_ip(family)],
+        _ if is_node_port => services.map(|s| s.node_port(stage.node(site).ip(family))).collect(),
+        _ => services.map(|service| service.cluster_ip(family)).collect(),
+    };
+    let client = if is_node_port { stage.lab.outside() } else { &site.client };
+    Some(Path { client, destinations, server })
+}
+
+/// A pass of its own, since keeping statistics slows every program.
+fn program_costs(
+    stage: &Stage,
+    site: &Site,
+    path: &Path,
+    (route, workload): (Route, Workload),
+) -> Result<Vec<ProgramCost>> {
+    let before = kernel::programs(stage.node(site))?;
+    let statistics = enable_stats(Stats::RunTime).context("cannot enable BPF statistics")?;
+    (0..3).try_for_each(|round| path.run(workload, round).map(drop))?;
+    drop(statistics);
+    let cost = |after: kernel::Program| {
+        let before = before.iter().find(|program| program.id == after.id)?;
+        let runs = after.run_cnt - before.run_cnt;
+        (runs > 0).then(|| ProgramCost {
+            scene: stage.scene,
+            measure: Measure::Traffic { route, workload },
+            instructions: after.instructions(),
+            runs,
+            nanoseconds: (after.run_time_ns - before.run_time_ns) as f64 / runs as f64,
+            program: after.name,
+        })
+    };
+    Ok(kernel::programs(stage.node(site))?.into_iter().filter_map(cost).collect())
+}
