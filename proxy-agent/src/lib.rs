@@ -2,10 +2,16 @@
 //!
 //! Data flows one way: [`source`] → [`cluster`] → [`plan`] → [`dataplane`].
 
+pub mod cli;
 pub mod cluster;
+pub mod config;
 pub mod dataplane;
 pub mod document;
 pub mod host;
+pub mod http;
+mod logging;
+pub mod metrics;
 pub mod model;
 pub mod plan;
+pub mod run;
 pub mod source;

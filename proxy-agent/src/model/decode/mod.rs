@@ -1,6 +1,6 @@
 //! From the API's JSON to the model, reading only the fields that the proxy uses.
 
-mod address;
+pub mod address;
 mod node;
 mod service;
 mod slice;
@@ -12,6 +12,7 @@ use std::fmt;
 use proxy_common::net::{Port, Protocol};
 use serde::{Deserialize, Deserializer, de::IgnoredAny};
 
+pub use self::service::ALGORITHMS;
 use super::{Kind, Object, ObjectId, ObjectName, intern::NAMES};
 use crate::document::Printable;
 

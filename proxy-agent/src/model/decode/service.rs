@@ -17,7 +17,7 @@ const MAX_AFFINITY: u32 = 24 * 60 * 60;
 
 const POLICIES: [(&str, TrafficPolicy); 2] =
     [("Cluster", TrafficPolicy::Cluster), ("Local", TrafficPolicy::Local)];
-const ALGORITHMS: [(&str, Algorithm); 3] = [
+pub const ALGORITHMS: [(&str, Algorithm); 3] = [
     ("random", Algorithm::Random),
     ("round-robin", Algorithm::RoundRobin),
     ("maglev", Algorithm::Maglev),

@@ -1,0 +1,197 @@
+//! The command line. Without a subcommand, the agent runs the proxy.
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::{
+    config::{Action, Config, Flags},
+    dataplane, logging, run,
+};
+
+const NAME: &str = "proxy-agent";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+const EXAMPLES: &str = "\
+Examples:
+  proxy-agent --config /var/lib/kube-proxy/config.conf --hostname-override node-1
+      Replace kube-proxy, keeping its configuration
+  proxy-agent --kubeconfig ~/.kube/config --cluster-cidr 10.244.0.0/16
+      Serve a cluster's Services on this node
+  proxy-agent --manifests services.yaml
+      Balance load on a plain Linux host, without Kubernetes
+  proxy-agent --cleanup
+      Remove everything that the agent left in the kernel";
+
+/// A replacement for kube-proxy that load-balances Services with eBPF
+#[derive(Debug, Parser)]
+#[command(name = NAME, before_help = EXAMPLES)]
+#[command(
+    help_template = "{about}\n\n{before-help}{usage-heading} {usage}\n\n{all-args}{after-help}"
+)]
+#[command(
+    after_help = "Every other flag of kube-proxy is accepted too: see docs/configuration.md."
+)]
+#[command(args_conflicts_with_subcommands = true, args_override_self = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+
+    /// Print the version. With =raw, print it as JSON, with the version of the maps' layout
+    #[arg(long, value_name = "raw", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true")]
+    version: Option<String>,
+
+    #[command(flatten)]
+    proxy: Flags,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Print a script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    fn run(self) -> Result<()> {
+        match self {
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), NAME, &mut script);
+                Ok(io::stdout().write_all(&script)?)
+            }
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let outcome = match parse(std::env::args_os()) {
+        Ok(cli) => cli.run(),
+        Err(message) => {
+            let _ = message.print();
+            // kube-proxy exits with 1 for every error, where clap would with 2.
+            return ExitCode::from(u8::from(message.use_stderr()));
+        }
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    if error.downcast_ref().is_some_and(|io: &io::Error| io.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    if tracing::dispatcher::has_been_set() {
+        tracing::error!("{error:#}");
+    } else {
+        let _ = writeln!(io::stderr(), "error: {error:#}");
+    }
+    ExitCode::FAILURE
+}
+
+impl Cli {
+    fn run(self) -> Result<()> {
+        let line = match (self.command, self.version.as_deref()) {
+            (Some(command), _) => return command.run(),
+            (None, Some("true")) => format!("kube-ebpf-proxy {VERSION}"),
+            (None, Some("raw")) => {
+                let layout = proxy_common::LAYOUT_VERSION;
+                serde_json::json!({ "version": VERSION, "layoutVersion": layout }).to_string()
+            }
+            // To kube-proxy, any other value is a version to report, not a request to print one.
+            (None, _) => return proxy(&self.proxy),
+        };
+        Ok(writeln!(io::stdout(), "{line}")?)
+    }
+}
+
+fn proxy(flags: &Flags) -> Result<()> {
+    let config = Config::load(flags)?;
+    logging::start(config.log_format, config.verbosity);
+    config.report();
+    match flags.action() {
+        Action::WriteConfig(path) => config.write_to(&path),
+        Action::Cleanup => dataplane::cleanup(&config.dataplane),
+        Action::InitOnly => {
+            run::init_only(&config);
+            Ok(())
+        }
+        Action::Run => run::proxy(config),
+    }
+}
+
+/// Allows what kube-proxy allows and clap does not: `_` for `-` in a flag's name, and empty
+/// arguments, which unit files leave behind for unset variables.
+fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Cli, clap::Error> {
+    let mut command = Cli::command();
+    command.build();
+    let takes_next = |flag: &str| {
+        let arg = command.get_arguments().find(|arg| arg.get_long() == flag.strip_prefix("--"));
+        arg.is_some_and(|arg| arg.get_action().takes_values() && !arg.is_require_equals_set())
+    };
+    let mut normal: Vec<OsString> = Vec::new();
+    for argument in arguments {
+        let is_value = normal.last().and_then(|last| last.to_str()).is_some_and(takes_next);
+        match argument.to_str() {
+            Some("") if !is_value => {}
+            Some(flag) if flag.starts_with("--") && !is_value => {
+                let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
+                normal.push((name.replace('_', "-") + value).into());
+            }
+            _ => normal.push(argument),
+        }
+    }
+    Cli::try_parse_from(normal)
+}
+
+/// The proxy's flags from the arguments after the program's name.
+#[cfg(test)]
+pub(crate) fn flags(arguments: &[&str]) -> Result<Flags, clap::Error> {
+    Ok(parse([NAME].iter().chain(arguments).map(OsString::from))?.proxy)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn help_leads_with_examples_and_hides_ignored_flags() {
+        Cli::command().debug_assert();
+        let help = Cli::command().render_help().to_string();
+        assert!(help.find("Examples:").unwrap() < help.find("Usage:").unwrap());
+        assert!(help.contains("--cluster-cidr") && !help.contains("--kube-api-qps"));
+    }
+
+    #[test]
+    fn our_own_options_have_environment_variables() {
+        let command = Cli::command();
+        let ours = command.get_arguments().filter(|arg| arg.get_help_heading().is_none());
+        for arg in ours.filter(|arg| arg.get_id() != "version") {
+            let name = arg.get_long().unwrap().replace('-', "_").to_uppercase();
+            assert_eq!(arg.get_env(), Some(format!("KUBE_EBPF_PROXY_{name}").as_ref()));
+        }
+    }
+
+    #[test]
+    fn the_manual_has_every_flag() {
+        let manual = include_str!("../../docs/configuration.md");
+        for flag in Cli::command().get_arguments().filter_map(clap::Arg::get_long) {
+            assert!(manual.contains(&format!("`--{flag}`")), "--{flag}");
+        }
+    }
+
+    #[test]
+    fn flags_choose_the_action() {
+        for (arguments, action) in [
+            (&["", "--cleanup", ""][..], Action::Cleanup),
+            (&["--cleanup=false", "--write-config-to", ""], Action::Run),
+            (&["--init_only=T"], Action::InitOnly),
+            (&["--cleanup", "--write_config_to=a_b"], Action::WriteConfig("a_b".into())),
+        ] {
+            assert_eq!(flags(arguments).unwrap().action(), action, "{arguments:?}");
+        }
+        assert!(flags(&["--cleanup", "false"]).is_err());
+        assert!(flags(&["--no-such-flag"]).is_err());
+    }
+}

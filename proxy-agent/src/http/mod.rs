@@ -1,0 +1,14 @@
+//! kube-proxy's HTTP surface: health, metrics and Services' health-check ports.
+
+mod health;
+mod node_ports;
+mod routes;
+mod server;
+
+pub use health::Health;
+pub use node_ports::HealthCheckPorts;
+pub use routes::{health_routes, metrics_routes};
+pub use server::{bind, bind_patiently, serve};
+
+#[cfg(test)]
+mod tests;

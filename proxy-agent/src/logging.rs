@@ -1,0 +1,32 @@
+//! The log: text or JSON lines on standard error.
+
+use std::io::{self, IsTerminal};
+
+use tracing::Level;
+use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+
+use crate::config::LogFormat;
+
+/// `verbosity` is kube-proxy's `-v`. Only the first call has an effect.
+pub fn start(format: LogFormat, verbosity: u32) {
+    let (ours, libraries) = match verbosity {
+        0..2 => (Level::INFO, Level::WARN),
+        2..4 => (Level::DEBUG, Level::WARN),
+        4..6 => (Level::TRACE, Level::WARN),
+        6.. => (Level::TRACE, Level::DEBUG),
+    };
+    let filter = Targets::new()
+        .with_default(libraries)
+        .with_target("proxy_agent", ours)
+        // It logs each failed request, which the source reports once and with its cause.
+        .with_target("kube_client::client::builder", (verbosity >= 6).then_some(libraries))
+        // The kernel programs are silent unless `--bpf-log` is given.
+        .with_target("proxy_ebpf", Level::TRACE);
+    // Reporting a failed write would panic where standard error is a closed pipe.
+    let lines = fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    let lines = match format {
+        LogFormat::Text => lines.with_target(false).with_ansi(io::stderr().is_terminal()).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    let _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
+}

@@ -1,0 +1,50 @@
+//! Prometheus metrics: kube-proxy's, the process's, and the dataplane's own.
+
+mod dataplane;
+mod kube_proxy;
+mod process;
+#[cfg(test)]
+mod tests;
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::Result;
+use prometheus_client::{encoding::text, registry::Registry};
+use proxy_common::net::Family;
+use tokio::{sync::Mutex, task};
+
+pub use self::kube_proxy::{KubeProxyMetrics, Probe, SyncKind};
+
+const PREFIX: &str = "kube_ebpf_proxy";
+
+pub struct Metrics {
+    pub kube_proxy: KubeProxyMetrics,
+    /// Locked for a whole scrape, so that many requests cannot occupy many threads.
+    registry: Arc<Mutex<Registry>>,
+}
+
+impl Metrics {
+    pub fn new(families: &[Family], pin_dir: &Path) -> Self {
+        let mut registry = Registry::default();
+        let kube_proxy =
+            KubeProxyMetrics::new(families, registry.sub_registry_with_prefix("kubeproxy"));
+        registry.register_collector(Box::new(process::Process::new()));
+        let maps = Box::new(dataplane::PinnedMaps(pin_dir.into()));
+        registry.sub_registry_with_prefix(PREFIX).register_collector(maps);
+        Self { kube_proxy, registry: Arc::new(Mutex::new(registry)) }
+    }
+
+    /// Reads the kernel's counters, and returns everything in the OpenMetrics text format.
+    pub async fn scrape(&self) -> Result<String> {
+        let registry = self.registry.clone().lock_owned().await;
+        let encode = move || {
+            let mut page = String::new();
+            text::encode(&mut page, &registry)?;
+            Ok(page)
+        };
+        task::spawn_blocking(encode).await?
+    }
+}
+
+/// Names and values of labels.
+type Labels<const N: usize> = [(&'static str, String); N];

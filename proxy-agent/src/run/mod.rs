@@ -1,0 +1,144 @@
+//! The running proxy.
+//!
+//! The main thread serves HTTP and follows the source and the host. Calls to the dataplane block,
+//! so the [`sync`] loop has a thread of its own.
+
+mod events;
+mod inputs;
+mod node;
+mod sync;
+mod tuning;
+
+use std::{future, mem, net::SocketAddr, sync::Arc, thread};
+
+use anyhow::{Context, Result, bail};
+use axum::Router;
+use proxy_common::net::Family;
+use tokio::{
+    runtime::{self, Handle},
+    signal::unix::{SignalKind, signal},
+    sync::{mpsc, oneshot, watch},
+};
+use tracing::info;
+
+use self::{events::Events, inputs::Inputs};
+use crate::{
+    config::Config,
+    host,
+    http::{self, Health},
+    metrics::Metrics,
+    source::{Event, api, manifests},
+};
+
+/// How many objects may wait while the dataplane is busy.
+const QUEUE_LENGTH: usize = 1024;
+
+/// What both threads use.
+struct Shared {
+    config: Arc<Config>,
+    families: Vec<Family>,
+    health: Health,
+    metrics: Arc<Metrics>,
+    events: Events,
+}
+
+/// Serves until a signal or a changed configuration file, and leaves the dataplane running.
+pub fn proxy(config: Config) -> Result<()> {
+    let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(until_told_to_stop(Arc::new(config)));
+    // The sync loop may still use the runtime. It need not finish: the maps are valid at any point.
+    mem::forget(runtime);
+    outcome
+}
+
+/// Makes the settings that need more privileges than serving does.
+pub fn init_only(config: &Config) {
+    // Each failure is logged, and none keeps the agent from serving.
+    let _ = tuning::tune_conntrack(&config.conntrack);
+}
+
+async fn until_told_to_stop(config: Arc<Config>) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let cause = tokio::select! {
+        _ = terminate.recv() => "SIGTERM",
+        _ = interrupt.recv() => "SIGINT",
+        () = config.file_changed() => "a changed configuration file",
+        failure = serve(config.clone()) => return failure,
+    };
+    info!("exiting on {cause}; the dataplane keeps serving");
+    Ok(())
+}
+
+/// Returns only if something fails.
+async fn serve(config: Arc<Config>) -> Result<()> {
+    let families = node::supported_families();
+    node::check_primary(config.primary_ip, &families)?;
+    let version = env!("CARGO_PKG_VERSION");
+    info!("kube-ebpf-proxy {version} is starting on node {}", config.node_name);
+
+    let (objects, object_queue) = mpsc::channel(QUEUE_LENGTH);
+    let events = start_source(&config, objects).await?;
+    tuning::tune_process(config.oom_score_adj);
+    let health = Health::new(families.clone(), config.sync_period);
+    let metrics = Arc::new(Metrics::new(&families, &config.dataplane.pins.pin_dir));
+    let shared = Arc::new(Shared { config, families, health, metrics, events });
+    let Shared { config, health, metrics, .. } = &*shared;
+
+    let health_routes = http::health_routes(health.clone(), metrics.clone());
+    let metrics_routes = http::metrics_routes(metrics.clone(), config.configz());
+    let (inventory, inventories) = watch::channel(None);
+    let inputs = Inputs::new(shared.clone(), object_queue, inventories);
+    let sync = on_own_thread(sync::run(shared.clone(), inputs));
+    tokio::select! {
+
+        failure = listen(&shared, config.healthz_address, health_routes, events::HEALTH_FAILED) => failure,
+        failure = listen(&shared, config.metrics_address, metrics_routes, events::METRICS_FAILED) => failure,
+        failure = sync => failure,
+        _ = host::watch(inventory) => bail!("the watch of the host's devices has ended"),
+    }
+}
+
+async fn start_source(config: &Config, objects: mpsc::Sender<Event>) -> Result<Events> {
+    let node_name: Arc<str> = config.node_name.as_str().into();
+    if let Some(path) = &config.manifests {
+        tokio::spawn(manifests::run(path.clone(), node_name.clone(), objects));
+        return Ok(Events::new(None, node_name));
+    }
+    let client = api::client(config.kubeconfig.as_deref(), config.master.as_deref()).await?;
+    tokio::spawn(api::run(client.clone(), node_name.clone(), objects));
+    Ok(Events::new(Some(client), node_name))
+}
+
+async fn listen(
+    shared: &Shared,
+    address: Option<SocketAddr>,
+    routes: Router,
+    reason: &'static str,
+) -> Result<()> {
+    let Some(address) = address else { return future::pending().await };
+    let note = |error: &_| format!("cannot listen on {address}: {error}");
+    let listener = if shared.config.exit_if_bind_fails {
+        match http::bind(address) {
+            Ok(listener) => listener,
+            Err(error) => {
+                shared.events.node_warning(reason, note(&error)).await;
+                bail!("{}; free the address, or unset bindAddressHardFail", note(&error));
+            }
+        }
+    } else {
+        http::bind_patiently(address, http::bind, |_| ()).await
+    };
+    http::serve(listener, routes).await;
+    Ok(())
+}
+
+/// Runs a future that blocks, on this runtime's timers and sockets.
+async fn on_own_thread(future: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
+    let (finished, outcome) = oneshot::channel();
+    let runtime = Handle::current();
+    thread::Builder::new()
+        .name("sync".into())
+        .spawn(move || finished.send(runtime.block_on(future)))?;
+    outcome.await.context("the sync loop has crashed")?
+}

@@ -1,0 +1,113 @@
+//! The settings that kube-proxy makes on its host. None is needed to serve, so failures only warn.
+
+use std::{fs, io, path::Path};
+
+use nix::{
+    sys::resource::{Resource, getrlimit, setrlimit},
+    unistd::{SysconfVar, sysconf},
+};
+use tracing::{debug, info, warn};
+
+use crate::config::Conntrack;
+
+const NETFILTER: &str = "/proc/sys/net/netfilter";
+const HASH_SIZE: &str = "/sys/module/nf_conntrack/parameters/hashsize";
+
+/// The one failure that kube-proxy reports in an Event.
+#[derive(Debug)]
+pub struct ReadOnlySysFs;
+
+pub fn tune_process(oom_score_adj: i32) {
+    if let Err(error) = fs::write("/proc/self/oom_score_adj", oom_score_adj.to_string()) {
+        warn!("cannot set the OOM score adjustment to {oom_score_adj}: {error}");
+    }
+    // Each health-check port needs descriptors, and the usual soft limit is 1024.
+    let files = Resource::RLIMIT_NOFILE;
+    if let Err(error) = getrlimit(files).and_then(|(_, hard)| setrlimit(files, hard, hard)) {
+        debug!("cannot raise the limit on open files: {error}");
+    }
+}
+
+/// The agent has its own flow table, but the CNI's masquerade and NetworkPolicy still depend on
+/// the values that kube-proxy gave netfilter's.
+pub fn tune_conntrack(conntrack: &Conntrack) -> Result<(), ReadOnlySysFs> {
+    // Online CPUs, not those that this container may use: the table serves the whole node.
+    let cpus = sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1);
+    tune(conntrack, cpus.unsigned_abs(), Path::new(NETFILTER), Path::new(HASH_SIZE))
+}
+
+fn tune(
+    conntrack: &Conntrack,
+    cpus: u64,
+    sysctls: &Path,
+    hash_size: &Path,
+) -> Result<(), ReadOnlySysFs> {
+    let max = match u64::from(conntrack.max_per_core) {
+        0 => 0,
+        per_core => (per_core * cpus).max(conntrack.min.into()),
+    };
+    let sysctl =
+        |name, value| set(&sysctls.join(format!("nf_conntrack_{name}")), value, |old| old == value);
+    for (name, value) in [
+        ("tcp_timeout_established", conntrack.tcp_established.as_secs()),
+        ("tcp_timeout_close_wait", conntrack.tcp_close_wait.as_secs()),
+        ("tcp_be_liberal", conntrack.tcp_be_liberal.into()),
+        ("udp_timeout", conntrack.udp.as_secs()),
+        ("udp_timeout_stream", conntrack.udp_stream.as_secs()),
+    ] {
+        sysctl(name, value);
+    }
+    // A node that is itself a container may not set the limit, and the hash table is not its own.
+    if sysctl("max", max).is_some() {
+        return Ok(());
+    }
+    match set(hash_size, max / 4, |old| old >= max / 4) {
+        Some(io::ErrorKind::ReadOnlyFilesystem) => Err(ReadOnlySysFs),
+        _ => Ok(()),
+    }
+}
+
+/// Logs a failure, and returns its kind.
+fn set(path: &Path, value: u64, is_fine: impl Fn(u64) -> bool) -> Option<io::ErrorKind> {
+    if value == 0 {
+        return None;
+    }
+    let written = fs::read_to_string(path).and_then(|old| {
+        if !old.trim().parse().is_ok_and(is_fine) {
+            fs::write(path, value.to_string())?;
+            info!("set {} to {value}", path.display());
+        }
+        Ok(())
+    });
+    let error = written.err()?;
+    match error.kind() {
+        io::ErrorKind::NotFound => debug!("{} does not exist, and is not set", path.display()),
+        _ => warn!("cannot set {} to {value}: {error}", path.display()),
+    }
+    Some(error.kind())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn conntrack_follows_kube_proxy_and_zero_leaves_it_alone() {
+        let names = ["nf_conntrack_max", "hashsize", "nf_conntrack_udp_timeout"];
+        for (max_per_core, min, udp, expected) in [
+            (2000, 100, 30, ["8000", "2000", "30"]),
+            (10, 100, 0, ["100", "1000", "1000"]),
+            (0, 100, 0, ["1000", "1000", "1000"]),
+        ] {
+            let folder = tempfile::tempdir().unwrap();
+            let paths = names.map(|name| folder.path().join(name));
+            paths.iter().for_each(|path| fs::write(path, "1000").unwrap());
+            let udp = Duration::from_secs(udp);
+            let conntrack = Conntrack { max_per_core, min, udp, ..Conntrack::default() };
+            tune(&conntrack, 4, folder.path(), &paths[1]).unwrap();
+            assert_eq!(paths.map(|path| fs::read_to_string(path).unwrap()), expected);
+        }
+    }
+}
