@@ -54,8 +54,8 @@ impl Resource {
         Self { client, kind, url }
     }
 
-    /// Lists in one response, which is quicker than pages or a watch's initial events. `cached`
-    /// accepts whatever the server's cache holds, however old.
+    /// Lists in one response, which is quicker than pages and, unlike a watch's initial events,
+    /// works on every server. `cached` accepts whatever the server's cache holds, however old.
     pub async fn list(&self, cached: bool) -> Result<Objects, Failure> {
         let query = if cached { "&resourceVersion=0" } else { "" };
         self.get(query, Splitter::list(), LIST_LENGTH + GRACE).await
