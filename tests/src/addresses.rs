@@ -125,7 +125,7 @@ impl Dual<IpNet> {
     }
 
     /// Like [`Self::nth`], with the prefix length that an interface takes.
-    pub(crate) fn interface(self, offset: u32) -> Dual<IpNet> {
+    pub fn interface(self, offset: u32) -> Dual<IpNet> {
         let ips = self.nth(offset);
         self.map(|range| IpNet::new_assert(ips.get(Family::of(range.addr())), range.prefix_len()))
     }

@@ -14,14 +14,13 @@ use nix::{
 
 use crate::eventually;
 
-const LINES_SHOWN: usize = 60;
-
 /// Dropping a daemon kills it, and during a panic prints the end of its log.
 pub struct Daemon {
     name: String,
     /// The parent of the program, which stays outside the host and ends as the program does.
     nsenter: Child,
     log: File,
+    lines_shown: usize,
 }
 
 impl Daemon {
@@ -30,7 +29,13 @@ impl Daemon {
         let log = tempfile::tempfile().expect("making a log file");
         let output = || log.try_clone().expect("sharing the log file");
         let nsenter = command.stdout(output()).stderr(output()).spawn().expect("starting sh");
-        Self { name: name.into(), nsenter, log }
+        Self { name: name.into(), nsenter, log, lines_shown: 60 }
+    }
+
+    /// For a program that is seldom the cause of a failure.
+    pub(crate) fn terse(mut self) -> Self {
+        self.lines_shown = 5;
+        self
     }
 
     /// The program's process id, as the test sees it. `None` once it has ended.
@@ -92,7 +97,7 @@ impl Drop for Daemon {
         if thread::panicking() {
             let log = self.log();
             let lines: Vec<_> = log.lines().collect();
-            let end = lines[lines.len().saturating_sub(LINES_SHOWN)..].join("\n");
+            let end = lines[lines.len().saturating_sub(self.lines_shown)..].join("\n");
             let killed = status.signal() == Some(Signal::SIGKILL as i32);
             let ending = if killed { String::new() } else { format!(" ({status})") };
             eprintln!("---- log of {}{ending} ----\n{end}", self.name);

@@ -79,9 +79,13 @@ impl Echo {
 
     /// Serves [`ECHO_PORT`] on the host's addresses, under its name.
     pub(crate) fn start_all(host: &Host, protocols: &[Protocol]) -> Vec<Self> {
-        let serve = |protocol, family| {
-            Self::start(host, host.name(), protocol, host.ips().at(family, ECHO_PORT))
-        };
+        Self::start_on(host, host.name(), protocols, ECHO_PORT)
+    }
+
+    /// Serves a port on both of the host's addresses.
+    pub fn start_on(host: &Host, name: &str, protocols: &[Protocol], port: u16) -> Vec<Self> {
+        let serve =
+            |protocol, family| Self::start(host, name, protocol, host.ips().at(family, port));
         protocols.iter().flat_map(|&protocol| Family::BOTH.map(|f| serve(protocol, f))).collect()
     }
 }

@@ -25,6 +25,7 @@ mod network;
 mod node;
 mod probe;
 mod proxy;
+pub mod scenarios;
 mod wait;
 
 pub use addresses::{Dual, Family, Protocol};

@@ -62,6 +62,8 @@ impl Network {
         lines.extend(bridge("lan1", "02:00:00:00:00:02"));
         lines.extend(addresses("lan0", LAN.interface(ROUTER)));
         lines.extend(self.node_numbers().flat_map(route_to_pods));
+        // With no route at all, IPv6 would answer "unreachable".
+        lines.push("route add fd00::/8 dev lan0".into());
         router.configure(&lines.join("\n"));
         router
     }

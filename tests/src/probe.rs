@@ -2,10 +2,11 @@
 
 use std::{
     io::{self, BufRead, BufReader, ErrorKind, Read, Write},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr, UdpSocket},
     time::Duration,
 };
 
+use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Socket, Type};
 
 use crate::{Answer, Family, Host, PATIENCE, Protocol, eventually};
@@ -50,13 +51,14 @@ impl Connection {
             BufReader::new(&socket).read_until(b'\n', &mut line)?;
             greeting = Some(Answer::parse(&line)?.0);
         }
+        check_peer(socket.peer_addr()?.as_socket(), to)?;
         Ok(Self { socket, greeting })
     }
 
     /// Sends `payload`, checks that it comes back intact, and tells who echoed it.
     /// On a stream it must fit into the socket buffers.
     pub fn exchange(&mut self, payload: &[u8]) -> io::Result<Answer> {
-        self.socket.write_all(payload)?;
+        despite_discard(self.socket.write_all(payload))?;
         let mut reply = vec![0; payload.len()];
         let (answer, echoed) = match &self.greeting {
             Some(greeting) => {
@@ -104,6 +106,25 @@ impl Host {
         Connection::open(socket, to, timeout).and_then(|mut connection| connection.ping()).into()
     }
 
+    /// Like [`Self::probe`], with `sendto` and `recvfrom` on a UDP socket, as resolvers do it.
+    pub fn probe_unconnected(&self, to: SocketAddr, timeout: Duration) -> Outcome {
+        let socket = UdpSocket::from(self.socket(Protocol::Udp, Family::of(to.ip())));
+        let exchange = || {
+            // Otherwise only a connected socket hears of a refusal.
+            match to.ip().to_canonical() {
+                IpAddr::V4(_) => setsockopt(&socket, sockopt::Ipv4RecvErr, &true)?,
+                IpAddr::V6(_) => setsockopt(&socket, sockopt::Ipv6RecvErr, &true)?,
+            }
+            socket.set_read_timeout(Some(timeout))?;
+            despite_discard(socket.send_to(b"ping", to).map(drop))?;
+            let mut reply = [0; 512];
+            let (length, peer) = socket.recv_from(&mut reply)?;
+            check_peer(Some(peer), to)?;
+            Ok(Answer::parse(&reply[..length])?.0)
+        };
+        exchange().into()
+    }
+
     /// Makes one new connection, which must be answered.
     #[track_caller]
     pub fn ask(&self, protocol: Protocol, to: SocketAddr) -> Answer {
@@ -145,4 +166,21 @@ fn connect(socket: &Socket, to: SocketAddr, timeout: Duration) -> io::Result<()>
     socket.set_read_timeout(Some(timeout))?;
     socket.set_write_timeout(Some(timeout))?;
     socket.connect_timeout(&to.into(), timeout)
+}
+
+/// A client must never learn that its peer is not the address it dialled.
+fn check_peer(peer: Option<SocketAddr>, dialled: SocketAddr) -> io::Result<()> {
+    if peer == Some(dialled) {
+        return Ok(());
+    }
+    Err(io::Error::other(format!("the socket names {peer:?} as its peer")))
+}
+
+/// The sender is told at once of a datagram that its own host discards, by netfilter with `EPERM`
+/// and by TC with `ENOBUFS`. Whether it was refused or dropped shows in the read that follows.
+fn despite_discard(sent: io::Result<()>) -> io::Result<()> {
+    match sent {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOBUFS)) => Ok(()),
+        other => other,
+    }
 }

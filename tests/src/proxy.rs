@@ -13,7 +13,7 @@ pub enum KubeProxyMode {
     Nftables,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Proxy {
     /// `None` for the agent.
     kube_proxy: Option<KubeProxyMode>,
@@ -32,9 +32,9 @@ impl Proxy {
         Self { kube_proxy: Some(mode), ..Self::agent() }
     }
 
-    /// kube-proxy in iptables mode, with no pause between syncs.
+    /// kube-proxy in iptables mode, with only a short pause between syncs.
     pub fn oracle() -> Self {
-        Self::kube_proxy(KubeProxyMode::Iptables).flag("--iptables-min-sync-period=0")
+        Self::kube_proxy(KubeProxyMode::Iptables).flag("--iptables-min-sync-period=300ms")
     }
 
     /// Adds `--name` or `--name=value`, in place of any flag of that name.

@@ -42,7 +42,7 @@ impl ApiServer {
         let mut etcd = host.command(kubernetes_binary("etcd"));
         etcd.args(["--data-dir=/run/etcd", "--logger=zap", "--log-level=error"]);
         etcd.args(["--listen-client-urls", ETCD, "--advertise-client-urls", ETCD]);
-        let etcd = Daemon::spawn("etcd", &mut etcd);
+        let etcd = Daemon::spawn("etcd", &mut etcd).terse();
 
         #[expect(deprecated, reason = "ring compiles quickly, and the lab has no secret to keep")]
         let crypto = rustls::crypto::ring::default_provider();
@@ -139,5 +139,5 @@ fn spawn_server(host: &Host) -> Daemon {
         "--service-account-signing-key-file=/run/accounts.key",
         "--enable-priority-and-fairness=false",
     ]);
-    Daemon::spawn("kube-apiserver", &mut server)
+    Daemon::spawn("kube-apiserver", &mut server).terse()
 }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    fmt,
     net::{IpAddr, SocketAddr},
 };
 
@@ -85,6 +86,22 @@ impl Endpoint {
             "nodeName": self.node,
             "hints": { "forZones": hint(&self.for_zone), "forNodes": hint(&self.for_node) },
         })
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let words = [
+            Some(self.ips.v4.to_string()),
+            self.port.map(|port| format!("port {port}")),
+            self.node.as_ref().map(|node| format!("on {node}")),
+            self.ready.then(|| "ready".into()),
+            self.serving.then(|| "serving".into()),
+            self.terminating.then(|| "terminating".into()),
+            self.for_zone.as_ref().map(|zone| format!("for {zone}")),
+            self.for_node.as_ref().map(|node| format!("for {node}")),
+        ];
+        f.write_str(&words.into_iter().flatten().collect::<Vec<_>>().join(" "))
     }
 }
 

@@ -1,3 +1,8 @@
 //! The integration tests, in one binary to save link time. They need root.
 
+mod core;
+mod flows;
+mod generated;
 mod isolation;
+mod table;
+mod vm_only;

@@ -1,0 +1,147 @@
+//! Puts the same random Services into two labs, and compares what their clients see.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    time::Duration,
+};
+
+use super::{Cast, Dial, cast::Seen, generator::Generator, report};
+use crate::{Lab, Outcome, SILENCE, Service, concurrently};
+
+/// The first state of a seed, and then its changes.
+const ROUNDS: u32 = 4;
+/// Seeds share their waits.
+const SEEDS_AT_ONCE: usize = 20;
+const THREADS: usize = 128;
+const WRITERS: usize = 8;
+
+/// How long to listen for each answer, and the fewest and most connections to make.
+type Effort = (Duration, usize, usize);
+const QUICK: Effort = (Duration::from_millis(300), 5, 40);
+/// A difference counts only if it shows again when neither load nor chance explains it.
+const THOROUGH: Effort = (SILENCE.saturating_mul(6), 20, 200);
+
+/// All that many connections of one kind came to.
+#[derive(Debug, Default)]
+struct Sample {
+    /// The sources that each backend saw.
+    answers: BTreeMap<String, BTreeSet<Seen>>,
+    failures: BTreeSet<String>,
+}
+
+impl Sample {
+    fn extend(&mut self, cast: &Cast, dial: &Dial, timeout: Duration) {
+        if !self.failures.is_empty() {
+            return;
+        }
+        match cast.probe(dial, timeout) {
+            Outcome::Answered(answer) => {
+                let seen = cast.whose(answer.source.ip(), dial.client);
+                self.answers.entry(answer.backend).or_default().insert(seen);
+            }
+            failure => drop(self.failures.insert(format!("{failure:?}"))),
+        }
+    }
+
+    /// A backend may see the client where the oracle shows a node. Under affinity the two choose
+    /// their backends by chance, so only those that both chose are compared.
+    fn agrees_with(&self, oracle: &Self, affinity: bool) -> bool {
+        let same_source = |(backend, ours): (_, &BTreeSet<_>)| {
+            let allowed = |theirs: &BTreeSet<_>| {
+                ours.iter().all(|seen| *seen == Seen::Client || theirs.contains(seen))
+            };
+            oracle.answers.get(backend).is_none_or(allowed)
+        };
+        self.failures == oracle.failures
+            && (affinity || self.answers.keys().eq(oracle.answers.keys()))
+            && self.answers.iter().all(same_source)
+    }
+}
+
+pub struct Comparison<'a> {
+    subject: Cast<'a>,
+    oracle: Cast<'a>,
+}
+
+impl<'a> Comparison<'a> {
+    /// The labs are new, and differ only in their proxies and their source of objects.
+    pub fn new(subject: &'a Lab, oracle: &'a Lab) -> Self {
+        Self { subject: Cast::new(subject), oracle: Cast::new(oracle) }
+    }
+
+    /// Panics with every difference that the seeds show. Returns the number of comparisons.
+    #[track_caller]
+    pub fn check(&self, seeds: Range<u64>) -> usize {
+        let (mut compared, mut differences) = (0, Vec::new());
+        let seeds: Vec<_> = seeds.collect();
+        for seeds in seeds.chunks(SEEDS_AT_ONCE) {
+            let mut generators: Vec<_> =
+                seeds.iter().map(|&seed| Generator::new(seed, &self.oracle)).collect();
+            for round in 0..ROUNDS {
+                self.in_both(|cast| {
+                    let services = generators.iter().flat_map(|one| &one.services);
+                    concurrently(WRITERS, services, |(service, exists)| {
+                        if *exists { cast.lab.apply(service) } else { cast.lab.delete(service) }
+                    });
+                    cast.use_fresh_ports();
+                    cast.lab.settle();
+                });
+                let dials: Vec<_> = generators.iter_mut().flat_map(Generator::dials).collect();
+                compared += dials.len();
+                let found = concurrently(THREADS, dials, |(service, dial)| {
+                    self.compare(&service, &dial, QUICK)?;
+                    let problem = self.compare(&service, &dial, THOROUGH)?;
+                    let subject = format!("{}, round {round}: {}", service.name, dial.route());
+                    Some((
+                        subject,
+                        dial.variant(),
+                        format!("{problem}\n    {}", describe(&service)),
+                    ))
+                });
+                differences.extend(found.into_iter().flatten());
+                generators.iter_mut().for_each(Generator::change);
+            }
+            let services = || generators.iter().flat_map(|one| &one.services);
+            self.in_both(|cast| {
+                drop(concurrently(WRITERS, services(), |(one, _)| cast.lab.delete(one)))
+            });
+        }
+        report(&format!("{} of {compared} outcomes differ", differences.len()), differences);
+        compared
+    }
+
+    fn in_both(&self, work: impl Fn(&Cast) + Sync) {
+        concurrently(2, [&self.subject, &self.oracle], work);
+    }
+
+    /// The difference, if there is one.
+    fn compare(&self, service: &Service, dial: &Dial, effort: Effort) -> Option<String> {
+        let (timeout, fewest, most) = effort;
+        let (mut ours, mut theirs) = (Sample::default(), Sample::default());
+        for tries in 1..=most {
+            ours.extend(&self.subject, dial, timeout);
+            theirs.extend(&self.oracle, dial, timeout);
+            if tries >= fewest && ours.agrees_with(&theirs, service.affinity_seconds.is_some()) {
+                return None;
+            }
+        }
+        Some(format!("got {ours:?}\n    not {theirs:?}"))
+    }
+}
+
+/// What sets a Service apart, on one line.
+fn describe(service: &Service) -> String {
+    let flags = [
+        (service.internal_local, "internal Local"),
+        (service.external_local, "external Local"),
+        (service.has_external_ips, "external IPs"),
+        (service.proxied_ingress, "ipMode Proxy"),
+        (service.affinity_seconds.is_some(), "affinity"),
+        (!service.labels.is_empty(), "for another proxy"),
+    ];
+    let flags: Vec<_> = flags.into_iter().filter_map(|(set, name)| set.then_some(name)).collect();
+    let Service { kind, families, source_ranges, endpoints, .. } = service;
+    let endpoints: Vec<_> = endpoints.iter().map(ToString::to_string).collect();
+    format!("{kind:?} {families:?} {flags:?}, ranges {source_ranges:?}, endpoints {endpoints:?}")
+}

@@ -1,0 +1,55 @@
+//! The scenario table, against kube-proxy and against the agent on every network.
+
+use tests::{
+    Builder, Lab, Proxy, Shape,
+    scenarios::{Setting, Table},
+};
+
+const DEFAULT: &[Setting] = &[Setting::Default];
+
+fn check(lab: Builder, settings: &[Setting]) {
+    Table::new(&lab.start()).check(settings);
+}
+
+fn kube_proxy(shape: Shape) -> Builder {
+    Lab::builder().shape(shape).proxy(Proxy::oracle())
+}
+
+fn agent(shape: Shape) -> Builder {
+    Lab::builder().shape(shape)
+}
+
+fn packets_only(shape: Shape) -> Builder {
+    agent(shape).proxy(Proxy::agent().flag("--socket-lb=off"))
+}
+
+/// Everything that makes a network harder to serve.
+fn strict(lab: Builder) -> Builder {
+    lab.strict_rp_filter().two_uplinks().offloads_off()
+}
+
+macro_rules! runs {
+    ($($name:ident: $lab:expr, $settings:expr;)*) => {$(
+        #[test]
+        fn $name() {
+            check($lab, $settings);
+        }
+    )*};
+}
+
+runs! {
+    kube_proxy_routed: kube_proxy(Shape::Routed), &Setting::ALL;
+    kube_proxy_strict_overlay: strict(kube_proxy(Shape::Overlay)), &Setting::ALL;
+
+    agent_routed: agent(Shape::Routed).api_server(), &Setting::ALL;
+    agent_unnumbered: agent(Shape::Unnumbered), DEFAULT;
+    agent_bridge: agent(Shape::Bridge), DEFAULT;
+    agent_overlay: agent(Shape::Overlay), DEFAULT;
+    agent_strict_routed: strict(agent(Shape::Routed)), DEFAULT;
+
+    packets_only_routed: packets_only(Shape::Routed), DEFAULT;
+    packets_only_unnumbered: packets_only(Shape::Unnumbered), DEFAULT;
+    packets_only_bridge: packets_only(Shape::Bridge), &Setting::ALL;
+    packets_only_overlay: packets_only(Shape::Overlay), DEFAULT;
+    packets_only_strict_overlay: strict(packets_only(Shape::Overlay)), DEFAULT;
+}
