@@ -23,7 +23,7 @@ pub fn count(counter: impl FnOnce(&mut Counters) -> &mut u64) {
 }
 
 /// Reports that the client of `key` was given a backend.
-#[inline(never)]
+#[inline(always)]
 pub fn served(key: &FlowKey, selection: &Selection, path: Path, settings: &Settings) {
     let service = selection.frontend.service;
     if settings.count_connections {
@@ -32,17 +32,16 @@ pub fn served(key: &FlowKey, selection: &Selection, path: Path, settings: &Setti
             None => _ = CONNECTIONS.insert(service, 1, BPF_NOEXIST.into()),
         }
     }
-    let (port, backend_port) = (key.dst_port.number, selection.backend.port.number);
-    debug!((), "service {} port {}: chose a backend on port {}", service.id, port, backend_port);
+    log_served(key, selection);
     trace(key, service, path, |event| {
         (event.backend, event.masquerade) = (selection.backend, selection.masquerade);
     });
 }
 
-#[inline(never)]
+#[inline(always)]
 pub fn dropped(key: &FlowKey, service: ServiceId, path: Path, reason: DropReason) {
     count(|counters| &mut counters.drops[core::hint::black_box(reason as usize) % 16]);
-    debug!((), "service {} port {}: drop reason {}", service.id, key.dst_port.number, reason as u8);
+    log_dropped(key, reason);
     trace(key, service, path, |event| (event.dropped, event.reason) = (true, reason));
 }
 
@@ -54,7 +53,23 @@ fn trace(key: &FlowKey, service: ServiceId, path: Path, describe: impl FnOnce(&m
     let Some(mut entry) = EVENTS.reserve(0) else {
         return count(|counters| &mut counters.events_lost);
     };
-    let (client, frontend, protocol) = (key.source(), key.destination(), key.protocol);
-    describe(entry.write(Event { client, frontend, service, protocol, path, ..Event::default() }));
+    let event = entry.write(Event::default());
+    (event.client, event.frontend) = (key.source(), key.destination());
+    (event.service, event.protocol, event.path) = (service, key.protocol, path);
+    describe(event);
     entry.submit(0);
+}
+
+// Apart from their callers, because formatting takes much of the 512 bytes of stack.
+#[inline(never)]
+fn log_served(key: &FlowKey, selection: &Selection) {
+    debug!(
+        (),
+        "port {} goes to a backend's {}", key.dst_port.number, selection.backend.port.number
+    );
+}
+
+#[inline(never)]
+fn log_dropped(key: &FlowKey, reason: DropReason) {
+    debug!((), "dropped a packet for port {}, reason {}", key.dst_port.number, reason as u8);
 }

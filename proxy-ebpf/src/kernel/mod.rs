@@ -10,9 +10,9 @@ mod socket;
 
 use core::{arch::asm, ffi::c_void, ops::ControlFlow, ptr};
 
-use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_ktime_get_coarse_ns, bpf_loop};
+use aya_ebpf::helpers::{bpf_csum_diff, bpf_get_prandom_u32, bpf_ktime_get_coarse_ns, bpf_loop};
 pub use map::{InsertError, Lookup, ON_DEMAND, Single, Table, TableShape, Tracked};
-use proxy_common::{flow::Token, net::Seconds};
+use proxy_common::{checksum::Sum, flow::Token, net::Seconds};
 pub use skb::{Checksum, RouteQuery, Routing, Skb, Verdict};
 pub use socket::{Permission, Socket};
 
@@ -26,6 +26,14 @@ pub fn now() -> Seconds {
 pub fn random() -> u32 {
     // SAFETY: the helper takes no arguments.
     unsafe { bpf_get_prandom_u32() }
+}
+
+/// Unlike an unrolled loop, this takes no stack.
+#[inline(always)]
+pub fn sum<const N: usize>(words: &[u32; N]) -> Sum {
+    let (to, len) = (words.as_ptr().cast_mut(), size_of_val(words) as u32);
+    // SAFETY: the helper only reads `len` bytes at `to`.
+    Sum::of_words(&[unsafe { bpf_csum_diff(ptr::null_mut(), 0, to, len, 0) } as u32])
 }
 
 /// Runs `body` up to `times` times. The verifier checks it once instead of once for each turn.

@@ -300,19 +300,21 @@ impl Skb {
         redirected(unsafe { helpers::bpf_redirect_peer(device.index, 0) })
     }
 
-    /// Sends an Ethernet frame's packet to a next hop, which the kernel resolves if it must.
+    /// Sends an Ethernet frame's packet along a route. The kernel resolves the neighbour.
     #[inline(always)]
-    pub fn send_to(self, device: IfIndex, hop: Option<&mut NextHop>) -> Verdict {
-        // SAFETY: `NextHop` has the layout of `struct bpf_redir_neigh`.
-        redirected(unsafe {
-            match hop {
-                Some(hop) => {
-                    let len = size_of::<NextHop>() as i32;
-                    helpers::bpf_redirect_neigh(device.index, ptr::from_mut(hop).cast(), len, 0)
-                }
-                None => helpers::bpf_redirect_neigh(device.index, ptr::null_mut(), 0, 0),
-            }
-        })
+    pub fn send_to_next_hop(self, route: &RouteQuery) -> Verdict {
+        let [a, b, c, d] = route.dst;
+        let mut hop = [route.family.into(), a, b, c, d];
+        let (hop, len) = (hop.as_mut_ptr().cast(), size_of_val(&hop) as i32);
+        // SAFETY: `hop` has the layout of `struct bpf_redir_neigh`.
+        redirected(unsafe { helpers::bpf_redirect_neigh(route.device.index, hop, len, 0) })
+    }
+
+    /// As [`Self::send_to_next_hop`], but the kernel also finds the next hop on `device`.
+    #[inline(always)]
+    pub fn route_out_of(self, device: IfIndex) -> Verdict {
+        // SAFETY: the helper takes a null pointer for "no next hop".
+        redirected(unsafe { helpers::bpf_redirect_neigh(device.index, ptr::null_mut(), 0, 0) })
     }
 }
 
@@ -335,6 +337,13 @@ pub enum Routing {
     Other,
 }
 
+impl Routing {
+    #[inline(always)]
+    pub fn found_next_hop(self) -> bool {
+        self == Self::Resolved || self == Self::NeighbourUnknown
+    }
+}
+
 /// `struct bpf_fib_lookup`: the question, and after [`Skb::route`] the answer.
 #[repr(C, align(8))]
 pub struct RouteQuery {
@@ -352,16 +361,3 @@ pub struct RouteQuery {
 }
 
 const _: () = assert!(size_of::<RouteQuery>() == 64);
-
-#[repr(C)]
-pub struct NextHop {
-    family: u32,
-    addr: [u32; 4],
-}
-
-impl RouteQuery {
-    #[inline(always)]
-    pub fn next_hop(&self) -> NextHop {
-        NextHop { family: self.family.into(), addr: self.dst }
-    }
-}

@@ -65,7 +65,7 @@ fn try_forward(
     };
     let size = size_on_wire(skb, &work.packet, arrival.mtu);
     let routing = skb.route(&mut work.route, &work.packet.key, arrival.routed, size);
-    if !matches!(routing, Routing::Resolved | Routing::NeighbourUnknown) {
+    if !routing.found_next_hop() {
         return Ok(Verdict::Pass);
     }
     let Some(exit) = DEVICES.find(&work.route.device) else { return Ok(Verdict::Pass) };
@@ -87,7 +87,7 @@ fn try_forward(
     Ok(match routing {
         _ if direct => skb.receive_on_peer_of(work.route.device),
         Routing::Resolved if exit.ethernet => skb.send_out_of(work.route.device),
-        _ => skb.send_to(work.route.device, Some(&mut work.route.next_hop())),
+        _ => skb.send_to_next_hop(&work.route),
     })
 }
 

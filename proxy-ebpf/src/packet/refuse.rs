@@ -96,7 +96,7 @@ fn port_unreachable(skb: Skb, packet: &Packet, state: &mut State) -> Result<(), 
         Family::V4 => (wire::ICMP, 3, 3, Sum::default()),
         Family::V6 => (wire::ICMPV6, 1, 4, pseudo_header(packet, wire::ICMPV6, length)),
     };
-    let sum = pseudo + Sum::of_field([kind, code]) + Sum::of_words(&state.quote) + rest;
+    let sum = pseudo + Sum::of_field([kind, code]) + kernel::sum(&state.quote) + rest;
     let header = wire::ip_header_len(packet.family);
     skb.insert_before_ip(header + size::<Icmp>())?;
     skb.store(packet.network + header, &Icmp { kind, code, checksum: sum.checksum(), rest: 0 })?;

@@ -24,10 +24,8 @@ pub fn device_towards_backend(skb: Skb, work: &mut Work) -> IfIndex {
     if local_address(&work.request.to.dst).is_some() {
         return LOOPBACK;
     }
-    match skb.route(&mut work.route, &work.request.to, LOOPBACK, 1) {
-        Routing::Resolved | Routing::NeighbourUnknown => work.route.device,
-        Routing::ForwardingOff | Routing::Other => work.request.origin,
-    }
+    let routing = skb.route(&mut work.route, &work.request.to, LOOPBACK, 1);
+    if routing.found_next_hop() { work.route.device } else { work.request.origin }
 }
 
 /// Sends a request, now addressed as `to`, on its new way.
@@ -35,19 +33,17 @@ pub fn device_towards_backend(skb: Skb, work: &mut Work) -> IfIndex {
 pub fn to_backend(skb: Skb, work: &mut Work, to: &FlowKey) -> Result<Verdict, DropReason> {
     let origin = DEVICES.find(&skb.device()).ok_or(DropReason::Changing)?;
     let size = size_on_wire(skb, &work.packet, origin.mtu);
-    let (device, mut hop) = match skb.route(&mut work.route, to, LOOPBACK, size) {
-        Routing::Resolved | Routing::NeighbourUnknown => {
-            (work.route.device, Some(work.route.next_hop()))
-        }
-        Routing::ForwardingOff if local_address(&to.dst).is_none() => (origin.routed, None),
+    let routing = skb.route(&mut work.route, to, LOOPBACK, size);
+    let unrouted = routing == Routing::ForwardingOff && local_address(&to.dst).is_none();
+    if !routing.found_next_hop() && !unrouted {
         // The stack delivers it locally, fragments it, or answers with an error.
-        _ => return receive_on(skb, &work.packet, LOOPBACK),
-    };
+        return receive_on(skb, &work.packet, LOOPBACK);
+    }
     if work.packet.network == Link::Ip as u32 {
         address_frame(skb, &work.packet, Mac::default(), Mac::default())?;
     }
     skb.mark_translated();
-    Ok(skb.send_to(device, hop.as_mut()))
+    Ok(if unrouted { skb.route_out_of(origin.routed) } else { skb.send_to_next_hop(&work.route) })
 }
 
 /// Hands a reply to the stack on the device by which the request first tried to leave: the only
