@@ -36,13 +36,13 @@ pub fn check_primary(ip: Option<IpAddr>, families: &[Family]) -> Result<()> {
 pub struct KnownNode {
     facts: Node,
     exists: bool,
+    /// With manifests, a node that has no Node is eligible.
+    optional: bool,
 }
 
 impl KnownNode {
-    /// With manifests, a Node is optional.
     pub fn new(config: &Config) -> Self {
-        let facts = Node { eligible: config.manifests.is_some(), ..Node::default() };
-        Self { facts, exists: false }
+        Self { optional: config.manifests.is_some(), ..Self::default() }
     }
 
     /// Returns whether the addresses or the ranges have changed.
@@ -58,7 +58,7 @@ impl KnownNode {
     }
 
     pub fn is_eligible(&self) -> bool {
-        self.facts.eligible
+        self.facts.eligible || (self.optional && !self.exists)
     }
 
     pub fn has_addresses(&self) -> bool {
@@ -205,6 +205,11 @@ mod tests {
 
     #[test]
     fn manifests_need_no_node() {
-        assert!(KnownNode::new(&config(&["--manifests=x"])).is_eligible());
+        let mut known = KnownNode::new(&config(&["--manifests=x"]));
+        assert!(known.is_eligible());
+        known.observe(Some(&Node { eligible: false, ..Node::default() }));
+        assert!(!known.is_eligible());
+        known.observe(None);
+        assert!(known.is_eligible());
     }
 }
