@@ -6,8 +6,8 @@ use std::{
     time::Duration,
 };
 
-use super::{Cast, Dial, cast::Seen, generator::Generator, report};
-use crate::{Lab, Outcome, SILENCE, Service, concurrently};
+use super::{Cast, Client, Dial, Frontend, cast::Seen, generator::Generator, report};
+use crate::{Endpoint, Lab, Outcome, SILENCE, Service, concurrently};
 
 /// The first state of a seed, and then its changes.
 const ROUNDS: u32 = 4;
@@ -42,6 +42,10 @@ impl Sample {
             }
             failure => drop(self.failures.insert(format!("{failure:?}"))),
         }
+    }
+
+    fn is_only(&self, failure: &Outcome) -> bool {
+        self.answers.is_empty() && self.failures.contains(&format!("{failure:?}"))
     }
 
     /// A backend may see the client where the oracle shows a node. Under affinity the two choose
@@ -122,11 +126,28 @@ impl<'a> Comparison<'a> {
         for tries in 1..=most {
             ours.extend(&self.subject, dial, timeout);
             theirs.extend(&self.oracle, dial, timeout);
-            if tries >= fewest && ours.agrees_with(&theirs, service.affinity_seconds.is_some()) {
+            let agree = ours.agrees_with(&theirs, service.affinity_seconds.is_some());
+            let excused = ours.is_only(&Outcome::Refused)
+                && theirs.is_only(&Outcome::Dropped)
+                && kube_proxy_may_fail_to_refuse(service, dial);
+            if excused || (tries >= fewest && agree) {
                 return None;
             }
         }
         Some(format!("got {ours:?}\n    not {theirs:?}"))
+    }
+}
+
+/// The two cases in which kube-proxy leaves a node's own connection hanging.
+fn kube_proxy_may_fail_to_refuse(service: &Service, dial: &Dial) -> bool {
+    let usable = |one: &Endpoint| one.ready || (one.serving && one.terminating);
+    match (dial.client, dial.frontend) {
+        (Client::Node | Client::RemoteNode, Frontend::ExternalIp | Frontend::LoadBalancer) => {
+            !service.endpoints.iter().any(usable)
+        }
+        // It serves no node port on ::1, yet drops there when the node has no endpoint.
+        (_, Frontend::Localhost) => dial.to.is_ipv6() && service.external_local,
+        _ => false,
     }
 }
 

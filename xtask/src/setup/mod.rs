@@ -43,6 +43,7 @@ const DEBIAN: &[(Need, &str, &str, Method)] = &[
     (Need::Vm, "busybox", "busybox-static", Install),
     (Need::Vm, "modprobe", "kmod", Install),
     (Need::Vm, vm::QEMU, "qemu-system-x86", Unpack),
+    (Need::Vm, "wg", "wireguard-tools", Install),
 ];
 
 /// Who needs a program, the program, and its conda-forge package.
