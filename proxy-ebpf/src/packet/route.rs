@@ -1,16 +1,19 @@
 //! Delivers the node's own flows, which are translated after the stack has routed them.
 
+use core::mem::offset_of;
+
 use proxy_common::{
+    checksum::Sum,
     event::DropReason,
     flow::FlowKey,
-    net::{IfIndex, Protocol},
+    net::{Family, IfIndex, Protocol},
     node::{LOOPBACK, Mac},
 };
 
 use super::{
     Link, Work,
     parse::{Fragment, Packet},
-    wire::{Ethernet, Tcp, Udp, size},
+    wire::{Ethernet, IPV4_CHECKSUM, Ipv4, Tcp, Udp, size},
 };
 use crate::{
     kernel::{Lookup, Routing, Skb, Verdict},
@@ -37,6 +40,7 @@ pub fn to_backend(skb: Skb, work: &mut Work, to: &FlowKey) -> Result<Verdict, Dr
     let unrouted = routing == Routing::ForwardingOff && local_address(&to.dst).is_none();
     if !routing.found_next_hop() && !unrouted {
         // The stack delivers it locally, fragments it, or answers with an error.
+        allow_fragmenting(skb, &work.packet)?;
         return receive_on(skb, &work.packet, LOOPBACK);
     }
     if work.packet.network == Link::Ip as u32 {
@@ -44,6 +48,21 @@ pub fn to_backend(skb: Skb, work: &mut Work, to: &FlowKey) -> Result<Verdict, Dr
     }
     skb.mark_translated();
     Ok(if unrouted { skb.route_out_of(origin.routed) } else { skb.send_to_next_hop(&work.route) })
+}
+
+/// The socket sized its datagram for the route to the frontend, and would have fragmented it for
+/// the route to the backend. In IPv6 only a sender can, so there it gets a "too big" once.
+#[inline(never)]
+fn allow_fragmenting(skb: Skb, packet: &Packet) -> Result<(), DropReason> {
+    const DONT_FRAGMENT: [u8; 2] = [0x40, 0];
+    let at = packet.network + offset_of!(Ipv4, fragment) as u32;
+    let is_datagram =
+        packet.family == Family::V4 && !packet.is_icmp() && packet.key.protocol == Protocol::Udp;
+    if is_datagram && skb.load(at) == Some(u16::from_ne_bytes(DONT_FRAGMENT)) {
+        skb.store(at, &0u16)?;
+        skb.adjust_ip_checksum(packet.network + IPV4_CHECKSUM, -Sum::of_field(DONT_FRAGMENT))?;
+    }
+    Ok(())
 }
 
 /// Hands a reply to the stack on the device by which the request first tried to leave: the only
