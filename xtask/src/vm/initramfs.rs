@@ -1,6 +1,7 @@
 //! The guest's first file system: BusyBox, the modules that reach the host's files, and the jobs.
 
 use std::{
+    collections::BTreeSet,
     ffi::OsStr,
     fs::{self, File, Permissions},
     os::unix::fs::PermissionsExt,
@@ -17,6 +18,9 @@ use crate::{
 };
 
 const BOOT_MODULES: [&str; 4] = ["virtio_pci", "9pnet_virtio", "9p", "overlay"];
+/// What a lab runs for each of its hosts.
+const FREQUENT: [&str; 10] =
+    ["chmod", "ethtool", "find", "ip", "mkdir", "mount", "nsenter", "sh", "umount", "unshare"];
 
 pub fn build(kernel: &Kernel, jobs: &[Command], scratch: &Path) -> Result<PathBuf> {
     let root = scratch.join("root");
@@ -27,7 +31,7 @@ pub fn build(kernel: &Kernel, jobs: &[Command], scratch: &Path) -> Result<PathBu
         Ok(fs::set_permissions(file, Permissions::from_mode(0o755))?)
     };
     add("/init".as_ref(), include_bytes!("init.sh"))?;
-    add("/jobs.sh".as_ref(), script(kernel, jobs).as_bytes())?;
+    add("/jobs.sh".as_ref(), script(kernel, jobs)?.as_bytes())?;
     let busybox = host::find("busybox").context("busybox is missing")?;
     add("/bin/busybox".as_ref(), &fs::read(&busybox)?)?;
     for library in host::libraries(&busybox)? {
@@ -50,9 +54,12 @@ pub fn build(kernel: &Kernel, jobs: &[Command], scratch: &Path) -> Result<PathBu
 }
 
 /// Runs the jobs and reports on the second serial port, since QEMU's own status says nothing.
-fn script(kernel: &Kernel, jobs: &[Command]) -> String {
+fn script(kernel: &Kernel, jobs: &[Command]) -> Result<String> {
     let mut script =
         String::from("export HOME=/root PATH=/usr/sbin:/usr/bin:/sbin:/bin\nstatus=0\n");
+    // Touching a file copies it into memory. Otherwise every use of it waits for the host.
+    let frequent: Vec<_> = frequent_files()?.iter().map(|file| quote(file.as_os_str())).collect();
+    script += &format!("touch --no-dereference {}\n", frequent.join(" "));
     if let Some(modules) = &kernel.modules {
         // From here on the kernel loads what it needs through the host's modprobe.
         let folder = quote(modules.folder().as_os_str());
@@ -64,7 +71,27 @@ fn script(kernel: &Kernel, jobs: &[Command]) -> String {
         script += &format!("{} </dev/null || status=$?\n", words.join(" "));
     }
     // Setting a terminal's mode waits for its output to drain.
-    script + "echo $status >/dev/ttyS1\nstty -onlcr\n/run/busybox reboot -f\n"
+    Ok(script + "echo $status >/dev/ttyS1\nstty -onlcr\n/run/busybox reboot -f\n")
+}
+
+/// The frequent programs, their libraries, and every symbolic link on the way to them.
+fn frequent_files() -> Result<BTreeSet<PathBuf>> {
+    let mut pending = vec![PathBuf::from("/etc/ld.so.cache")];
+    for program in FREQUENT.into_iter().filter_map(host::find) {
+        pending.extend(host::libraries(&program)?);
+        pending.push(program);
+    }
+    let mut files = BTreeSet::new();
+    while let Some(file) = pending.pop() {
+        if file.exists() && files.insert(file.clone()) {
+            for step in file.ancestors() {
+                if let (Some(folder), Ok(target)) = (step.parent(), step.read_link()) {
+                    pending.extend([step.into(), folder.canonicalize()?.join(target)]);
+                }
+            }
+        }
+    }
+    Ok(files)
 }
 
 fn quote(word: &OsStr) -> String {

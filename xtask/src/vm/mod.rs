@@ -74,7 +74,8 @@ pub fn test_jobs(suites: &[Suite], filters: &[String], set: Selection) -> Result
         tests.retain(|test| set == Selection::All || suite.is_quick(test));
         if !tests.is_empty() {
             let mut job = suite.command();
-            job.args(["--include-ignored", "--exact"]).args(tests);
+            // A guest that is stopped would take captured failures with it.
+            job.args(["--no-capture", "--include-ignored", "--exact"]).args(tests);
             jobs.push(job);
         }
     }

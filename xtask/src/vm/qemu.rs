@@ -16,6 +16,9 @@ use crate::{host, process::command, setup::debian};
 pub const QEMU: &str = "qemu-system-x86_64";
 const HOST_FILES: &str =
     "local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap";
+/// Hardening is dear under emulation. With random addresses, QEMU translates each process anew.
+const KERNEL_OPTIONS: &str = "console=ttyS0 loglevel=3 panic=-1 \
+    mitigations=off norandmaps init_on_alloc=0 audit=0 apparmor=0 cryptomgr.notests";
 
 pub fn boot(kernel: &Kernel, initramfs: &Path, scratch: &Path, limit: Duration) -> Result<()> {
     let has_kvm = has_kvm();
@@ -26,7 +29,7 @@ pub fn boot(kernel: &Kernel, initramfs: &Path, scratch: &Path, limit: Duration) 
         .args(["-accel", if has_kvm { "kvm" } else { "tcg,thread=multi" }])
         .args(["-cpu", if has_kvm { "host" } else { "max,la57=off" }, "-smp", &cores.to_string()])
         .args(["-virtfs", HOST_FILES, "-serial", "stdio", "-serial", "file:status"])
-        .args(["-append", "console=ttyS0 loglevel=3 panic=-1 mitigations=off"])
+        .args(["-append", KERNEL_OPTIONS])
         .args(["-kernel".as_ref(), kernel.image.as_path(), "-initrd".as_ref(), initramfs])
         .current_dir(scratch)
         .stdin(Stdio::null())
