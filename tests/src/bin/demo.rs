@@ -1,7 +1,11 @@
 //! `cargo xtask demo`: the agent serves `examples/web.yaml` on a node made of namespaces.
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{
+    collections::BTreeMap,
+    net::{Ipv6Addr, SocketAddr},
+};
 
+use serde::Deserialize;
 use serde_json::Value;
 use tests::{Family, Host, Lab, Node, Protocol, Proxy, wait_until};
 
@@ -68,9 +72,24 @@ fn show(counts: &BTreeMap<String, usize>) {
 
 fn dump(node: &Node, map: &str) {
     let command = format!("bpftool map dump pinned /sys/fs/bpf/kube-ebpf-proxy/maps/{map}");
-    heading(&format!("$ {command}"));
+    heading(&format!("`{command}`, in short"));
     let entries: Vec<Value> = serde_json::from_str(&node.sh(&command)).expect("bpftool's JSON");
     for entry in entries {
-        println!("  {}\n    -> {}", entry["key"], entry["value"]);
+        println!("  {}\n    -> {}", brief(&entry["key"]), brief(&entry["value"]));
+    }
+}
+
+/// One line, with addresses as people write them and without padding.
+fn brief(value: &Value) -> String {
+    if let Ok(octets) = <[u8; 16]>::deserialize(value) {
+        return Ipv6Addr::from(octets).to_canonical().to_string();
+    }
+    let Value::Object(fields) = value else { return value.to_string().replace('"', "") };
+    match fields.iter().filter(|(name, _)| !name.starts_with('_')).collect::<Vec<_>>()[..] {
+        [(_, only)] => brief(only),
+        ref fields => {
+            let field = |(name, value): &(&String, &Value)| format!("{name}={}", brief(value));
+            format!("({})", fields.iter().map(field).collect::<Vec<_>>().join(" "))
+        }
     }
 }
