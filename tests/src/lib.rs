@@ -21,6 +21,7 @@ mod daemon;
 mod echo;
 mod host;
 mod lab;
+pub mod load;
 mod network;
 mod node;
 mod probe;

@@ -109,20 +109,7 @@ impl Host {
     /// Like [`Self::probe`], with `sendto` and `recvfrom` on a UDP socket, as resolvers do it.
     pub fn probe_unconnected(&self, to: SocketAddr, timeout: Duration) -> Outcome {
         let socket = UdpSocket::from(self.socket(Protocol::Udp, Family::of(to.ip())));
-        let exchange = || {
-            // Otherwise only a connected socket hears of a refusal.
-            match to.ip().to_canonical() {
-                IpAddr::V4(_) => setsockopt(&socket, sockopt::Ipv4RecvErr, &true)?,
-                IpAddr::V6(_) => setsockopt(&socket, sockopt::Ipv6RecvErr, &true)?,
-            }
-            socket.set_read_timeout(Some(timeout))?;
-            despite_discard(socket.send_to(b"ping", to).map(drop))?;
-            let mut reply = [0; 512];
-            let (length, peer) = socket.recv_from(&mut reply)?;
-            check_peer(Some(peer), to)?;
-            Ok(Answer::parse(&reply[..length])?.0)
-        };
-        exchange().into()
+        ping_unconnected(&socket, to, timeout).into()
     }
 
     /// Makes one new connection, which must be answered.
@@ -160,6 +147,24 @@ impl Host {
         };
         parse().ok_or_else(|| io::Error::other(format!("not an HTTP response: {text:?}")))
     }
+}
+
+pub(crate) fn ping_unconnected(
+    socket: &UdpSocket,
+    to: SocketAddr,
+    timeout: Duration,
+) -> io::Result<Answer> {
+    // Otherwise only a connected socket hears of a refusal.
+    match to.ip().to_canonical() {
+        IpAddr::V4(_) => setsockopt(socket, sockopt::Ipv4RecvErr, &true)?,
+        IpAddr::V6(_) => setsockopt(socket, sockopt::Ipv6RecvErr, &true)?,
+    }
+    socket.set_read_timeout(Some(timeout))?;
+    despite_discard(socket.send_to(b"ping", to).map(drop))?;
+    let mut reply = [0; 512];
+    let (length, peer) = socket.recv_from(&mut reply)?;
+    check_peer(Some(peer), to)?;
+    Ok(Answer::parse(&reply[..length])?.0)
 }
 
 fn connect(socket: &Socket, to: SocketAddr, timeout: Duration) -> io::Result<()> {

@@ -4,5 +4,6 @@ mod core;
 mod flows;
 mod generated;
 mod isolation;
+mod load;
 mod table;
 mod vm_only;
