@@ -1,7 +1,7 @@
 //! Compiling and linting the workspace.
 
 use std::{
-    env,
+    env::{self, consts::ARCH},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -83,7 +83,7 @@ pub fn lint() -> Result<()> {
             .arg(target_dir()?.join("ebpf"))
             .args(DENY)
             .env("RUSTC_BOOTSTRAP", "1")
-            .env("RUSTFLAGS", format!("--cfg=bpf_target_arch=\"{}\"", env::consts::ARCH))
+            .env("RUSTFLAGS", format!("-Ctarget-cpu=v3 --cfg=bpf_target_arch=\"{ARCH}\""))
             .run()
     })
 }

@@ -40,8 +40,11 @@ pub fn staging() -> Result<TempDir> {
 /// The caller's `PATH`, then the folders that set-up fills and those that only root has on it.
 pub fn search_path() -> OsString {
     let mut path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+    let installed = env::var_os("CARGO_HOME").map(|home| Path::new(&home).join("bin"));
     let downloads = [cache("kubernetes/bin"), cache("debian/usr/bin")];
-    for folder in downloads.into_iter().chain(["/usr/sbin", "/sbin"].map(PathBuf::from)) {
+    for folder in
+        installed.into_iter().chain(downloads).chain(["/usr/sbin", "/sbin"].map(PathBuf::from))
+    {
         path.push(":");
         path.push(folder);
     }

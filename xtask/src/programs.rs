@@ -1,13 +1,13 @@
 //! The demo and the benchmark, which are programs of the `tests` crate.
 
-use std::{env, ffi::OsString, fs};
+use std::{env, ffi::OsString, fs, path};
 
 use anyhow::Result;
 
 use crate::{
     cargo::{self, AGENT, Build},
     host,
-    process::Run,
+    process::{Run, command},
     setup::{self, Need},
     suite::lab_command,
 };
@@ -23,11 +23,11 @@ pub fn bench(args: &[OsString]) -> Result<()> {
     let build = Build::new("Building the benchmark", &options)?;
     let bench = build.program("bench")?;
     if args.iter().any(|arg| arg == "--help" || arg == "-h") {
-        return crate::process::command(bench).args(args).run();
+        return command(bench).args(args).run();
     }
     setup::ensure(&[Need::Lab, Need::Cluster])?;
     let agent = match env::var_os("PROXY_AGENT") {
-        Some(other) => std::path::absolute(other)?,
+        Some(other) => path::absolute(other)?,
         None => cargo::release_agent()?,
     };
     // Made by the caller, who can then remove the files that root writes into it.

@@ -17,6 +17,7 @@ const AUTHORITIES: &str = "/usr/share/ca-certificates/mozilla";
 
 pub fn build(agent: &Path) -> Result<Vec<u8>> {
     let layer = layer(agent)?;
+    let layer_digest = digest(&layer);
     let config = serde_json::to_vec(&json!({
         "architecture": match env::consts::ARCH {
             "x86_64" => "amd64",
@@ -32,10 +33,10 @@ pub fn build(agent: &Path) -> Result<Vec<u8>> {
                 "org.opencontainers.image.version": VERSION,
             },
         },
-        "rootfs": { "type": "layers", "diff_ids": [format!("sha256:{}", digest(&layer))] },
+        "rootfs": { "type": "layers", "diff_ids": [format!("sha256:{layer_digest}")] },
     }))?;
     let config_name = format!("{}.json", digest(&config));
-    let layer_name = format!("{}.tar", digest(&layer));
+    let layer_name = format!("{layer_digest}.tar");
     let manifest = json!([{
         "Config": config_name,
         "Layers": [layer_name],
