@@ -86,17 +86,8 @@ impl Inventory {
     }
 }
 
-/// A dump that a change interrupts may miss something, and is repeated.
 fn dump<H: Pod>(kind: u16) -> io::Result<Vec<Vec<u8>>> {
-    let mut attempts = 1;
-    loop {
-        match netlink::dump(libc::NETLINK_ROUTE, kind, bytemuck::bytes_of(&H::zeroed())) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted && attempts < 20 => {
-                attempts += 1
-            }
-            result => return result,
-        }
-    }
+    netlink::dump(libc::NETLINK_ROUTE, kind, bytemuck::bytes_of(&H::zeroed()))
 }
 
 fn device(body: &[u8]) -> Option<(IfIndex, Device)> {

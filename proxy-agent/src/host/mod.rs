@@ -1,6 +1,7 @@
 //! The node's own network, as the kernel reports it.
 
 mod inventory;
+pub mod netfilter;
 pub(crate) mod netlink;
 
 pub use inventory::{Address, Device, Framing, Inventory, watch};

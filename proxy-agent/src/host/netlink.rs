@@ -27,7 +27,16 @@ pub fn socket(protocol: i32) -> io::Result<Socket> {
 
 /// Returns the body of every object of a kind.
 pub fn dump(protocol: i32, kind: u16, body: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-    exchange(protocol, kind, libc::NLM_F_DUMP, body)
+    let mut attempts = 1;
+    loop {
+        match exchange(protocol, kind, libc::NLM_F_DUMP, body) {
+            // A dump that a change interrupts may miss something.
+            Err(error) if error.kind() == io::ErrorKind::Interrupted && attempts < 20 => {
+                attempts += 1
+            }
+            result => return result,
+        }
+    }
 }
 
 /// Asks for a change, and waits for the kernel's verdict.

@@ -1,10 +1,14 @@
 //! The loop that keeps the dataplane equal to the cluster. It sleeps unless there is work.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use tokio::time::{Instant, sleep_until};
-use tracing::{debug, error, info};
+use proxy_common::net::Family;
+use tokio::{
+    task::spawn_blocking,
+    time::{Instant, sleep_until},
+};
+use tracing::{debug, error, info, warn};
 
 use super::{
     Shared,
@@ -13,6 +17,7 @@ use super::{
 };
 use crate::{
     dataplane::{Dataplane, NodePolicy},
+    host::netfilter,
     http::HealthCheckPorts,
     metrics::SyncKind,
     model::ObjectName,
@@ -69,9 +74,18 @@ pub async fn run(shared: Arc<Shared>, mut inputs: Inputs) -> Result<()> {
     }
     shared.health.updated();
     info!("ready: serving {services} Services after {:.2?}", began.elapsed());
+    let node_ips = syncer.node_policy.node_ips.clone();
+    spawn_blocking(move || warn_of_obstacles(&node_ips));
     loop {
         syncer.step().await?;
     }
+}
+
+/// A large rule set takes a while to read, so no sync waits for this.
+fn warn_of_obstacles(node_ips: &[IpAddr]) {
+    // A node has no reason to forward a family in which it has no address.
+    let unforwarded = node_ips.iter().filter_map(|&ip| netfilter::forwarding_off(Family::of(ip)));
+    unforwarded.chain(netfilter::findings()).for_each(|finding| warn!("{finding}"));
 }
 
 impl Syncer {

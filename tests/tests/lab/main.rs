@@ -1,6 +1,7 @@
 //! The integration tests, in one binary to save link time. They need root.
 
 mod core;
+mod firewall;
 mod flows;
 mod generated;
 mod isolation;
