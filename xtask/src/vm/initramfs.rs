@@ -65,6 +65,8 @@ fn script(kernel: &Kernel, jobs: &[Command]) -> Result<String> {
         let folder = quote(modules.folder().as_os_str());
         let place = "/lib/modules/$(uname -r)";
         script += &format!("mkdir -p {place} && mount --bind {folder} {place}\n");
+        // Except for these, which nothing asks for by name.
+        script += "modprobe --all br_netfilter tun\n";
     }
     for job in jobs {
         let words: Vec<_> = job.words().iter().map(|word| quote(word)).collect();
