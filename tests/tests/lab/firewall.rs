@@ -1,6 +1,11 @@
 //! What the agent says of the node's firewall, and whether its advice works.
 
-use tests::{Family, Lab, Node, Outcome, Protocol, Proxy, SILENCE, eventually};
+use tests::{
+    Family, Lab, Node, Outcome, Protocol, Proxy, SILENCE, addresses::POD_RANGE, concurrently,
+    eventually,
+};
+
+use crate::migration::script_in_guide;
 
 const DROPS: &str = "drops the forwarded Service traffic";
 pub const LEFTOVERS: &str = "kube-proxy's rules are on this node";
@@ -60,18 +65,28 @@ fn obstacles_are_named_and_the_remedies_work() {
         [(&*client, web.cluster_ip(family)), (lab.outside(), web.node_port(node.ip(family)))]
     });
     let routes = routes.as_flattened();
-    let outcomes = tests::concurrently(routes.len(), routes, |(client, to)| {
+    let outcomes = concurrently(routes.len(), routes, |(client, to)| {
         client.probe(Protocol::Tcp, *to, SILENCE)
     });
     assert_eq!(outcomes, vec![Outcome::Dropped; routes.len()]);
 
     about(DROPS).for_each(|warning| drop(node.sh(command_in(warning))));
-    for (client, to) in routes {
-        for &protocol in lab.protocols() {
-            assert_eq!(client.ask(protocol, *to).backend, "server");
+    let assert_served = || {
+        for (client, to) in routes {
+            for &protocol in lab.protocols() {
+                assert_eq!(client.ask(protocol, *to).backend, "server");
+            }
         }
-    }
+    };
+    assert_served();
     node.start(&Proxy::agent());
     let warnings = self::warnings(node, LEFTOVERS);
     assert_eq!(warnings.len(), 1, "{warnings:#?}");
+
+    // The guide's other remedy keeps the policy.
+    for (family, tool) in [(Family::V4, "iptables"), (Family::V6, "ip6tables")] {
+        let rules = script_in_guide("-A FORWARD").replace("iptables", tool);
+        node.sh(&format!("{tool} -P FORWARD DROP; pod_range={}\n{rules}", POD_RANGE.get(family)));
+    }
+    assert_served();
 }

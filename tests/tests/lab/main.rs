@@ -8,5 +8,6 @@ mod http;
 mod isolation;
 mod lifecycle;
 mod load;
+mod migration;
 mod table;
 mod vm_only;
