@@ -1,6 +1,6 @@
 //! The proxy's command line: kube-proxy's flags, and ours.
 
-use std::path::PathBuf;
+use std::{net::SocketAddr, path::PathBuf};
 
 use clap::{
     Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches,
@@ -31,6 +31,10 @@ pub struct Flags {
     #[arg(long, env = "KUBE_EBPF_PROXY_EXCLUDE_CIDRS", value_name = "CIDR,...")]
     #[arg(value_parser = value::cidrs)]
     exclude_cidrs: Vec<Ranges>,
+
+    /// Serve /readyz here too, for a probe that must work while kube-proxy has the health port
+    #[arg(long, env = "KUBE_EBPF_PROXY_READYZ_BIND_ADDRESS", value_name = "IP:PORT")]
+    pub(super) readyz_bind_address: Option<SocketAddr>,
 
     #[command(flatten)]
     pub(super) dataplane: dataplane::Options,

@@ -47,6 +47,7 @@ pub struct Config {
     /// Overrides the Node's primary address.
     pub primary_ip: Option<IpAddr>,
     pub healthz_address: Option<SocketAddr>,
+    pub readyz_address: Option<SocketAddr>,
     pub metrics_address: Option<SocketAddr>,
     pub exit_if_bind_fails: bool,
     pub sync_period: Duration,
@@ -102,6 +103,7 @@ impl Config {
             manifests: flags.manifests.clone(),
             primary_ip: Some(settings.bind_address).filter(|ip| !ip.is_unspecified()),
             healthz_address: settings.healthz_bind_address.socket(),
+            readyz_address: flags.readyz_bind_address,
             metrics_address: settings.metrics_bind_address.socket(),
             exit_if_bind_fails: settings.bind_address_hard_fail,
             sync_period,

@@ -91,7 +91,7 @@ async fn serve(config: Arc<Config>) -> Result<()> {
     let inputs = Inputs::new(shared.clone(), object_queue, inventories);
     let sync = on_own_thread(sync::run(shared.clone(), inputs));
     tokio::select! {
-
+        failure = listen(&shared, config.readyz_address, health_routes.clone(), events::HEALTH_FAILED) => failure,
         failure = listen(&shared, config.healthz_address, health_routes, events::HEALTH_FAILED) => failure,
         failure = listen(&shared, config.metrics_address, metrics_routes, events::METRICS_FAILED) => failure,
         failure = sync => failure,
