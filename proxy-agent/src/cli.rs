@@ -11,7 +11,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
     config::{Action, Config, Flags},
-    dataplane, logging, run,
+    dataplane, install, logging, run,
 };
 
 const NAME: &str = "proxy-agent";
@@ -53,6 +53,10 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Run the agent on every node of a cluster, or update it there
+    Install(install::Install),
+    /// Remove the agent from a cluster, and clean every node
+    Uninstall(install::Uninstall),
     /// Print a script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -60,6 +64,8 @@ enum Command {
 impl Command {
     fn run(self) -> Result<()> {
         match self {
+            Self::Install(install) => install.run(),
+            Self::Uninstall(uninstall) => uninstall.run(),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), NAME, &mut script);

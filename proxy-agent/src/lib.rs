@@ -9,6 +9,7 @@ pub mod dataplane;
 pub mod document;
 pub mod host;
 pub mod http;
+mod install;
 mod logging;
 pub mod metrics;
 pub mod model;

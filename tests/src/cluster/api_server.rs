@@ -137,6 +137,8 @@ fn spawn_server(host: &Host) -> Daemon {
         "--service-account-issuer=https://kubernetes.default.svc",
         "--service-account-key-file=/run/accounts.key",
         "--service-account-signing-key-file=/run/accounts.key",
+        "--allow-privileged",
+        "--kubelet-preferred-address-types=InternalIP",
         "--enable-priority-and-fairness=false",
     ]);
     Daemon::spawn("kube-apiserver", &mut server).terse()
