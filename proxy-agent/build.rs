@@ -50,7 +50,14 @@ fn build() -> Result<PathBuf, Failure> {
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     let target_dir = out_dir.ancestors().nth(4).unwrap_or(&out_dir).join("ebpf");
     let arch = format!("--cfg=bpf_target_arch=\"{}\"", env::var("CARGO_CFG_TARGET_ARCH")?);
-    let flags = [&arch, "-Ctarget-cpu=v3", "-Clink-arg=--btf"];
+    // BPF has no vector registers, so vectorised code spills to its 512 bytes of stack.
+    let flags = [
+        &arch,
+        "-Ctarget-cpu=v3",
+        "-Cno-vectorize-slp",
+        "-Cno-vectorize-loops",
+        "-Clink-arg=--btf",
+    ];
     let status = Command::new(env::var("CARGO")?)
         .args(["build", "--package=proxy-ebpf", "--features=bpf", "--profile=bpf"])
         .args(["-Zbuild-std=core", "--target", TARGET, "--target-dir"])

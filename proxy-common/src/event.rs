@@ -58,7 +58,7 @@ impl DropReason {
 
 layout! {
     /// Kept for each CPU.
-    pub struct Counters [160] {
+    pub struct Counters [176] {
         /// By [`DropReason`], with room for more.
         pub drops: [u64; 16],
         pub flows_opened: u64,
@@ -66,6 +66,8 @@ layout! {
         /// Source ports that were tried and found taken.
         pub port_collisions: u64,
         pub events_lost: u64,
+        /// UDP flows that were ended because their backend had gone, by family.
+        pub stale_flows: [u64; 2],
     }
 }
 

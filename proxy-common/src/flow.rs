@@ -46,14 +46,19 @@ impl FlowKey {
     /// The key of this packet's answer, which crosses the other hook.
     #[inline(always)]
     pub fn answer(&self) -> Self {
-        Self {
-            src: self.dst,
-            dst: self.src,
-            src_port: self.dst_port,
-            dst_port: self.src_port,
-            hook: if self.hook == Hook::Ingress { Hook::Egress } else { Hook::Ingress },
-            ..*self
-        }
+        let mut answer = Self::default();
+        answer.set_to_answer(self);
+        answer
+    }
+
+    /// As [`Self::answer`], without a copy on a BPF program's small stack.
+    #[inline(always)]
+    pub fn set_to_answer(&mut self, packet: &Self) {
+        self.src = packet.dst;
+        self.dst = packet.src;
+        (self.src_port, self.dst_port) = (packet.dst_port, packet.src_port);
+        self.hook = if packet.hook == Hook::Ingress { Hook::Egress } else { Hook::Ingress };
+        (self.protocol, self._pad) = (packet.protocol, 0);
     }
 }
 
@@ -232,6 +237,17 @@ impl Timeouts {
         udp: Seconds::new(30),
         udp_stream: Seconds::new(120),
     };
+
+    /// Takes the default for each timeout that is zero.
+    pub fn or_default(self) -> Self {
+        let or = |chosen: Seconds, default| if chosen.seconds == 0 { default } else { chosen };
+        Self {
+            established: or(self.established, Self::DEFAULT.established),
+            half_closed: or(self.half_closed, Self::DEFAULT.half_closed),
+            udp: or(self.udp, Self::DEFAULT.udp),
+            udp_stream: or(self.udp_stream, Self::DEFAULT.udp_stream),
+        }
+    }
 }
 
 /// No flow expires sooner than this.

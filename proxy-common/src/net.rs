@@ -227,10 +227,13 @@ impl Peer {
         Self { addr, port, _pad: [0; 3] }
     }
 
-    /// Equality that is cheap in BPF.
+    /// Equality with one branch, from which the verifier learns nothing that would split its paths.
     #[inline(always)]
     pub fn is(&self, other: &Self) -> bool {
-        self.addr == other.addr && self.port == other.port
+        let [a, b, _]: [u64; 3] = bytemuck::cast(*self);
+        let [c, d, _]: [u64; 3] = bytemuck::cast(*other);
+        core::hint::black_box((a ^ c) | (b ^ d) | u64::from(self.port.number ^ other.port.number))
+            == 0
     }
 }
 

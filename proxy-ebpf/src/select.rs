@@ -1,7 +1,5 @@
 //! From a destination to a frontend, and from a frontend to a backend.
 
-use core::ops::ControlFlow;
-
 use aya_ebpf::{bindings::BPF_NOEXIST, btf_maps::lpm_trie::Key};
 use proxy_common::{
     event::DropReason,
@@ -75,24 +73,30 @@ impl Selection {
     /// Chooses a backend of the frontend that was found, for `self.client`.
     #[inline(always)]
     pub fn choose(&mut self, client: Client, settings: &Settings) -> Result<(), DropReason> {
-        const ATTEMPTS: u32 = 4;
-        let mut result = Err(DropReason::Changing);
+        const ATTEMPTS: u32 = 3;
         // The agent deletes a set right after it switches the frontend away from it. So a choice
         // is good if the frontend still names the same sets afterwards.
-        kernel::repeat(ATTEMPTS, |_| {
-            let attempt = self.attempt(client, settings);
-            let Some(latest) = FRONTENDS.find(&self.key) else { return ControlFlow::Break(()) };
-            if latest.has_sets_of(&self.frontend) {
-                result = attempt;
-                return ControlFlow::Break(());
+        for _ in 0..ATTEMPTS {
+            let result = self.attempt(client, settings);
+            if self.is_current() {
+                return result;
             }
-            self.frontend = *latest;
-            ControlFlow::Continue(())
-        });
-        result
+        }
+        Err(DropReason::Changing)
     }
 
-    #[inline(always)]
+    /// Takes the latest frontend if it has changed.
+    #[inline(never)]
+    fn is_current(&mut self) -> bool {
+        let Some(latest) = FRONTENDS.find(&self.key) else { return false };
+        let current = latest.has_sets_of(&self.frontend);
+        if !current {
+            self.frontend = *latest;
+        }
+        current
+    }
+
+    #[inline(never)]
     fn attempt(&mut self, client: Client, settings: &Settings) -> Result<(), DropReason> {
         if self.frontend.has_no_endpoints() {
             return Err(DropReason::NoEndpoints);

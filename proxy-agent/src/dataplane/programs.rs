@@ -120,7 +120,7 @@ fn refusal(name: &str, error: ProgramError) -> anyhow::Error {
     let log = verifier_log.to_string();
     tracing::debug!("the verifier's log for {name}:\n{log}");
     let is_statistics = |line: &&str| {
-        ["processed ", "verification time", "stack depth"]
+        ["processed ", "verification time", "stack depth", "subprog "]
             .iter()
             .any(|start| line.starts_with(start))
     };

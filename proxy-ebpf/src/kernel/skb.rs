@@ -234,7 +234,7 @@ impl Skb {
     }
 
     /// Whether a socket of the node would take a packet with this key.
-    #[inline(always)]
+    #[inline(never)]
     pub fn has_socket_for(self, key: &FlowKey) -> bool {
         with_tuple(&key.source(), &key.destination(), |tuple, len| {
             let ctx = self.0.cast();
@@ -250,7 +250,7 @@ impl Skb {
     }
 
     /// Asks the routing table where a packet with this key and size, come by `from`, would go.
-    #[inline(always)]
+    #[inline(never)]
     pub fn route(self, query: &mut RouteQuery, key: &FlowKey, from: IfIndex, size: u16) -> Routing {
         let family = key.dst.family();
         let words = |addr: Addr| match family {

@@ -8,7 +8,7 @@ use proxy_common::{
         self, Direction, Ending, Flow, FlowKey, FlowKind, Hook, Phase, Progress, Segment, Signal,
         Token,
     },
-    net::{Protocol, Seconds},
+    net::{Family, Protocol, Seconds},
     node::Settings,
 };
 
@@ -101,10 +101,16 @@ fn has_backend(work: &mut Work, request: &Flow) -> bool {
 #[inline(never)]
 pub fn make_way(work: &mut Work, request: &mut Flow) -> Result<(), DropReason> {
     work.needs_new_port = request.progress == Progress::Clashed;
-    work.other = FlowKey { hook: Hook::Egress, ..request.to };
+    work.other = request.to;
+    work.other.hook = Hook::Egress;
     let masqueraded = request.kind == FlowKind::Service && request.masquerade;
     if !retire(&work.packet.key, request, work.request.token) {
         return Err(DropReason::Changing);
+    }
+    if work.packet.key.protocol == Protocol::Udp {
+        // The verifier does not know that an enum in a map holds one of its variants.
+        let family = core::hint::black_box(work.packet.family as usize) % Family::ALL.len();
+        report::count(|counters| &mut counters.stale_flows[family]);
     }
     if masqueraded
         && let Some(leg) = FLOWS.entry(&work.other).filter(|leg| leg.kind == FlowKind::Masquerade)
@@ -142,14 +148,15 @@ pub fn claim(skb: Skb, work: &mut Work, settings: &Settings) -> Result<(), DropR
     work.request.token = Token { token: kernel::random() | 1 };
     (work.request.created, work.request.last_seen) = (now, now);
     work.reply = work.request;
-    (work.reply.to, work.reply.direction) = (work.packet.key.answer(), Direction::Reply);
+    work.reply.to.set_to_answer(&work.packet.key);
+    work.reply.direction = Direction::Reply;
 
     let mut result = Err(DropReason::SourcePortsExhausted);
     kernel::repeat(ATTEMPTS, |_| {
         if work.needs_new_port {
             work.request.to.src_port = settings.snat_ports.pick(kernel::random());
         }
-        work.other = work.request.to.answer();
+        work.other.set_to_answer(&work.request.to);
         let taken = FLOWS.entry(&work.other).is_some_and(|holder| !reclaim(holder))
             || (work.needs_new_port && skb.has_socket_for(&work.other));
         result = match if taken {

@@ -28,7 +28,8 @@ pub fn flow_of_quote<'a>(skb: Skb, work: &mut Work) -> Option<&'a mut Flow> {
     if quote.key.src != packet.key.dst || quote.transport + size::<Ports>() > packet.end {
         return None;
     }
-    *other = FlowKey { hook: packet.key.hook, ..quote.key.answer() };
+    other.set_to_answer(&quote.key);
+    other.hook = packet.key.hook;
     FLOWS.entry(other).filter(|flow| flow.progress != Progress::Clashed)
 }
 
@@ -40,7 +41,7 @@ pub fn rewrite(skb: Skb, work: &mut Work, to: &FlowKey) -> Result<(), DropReason
     // ICMP's has no pseudo-header for the outer ones.
     let counted = |change| if packet.family == Family::V6 { change } else { Sum::default() };
 
-    *other = to.answer();
+    other.set_to_answer(to);
     let inner = addresses(skb, quote, other)?;
     let ports = port_change(Ports::of(&quote.key), Ports::of(other));
     skb.store_summed(quote.transport, &Ports::of(other))?;

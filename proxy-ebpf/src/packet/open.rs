@@ -2,7 +2,7 @@
 
 use proxy_common::{
     event::{DropReason, Path},
-    flow::{Direction, Flow, FlowKey, FlowKind},
+    flow::{Direction, Flow, FlowKind},
     net::Protocol,
     node::{Device, LOOPBACK, Settings},
     service::Client,
@@ -56,7 +56,8 @@ pub fn leaving(skb: Skb, work: &mut Work) -> Result<bool, DropReason> {
     }
     let Some(settings) = SETTINGS.value() else { return Ok(false) };
     let key = &work.packet.key;
-    work.other = FlowKey { hook: key.hook, ..key.answer() };
+    work.other.set_to_answer(key);
+    work.other.hook = key.hook;
     if let Some(first_leg) = FLOWS.entry(&work.other).filter(|it| it.direction == Direction::Reply)
     {
         if !first_leg.masquerade {
@@ -90,7 +91,7 @@ fn is_for_node(skb: Skb, device: &Device) -> bool {
 /// Whether a flow already claims the answers to this packet, which goes straight to a backend.
 #[inline(always)]
 fn would_lose_answers(work: &mut Work) -> bool {
-    work.other = work.packet.key.answer();
+    work.other.set_to_answer(&work.packet.key);
     FLOWS
         .entry(&work.other)
         .is_some_and(|holder| holder.direction == Direction::Reply && !flows::reclaim(holder))
@@ -107,9 +108,11 @@ fn could_lose_answers(work: &mut Work, settings: &Settings) -> bool {
 }
 
 /// Starts a flow that changes nothing.
-#[inline(always)]
+#[inline(never)]
 fn begin(work: &mut Work, kind: FlowKind) {
-    work.request = Flow { to: work.packet.key, kind, ..Flow::default() };
+    work.request = Flow::default();
+    work.request.to = work.packet.key;
+    work.request.kind = kind;
 }
 
 /// Starts a flow to a backend of the frontend that was found.
@@ -135,7 +138,7 @@ fn choose(
 }
 
 /// The node's packet was routed to the frontend, so its source may not suit the backend.
-#[inline(always)]
+#[inline(never)]
 fn prepare_from_node(skb: Skb, work: &mut Work) -> Option<()> {
     let origin = DEVICES.find(&skb.device())?;
     work.request.origin = origin.routed;

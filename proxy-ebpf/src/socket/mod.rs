@@ -31,68 +31,91 @@ pub fn connect(socket: Socket) -> Permission {
     }
 }
 
-/// What kind of client the socket is, if it may be translated for the frontend that was found.
-#[inline(always)]
-fn translatable(
-    socket: Socket,
-    selection: &Selection,
-    to: &Peer,
-    settings: &Settings,
-) -> Option<Client> {
-    let frontend = &selection.frontend;
-    // A bound socket's source may not suit the backend, and only the packet path can change it.
-    if frontend.packet_path_only || socket.is_bound() {
-        return None;
-    }
-    if socket.netns() == settings.node_netns {
-        // Routing gives the node the very source address that masquerading would.
-        return settings.translate_node_sockets.then_some(Client::Node);
-    }
-    let plain = frontend.kind == FrontendKind::ClusterIp && !settings.masquerade_all;
-    (settings.translate_pod_sockets && plain && !has_sidecar(socket, to, settings))
-        .then_some(Client::Pod)
-}
-
-/// A mesh sidecar routes by the original destination, so its pod must keep the ClusterIP.
-#[inline(always)]
-fn has_sidecar(socket: Socket, to: &Peer, settings: &Settings) -> bool {
-    let loopback = Addr::loopback(to.addr.family());
-    let mut ports = settings.mesh_ports.iter().take_while(|port| port.number != 0);
-    ports.any(|&port| socket.can_reach_listener(&Peer::new(loopback, port)))
-}
-
-/// A call to a frontend, on its way to a backend.
-#[derive(Default)]
+/// A socket call that may be for a frontend.
 struct Call {
-    key: FlowKey,
+    to: Peer,
+    protocol: Protocol,
     selection: Selection,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Choice {
+    Made,
+    NoEndpoints,
+    /// Also for drops: a retransmission may yet find a backend.
+    PacketPath,
+}
+
 impl Call {
-    /// Whether there is a frontend at `to`.
     #[inline(always)]
-    fn find(&mut self, to: &Peer, protocol: Protocol) -> bool {
-        (self.key.dst, self.key.dst_port, self.key.protocol) = (to.addr, to.port, protocol);
-        self.selection.find(&self.key.dst, to.port, protocol)
+    fn to(socket: Socket, protocol: Protocol) -> Self {
+        Self { to: socket.address(), protocol, selection: Selection::default() }
     }
 
+    /// Whether there is a frontend at the call's address.
     #[inline(always)]
-    fn choose(&mut self, client: Client, settings: &Settings) -> Result<(), DropReason> {
+    fn find(&mut self) -> bool {
+        self.selection.find(&self.to.addr, self.to.port, self.protocol)
+    }
+
+    /// Chooses a backend of the frontend that was found.
+    #[inline(never)]
+    fn choose(&mut self, socket: Socket, settings: &Settings) -> Choice {
+        let Some(client) = self.client(socket, settings) else { return Choice::PacketPath };
         // The socket has no source yet for Maglev to hash.
         self.selection.client.port = Port::new(kernel::random() as u16);
-        self.selection.choose(client, settings)?;
+        let result = self.selection.choose(client, settings);
         self.selection.masquerade = false;
-        Ok(())
+        match result {
+            Ok(()) => Choice::Made,
+            Err(DropReason::NoEndpoints) => Choice::NoEndpoints,
+            Err(_) => Choice::PacketPath,
+        }
+    }
+
+    /// What kind of client the socket is, if it may be translated.
+    #[inline(always)]
+    fn client(&self, socket: Socket, settings: &Settings) -> Option<Client> {
+        let frontend = &self.selection.frontend;
+        // A bound socket's source may not suit the backend, and only the packet path can change it.
+        if frontend.packet_path_only || socket.is_bound() {
+            return None;
+        }
+        if socket.netns() == settings.node_netns {
+            // Routing gives the node the very source address that masquerading would.
+            return settings.translate_node_sockets.then_some(Client::Node);
+        }
+        let plain = frontend.kind == FrontendKind::ClusterIp && !settings.masquerade_all;
+        (settings.translate_pod_sockets && plain && !self.has_sidecar(socket, settings))
+            .then_some(Client::Pod)
+    }
+
+    /// A mesh sidecar routes by the original destination, so its pod must keep the ClusterIP.
+    #[inline(never)]
+    fn has_sidecar(&self, socket: Socket, settings: &Settings) -> bool {
+        let loopback = Addr::loopback(self.to.addr.family());
+        let mut ports = settings.mesh_ports.iter().take_while(|port| port.number != 0);
+        ports.any(|&port| socket.can_reach_listener(&Peer::new(loopback, port)))
     }
 
     /// Sends the call to the chosen backend, and records that in `binding`.
     #[inline(always)]
     fn bind(&self, socket: Socket, binding: &mut Binding, settings: &Settings) {
-        binding.frontend = self.key.destination();
+        binding.frontend = self.to;
         binding.backend = self.selection.backend;
         binding.service = self.selection.frontend.service;
         binding.in_use = true;
         socket.set_address(&self.selection.backend);
-        report::served(&self.key, &self.selection, Path::Socket, settings);
+        report::served(&self.key(), &self.selection, Path::Socket, settings);
+    }
+
+    #[inline(always)]
+    fn key(&self) -> FlowKey {
+        FlowKey {
+            dst: self.to.addr,
+            dst_port: self.to.port,
+            protocol: self.protocol,
+            ..FlowKey::default()
+        }
     }
 }

@@ -5,7 +5,7 @@ use proxy_common::{
     net::Protocol,
 };
 
-use super::{Call, translatable};
+use super::{Call, Choice};
 use crate::{
     kernel::{Permission, Single, Socket},
     maps::{SETTINGS, TCP_SOCKETS},
@@ -23,23 +23,22 @@ pub fn connect(socket: Socket) -> Permission {
 
 #[inline(always)]
 fn translate(socket: Socket) -> Option<Permission> {
-    let (to, mut call) = (socket.address(), Call::default());
-    if !call.find(&to, Protocol::Tcp) {
+    let mut call = Call::to(socket, Protocol::Tcp);
+    if !call.find() {
         return None;
     }
     let settings = SETTINGS.value()?;
-    let client = translatable(socket, &call.selection, &to, settings)?;
-    match call.choose(client, settings) {
-        Ok(()) => {
+    match call.choose(socket, settings) {
+        Choice::Made => {
             call.bind(socket, socket.store(&TCP_SOCKETS)?, settings);
             Some(Permission::Allow)
         }
-        Err(reason @ DropReason::NoEndpoints) => {
-            report::dropped(&call.key, call.selection.frontend.service, Path::Socket, reason);
+        Choice::NoEndpoints => {
+            let service = call.selection.frontend.service;
+            report::dropped(&call.key(), service, Path::Socket, DropReason::NoEndpoints);
             Some(socket.refuse())
         }
-        // A drop is the packet path's to make: the SYN's retry may yet find a backend.
-        Err(_) => None,
+        Choice::PacketPath => None,
     }
 }
 

@@ -4,9 +4,10 @@
 use proxy_common::{
     flow::{Binding, UdpBindings},
     net::{Peer, Protocol},
+    node::Epoch,
 };
 
-use super::{Call, translatable};
+use super::{Call, Choice};
 use crate::{
     kernel::{Permission, Single, Socket},
     maps::{SETTINGS, UDP_SOCKETS},
@@ -42,37 +43,26 @@ pub fn receive(socket: Socket) -> Permission {
 
 #[inline(always)]
 fn translate(socket: Socket) -> Option<()> {
-    let (to, settings) = (socket.address(), SETTINGS.value()?);
-    let (epoch, mut call) = (settings.epoch, Call::default());
+    let (settings, mut call) = (SETTINGS.value()?, Call::to(socket, Protocol::Udp));
+    let epoch = settings.epoch;
     if let Some(state) = socket.stored(&UDP_SOCKETS) {
         // Connecting gives a socket an address, and it then takes answers only from its peer.
         state.uses_packet_path |= socket.is_bound();
-        if !state.uses_packet_path
-            && let Some(binding) = search(state, |it| it.in_use && it.frontend.is(&to))
-        {
-            if binding.epoch == epoch
-                || (call.find(&to, Protocol::Udp)
-                    && call.selection.still_serves(binding.service, &binding.backend))
-            {
-                binding.epoch = epoch;
-                socket.set_address(&binding.backend);
-                return Some(());
-            }
-            binding.in_use = false;
+        if let Some(binding) = binding_for(state, &mut call, epoch) {
+            socket.set_address(&binding.backend);
+            return Some(());
         }
-        release_backend(state, &to);
+        release_backend(state, &call.to);
         if state.uses_packet_path {
             return None;
         }
     }
-    if !call.find(&to, Protocol::Udp) {
+    if !call.find() {
         return None;
     }
-    if let Some(client) = translatable(socket, &call.selection, &to, settings)
-        && call.choose(client, settings).is_ok()
+    if call.choose(socket, settings) == Choice::Made
         && let Some(state) = socket.store(&UDP_SOCKETS)
-        && search(state, |it| it.in_use && it.backend.is(&call.selection.backend)).is_none()
-        && let Some(free) = search(state, |it| !it.in_use)
+        && let Some(free) = room_for(state, &call.selection.backend)
     {
         free.epoch = epoch;
         call.bind(socket, free, settings);
@@ -82,6 +72,30 @@ fn translate(socket: Socket) -> Option<()> {
     // of its answers. It can tell them apart only if it sees every flow of the socket.
     socket.stored(&UDP_SOCKETS)?.uses_packet_path = true;
     None
+}
+
+/// The binding for the call's frontend, as long as its backend is serving.
+#[inline(always)]
+fn binding_for<'a>(
+    state: &'a mut UdpBindings,
+    call: &mut Call,
+    epoch: Epoch,
+) -> Option<&'a Binding> {
+    let usable = !state.uses_packet_path;
+    let binding = search(state, |it| it.in_use & it.frontend.is(&call.to)).filter(|_| usable)?;
+    if binding.epoch != epoch {
+        binding.in_use =
+            call.find() && call.selection.still_serves(binding.service, &binding.backend);
+        binding.epoch = epoch;
+    }
+    binding.in_use.then_some(binding)
+}
+
+/// A free binding, unless another frontend has this backend: their answers would look alike.
+#[inline(always)]
+fn room_for<'a>(state: &'a mut UdpBindings, backend: &Peer) -> Option<&'a mut Binding> {
+    let taken = search(state, |it| it.in_use & it.backend.is(backend)).is_some();
+    search(state, |it| !it.in_use).filter(|_| !taken)
 }
 
 /// The socket addresses `peer` directly, so what comes from there must no longer be renamed.
