@@ -109,6 +109,25 @@ impl Dataplane {
         self.serve_node()
     }
 
+    /// Keeps an earlier agent's dataplane going until this one knows the cluster: new devices are
+    /// served, and nothing that depends on the Node changes.
+    pub fn keep_alive(&mut self, policy: &NodePolicy, inventory: &Inventory) -> Result<()> {
+        if !self.has_settings() {
+            return Ok(());
+        }
+        let mut devices = node::devices(policy, inventory);
+        self.pins.map(&map::DEVICES)?.scan(|index, known| {
+            devices.entry(index).and_modify(|device| *device = known);
+        })?;
+        node::mirror(&mut self.devices, &devices).context("cannot write the devices")?;
+        self.device_hooks.attach(inventory, &self.pins, &mut self.programs)
+    }
+
+    /// Whether this agent or an earlier one has configured the programs.
+    fn has_settings(&self) -> bool {
+        self.settings.value.timeouts != Default::default()
+    }
+
     fn serve_node(&mut self) -> Result<()> {
         let Some((policy, inventory)) = &self.node else { return Ok(()) };
         let netns = NetnsCookie { cookie: sys::netns_cookie()? };
@@ -148,9 +167,7 @@ impl Dataplane {
 
     /// Expires flows, and returns when to call it again.
     pub fn collect_flows(&mut self) -> Result<Duration> {
-        // Until it is configured, the collector knows no timeouts.
-        let configured = self.settings.value.timeouts != Default::default();
-        if configured
+        if self.has_settings()
             && self.flows.tend(self.programs.get(COLLECTOR)?).context("cannot expire flows")?
         {
             self.status.update(|status| status.flows = self.flows.occupancy())?;

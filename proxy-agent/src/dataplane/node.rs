@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, io, net::IpAddr};
 
 use bytemuck::bytes_of;
 use proxy_common::{
-    flow::Timeouts,
     net::{Addr, Family, IfIndex},
     node::{Device, LocalAddress, NetnsCookie, PodTest, Settings},
 };
@@ -20,7 +19,7 @@ pub fn settings(options: &Options, policy: &NodePolicy, node_netns: NetnsCookie)
         pods_v4: pod_test(&policy.pod_detector, Family::V4),
         pods_v6: pod_test(&policy.pod_detector, Family::V6),
         node_netns,
-        timeouts: Timeouts::DEFAULT,
+        timeouts: policy.flow_timeouts.or_default(),
         snat_ports: options.snat_port_range,
         mesh_ports: options.mesh_ports,
         translate_node_sockets: options.socket_lb != SocketLb::Off,

@@ -4,6 +4,7 @@ use std::{net::IpAddr, path::PathBuf};
 
 use ipnet::IpNet;
 use proxy_common::{
+    flow::Timeouts,
     net::{Port, PortRange},
     node::MESH_PORTS,
 };
@@ -88,6 +89,8 @@ pub struct NodePolicy {
     pub node_port_addresses: NodePortAddresses,
     pub localhost_node_ports: bool,
     pub masquerade_all: bool,
+    /// Zero stands for the default.
+    pub flow_timeouts: Timeouts,
 }
 
 /// How a client is known to be a pod: kube-proxy's `detectLocalMode`.

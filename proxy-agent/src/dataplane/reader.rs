@@ -32,6 +32,10 @@ impl Reader {
         Ok(Self { pins })
     }
 
+    pub fn counters(&self) -> Result<Counters> {
+        Ok(self.pins.map(&map::COUNTERS)?.total()?)
+    }
+
     pub fn stats(&self) -> Result<Stats> {
         let (services, mut connections) = (self.pins.map(&map::SERVICES)?, Vec::new());
         self.pins.map(&map::CONNECTIONS)?.scan(|service, count| {
@@ -39,7 +43,7 @@ impl Reader {
                 connections.push((label, count));
             }
         })?;
-        let counters = self.pins.map(&map::COUNTERS)?.total()?;
+        let counters = self.counters()?;
         Ok(Stats { counters, status: self.pins.map(&map::STATUS)?.read()?, connections })
     }
 }

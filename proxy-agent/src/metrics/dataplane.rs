@@ -11,6 +11,7 @@ use prometheus_client::{
         gauge::ConstGauge,
     },
 };
+use proxy_common::net::Family;
 use tracing::debug;
 
 use super::Labels;
@@ -80,6 +81,24 @@ impl Collector for Stats {
             ConstCounter::new(count).encode(ports.encode_family(&labels)?)?;
         }
         Ok(())
+    }
+}
+
+/// kube-proxy's count of the UDP flows that it deletes when their backend goes.
+#[derive(Debug)]
+pub struct StaleFlows(pub PathBuf, pub Vec<Family>);
+
+impl Collector for StaleFlows {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let counters = Reader::open(&self.0).and_then(|reader| reader.counters());
+        let stale = counters.unwrap_or_default().stale_flows;
+        let name = "conntrack_reconciler_deleted_entries";
+        let help = "UDP flows that were ended because their backend had gone.";
+        let mut families = encoder.encode_descriptor(name, help, None, Counter)?;
+        self.1.iter().try_for_each(|&family| {
+            let labels = [("ip_family", family.to_string())];
+            ConstCounter::new(stale[family as usize]).encode(families.encode_family(&labels)?)
+        })
     }
 }
 

@@ -26,8 +26,10 @@ pub struct Metrics {
 impl Metrics {
     pub fn new(families: &[Family], pin_dir: &Path) -> Self {
         let mut registry = Registry::default();
-        let kube_proxy =
-            KubeProxyMetrics::new(families, registry.sub_registry_with_prefix("kubeproxy"));
+        let familiar = registry.sub_registry_with_prefix("kubeproxy");
+        let kube_proxy = KubeProxyMetrics::new(families, familiar);
+        familiar
+            .register_collector(Box::new(dataplane::StaleFlows(pin_dir.into(), families.into())));
         registry.register_collector(Box::new(process::Process::new()));
         let maps = Box::new(dataplane::PinnedMaps(pin_dir.into()));
         registry.sub_registry_with_prefix(PREFIX).register_collector(maps);

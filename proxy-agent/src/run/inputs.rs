@@ -1,6 +1,6 @@
 //! Everything that the sync loop follows, and the wait until it is complete.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use tokio::{
@@ -15,6 +15,9 @@ use crate::{cluster::Cluster, dataplane::Dataplane, host::Inventory, source::Eve
 
 /// How long start-up waits for a Node with addresses, as kube-proxy does.
 const NODE_PATIENCE: Duration = Duration::from_secs(30);
+
+/// A usual start is over by then.
+const UPKEEP_DELAY: Duration = Duration::from_secs(2);
 
 const NODE_ADDRESSES: &str = "the Node's addresses";
 const POD_RANGES: &str = "the Node's podCIDRs";
@@ -86,6 +89,7 @@ impl Inputs {
         let mut node_deadline = None;
         let mut patient = shared.config.manifests.is_none();
         let mut reported = Vec::new();
+        let (mut next_upkeep, mut new_devices) = (Instant::now() + UPKEEP_DELAY, true);
         loop {
             let missing = self.missing(dataplane.is_some(), patient);
             if missing != reported {
@@ -100,7 +104,11 @@ impl Inputs {
             }
             let gives_up = node_deadline.filter(|_| patient && !self.node.has_addresses());
             tokio::select! {
-                news = self.next() => drop(news?),
+                news = self.next() => new_devices |= news? == News::Host,
+                () = sleep_until(next_upkeep), if dataplane.is_some() => {
+                    let dataplane = dataplane.as_mut().context("the dataplane is open")?;
+                    next_upkeep = Instant::now() + self.upkeep(dataplane, mem::take(&mut new_devices));
+                }
                 opened = &mut opening, if dataplane.is_none() => dataplane = Some(opened??),
                 () = sleep_until(gives_up.unwrap_or_else(Instant::now)), if gives_up.is_some() => {
                     let name = &shared.config.node_name;
@@ -109,6 +117,21 @@ impl Inputs {
                 }
             }
         }
+    }
+
+    /// The API server may stay away for long, while pods start and flows pile up.
+    /// Returns when to do it again.
+    fn upkeep(&self, dataplane: &mut Dataplane, new_devices: bool) -> Duration {
+        let attached = match self.inventory().filter(|_| new_devices) {
+            Some(inventory) => dataplane.keep_alive(&self.shared.config.node_policy, &inventory),
+            None => Ok(()),
+        };
+        dataplane.collect_flows().and_then(|pause| attached.map(|()| pause)).unwrap_or_else(
+            |error| {
+                warn!("cannot look after the dataplane while starting: {error:#}");
+                NODE_PATIENCE
+            },
+        )
     }
 
     fn announce(&self, missing: &[&'static str]) {

@@ -1,14 +1,17 @@
 //! What this node contributes: its families, its addresses and its pods' ranges.
 
-use std::{net::IpAddr, path::Path};
+use std::{net::IpAddr, path::Path, time::Duration};
 
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
-use proxy_common::net::Family;
+use proxy_common::{
+    flow::Timeouts,
+    net::{Family, Seconds},
+};
 use tracing::{info, warn};
 
 use crate::{
-    config::Config,
+    config::{Config, Conntrack},
     dataplane::{NodePolicy, NodePortAddresses, PodDetector},
     model::Node,
     plan::Policy,
@@ -74,6 +77,7 @@ impl KnownNode {
         let mut policy = config.node_policy.clone();
         policy.node_ips =
             one_of_each_family(config.primary_ip.iter().chain(&self.facts.ips), |ip| *ip);
+        policy.flow_timeouts = flow_timeouts(&config.conntrack);
         let primary = policy.node_ips.first().copied();
         check_primary(primary, families)?;
         policy.node_ips.retain(|&ip| families.contains(&Family::of(ip)));
@@ -106,6 +110,16 @@ impl KnownNode {
             warn!("{problem}, or every {primary} address serves NodePorts");
         }
         Ok(policy)
+    }
+}
+
+fn flow_timeouts(conntrack: &Conntrack) -> Timeouts {
+    let seconds = |time: Duration| Seconds::new(time.as_secs().try_into().unwrap_or(u32::MAX));
+    Timeouts {
+        established: seconds(conntrack.tcp_established),
+        half_closed: seconds(conntrack.tcp_close_wait),
+        udp: seconds(conntrack.udp),
+        udp_stream: seconds(conntrack.udp_stream),
     }
 }
 
