@@ -57,7 +57,7 @@ impl<'a> Suite<'a> {
 
 /// Such a test needs modules that the host's kernel may lack, and so is marked as ignored.
 pub fn is_vm_only(test: &str) -> bool {
-    test.starts_with("vm_only::")
+    test.contains("vm_only::")
 }
 
 /// A program that builds labs, told where the agent and the downloads are.

@@ -53,8 +53,9 @@ pub fn run(options: &Options) -> Result<()> {
     }
     let jobs = vm::test_jobs(&suites, &options.filters, Selection::Quick)?;
     if !options.no_vm && !jobs.is_empty() {
-        for kernel in Kernel::SUPPORTED {
-            record(format!("Linux {kernel}"), vm::run_jobs(kernel, &jobs, vm::QUICK_LIMIT));
+        let results = vm::run_jobs(&Kernel::SUPPORTED, &jobs, vm::QUICK_LIMIT)?;
+        for (kernel, result) in Kernel::SUPPORTED.into_iter().zip(results) {
+            record(format!("Linux {kernel}"), result);
         }
     }
 

@@ -4,9 +4,9 @@ mod initramfs;
 mod kernel;
 mod qemu;
 
-use std::{env, ffi::OsString, process::Command, time::Duration};
+use std::{env, ffi::OsString, process::Command, thread, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 pub use self::{kernel::Kernel, qemu::QEMU};
 use crate::{
@@ -61,7 +61,7 @@ pub fn run(options: &Options) -> Result<()> {
     };
     ensure!(!jobs.is_empty(), "no integration test matches {:?}", options.filters);
     let limit = Duration::from_secs(60) * options.timeout;
-    options.kernels.iter().try_for_each(|kernel| run_jobs(kernel, &jobs, limit))
+    run_jobs(&options.kernels, &jobs, limit)?.into_iter().collect()
 }
 
 /// The commands that run the chosen integration tests.
@@ -82,14 +82,30 @@ pub fn test_jobs(suites: &[Suite], filters: &[String], set: Selection) -> Result
     Ok(jobs)
 }
 
-/// Boots a kernel, runs every job, and fails if one of them did.
-pub fn run_jobs(kernel: &str, jobs: &[Command], limit: Duration) -> Result<()> {
+/// Boots the kernels side by side and runs every job on each. Returns each kernel's result.
+pub fn run_jobs(
+    kernels: &[impl AsRef<str>],
+    jobs: &[Command],
+    limit: Duration,
+) -> Result<Vec<Result<()>>> {
     ensure!(env::consts::ARCH == "x86_64", "guests run this machine's programs, on x86-64 only");
     setup::ensure(&[Need::Vm])?;
-    let kernel = Kernel::get(kernel)?;
-    step(format!("Running on {}", kernel.image.display()), || {
+    let named = kernels.iter().map(|name| Ok((name.as_ref(), Kernel::get(name.as_ref())?)));
+    let kernels = named.collect::<Result<Vec<_>>>()?;
+    let run = |(name, kernel): &(&str, Kernel)| {
         let scratch = tempfile::tempdir()?;
-        let initramfs = initramfs::build(&kernel, jobs, scratch.path())?;
-        qemu::boot(&kernel, &initramfs, scratch.path(), limit)
+        let initramfs = initramfs::build(kernel, jobs, scratch.path())?;
+        qemu::boot(name, kernel, &initramfs, scratch.path(), limit)
+            .with_context(|| format!("on Linux {name}"))
+    };
+    step("Running in virtual machines", || {
+        thread::scope(|scope| {
+            let guests: Vec<_> =
+                kernels.iter().map(|kernel| scope.spawn(move || run(kernel))).collect();
+            guests
+                .into_iter()
+                .map(|guest| guest.join().ok().context("a guest's thread panicked"))
+                .collect()
+        })
     })
 }

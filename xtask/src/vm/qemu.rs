@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    io::{BufRead, BufReader},
     path::Path,
     process::Stdio,
     thread,
@@ -20,21 +21,37 @@ const HOST_FILES: &str =
 const KERNEL_OPTIONS: &str = "console=ttyS0 loglevel=3 panic=-1 \
     mitigations=off norandmaps init_on_alloc=0 audit=0 apparmor=0 cryptomgr.notests";
 
-pub fn boot(kernel: &Kernel, initramfs: &Path, scratch: &Path, limit: Duration) -> Result<()> {
+/// Prints the guest's console, each line after `name`.
+pub fn boot(
+    name: &str,
+    kernel: &Kernel,
+    initramfs: &Path,
+    scratch: &Path,
+    limit: Duration,
+) -> Result<()> {
     let has_kvm = has_kvm();
-    let cores = thread::available_parallelism()?.get().min(8);
+    // Emulated processors can miss each other's changes to kernel code, which crashes the guest.
+    let cores = if has_kvm { thread::available_parallelism()?.get().min(8) } else { 1 };
     let mut qemu = command(host::find(QEMU).context("QEMU is missing")?)
         .env("LD_LIBRARY_PATH", debian::library_path())
         .args(["-nodefaults", "-no-reboot", "-display", "none", "-m", "4G"])
-        .args(["-accel", if has_kvm { "kvm" } else { "tcg,thread=multi" }])
+        .args(["-accel", if has_kvm { "kvm" } else { "tcg" }])
         .args(["-cpu", if has_kvm { "host" } else { "max,la57=off" }, "-smp", &cores.to_string()])
         .args(["-virtfs", HOST_FILES, "-serial", "stdio", "-serial", "file:status"])
         .args(["-append", KERNEL_OPTIONS])
         .args(["-kernel".as_ref(), kernel.image.as_path(), "-initrd".as_ref(), initramfs])
         .current_dir(scratch)
         .stdin(Stdio::null())
+        .stdout(Stdio::piped())
         .spawn()
         .context("cannot run QEMU")?;
+    let console = BufReader::new(qemu.stdout.take().context("QEMU has no output")?);
+    let name = name.to_owned();
+    let printer = thread::spawn(move || {
+        for line in console.split(b'\n').map_while(Result::ok) {
+            println!("[{name}] {}", String::from_utf8_lossy(&line).trim_end());
+        }
+    });
 
     let deadline = Instant::now() + limit;
     while qemu.try_wait()?.is_none() {
@@ -45,6 +62,7 @@ pub fn boot(kernel: &Kernel, initramfs: &Path, scratch: &Path, limit: Duration) 
         }
         thread::sleep(Duration::from_millis(100));
     }
+    let _ = printer.join();
     match fs::read_to_string(scratch.join("status")).unwrap_or_default().trim() {
         "0" => Ok(()),
         "" => bail!("the guest ended before its work did; its last words are above"),
