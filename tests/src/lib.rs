@@ -28,6 +28,7 @@ mod node;
 mod probe;
 mod proxy;
 pub mod scenarios;
+mod tun;
 mod wait;
 
 pub use addresses::{Dual, Family, Protocol};
@@ -42,4 +43,5 @@ pub use network::Shape;
 pub use node::{Node, Pod};
 pub use probe::{Connection, Outcome, Response};
 pub use proxy::{KubeProxyMode, Proxy};
+pub use tun::TunLink;
 pub use wait::{PATIENCE, SILENCE, concurrently, eventually, wait_until};

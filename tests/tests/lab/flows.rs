@@ -79,10 +79,12 @@ impl<'a> Scene<'a> {
     }
 
     fn connect_all(&self, protocol: Protocol, service: &Service) -> Vec<Flow> {
-        let connect = |(client, to): (&Host, _)| {
+        let connect = |(client, to): (&Host, SocketAddr)| {
             let name = format!("{protocol} from {} to {to}", client.name());
             let connection = client.connect(protocol, to);
-            Flow { connection: connection.unwrap_or_else(|error| panic!("{name}: {error}")), name }
+            let connection = connection.unwrap_or_else(|error| panic!("{name}: {error}"));
+            let may_learn_mtu = to.is_ipv6() && client.name() == self.lab.nodes()[0].name();
+            Flow { connection, name, may_learn_mtu }
         };
         self.routes(service).into_iter().map(connect).collect()
     }
@@ -91,6 +93,9 @@ impl<'a> Scene<'a> {
 struct Flow {
     name: String,
     connection: Connection,
+    /// A documented difference: the node's connected IPv6 sockets size their datagrams for the
+    /// route to the frontend, and are told once if the backend's is narrower.
+    may_learn_mtu: bool,
 }
 
 impl Flow {
@@ -180,11 +185,18 @@ pub fn large_datagrams_arrive_whole(scene: &Scene) {
         concurrently(usize::MAX, scene.connect_all(Udp, &service), |mut flow| {
             for size in [2000, 4000] {
                 let payload: Vec<_> = (0..=250).cycle().take(size).collect();
-                let answer = flow.connection.exchange(&payload);
+                let mut answer = flow.connection.exchange(&payload);
+                if flow.may_learn_mtu && size == 2000 && is_too_big(&answer) {
+                    answer = flow.connection.exchange(&payload);
+                }
                 assert!(answer.is_ok(), "{}, {size} bytes: {answer:?}", flow.name);
             }
         });
     }
+}
+
+fn is_too_big<T>(result: &std::io::Result<T>) -> bool {
+    result.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EMSGSIZE))
 }
 
 fn mapped_addresses_act_as_ipv4(scene: &Scene) {

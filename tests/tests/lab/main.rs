@@ -1,7 +1,11 @@
 //! The integration tests, in one binary to save link time. They need root.
 
+mod algorithms;
+mod coexistence;
 mod core;
 mod deploy;
+mod devices;
+mod fast_path;
 mod firewall;
 mod flows;
 mod generated;
@@ -11,5 +15,6 @@ mod isolation;
 mod lifecycle;
 mod load;
 mod migration;
+mod sockets;
 mod table;
 mod vm_only;
