@@ -38,6 +38,9 @@ pub fn arriving(skb: Skb, work: &mut Work) -> Result<bool, DropReason> {
             if is_pod { Client::Pod } else { Client::Outside },
             settings,
         )?;
+        // Masqueraded, it would take over a direct connection with the client's port, and the
+        // backend could not object.
+        work.needs_new_port |= work.request.masquerade;
         work.request.fast = fast::is_enabled() && local_address(&work.request.to.dst).is_none();
     } else if would_lose_answers(work) {
         begin(work, FlowKind::Guard);

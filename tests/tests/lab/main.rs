@@ -17,4 +17,5 @@ mod load;
 mod migration;
 mod sockets;
 mod table;
+mod tuples;
 mod vm_only;
