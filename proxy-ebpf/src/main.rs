@@ -9,6 +9,8 @@
 
 #[allow(unsafe_code)]
 mod kernel;
+#[allow(unsafe_code, reason = "a global function needs a symbol")]
+mod log;
 #[allow(unsafe_code, reason = "the map macro names sections and symbols")]
 mod maps;
 mod packet;

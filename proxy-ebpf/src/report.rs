@@ -1,7 +1,6 @@
-//! Counters, trace events and the debug log.
+//! Counters and trace events.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use aya_log_ebpf::debug;
 use proxy_common::{
     event::{Counters, DropReason, Event, Path},
     flow::FlowKey,
@@ -11,6 +10,7 @@ use proxy_common::{
 
 use crate::{
     kernel::{self, Lookup, Single},
+    log,
     maps::{CONNECTIONS, COUNTERS, EVENTS, TRACE_UNTIL},
     select::Selection,
 };
@@ -32,7 +32,7 @@ pub fn served(key: &FlowKey, selection: &Selection, path: Path, settings: &Setti
             None => _ = CONNECTIONS.insert(service, 1, BPF_NOEXIST.into()),
         }
     }
-    log_served(key, selection);
+    log::log_served(key.dst_port.number, selection.backend.port.number);
     trace(key, service, path, |event| {
         (event.backend, event.masquerade) = (selection.backend, selection.masquerade);
     });
@@ -41,7 +41,7 @@ pub fn served(key: &FlowKey, selection: &Selection, path: Path, settings: &Setti
 #[inline(always)]
 pub fn dropped(key: &FlowKey, service: ServiceId, path: Path, reason: DropReason) {
     count(|counters| &mut counters.drops[core::hint::black_box(reason as usize) % 16]);
-    log_dropped(key, reason);
+    log::log_dropped(key.dst_port.number, reason as u8);
     trace(key, service, path, |event| (event.dropped, event.reason) = (true, reason));
 }
 
@@ -58,18 +58,4 @@ fn trace(key: &FlowKey, service: ServiceId, path: Path, describe: impl FnOnce(&m
     (event.service, event.protocol, event.path) = (service, key.protocol, path);
     describe(event);
     entry.submit(0);
-}
-
-// Apart from their callers, because formatting takes much of the 512 bytes of stack.
-#[inline(never)]
-fn log_served(key: &FlowKey, selection: &Selection) {
-    debug!(
-        (),
-        "port {} goes to a backend's {}", key.dst_port.number, selection.backend.port.number
-    );
-}
-
-#[inline(never)]
-fn log_dropped(key: &FlowKey, reason: DropReason) {
-    debug!((), "dropped a packet for port {}, reason {}", key.dst_port.number, reason as u8);
 }
