@@ -7,6 +7,8 @@ pub mod cluster;
 pub mod config;
 pub mod dataplane;
 pub mod document;
+#[cfg(test)]
+mod fuzz;
 pub mod host;
 pub mod http;
 mod install;

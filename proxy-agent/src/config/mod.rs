@@ -4,6 +4,8 @@ mod duration;
 mod export;
 mod file;
 mod flags;
+#[cfg(test)]
+mod fuzz;
 mod settings;
 #[cfg(test)]
 mod tests;

@@ -2,6 +2,8 @@
 
 mod backoff;
 mod client;
+#[cfg(test)]
+mod fuzz;
 mod request;
 mod split;
 #[cfg(test)]

@@ -2,6 +2,8 @@
 
 mod admit;
 mod file;
+#[cfg(test)]
+mod fuzz;
 mod lines;
 mod notifier;
 mod store;
