@@ -37,7 +37,10 @@ impl<'a> Suite<'a> {
 
     /// Whether a test belongs to the set that every supported kernel must pass.
     pub fn is_quick(&self, test: &str) -> bool {
-        self.name() == "packets" || test.starts_with("core::") || is_vm_only(test)
+        let needs_linux_6_12 = test.starts_with("checksum_complete::");
+        (self.name() == "packets" && !needs_linux_6_12)
+            || test.starts_with("core::")
+            || is_vm_only(test)
     }
 
     pub fn command(&self) -> Command {

@@ -1,0 +1,74 @@
+//! The variants of the programs: each must pass the verifier, and do its work.
+
+use std::{fs, net::SocketAddr};
+
+use tests::{Dual, Family, Protocol, eventually, wait_until};
+
+use crate::{
+    connection::Connection,
+    rig::{
+        Hook, PROGRAMS, Rig, SERVICES, backend, families_and_protocols, fresh_port, outsider, pod,
+        tunnel_ips,
+    },
+    test_run::Verdict,
+    wire::Packet,
+};
+
+#[test]
+fn every_program_loads_with_and_without_the_options() {
+    let rig = Rig::take();
+    let names = "collect connect4 connect6 egress egress_ip ingress ingress_ip peername4 \
+                 peername6 recvmsg4 recvmsg6 sendmsg4 sendmsg6";
+    for node in [rig.node, rig.tuned.node] {
+        for name in names.split(' ') {
+            eventually(name, || fs::metadata(node.path(&format!("{PROGRAMS}/kep_{name}"))));
+        }
+    }
+}
+
+#[test]
+fn the_programs_log_only_when_asked() {
+    let rig = Rig::take();
+    let syn = Packet::new(Protocol::Tcp, pod(Family::V4), SERVICES.web.cluster_ip(Family::V4));
+    let refused = Packet { dst: SERVICES.empty.cluster_ip(Family::V4), ..syn.clone() };
+    for node in [&*rig, &rig.tuned] {
+        node.forward(&syn);
+        node.expect(Verdict::Redirect, Hook::Arriving, &refused.bytes());
+    }
+    for line in ["kernel: port 80 goes to a backend's 8080", "kernel: dropped a packet for port 80"]
+    {
+        wait_until(line, || rig.tuned.node.log().contains(line));
+    }
+    assert!(!rig.node.log().contains("kernel: "));
+}
+
+#[test]
+fn the_fast_path_redirects_both_ways_and_counts_the_hop() {
+    let rig = Rig::take();
+    for (family, protocol) in families_and_protocols() {
+        let frontend = rig.tuned.node_port(&SERVICES.web, family);
+        let served = rig.tuned.exchange(&Packet::new(protocol, outsider(family), frontend));
+        assert_eq!((served.src.ip(), served.dst), (frontend.ip(), backend(family)));
+    }
+    for family in Family::BOTH {
+        let open = Connection::open(&rig.tuned, pod(family), SERVICES.web.cluster_ip(family));
+        // The stack must answer a packet that has no hop left.
+        let last = |packet: &Packet| Packet { hop_limit: 1, ..packet.clone() }.bytes();
+        let passed = rig.tuned.expect(Verdict::Pass, Hook::Arriving, &last(&open.request));
+        assert_eq!(passed, last(&open.served));
+    }
+}
+
+#[test]
+fn a_device_without_ethernet_headers_is_served() {
+    // A test run reads bytes 12 and 13 as the EtherType on any device. They lie in the source.
+    let sources = Dual { v4: "8.0.0.1", v6: "fd00:18:86dd::1" }.map(|ip| ip.parse().unwrap());
+    let rig = Rig::take();
+    for (family, protocol) in families_and_protocols() {
+        let client: SocketAddr = sources.at(family, fresh_port());
+        let request = Packet::new(protocol, client, SERVICES.web.cluster_ip(family)).carrying(40);
+        let served = rig.tunnel().forward(&request);
+        assert_eq!((served.src.ip(), served.dst), (tunnel_ips().get(family), backend(family)));
+        assert_eq!(rig.forward(&served.answer()), request.answer());
+    }
+}
