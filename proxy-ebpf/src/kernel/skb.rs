@@ -5,7 +5,7 @@ use core::{mem::MaybeUninit, ptr};
 use aya_ebpf::{
     bindings::{
         __sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM,
-        bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
+        bpf_adj_room_mode::BPF_ADJ_ROOM_MAC, bpf_tunnel_key,
     },
     helpers::generated as helpers,
     programs::TcContext,
@@ -79,11 +79,10 @@ impl Skb {
         IfIndex { index: field!(self, ifindex) }
     }
 
-    /// The device by which the packet came, unless the node sent it.
+    /// Whether the node sent the packet, and is not forwarding it.
     #[inline(always)]
-    pub fn arrived_by(self) -> Option<IfIndex> {
-        let index = field!(self, ingress_ifindex);
-        (index != 0).then_some(IfIndex { index })
+    pub fn is_from_node(self) -> bool {
+        field!(self, ingress_ifindex) == 0
     }
 
     /// Whether the frame is addressed to this very device.
@@ -111,12 +110,13 @@ impl Skb {
     }
 
     #[inline(always)]
-    pub fn take_translated_mark(self) -> bool {
-        let index = field!(self, tc_index);
-        if index & TRANSLATED != 0 {
-            self.set_tc_index(index & !TRANSLATED);
-        }
-        index & TRANSLATED != 0
+    pub fn is_marked_translated(self) -> bool {
+        field!(self, tc_index) & TRANSLATED != 0
+    }
+
+    #[inline(always)]
+    pub fn unmark(self) {
+        self.set_tc_index(field!(self, tc_index) & !TRANSLATED);
     }
 
     #[inline(always)]
@@ -231,6 +231,16 @@ impl Skb {
     pub fn prepend(self, len: u32) -> Result<(), DropReason> {
         // SAFETY: the helper checks the length.
         written(unsafe { helpers::bpf_skb_change_head(self.0, len, 0) })
+    }
+
+    /// Makes the stack route the packet again when it next receives it. No helper does just that,
+    /// but setting tunnel metadata takes the route's place, and routing discards it.
+    #[inline(never)]
+    pub fn forget_route(self) -> Result<(), DropReason> {
+        let mut key = [0u32; size_of::<bpf_tunnel_key>() / 4];
+        let (len, key) = (size_of_val(&key) as u32, key.as_mut_ptr().cast());
+        // SAFETY: the helper reads `len` bytes at `key`.
+        written(unsafe { helpers::bpf_skb_set_tunnel_key(self.0, key, len, 0) })
     }
 
     /// Whether a socket of the node would take a packet with this key.

@@ -20,6 +20,7 @@ use proxy_common::{
     event::{DropReason, Path},
     flow::{Direction, Flow, FlowKey, FlowKind, Hook, Progress, Signal},
     net::Family,
+    node::LOOPBACK,
     service::ServiceId,
 };
 
@@ -58,7 +59,14 @@ pub struct Work {
 
 #[inline(always)]
 pub fn handle(skb: Skb, hook: Hook, link: Link) -> Verdict {
-    if skb.take_translated_mark() || skb.is_in_vlan() {
+    if skb.is_marked_translated() {
+        // From the loopback device the stack may forward it, to one more hook.
+        if skb.device() != LOOPBACK {
+            skb.unmark();
+        }
+        return Verdict::Pass;
+    }
+    if skb.is_in_vlan() {
         return Verdict::Pass;
     }
     let family = match skb.ether_type() {

@@ -53,10 +53,6 @@ pub fn arriving(skb: Skb, work: &mut Work) -> Result<bool, DropReason> {
 /// At egress. Returns whether a flow was opened.
 #[inline(always)]
 pub fn leaving(skb: Skb, work: &mut Work) -> Result<bool, DropReason> {
-    // What is forwarded from the loopback device is the node's own, and translated already.
-    if skb.arrived_by() == Some(LOOPBACK) {
-        return Ok(false);
-    }
     let Some(settings) = SETTINGS.value() else { return Ok(false) };
     let key = &work.packet.key;
     work.other.set_to_answer(key);
@@ -71,9 +67,7 @@ pub fn leaving(skb: Skb, work: &mut Work) -> Result<bool, DropReason> {
         (work.request.service, work.request.fast) = (first_leg.service, first_leg.fast);
         work.request.to.src = *device.source(work.packet.family);
         work.needs_new_port = true;
-    } else if skb.arrived_by().is_none()
-        && work.selection.find(&key.dst, key.dst_port, key.protocol)
-    {
+    } else if skb.is_from_node() && work.selection.find(&key.dst, key.dst_port, key.protocol) {
         choose(work, FlowKind::FromNode, Client::Node, settings)?;
         prepare_from_node(skb, work).ok_or(DropReason::Changing)?;
     } else if skb.device() != LOOPBACK && could_lose_answers(work, settings) {

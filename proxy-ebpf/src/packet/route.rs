@@ -40,6 +40,13 @@ pub fn to_backend(skb: Skb, work: &mut Work, to: &FlowKey) -> Result<Verdict, Dr
     let unrouted = routing == Routing::ForwardingOff && local_address(&to.dst).is_none();
     if !routing.found_next_hop() && !unrouted {
         // The stack delivers it locally, fragments it, or answers with an error.
+        if skb.device() == LOOPBACK && local_address(&to.dst).is_none() {
+            // Unlike a redirect, this keeps the socket's consent to fragmenting. No "too big"
+            // could help here, because the kernel learns no path MTU for its own addresses.
+            skb.forget_route()?;
+            skb.mark_translated();
+            return Ok(Verdict::Pass);
+        }
         allow_fragmenting(skb, &work.packet)?;
         return receive_on(skb, &work.packet, LOOPBACK);
     }

@@ -83,7 +83,8 @@ impl<'a> Scene<'a> {
             let name = format!("{protocol} from {} to {to}", client.name());
             let connection = client.connect(protocol, to);
             let connection = connection.unwrap_or_else(|error| panic!("{name}: {error}"));
-            let may_learn_mtu = to.is_ipv6() && client.name() == self.lab.nodes()[0].name();
+            let node = &self.lab.nodes()[0];
+            let may_learn_mtu = to.is_ipv6() && client.name() == node.name() && !node.owns(to.ip());
             Flow { connection, name, may_learn_mtu }
         };
         self.routes(service).into_iter().map(connect).collect()
