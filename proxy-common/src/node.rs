@@ -4,6 +4,7 @@ use crate::{
     flow::Timeouts,
     layout,
     net::{Addr, Family, IfIndex, Port, PortRange},
+    service::{Client, Frontend, FrontendKind},
 };
 
 pub const MESH_PORTS: usize = 4;
@@ -56,6 +57,13 @@ impl PodTest {
         let [mask_a, mask_b]: [u64; 2] = bytemuck::cast(self.mask);
         self.by_source && bytemuck::cast::<_, Addr>([a & mask_a, b & mask_b]) == self.network
     }
+
+    /// The kind of client whose packet arrives by `device`.
+    #[inline(always)]
+    pub fn client(&self, source: Addr, device: &Device) -> Client {
+        let is_pod = self.covers(source) || (self.by_device && device.leads_to_pods);
+        if is_pod { Client::Pod } else { Client::Outside }
+    }
 }
 
 layout! {
@@ -83,6 +91,13 @@ impl Settings {
             Family::V4 => &self.pods_v4,
             Family::V6 => &self.pods_v6,
         }
+    }
+
+    /// Whether a pod's socket may be translated for a frontend that allows the socket path.
+    #[inline(always)]
+    pub fn translates_pod_socket(&self, frontend: &Frontend) -> bool {
+        let plain = frontend.kind == FrontendKind::ClusterIp && !self.masquerade_all;
+        self.translate_pod_sockets && plain
     }
 }
 
@@ -128,6 +143,21 @@ layout! {
         pub serves_node_ports: bool,
         /// A ClusterIP that is assigned to the node, as by a DNS cache, is not translated.
         pub overrides_cluster_ip: bool,
+    }
+}
+
+impl LocalAddress {
+    /// The key under which `addr` is found if it is the node's.
+    #[inline(always)]
+    pub fn key(addr: &Addr) -> Addr {
+        let loopback = addr.family() == Family::V4 && addr.is_loopback();
+        if loopback { Addr::loopback(Family::V4) } else { *addr }
+    }
+
+    /// Whether a frontend at this address is left untranslated.
+    #[inline(always)]
+    pub fn hides(&self, frontend: &Frontend) -> bool {
+        self.overrides_cluster_ip && frontend.kind == FrontendKind::ClusterIp
     }
 }
 

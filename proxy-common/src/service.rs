@@ -1,7 +1,9 @@
 //! Services in the maps: frontends, backend sets, endpoints and affinity.
 
 use crate::{
-    choice, layout,
+    choice,
+    event::DropReason,
+    layout,
     net::{Addr, Peer, Port, Protocol, Seconds},
 };
 
@@ -140,10 +142,21 @@ impl Frontend {
             && self.source_ranges == other.source_ranges
     }
 
-    /// Clients are refused only if no node has a usable endpoint.
+    /// Whether a client may connect at all. It is refused only if no node has a usable endpoint.
     #[inline(always)]
-    pub fn has_no_endpoints(&self) -> bool {
-        self.cluster.count | self.local.count == 0
+    pub fn admit(&self, is_in_source_ranges: impl FnOnce() -> bool) -> Result<(), DropReason> {
+        if self.cluster.count | self.local.count == 0 {
+            return Err(DropReason::NoEndpoints);
+        }
+        if self.source_ranges.id != 0 && !is_in_source_ranges() {
+            return Err(DropReason::SourceNotAllowed);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn remembers(&self, affinity: &Affinity, now: Seconds) -> bool {
+        now.since(affinity.last_used) <= self.affinity
     }
 }
 

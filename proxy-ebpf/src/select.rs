@@ -3,12 +3,11 @@
 use aya_ebpf::{bindings::BPF_NOEXIST, btf_maps::lpm_trie::Key};
 use proxy_common::{
     event::DropReason,
-    net::{Addr, Family, Peer, Port, Protocol},
+    net::{Addr, Peer, Port, Protocol},
     node::{LocalAddress, Settings},
     service::{
         Affinity, AffinityKey, Algorithm, Client, EndpointKey, EndpointState, Frontend,
-        FrontendKey, FrontendKind, MAGLEV_CHUNK, ServiceId, SlotKey, SourceRange, TrafficPolicy,
-        flow_hash,
+        FrontendKey, MAGLEV_CHUNK, ServiceId, SlotKey, SourceRange, TrafficPolicy, flow_hash,
     },
 };
 
@@ -30,9 +29,7 @@ pub struct Selection {
 
 #[inline(always)]
 pub fn local_address<'a>(addr: &Addr) -> Option<&'a LocalAddress> {
-    let loopback = addr.family() == Family::V4 && addr.is_loopback();
-    let addr = if loopback { Addr::loopback(Family::V4) } else { *addr };
-    ADDRESSES.find(&addr).map(|address| &*address)
+    ADDRESSES.find(&LocalAddress::key(addr)).map(|address| &*address)
 }
 
 #[inline(always)]
@@ -51,8 +48,7 @@ impl Selection {
         let local = local_address(addr);
         if let Some(frontend) = FRONTENDS.find(&self.key) {
             self.frontend = *frontend;
-            let overridden = local.is_some_and(|local| local.overrides_cluster_ip);
-            if !(overridden && self.frontend.kind == FrontendKind::ClusterIp) {
+            if !local.is_some_and(|local| local.hides(&self.frontend)) {
                 return true;
             }
         }
@@ -98,12 +94,7 @@ impl Selection {
 
     #[inline(never)]
     fn attempt(&mut self, client: Client, settings: &Settings) -> Result<(), DropReason> {
-        if self.frontend.has_no_endpoints() {
-            return Err(DropReason::NoEndpoints);
-        }
-        if self.frontend.source_ranges.id != 0 && !self.is_in_source_ranges() {
-            return Err(DropReason::SourceNotAllowed);
-        }
+        self.frontend.admit(|| self.is_in_source_ranges())?;
         let detects_pods = settings.pod_test(self.key.addr.family()).exists();
         let treatment = self.frontend.treatment(client, detects_pods, settings.masquerade_all);
         self.masquerade = treatment.masquerade;
@@ -156,7 +147,7 @@ impl Selection {
         let Some(affinity) = AFFINITY.find(&self.affinity_key()) else { return false };
         let now = kernel::now();
         self.backend = affinity.backend;
-        let holds = now.since(affinity.last_used) <= self.frontend.affinity
+        let holds = self.frontend.remembers(affinity, now)
             && endpoint(self.frontend.service, &self.backend).is_some_and(|it| it.is_in(policy));
         if holds {
             affinity.last_used = now;

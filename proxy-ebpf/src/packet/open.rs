@@ -30,14 +30,8 @@ pub fn arriving(skb: Skb, work: &mut Work) -> Result<bool, DropReason> {
         && let Some(device) = DEVICES.find(&skb.device())
         && is_for_node(skb, device)
     {
-        let pods = settings.pod_test(work.packet.family);
-        let is_pod = pods.covers(key.src) || (pods.by_device && device.leads_to_pods);
-        choose(
-            work,
-            FlowKind::Service,
-            if is_pod { Client::Pod } else { Client::Outside },
-            settings,
-        )?;
+        let client = settings.pod_test(work.packet.family).client(key.src, device);
+        choose(work, FlowKind::Service, client, settings)?;
         // Masqueraded, it would take over a direct connection with the client's port, and the
         // backend could not object.
         work.needs_new_port |= work.request.masquerade;

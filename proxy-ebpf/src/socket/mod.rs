@@ -11,7 +11,7 @@ use proxy_common::{
     flow::{Binding, FlowKey},
     net::{Addr, Peer, Port, Protocol},
     node::Settings,
-    service::{Client, FrontendKind},
+    service::Client,
 };
 pub use tcp::peer_name;
 pub use udp::{receive, send};
@@ -85,8 +85,7 @@ impl Call {
             // Routing gives the node the very source address that masquerading would.
             return settings.translate_node_sockets.then_some(Client::Node);
         }
-        let plain = frontend.kind == FrontendKind::ClusterIp && !settings.masquerade_all;
-        (settings.translate_pod_sockets && plain && !self.has_sidecar(socket, settings))
+        (settings.translates_pod_socket(frontend) && !self.has_sidecar(socket, settings))
             .then_some(Client::Pod)
     }
 
