@@ -11,7 +11,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
     config::{Action, Config, Flags},
-    dataplane, install, logging, run,
+    dataplane, inspect, install, logging, run,
 };
 
 const NAME: &str = "proxy-agent";
@@ -25,6 +25,8 @@ Examples:
       Serve a cluster's Services on this node
   proxy-agent --manifests services.yaml
       Balance load on a plain Linux host, without Kubernetes
+  proxy-agent explain 10.96.0.10:53 --protocol udp --from 10.244.1.7
+      Tell what this node does with a client's traffic, and why
   proxy-agent --cleanup
       Remove everything that the agent left in the kernel";
 
@@ -57,6 +59,8 @@ enum Command {
     Install(install::Install),
     /// Remove the agent from a cluster, and clean every node
     Uninstall(install::Uninstall),
+    #[command(flatten)]
+    Inspect(inspect::Command),
     /// Print a script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -66,6 +70,7 @@ impl Command {
         match self {
             Self::Install(install) => install.run(),
             Self::Uninstall(uninstall) => uninstall.run(),
+            Self::Inspect(command) => command.run(),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), NAME, &mut script);

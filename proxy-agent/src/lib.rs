@@ -11,6 +11,7 @@ pub mod document;
 mod fuzz;
 pub mod host;
 pub mod http;
+mod inspect;
 mod install;
 mod logging;
 pub mod metrics;

@@ -116,6 +116,15 @@ impl Node {
         self.command(agent_binary())
     }
 
+    /// Runs a subcommand that must succeed, such as `services -o json`, and returns what it printed.
+    #[track_caller]
+    pub fn inspect(&self, arguments: &str) -> String {
+        let output = self.cli().args(arguments.split_whitespace()).output().expect("starting sh");
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success(), "on {}, `{arguments}` failed:\n{errors}", self.name());
+        String::from_utf8_lossy(&output.stdout).into_owned()
+    }
+
     /// Starts a proxy, after killing the one that runs.
     pub fn spawn(&self, proxy: &Proxy) {
         let mut running = self.running.lock().unwrap();

@@ -6,11 +6,11 @@ use bytemuck::{CheckedBitPattern, NoUninit, bytes_of, checked::try_pod_read_unal
 use proxy_common::{
     event::Counters,
     flow::{Flow, FlowKey},
-    net::{Addr, IfIndex, Peer},
+    net::{Addr, IfIndex, Peer, Seconds},
     node::{Device, LocalAddress, Settings, Status},
     service::{
-        EndpointKey, EndpointState, Frontend, FrontendKey, MaglevChunk, ServiceId, ServiceLabel,
-        SlotKey, SourceRange,
+        Affinity, AffinityKey, EndpointKey, EndpointState, Frontend, FrontendKey, MaglevChunk,
+        ServiceId, ServiceLabel, SlotKey, SourceRange,
     },
 };
 
@@ -32,6 +32,7 @@ pub const MAGLEV: Schema<SlotKey, MaglevChunk> = schema("maglev");
 pub const ENDPOINTS: Schema<EndpointKey, EndpointState> = schema("endpoints");
 pub const SERVICES: Schema<ServiceId, ServiceLabel> = schema("services");
 pub const SOURCE_RANGES: Schema<SourceRangeKey, bool> = schema("source_ranges");
+pub const AFFINITY: Schema<AffinityKey, Affinity> = schema("affinity");
 pub const DEVICES: Schema<IfIndex, Device> = schema("devices");
 pub const ADDRESSES: Schema<Addr, LocalAddress> = schema("addresses");
 pub const FLOWS: Schema<FlowKey, Flow> = schema("flows");
@@ -39,6 +40,7 @@ pub const CONNECTIONS: Schema<ServiceId, u64> = schema("connections");
 pub const SETTINGS: Schema<u32, Settings> = schema("settings");
 pub const STATUS: Schema<u32, Status> = schema("status");
 pub const COUNTERS: Schema<u32, Counters> = schema("counters");
+pub const TRACE_UNTIL: Schema<u32, Seconds> = schema("trace_until");
 
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]

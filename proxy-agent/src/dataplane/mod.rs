@@ -2,6 +2,7 @@
 
 mod attach;
 mod bpf_log;
+mod checkup;
 mod flows;
 mod loopback;
 mod map;
@@ -21,12 +22,16 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+pub(crate) use attach::{Attachment, Mechanism};
+pub(crate) use checkup::{Checkup, checkup};
 use flows::Flows;
+pub(crate) use flows::kernel_time;
 use map::Map;
 pub use options::{NodePolicy, NodePortAddresses, Options, PinDir, PodDetector, SocketLb};
 use pins::{Lock, Pins};
 use programs::Programs;
 use proxy_common::node::{NetnsCookie, Occupancy, Settings, Status};
+pub(crate) use reader::TrackedFlow;
 pub use reader::{Reader, Stats};
 use services::{KernelStore, Kind, Services};
 use table::Table;

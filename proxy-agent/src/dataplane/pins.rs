@@ -55,7 +55,7 @@ pub struct Pins {
     root: PathBuf,
 }
 
-/// Held by the one process that may change a pin directory.
+/// Held by the one process that may change a pin directory, or read its events.
 pub struct Lock(#[expect(dead_code, reason = "closing the file releases the lock")] File);
 
 impl Pins {
@@ -76,17 +76,15 @@ impl Pins {
     }
 
     pub fn lock(&self) -> Result<Lock> {
-        let root = self.root.display();
-        let directory = File::open(&self.root).with_context(|| format!("cannot open {root}"))?;
-        match directory.try_lock() {
-            Ok(()) => Ok(Lock(directory)),
-            Err(fs::TryLockError::WouldBlock) => {
-                bail!("another proxy-agent is using {root}; stop it first")
-            }
-            Err(fs::TryLockError::Error(error)) => {
-                Err(error).context(format!("cannot lock {root}"))
-            }
-        }
+        try_lock(&self.root)?.with_context(|| {
+            format!("another proxy-agent is using {}; stop it first", self.root.display())
+        })
+    }
+
+    /// Takes the event ring, whose events go to one listener only.
+    pub fn lock_events(&self) -> Result<Lock> {
+        try_lock(&self.folder(Folder::Internal))?
+            .context("another trace is running on this node; stop it first")
     }
 
     fn layout(&self) -> Option<String> {
@@ -185,6 +183,18 @@ impl Pins {
                 Ok(())
             }
             result => result,
+        }
+    }
+}
+
+/// `None` if another process holds the directory.
+fn try_lock(path: &Path) -> Result<Option<Lock>> {
+    let directory = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
+    match directory.try_lock() {
+        Ok(()) => Ok(Some(Lock(directory))),
+        Err(fs::TryLockError::WouldBlock) => Ok(None),
+        Err(fs::TryLockError::Error(error)) => {
+            Err(error).context(format!("cannot lock {}", path.display()))
         }
     }
 }

@@ -12,6 +12,8 @@ use nix::{
 };
 
 const USUAL_BPFFS: &str = "/sys/fs/bpf";
+const BPFFS_REMEDY: &str =
+    "mount one with `mount -t bpf bpf /sys/fs/bpf`, and choose a --pin-dir on it";
 
 pub fn privileges() -> Result<()> {
     const NEEDED: [(&str, u32); 2] = [("CAP_NET_ADMIN", 12), ("CAP_SYS_ADMIN", 21)];
@@ -36,20 +38,24 @@ pub fn is_on_bpffs(pin_dir: &Path) -> bool {
     nearest.is_some_and(|stats| stats.filesystem_type() == BPF_FS_MAGIC)
 }
 
-/// Mounts a BPF file system in the usual place if the pins need one there.
-pub fn ensure_bpffs(pin_dir: &Path) -> Result<()> {
-    if is_on_bpffs(pin_dir) {
-        return Ok(());
-    }
-    let remedy =
-        format!("mount one with `mount -t bpf bpf {USUAL_BPFFS}`, and choose a --pin-dir on it");
+/// Whether the agent would have to mount a BPF file system. It does so only in the usual place.
+pub fn must_mount_bpffs(pin_dir: &Path) -> Result<bool> {
+    let missing = !is_on_bpffs(pin_dir);
     ensure!(
-        pin_dir.starts_with(USUAL_BPFFS),
-        "{} is not on a BPF file system; {remedy}",
+        !missing || pin_dir.starts_with(USUAL_BPFFS),
+        "{} is not on a BPF file system; {BPFFS_REMEDY}",
         pin_dir.display()
     );
+    Ok(missing)
+}
+
+/// Mounts a BPF file system in the usual place if the pins need one there.
+pub fn ensure_bpffs(pin_dir: &Path) -> Result<()> {
+    if !must_mount_bpffs(pin_dir)? {
+        return Ok(());
+    }
     mount(Some("bpf"), USUAL_BPFFS, Some("bpf"), MsFlags::empty(), Some("mode=700"))
-        .with_context(|| format!("there is no BPF file system at {USUAL_BPFFS}; {remedy}"))?;
+        .with_context(|| format!("there is no BPF file system at {USUAL_BPFFS}; {BPFFS_REMEDY}"))?;
     tracing::warn!(
         "mounted a BPF file system at {USUAL_BPFFS}. In a container it ends with the container, and \
          restarts will not be seamless: mount the host's {USUAL_BPFFS} into the pod"

@@ -38,7 +38,7 @@ const INTERNAL_MAPS: [&str; 3] = ["events", "tcp_sockets", "udp_sockets"];
 
 pub struct Programs {
     object: Ebpf,
-    pins: Pins,
+    pins: Option<Pins>,
     loaded: HashMap<&'static str, Loaded>,
 }
 
@@ -57,6 +57,15 @@ impl Loaded {
 impl Programs {
     /// Creates the maps that are not pinned yet, and adopts the others.
     pub fn open(options: &Options, pins: &Pins) -> Result<Self> {
+        Self::new(options, Some(pins))
+    }
+
+    /// Programs and maps that vanish with this value.
+    pub fn unpinned(options: &Options) -> Result<Self> {
+        Self::new(options, None)
+    }
+
+    fn new(options: &Options, pins: Option<&Pins>) -> Result<Self> {
         let slots = TABLES.map(slots_name);
         let fast_path = u8::from(options.fast_path);
         let log_level = if options.bpf_log { u8::MAX } else { 0 };
@@ -65,11 +74,13 @@ impl Programs {
         loader.btf(None);
         loader.override_global("FAST_PATH", &fast_path, true);
         loader.override_global(aya_log::LEVEL, &log_level, true);
-        for name in FIXED_MAPS {
-            loader.map_pin_path(name, pins.path(Folder::Maps, name));
-        }
-        for name in slots.iter().map(String::as_str).chain(INTERNAL_MAPS) {
-            loader.map_pin_path(name, pins.path(Folder::Internal, name));
+        if let Some(pins) = pins {
+            for name in FIXED_MAPS {
+                loader.map_pin_path(name, pins.path(Folder::Maps, name));
+            }
+            for name in slots.iter().map(String::as_str).chain(INTERNAL_MAPS) {
+                loader.map_pin_path(name, pins.path(Folder::Internal, name));
+            }
         }
         let mut object = loader.load(OBJECT).context(
             "the kernel refused the BPF maps; the agent needs Linux 6.1 or later with CONFIG_BPF_SYSCALL",
@@ -77,7 +88,7 @@ impl Programs {
         if options.bpf_log {
             bpf_log::forward(&mut object)?;
         }
-        Ok(Self { object, pins: pins.clone(), loaded: HashMap::new() })
+        Ok(Self { object, pins: pins.cloned(), loaded: HashMap::new() })
     }
 
     /// An unused map with the types of a table.
@@ -107,7 +118,9 @@ impl Programs {
             Err(error) => return Err(refusal(name, error)),
         }
         let fd = program.fd()?.as_fd().try_clone_to_owned()?;
-        self.pins.pin(Folder::Programs, name, fd.as_fd())?;
+        if let Some(pins) = &self.pins {
+            pins.pin(Folder::Programs, name, fd.as_fd())?;
+        }
         Ok(Loaded { name, id: program.info()?.id(), fd })
     }
 }

@@ -16,6 +16,7 @@ use std::{
 pub use aya_obj::generated::bpf_attach_type as AttachType;
 use aya_obj::generated::{
     BPF_F_BEFORE, BPF_NOEXIST, bpf_attr, bpf_cmd, bpf_cmd::*, bpf_link_info, bpf_map_info,
+    bpf_prog_info,
 };
 
 /// For the kernel's plain C structures.
@@ -313,6 +314,17 @@ pub fn link_info(link: BorrowedFd) -> io::Result<LinkInfo> {
         }
     };
     Ok(LinkInfo { program_id: info.prog_id, target })
+}
+
+pub fn program_name(id: u32) -> io::Result<String> {
+    let program = open_id(BPF_PROG_GET_FD_BY_ID, id)?;
+    let info: bpf_prog_info = info(std::os::fd::AsFd::as_fd(&program))?;
+    Ok(info
+        .name
+        .iter()
+        .take_while(|&&it| it != 0)
+        .map(|it| char::from(it.to_ne_bytes()[0]))
+        .collect())
 }
 
 /// Runs a TC program once on `data`, and returns its result.

@@ -39,6 +39,11 @@ pub fn dump(protocol: i32, kind: u16, body: &[u8]) -> io::Result<Vec<Vec<u8>>> {
     }
 }
 
+/// Returns the body of one object.
+pub fn get(protocol: i32, kind: u16, body: &[u8]) -> io::Result<Vec<u8>> {
+    exchange(protocol, kind, libc::NLM_F_ACK, body)?.pop().ok_or(io::ErrorKind::InvalidData.into())
+}
+
 /// Asks for a change, and waits for the kernel's verdict.
 pub fn request(protocol: i32, kind: u16, flags: i32, body: &[u8]) -> io::Result<()> {
     exchange(protocol, kind, flags | libc::NLM_F_ACK, body).map(drop)

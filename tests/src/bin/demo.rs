@@ -45,6 +45,8 @@ fn main() {
     wait_until("the agent to follow", || !spread(&client, cluster_ip).contains_key(leaving.name()));
     show(&spread(&client, cluster_ip));
 
+    inspect(node, "services");
+    inspect(node, &format!("explain {node_port} --from {}", lab.outside().ip(Family::V4)));
     for map in ["frontends", "backends"] {
         dump(node, map);
     }
@@ -68,6 +70,11 @@ fn show(counts: &BTreeMap<String, usize>) {
     for (backend, &count) in counts {
         println!("  {backend:8} {count:3} {}", "#".repeat(count));
     }
+}
+
+fn inspect(node: &Node, arguments: &str) {
+    heading(&format!("`proxy-agent {arguments}`"));
+    node.inspect(arguments).lines().for_each(|line| println!("  {line}"));
 }
 
 fn dump(node: &Node, map: &str) {

@@ -162,7 +162,7 @@ impl<'a> Cast<'a> {
 
     /// Gives the clients other source ports. A UDP flow from before a change may rightly keep its
     /// old translation, and a new socket on the same port would continue that flow.
-    pub(super) fn use_fresh_ports(&self) {
+    pub fn use_fresh_ports(&self) {
         let first = 33000 + self.port_ranges_used.fetch_add(1, Ordering::Relaxed) % 8 * 4000;
         let range = format!("{first} {}", first + 3999);
         for client in Client::ALL {

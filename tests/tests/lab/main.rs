@@ -2,6 +2,7 @@
 
 mod algorithms;
 mod coexistence;
+mod commands;
 mod core;
 mod deploy;
 mod devices;

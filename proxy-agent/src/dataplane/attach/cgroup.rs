@@ -22,7 +22,7 @@ use crate::dataplane::{
 };
 
 /// Those that hide a translation come before those that make one.
-const HOOKS: [(&str, AttachType); 8] = [
+pub(super) const HOOKS: [(&str, AttachType); 8] = [
     ("kep_peername4", BPF_CGROUP_INET4_GETPEERNAME),
     ("kep_peername6", BPF_CGROUP_INET6_GETPEERNAME),
     ("kep_recvmsg4", BPF_CGROUP_UDP4_RECVMSG),

@@ -101,6 +101,11 @@ fn filters(device: IfIndex, hook: Hook) -> io::Result<Vec<(u32, Option<u32>)>> {
         .collect())
 }
 
+/// The id of the program that our filter runs.
+pub fn program(device: IfIndex, hook: Hook) -> io::Result<Option<u32>> {
+    Ok(filters(device, hook)?.into_iter().find_map(|(handle, id)| id.filter(|_| handle == HANDLE)))
+}
+
 /// Removes our filters, and the discipline if we added it and nobody else uses it.
 pub fn detach(pins: &Pins, device: IfIndex) -> io::Result<()> {
     let mut in_use = false;

@@ -23,7 +23,7 @@ const LINK_PREFIX: &str = "device-";
 /// Each packet must meet the programs once on its way in and once on its way out. So of stacked
 /// devices only one layer gets them: a bridge's ports, because they see bridged replies too, but a
 /// bond instead of its slaves. A VLAN device has its own, and its parent ignores tagged frames.
-fn needs_programs(device: &Device) -> bool {
+pub(super) fn needs_programs(device: &Device) -> bool {
     const SEEN_ELSEWHERE: [&str; 7] =
         ["bridge", "ifb", "vrf", "macvlan", "macvtap", "ipvlan", "ipvtap"];
     device.framing != Framing::Other
@@ -40,7 +40,7 @@ fn program_name(framing: Framing, hook: Hook) -> &'static str {
     }
 }
 
-fn link_name(device: IfIndex, hook: Hook) -> String {
+pub(super) fn link_name(device: IfIndex, hook: Hook) -> String {
     format!(
         "{LINK_PREFIX}{}-{}",
         device.index,

@@ -6,11 +6,13 @@
 mod cgroup;
 mod clsact;
 mod devices;
+mod survey;
 
 use std::{io, os::fd::AsFd};
 
 pub use cgroup::Sockets;
 pub use devices::Devices;
+pub use survey::{Attachment, Mechanism, survey};
 
 use super::{
     pins::{Folder, Pins},

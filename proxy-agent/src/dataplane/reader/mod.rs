@@ -1,5 +1,10 @@
 //! Reads the pinned maps, whether or not an agent is running.
 
+mod events;
+mod flows;
+mod node;
+mod services;
+
 use std::path::Path;
 
 use anyhow::Result;
@@ -9,6 +14,7 @@ use proxy_common::{
     service::ServiceLabel,
 };
 
+pub use self::flows::TrackedFlow;
 use super::{map, pins::Pins};
 
 pub struct Reader {

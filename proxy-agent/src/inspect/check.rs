@@ -1,0 +1,112 @@
+//! `check`: whether this node can run the proxy.
+
+use std::{collections::BTreeSet, io::Write};
+
+use anyhow::{Context, Result, ensure};
+use proxy_common::net::Family;
+use serde::Serialize;
+
+use super::output::Output;
+use crate::{
+    config::LogFormat,
+    dataplane::{self, Checkup, Options},
+    host::{
+        Inventory,
+        netfilter::{self, Finding},
+    },
+    logging,
+};
+
+#[derive(Debug, clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    output: Output,
+
+    #[command(flatten, next_help_heading = "The agent's options, as it will get them")]
+    options: Options,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+enum Grade {
+    Pass,
+    /// The agent starts, but some traffic may suffer.
+    Warn,
+    Fail,
+    Skip,
+}
+
+#[derive(Serialize)]
+struct Item {
+    check: &'static str,
+    result: Grade,
+    /// For a problem, with its remedy.
+    message: String,
+}
+
+fn item(check: &'static str, outcome: Result<(Grade, impl Into<String>)>) -> Item {
+    match outcome {
+        Ok((result, message)) => Item { check, result, message: message.into() },
+        Err(error) => Item { check, result: Grade::Fail, message: format!("{error:#}") },
+    }
+}
+
+pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> Result<()> {
+    // What the agent would warn of as it starts goes to standard error here too.
+    logging::start(LogFormat::Text, 0);
+    let mut items = Vec::from(kernel(dataplane::checkup(options)));
+    let inventory = Inventory::read().context("cannot list the devices")?;
+    items.extend(warnings("forwarding", &unforwarded(&inventory), "on for the node's families"));
+    let clear = "no chain drops forwarded packets by default, and kube-proxy has no rules here";
+    items.extend(warnings("firewall", &netfilter::findings(), clear));
+    output.list(out, &items, ["CHECK", "RESULT", "MESSAGE"], |item| {
+        [item.check.into(), format!("{:?}", item.result), item.message.clone()]
+    })?;
+    let failed = items.iter().filter(|item| item.result == Grade::Fail).map(|item| item.check);
+    let failed: Vec<_> = failed.collect();
+    ensure!(failed.is_empty(), "this node cannot run the proxy; see {}", failed.join(" and "));
+    Ok(())
+}
+
+fn kernel(checkup: Checkup) -> [Item; 5] {
+    let privileges = checkup.privileges.map(|()| (Grade::Pass, "CAP_NET_ADMIN and CAP_SYS_ADMIN"));
+    let programs = checkup.programs.map_or(Ok((Grade::Skip, "needs the privileges")), |loaded| {
+        loaded.map(|()| (Grade::Pass, "the kernel accepts the maps and programs"))
+    });
+    let cgroup = checkup.cgroup.map(|root| match root {
+        Some(root) => (Grade::Pass, format!("the socket programs attach to {}", root.display())),
+        None => (Grade::Skip, "not needed with --socket-lb=off".into()),
+    });
+    let bpffs = checkup.must_mount_bpffs.map(|must_mount| match must_mount {
+        false => (Grade::Pass, "--pin-dir is on a BPF file system"),
+        true => (
+            Grade::Warn,
+            "the agent will mount a BPF file system, which in a container ends with it; mount the \
+             host's /sys/fs/bpf into the pod",
+        ),
+    });
+    let pins = checkup.has_pins.map(|has_pins| {
+        (Grade::Pass, if has_pins { "the pinned maps can be adopted" } else { "nothing is pinned" })
+    });
+    [
+        item("privileges", privileges),
+        item("kernel", programs),
+        item("cgroup2", cgroup),
+        item("bpffs", bpffs),
+        item("pins", pins),
+    ]
+}
+
+/// A node has no reason to forward a family in which it has no address.
+fn unforwarded(inventory: &Inventory) -> Vec<Finding> {
+    let addresses = inventory.devices.values().flat_map(|device| &device.addresses);
+    let families: BTreeSet<_> =
+        addresses.filter(|address| address.is_source).map(|it| Family::of(it.ip)).collect();
+    families.into_iter().filter_map(netfilter::forwarding_off).collect()
+}
+
+fn warnings(check: &'static str, findings: &[Finding], otherwise: &str) -> Vec<Item> {
+    if findings.is_empty() {
+        return vec![item(check, Ok((Grade::Pass, otherwise)))];
+    }
+    findings.iter().map(|finding| item(check, Ok((Grade::Warn, finding.to_string())))).collect()
+}

@@ -1,0 +1,64 @@
+//! The commands that show what the kernel does. None of them needs a running agent.
+
+mod check;
+mod explain;
+mod filter;
+mod flows;
+mod output;
+mod services;
+mod status;
+mod trace;
+mod view;
+
+use std::io::{self, BufWriter, Write};
+
+use anyhow::Result;
+
+use crate::dataplane::{PinDir, Reader};
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Show the attached programs, the last sync, and how full each map is
+    Status(Common),
+    /// List the frontends, with their policies and backends
+    Services(services::Arguments),
+    /// List the flows that the packet path tracks
+    Flows(flows::Arguments),
+    /// Tell what this node does with a new connection, and why
+    Explain(explain::Arguments),
+    /// Follow backend choices and drops as they happen
+    Trace(trace::Arguments),
+    /// Tell whether this node can run the proxy, without changing it
+    Check(check::Arguments),
+}
+
+impl Command {
+    pub fn run(self) -> Result<()> {
+        let out = &mut BufWriter::new(io::stdout().lock());
+        let result = match self {
+            Self::Status(arguments) => status::run(&arguments, out),
+            Self::Services(arguments) => services::run(&arguments, out),
+            Self::Flows(arguments) => flows::run(&arguments, out),
+            Self::Explain(arguments) => explain::run(&arguments, out),
+            Self::Trace(arguments) => trace::run(&arguments, out),
+            Self::Check(arguments) => check::run(&arguments, out),
+        };
+        result.and(out.flush().map_err(Into::into))
+    }
+}
+
+/// What every command that reads the maps takes.
+#[derive(Debug, clap::Args)]
+pub struct Common {
+    #[command(flatten)]
+    output: output::Output,
+
+    #[command(flatten)]
+    pins: PinDir,
+}
+
+impl Common {
+    fn reader(&self) -> Result<Reader> {
+        Reader::open(&self.pins.pin_dir)
+    }
+}

@@ -1,0 +1,106 @@
+//! `status`: the last sync, the maps, the drops and the attached programs.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::{
+    Common,
+    output::{age, aligned, joined, or_none, table},
+};
+use crate::dataplane::{Attachment, Mechanism};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Status {
+    last_sync: Option<Timestamp>,
+    services_waiting: u32,
+    drops: BTreeMap<&'static str, u64>,
+    maps: Vec<MapUse>,
+    attachments: Vec<Hook>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct MapUse {
+    name: &'static str,
+    entries: u32,
+    max_entries: u32,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Hook {
+    target: String,
+    hook: &'static str,
+    mechanism: Option<&'static str>,
+    program: Option<String>,
+    program_id: Option<u32>,
+}
+
+pub fn run(common: &Common, out: &mut impl Write) -> Result<()> {
+    let reader = common.reader()?;
+    let stats = reader.stats()?;
+    let synced_at = i64::try_from(stats.status.synced_at).ok().filter(|&second| second != 0);
+    let status = Status {
+        last_sync: synced_at.and_then(|second| Timestamp::from_second(second).ok()),
+        services_waiting: stats.status.services_waiting,
+        drops: stats.drops().map(|(reason, count)| (reason.name(), count)).into(),
+        maps: (stats.occupancy())
+            .map(|(name, it)| MapUse { name, entries: it.used, max_entries: it.limit })
+            .into(),
+        attachments: reader.attachments()?.into_iter().map(Hook::from).collect(),
+    };
+    Ok(common.output.print(out, &status, |out| status.print(out))?)
+}
+
+impl From<Attachment> for Hook {
+    fn from(Attachment { target, hook, program }: Attachment) -> Self {
+        Self {
+            target,
+            hook,
+            mechanism: program.as_ref().map(|(mechanism, ..)| match mechanism {
+                Mechanism::Cgroup => "cgroup",
+                Mechanism::Tcx => "tcx",
+                Mechanism::Clsact => "clsact",
+            }),
+            program_id: program.as_ref().map(|&(.., id)| id),
+            program: program.map(|(_, name, _)| name),
+        }
+    }
+}
+
+impl Status {
+    fn print(&self, out: &mut impl Write) -> io::Result<()> {
+        let last_sync = self.last_sync.map(|at| {
+            let seconds = Timestamp::now().duration_since(at).as_secs();
+            format!("{at} ({} ago)", age(seconds.try_into().unwrap_or(0)))
+        });
+        let drops = self.drops.iter().filter(|(_, count)| **count > 0);
+        let facts = [
+            ["Last sync:".into(), or_none(last_sync)],
+            ["Services waiting:".into(), self.services_waiting.to_string()],
+            ["Drops:".into(), joined(drops.map(|(reason, count)| format!("{reason}={count}")))],
+        ];
+        aligned(out, facts)?;
+
+        writeln!(out)?;
+        let maps = self.maps.iter().map(|&MapUse { name, entries, max_entries }| {
+            let percent = 100 * u64::from(entries) / u64::from(max_entries.max(1));
+            [name.into(), entries.to_string(), max_entries.to_string(), format!("{percent}%")]
+        });
+        table(out, ["MAP", "ENTRIES", "MAX", "FULL"], maps)?;
+
+        writeln!(out)?;
+        let hooks = self.attachments.iter().map(|it| {
+            let (program, id) = (or_none(it.program.as_ref()), or_none(it.program_id));
+            [or_none(it.mechanism), it.target.clone(), it.hook.into(), program, id]
+        });
+        table(out, ["ATTACHED-BY", "TARGET", "HOOK", "PROGRAM", "ID"], hooks)
+    }
+}

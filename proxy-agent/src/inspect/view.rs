@@ -1,0 +1,131 @@
+//! The maps' entries as the commands show them.
+
+use std::{collections::HashMap, fmt, net::SocketAddr};
+
+use ipnet::IpNet;
+use proxy_common::{
+    event::Path,
+    net::Peer,
+    service::{
+        self, Algorithm, EndpointState, FrontendKey, FrontendKind, Label, ServiceLabel, SetId,
+        TrafficPolicy,
+    },
+};
+use serde::Serialize;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ServicePort {
+    pub namespace: String,
+    pub name: String,
+    pub port_name: String,
+}
+
+impl From<ServiceLabel> for ServicePort {
+    fn from(label: ServiceLabel) -> Self {
+        let text = |label: Label| String::from_utf8_lossy(label.as_bytes()).into_owned();
+        let [namespace, name, port_name] = [label.namespace, label.name, label.port_name].map(text);
+        Self { namespace, name, port_name }
+    }
+}
+
+impl fmt::Display for ServicePort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let colon = if self.port_name.is_empty() { "" } else { ":" };
+        write!(f, "{}/{}{colon}{}", self.namespace, self.name, self.port_name)
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Frontend {
+    pub address: SocketAddr,
+    pub protocol: String,
+    #[serde(rename = "type")]
+    pub kind: &'static str,
+    pub policy: &'static str,
+    pub algorithm: &'static str,
+    pub affinity_seconds: Option<u32>,
+    pub source_ranges: Vec<IpNet>,
+}
+
+impl Frontend {
+    pub fn new(
+        key: &FrontendKey,
+        frontend: &service::Frontend,
+        source_ranges: &HashMap<SetId, Vec<IpNet>>,
+    ) -> Self {
+        Self {
+            address: Peer::new(key.addr, key.port).into(),
+            protocol: key.protocol.to_string(),
+            kind: match frontend.kind {
+                FrontendKind::ClusterIp => "ClusterIP",
+                FrontendKind::NodePort => "NodePort",
+                FrontendKind::LoadBalancer => "LoadBalancer",
+                FrontendKind::ExternalIp => "ExternalIP",
+            },
+            policy: match frontend.policy {
+                TrafficPolicy::Cluster => "Cluster",
+                TrafficPolicy::Local => "Local",
+            },
+            algorithm: match frontend.algorithm {
+                Algorithm::Random => "random",
+                Algorithm::RoundRobin => "round-robin",
+                Algorithm::Maglev => "maglev",
+            },
+            affinity_seconds: Some(frontend.affinity.seconds).filter(|&seconds| seconds != 0),
+            source_ranges: source_ranges.get(&frontend.source_ranges).cloned().unwrap_or_default(),
+        }
+    }
+
+    /// What sets it apart from a plain frontend.
+    pub fn options(&self) -> impl Iterator<Item = String> {
+        let affinity = self.affinity_seconds.map(|seconds| format!("affinity={seconds}s"));
+        let algorithm = (self.algorithm != "random").then(|| self.algorithm.to_owned());
+        let ranges = self.source_ranges.iter().map(|range| format!("from={range}"));
+        algorithm.into_iter().chain(affinity).chain(ranges)
+    }
+}
+
+impl fmt::Display for Frontend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.address, self.protocol)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Backend {
+    pub address: SocketAddr,
+    pub ready: bool,
+    pub serving: bool,
+    pub terminating: bool,
+    pub local: bool,
+    /// Whether it takes new connections.
+    pub eligible: bool,
+}
+
+impl Backend {
+    pub fn new(address: Peer, state: EndpointState, eligible: bool) -> Self {
+        let EndpointState { ready, serving, terminating, local, .. } = state;
+        Self { address: address.into(), ready, serving, terminating, local, eligible }
+    }
+
+    pub fn condition(&self) -> &'static str {
+        match (self.ready, self.terminating) {
+            (true, _) => "Ready",
+            (false, true) => "Terminating",
+            (false, false) => "NotReady",
+        }
+    }
+
+    pub fn place(&self) -> &'static str {
+        if self.local { "local" } else { "remote" }
+    }
+}
+
+pub fn path_name(path: Path) -> &'static str {
+    match path {
+        Path::Socket => "socket",
+        Path::Packet => "packet",
+    }
+}
