@@ -1,6 +1,7 @@
 //! The integration tests, in one binary to save link time. They need root.
 
 mod algorithms;
+mod bpftool;
 mod coexistence;
 mod commands;
 mod core;
@@ -16,6 +17,7 @@ mod isolation;
 mod lifecycle;
 mod load;
 mod migration;
+mod monitoring;
 mod sockets;
 mod table;
 mod tuples;

@@ -1,0 +1,70 @@
+# Prometheus alert rules. Name this file under `rule_files`, or make it the `spec` of a PrometheusRule.
+groups:
+  - name: kube-ebpf-proxy
+    rules:
+      - alert: KubeEbpfProxySyncStale
+        # kube-proxy has the first metric too, so the second picks this proxy's nodes.
+        expr: >-
+          time() - max by (instance) (kubeproxy_sync_proxy_rules_last_timestamp_seconds) > 600
+          and on (instance) kube_ebpf_proxy_services_waiting
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has not synced for 10 minutes"
+          description: Traffic follows the last known state. See the agent's log and /readyz.
+
+      - alert: KubeEbpfProxyServicesWaiting
+        expr: kube_ebpf_proxy_services_waiting > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} Services are out of date on {{ $labels.instance }}"
+          description: The agent's log names them. If a map is full, raise --max-frontends or --max-endpoints.
+
+      - alert: KubeEbpfProxyMapNearlyFull
+        expr: kube_ebpf_proxy_map_entries / kube_ebpf_proxy_map_max_entries > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The map {{ $labels.map }} is {{ $value | humanizePercentage }} full on {{ $labels.instance }}"
+          description: Raise --max-flows, --max-frontends or --max-endpoints.
+
+      - alert: KubeEbpfProxyFlowTableFull
+        expr: increase(kube_ebpf_proxy_drops_total{reason="flow_table_full"}[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} drops new connections: its flow table is full"
+          description: Raise --max-flows. `proxy-agent flows` shows what fills the table.
+
+      - alert: KubeEbpfProxySourcePortsScarce
+        expr: >-
+          rate(kube_ebpf_proxy_source_port_collisions_total[5m])
+          > 2 * rate(kube_ebpf_proxy_source_ports_allocated_total[5m]) + 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Most source ports that {{ $labels.instance }} tries are taken"
+          description: Widen --snat-port-range, or add backends.
+
+      - alert: KubeEbpfProxySourcePortsExhausted
+        expr: increase(kube_ebpf_proxy_drops_total{reason="source_ports_exhausted"}[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} drops new connections: no source port is free"
+          description: Widen --snat-port-range, or add backends. `proxy-agent trace --drops` names the Service.
+
+      - alert: KubeEbpfProxyRewritesFailing
+        expr: rate(kube_ebpf_proxy_drops_total{reason="rewrite_failed"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The kernel of {{ $labels.instance }} fails to change packets"
+          description: Check the node's memory.
+
+      - alert: KubeEbpfProxyNoLocalEndpoints
+        expr: rate(kube_ebpf_proxy_drops_total{reason="no_local_endpoints"}[5m]) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} gets traffic for a Local Service that has no endpoint there"
+          description: "`proxy-agent trace --drops` names the Service. Its load balancer should use the health-check port."
