@@ -2,6 +2,7 @@
 
 mod algorithms;
 mod bpftool;
+mod cni;
 mod coexistence;
 mod commands;
 mod core;
