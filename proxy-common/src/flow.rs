@@ -129,7 +129,7 @@ layout! {
         pub epoch: Epoch,
         /// The device by which a `FromNode` flow first tried to leave.
         pub origin: IfIndex,
-        /// What this direction last acknowledged.
+        /// What this direction last acknowledged. While it is opening, its SYN's sequence number.
         pub ack: Seq,
         /// What follows the last segment that it sent.
         pub next: Seq,
@@ -181,7 +181,7 @@ impl Flow {
             Signal::Datagram => self.progress = Progress::Open,
             Signal::Syn => {
                 if self.progress == Progress::Silent {
-                    (self.progress, self.next) = (Progress::Opening, segment.next);
+                    (self.progress, self.ack) = (Progress::Opening, segment.seq);
                 }
             }
             Signal::Reset => (self.ending, self.end) = (Ending::Reset, segment.seq),
@@ -200,7 +200,7 @@ impl Flow {
     /// Whether `segment` repeats the SYN that opened this direction.
     #[inline(always)]
     pub fn is_repeated_by(&self, segment: &Segment) -> bool {
-        self.progress == Progress::Opening && self.next == segment.next
+        self.progress == Progress::Opening && self.ack == segment.seq
     }
 
     /// Whether the other end must have accepted this direction's reset. A blind forgery would
@@ -401,6 +401,18 @@ mod tests {
         assert_eq!(phase([&HANDSHAKE[0], &HANDSHAKE[2]]), Phase::Opening);
         assert_eq!(phase(&HANDSHAKE), Phase::Established);
         assert_eq!(phase(&[HANDSHAKE[0], (Reply, Reset, 0, 0, 101)]), Phase::Closed);
+    }
+
+    #[test]
+    fn a_syn_that_comes_again_without_its_data_is_a_repeat() {
+        let syn = |seq, next| {
+            let [seq, next] = [seq, next].map(|number| Seq { number });
+            Segment { seq, next, signal: Syn, ..Segment::default() }
+        };
+        let mut request = Flow::default();
+        request.observe(&syn(100, 601), Seconds::new(1));
+        assert!(request.is_repeated_by(&syn(100, 101)));
+        assert!(!request.is_repeated_by(&syn(600, 601)));
     }
 
     #[test]

@@ -138,6 +138,12 @@ pub fn clash(reply: &mut Flow) {
     }
 }
 
+/// Only egress gives a flow the node's address, to which a host socket's answers come too.
+#[inline(always)]
+fn may_meet_socket(work: &Work) -> bool {
+    work.packet.key.hook == Hook::Egress
+}
+
 /// Adds `work.request` as the flow of the packet, with a source port whose answers nothing else
 /// expects. The client's own is tried first, unless `work.needs_new_port`.
 #[inline(never)]
@@ -158,7 +164,7 @@ pub fn claim(skb: Skb, work: &mut Work, settings: &Settings) -> Result<(), DropR
         }
         work.other.set_to_answer(&work.request.to);
         let taken = FLOWS.entry(&work.other).is_some_and(|holder| !reclaim(holder))
-            || (work.needs_new_port && skb.has_socket_for(&work.other));
+            || (work.needs_new_port && may_meet_socket(work) && skb.has_socket_for(&work.other));
         result = match if taken {
             Err(InsertError::Exists)
         } else {
