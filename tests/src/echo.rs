@@ -39,7 +39,7 @@ impl Answer {
             .ok_or_else(|| io::Error::other(format!("not an answer: \"{}\"", reply.escape_ascii())))
     }
 
-    fn line(&self) -> Vec<u8> {
+    pub(crate) fn line(&self) -> Vec<u8> {
         format!("{self}\n").into()
     }
 }

@@ -19,6 +19,7 @@ mod binaries;
 mod cluster;
 mod daemon;
 mod echo;
+pub mod faults;
 mod host;
 mod kubelet;
 mod lab;

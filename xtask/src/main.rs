@@ -1,6 +1,7 @@
 //! The project's commands: `cargo xtask --help`.
 
 mod cargo;
+mod earlier;
 mod host;
 mod package;
 mod process;
@@ -43,6 +44,12 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
+    /// Run every kind of fault at random under load, and count what is lost
+    #[command(disable_help_flag = true)]
+    Soak {
+        #[arg(allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
     /// Build a container image archive, for `ctr images import` or `docker load`
     Image(package::Options),
     /// Build the release tarball
@@ -68,6 +75,7 @@ fn run(task: Task) -> Result<()> {
         }
         Task::Demo => programs::demo(),
         Task::Bench { args } => programs::bench(&args),
+        Task::Soak { args } => programs::soak(&args),
         Task::Lint => cargo::lint(),
         Task::Test(options) => test::run(&options),
         Task::Vm(options) => vm::run(&options),

@@ -1,4 +1,4 @@
-//! The demo and the benchmark, which are programs of the `tests` crate.
+//! The demo, the benchmark and the soak, which are programs of the `tests` crate.
 
 use std::{env, ffi::OsString, fs, path};
 
@@ -19,18 +19,26 @@ pub fn demo() -> Result<()> {
 }
 
 pub fn bench(args: &[OsString]) -> Result<()> {
-    let options = ["--release", "--package=tests", "--bin=bench"];
-    let build = Build::new("Building the benchmark", &options)?;
-    let bench = build.program("bench")?;
+    // Made by the caller, who can then remove the files that root writes into it.
+    fs::create_dir_all(host::workspace().join("target/bench"))?;
+    run_optimized("bench", "Building the benchmark", args)
+}
+
+pub fn soak(args: &[OsString]) -> Result<()> {
+    run_optimized("soak", "Building the soak", args)
+}
+
+/// Runs a release build against `$PROXY_AGENT`, or else the release agent.
+fn run_optimized(name: &str, title: &str, args: &[OsString]) -> Result<()> {
+    let build = Build::new(title, &["--release", "--package=tests", "--bin", name])?;
+    let program = build.program(name)?;
     if args.iter().any(|arg| arg == "--help" || arg == "-h") {
-        return command(bench).args(args).run();
+        return command(program).args(args).run();
     }
     setup::ensure(&[Need::Lab, Need::Cluster])?;
     let agent = match env::var_os("PROXY_AGENT") {
         Some(other) => path::absolute(other)?,
         None => cargo::release_agent()?,
     };
-    // Made by the caller, who can then remove the files that root writes into it.
-    fs::create_dir_all(host::workspace().join("target/bench"))?;
-    lab_command(bench, &agent).args(args).current_dir(host::workspace()).run_as_root()
+    lab_command(program, &agent).args(args).current_dir(host::workspace()).run_as_root()
 }

@@ -1,9 +1,10 @@
 //! `cargo xtask test`.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::{
     cargo::{Build, cargo},
+    earlier,
     process::{Run, step},
     setup::{self, Need},
     suite::Suite,
@@ -20,6 +21,10 @@ pub struct Options {
     #[arg(long)]
     no_vm: bool,
 
+    /// Also upgrade from the agent of this git revision, under load, and roll back
+    #[arg(long, value_name = "REV")]
+    upgrade_from: Option<String>,
+
     /// Arguments for the test harness on this kernel, such as --nocapture or --ignored
     #[arg(last = true, value_name = "HARNESS_ARGS")]
     harness: Vec<String>,
@@ -29,6 +34,7 @@ pub fn run(options: &Options) -> Result<()> {
     setup::ensure(&[Need::Build, Need::Lab, Need::Cluster, Need::Test])?;
     let build = Build::everything()?;
     let suites = Suite::all(&build)?;
+    let earlier_agent = options.upgrade_from.as_deref().map(earlier::agent).transpose()?;
     let args = [&options.filters[..], &options.harness[..]].concat();
 
     // One failure does not hide the next: every part runs.
@@ -46,6 +52,13 @@ pub fn run(options: &Options) -> Result<()> {
             if suite.needs_root() { test.run_as_root() } else { test.run() }
         });
         record(suite.name().into(), result);
+    }
+    if let Some(agent) = earlier_agent {
+        let lab = suites.iter().find(|suite| suite.name() == "lab").context("no lab tests")?;
+        let args = ["--ignored", "--exact", earlier::TEST].map(String::from);
+        ensure!(!lab.list(&args)?.is_empty(), "there is no test {}", earlier::TEST);
+        let upgrade = || lab.command().args(args).env(earlier::VARIABLE, agent).run_as_root();
+        record("upgrade".into(), step("Testing the upgrade", upgrade));
     }
     if args.is_empty() {
         let doc_tests = || cargo().args(["test", "--workspace", "--doc"]).run();

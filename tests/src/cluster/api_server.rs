@@ -68,6 +68,11 @@ impl ApiServer {
         self.host.ips().at(Family::V4, PORT)
     }
 
+    /// It works in the router's network namespace.
+    pub(crate) fn client(&self) -> Agent {
+        self.client.clone()
+    }
+
     /// A kubeconfig for the server at `address`, which may be a relay in front of the real one.
     pub fn kubeconfig(address: SocketAddr, token: &str) -> String {
         let cluster =

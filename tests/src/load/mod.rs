@@ -16,7 +16,7 @@ mod report;
 use std::{
     net::SocketAddr,
     sync::{
-        Mutex,
+        Mutex, RwLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     thread,
@@ -93,6 +93,7 @@ impl<'a> Load<'a> {
             began: Instant::now(),
             report: Mutex::default(),
             rounds: self.routes.iter().map(|_| AtomicU64::new(0)).collect(),
+            new_flows: RwLock::default(),
             stopped: AtomicBool::new(false),
         };
         thread::scope(|scope| {
@@ -114,12 +115,18 @@ impl<'a> Load<'a> {
         let interval = Duration::from_secs(self.routes.len() as u64) / self.rate;
         let (each_step, in_turn): (Vec<_>, Vec<_>) =
             self.traffic.iter().partition(|&&traffic| traffic == Traffic::NewTcp);
+        yield_to_others();
         let mut client = Client::new(route);
         let mut due = Instant::now() + interval.mul_f64(fastrand::f64());
         while !running.stopped.load(Relaxed) {
             for step in 0..in_turn.len().max(1) {
                 thread::sleep(due.saturating_duration_since(Instant::now()));
                 for &traffic in each_step.iter().chain(in_turn.get(step)) {
+                    let opens_flow = matches!(traffic, Traffic::NewTcp | Traffic::NewUdp);
+                    let Ok(_permit) = opens_flow.then(|| running.new_flows.try_read()).transpose()
+                    else {
+                        continue;
+                    };
                     let began = Instant::now();
                     let loss = client.exchange(traffic).err().map(|error| Loss {
                         at: began - running.began,
@@ -137,12 +144,21 @@ impl<'a> Load<'a> {
     }
 }
 
+/// On a busy machine the load's many threads would otherwise starve the agent's one.
+#[allow(unsafe_code)]
+fn yield_to_others() {
+    // SAFETY: it touches no memory. On Linux it concerns only the calling thread.
+    unsafe { libc::nice(10) };
+}
+
 /// A load that is under way.
 pub struct Running {
     began: Instant,
     report: Mutex<Report>,
     /// For each route, how often it has been through all kinds of traffic.
     rounds: Vec<AtomicU64>,
+    /// Held for reading by each exchange that opens a flow.
+    new_flows: RwLock<()>,
     stopped: AtomicBool,
 }
 
@@ -155,6 +171,12 @@ impl Running {
     /// The clock of [`Loss::at`].
     pub fn elapsed(&self) -> Duration {
         self.began.elapsed()
+    }
+
+    /// Runs `work` with only the long-lived sockets in use.
+    pub fn without_new_flows(&self, work: impl FnOnce()) {
+        let _pause = self.new_flows.write().unwrap();
+        work();
     }
 
     /// Waits until every route has tried each kind of traffic from now on.

@@ -1,0 +1,131 @@
+//! All faults, in a random order, under load.
+
+use std::{collections::BTreeMap, iter, time::Duration};
+
+use super::{
+    Fault::{self, *},
+    Outage, Scene,
+    inspect::{SERVICE_MAPS, entries, flow_entries, metric},
+};
+use crate::load::{Report, Running, Traffic};
+
+/// Each fault, with how often it occurs before any is repeated.
+const DECK: [(Fault, usize); 19] = [
+    (KillDuringStart, 8),
+    (KillDuringSync, 8),
+    (ChangedPrograms, 1),
+    (ChangedMapSizes, 1),
+    (UnknownLayout, 1),
+    (SecondAgent, 1),
+    (Api(Outage::Down), 1),
+    (Api(Outage::Slow), 1),
+    (Api(Outage::Silent), 1),
+    (Api(Outage::Gone), 1),
+    (Api(Outage::Throttled), 1),
+    (Api(Outage::Unauthorized), 1),
+    (Scaling, 1),
+    (FullFlowTable, 1),
+    (ExhaustedPorts, 1),
+    (FullServiceMap, 1),
+    (DeviceChurn, 1),
+    (LostNetlinkEvents, 1),
+    (Tampering, 1),
+];
+/// A silent cut is left out when less time remains.
+const SILENT_CUT: Duration = Duration::from_secs(80);
+const SAMPLES: u32 = 20;
+
+pub struct Soak {
+    pub length: Duration,
+    /// Decides the faults, their order and their parameters.
+    pub seed: u64,
+    /// New TCP connections a second.
+    pub rate: u32,
+}
+
+impl Soak {
+    /// Prints its progress and its result. Panics if a fault breaks another guarantee than the load's.
+    pub fn run(&self) -> Report {
+        println!(
+            "seed {}, {:?}, {} new TCP connections a second\n",
+            self.seed, self.length, self.rate
+        );
+        let scene = Scene::with_api_server(self.seed);
+        let mut survived = BTreeMap::<Fault, u32>::new();
+        let report = scene.load().rate(self.rate).during(|load| {
+            let columns = ["seconds", "connections", "lost", "kills", "RSS KiB", "flows"];
+            print_row(columns.into_iter().chain(SERVICE_MAPS));
+            let mut next_sample = Duration::ZERO;
+            for fault in self.faults() {
+                let remaining = self.length.saturating_sub(load.elapsed());
+                if load.elapsed() >= next_sample || remaining.is_zero() {
+                    print_sample(&scene, load);
+                    next_sample += self.length / SAMPLES;
+                }
+                if remaining.is_zero() {
+                    break;
+                }
+                if fault != Api(Outage::Silent) || remaining >= SILENT_CUT {
+                    *survived.entry(fault).or_default() += u32::from(survives(&scene, load, fault));
+                }
+            }
+        });
+        println!("\n{report}\n\n{:<32} {:>8}", "fault", "survived");
+        for (fault, _) in DECK {
+            println!("{fault:<32} {:>8}", survived.get(&fault).unwrap_or(&0));
+        }
+        println!(
+            "\n{} connections made, {} lost, {} faults survived, {} kills",
+            connections(&report),
+            report.losses.len(),
+            survived.values().sum::<u32>(),
+            scene.kills(),
+        );
+        report
+    }
+
+    fn faults(&self) -> impl Iterator<Item = Fault> {
+        let mut random = fastrand::Rng::with_seed(self.seed);
+        let shuffled = move || {
+            let copies = |(fault, count)| iter::repeat_n(fault, count);
+            let mut deck: Vec<_> = DECK.into_iter().flat_map(copies).collect();
+            random.shuffle(&mut deck);
+            deck
+        };
+        iter::repeat_with(shuffled).flatten()
+    }
+}
+
+fn survives(scene: &Scene, load: &Running, fault: Fault) -> bool {
+    let (began, lost) = (load.elapsed(), load.report().losses.len());
+    fault.inject(scene, load);
+    // An exchange that hangs is a loss of this fault, not of the next.
+    load.wait_for_traffic();
+    let losses = load.report().losses.split_off(lost);
+    if let Some(first) = losses.first() {
+        println!("{fault}, from {began:.2?}: lost {}, the first {first}", losses.len());
+    }
+    losses.is_empty()
+}
+
+fn connections(report: &Report) -> u64 {
+    report.answered(Traffic::NewTcp)
+}
+
+fn print_sample(scene: &Scene, load: &Running) {
+    let node = scene.node();
+    let (flows, report) = (flow_entries(node), load.report());
+    let figures = [
+        load.elapsed().as_secs(),
+        connections(&report),
+        report.losses.len() as u64,
+        scene.kills().into(),
+        metric(node, "process_resident_memory_bytes") / 1024,
+        flows,
+    ];
+    print_row(figures.into_iter().chain(SERVICE_MAPS.map(|map| entries(node, map))));
+}
+
+fn print_row(cells: impl Iterator<Item = impl std::fmt::Display>) {
+    println!("{}", cells.map(|cell| format!("{cell:>12}")).collect::<String>());
+}

@@ -1,0 +1,178 @@
+//! What the agent needs of a node, what it keeps there, and what it leaves behind.
+
+use std::{
+    net::Shutdown,
+    time::{Duration, Instant},
+};
+
+use serde::Deserialize;
+use serde_json::Value;
+use tests::{
+    Connection, Family, Lab, Node, PATIENCE,
+    Protocol::{Tcp, Udp},
+    Proxy, agent_binary,
+    faults::{
+        inspect::{PIN_DIR, SERVICE_MAPS, capacity, links, pinned},
+        refusal,
+    },
+    wait_until,
+};
+
+#[derive(Deserialize)]
+struct Map {
+    id: u32,
+    bytes_memlock: u64,
+}
+
+#[test]
+fn a_lack_is_named_with_its_remedy() {
+    let lab = Lab::builder().nodes(1).no_proxy().start();
+    let node = &lab.nodes()[0];
+    let agent = agent_binary();
+    let script =
+        format!("#!/bin/sh\nexec setpriv --bounding-set=-all --inh-caps=-all {agent:?} \"$@\"");
+    node.write("/run/unprivileged", script);
+    node.sh("chmod +x /run/unprivileged");
+    for (proxy, line) in [
+        (
+            Proxy::agent().binary("/run/unprivileged"),
+            "missing CAP_NET_ADMIN and CAP_SYS_ADMIN; run as root",
+        ),
+        (
+            Proxy::agent().flag("--pin-dir=/run/pins"),
+            "/run/pins is not on a BPF file system; mount one",
+        ),
+        (
+            Proxy::agent().flag("--cgroup-root=/run"),
+            "/run is not a cgroup2 directory; name one, or pass --socket-lb=off",
+        ),
+    ] {
+        let error = refusal(node, &proxy);
+        assert!(error.contains(line), "{error}");
+    }
+}
+
+#[test]
+fn the_default_limits_reserve_no_memory() {
+    const MIB: u64 = 1 << 20;
+    let lab = Lab::builder().nodes(1).start();
+    let node = &lab.nodes()[0];
+    assert!(capacity(node, "services") >= 100_000 && capacity(node, "frontends") >= 100_000);
+    assert!(capacity(node, "endpoints") >= 1_000_000 && capacity(node, "backends") >= 1_000_000);
+    let memory = |paths: &str| -> u64 {
+        pinned::<Map>(node, "map show", paths).iter().map(|map| map.bytes_memlock).sum()
+    };
+    let for_services = memory(&SERVICE_MAPS.map(|map| format!("maps/{map}")).join(" "));
+    let all = memory("maps/* internal/*");
+    // Older kernels report what a map could hold at its present size, and not what it takes.
+    let reports_use = memory("maps/flows") < capacity(node, "flows") * 32;
+    let limit = if reports_use { 2 * MIB } else { 16 * MIB };
+    assert!(for_services < limit, "the empty Service maps take {for_services} bytes");
+    // Half of this is the flow table's buckets.
+    assert!(!reports_use || all < 40 * MIB, "the empty maps take {all} bytes");
+}
+
+#[test]
+fn cleanup_leaves_nothing() {
+    let lab = Lab::builder().nodes(1).no_proxy().start();
+    let node = &lab.nodes()[0];
+    let pod = node.pod("server");
+    let state = || {
+        node.sh(
+            "ls -A /sys/fs/bpf; bpftool cgroup tree /sys/fs/cgroup; bpftool net show; tc qdisc show
+                 cd /proc/sys/net/ipv4/conf/lo; grep . *",
+        )
+    };
+    let before = state();
+    let web = lab.service("web").endpoints([pod.endpoint()]);
+    lab.apply(&web);
+    node.start(&Proxy::agent());
+    for protocol in [Tcp, Udp] {
+        node.ask(protocol, web.cluster_ip(Family::V4));
+    }
+    assert!(node.stop().success());
+    assert_ne!(state(), before);
+    let maps = pinned::<Map>(node, "map show", "maps/* internal/*");
+    let objects: Vec<_> = (maps.iter().map(|map| ("map", map.id)))
+        .chain(links(node).iter().map(|link| ("prog", link.prog_id)))
+        .collect();
+
+    // Of a layout that this agent does not know, too. The second time there is nothing to do.
+    node.sh(&format!("cd {PIN_DIR}; rm layout; ln -s 9999 layout"));
+    for _ in 0..2 {
+        let cleanup = node.proxy_command(&Proxy::agent().flag("--cleanup")).output().unwrap();
+        assert!(cleanup.status.success(), "{cleanup:?}");
+        assert_eq!(state(), before);
+    }
+    for (kind, id) in objects {
+        wait_until(&format!("the kernel to free {kind} {id}"), || {
+            let show = node.command("bpftool").args([kind, "show", "id", &id.to_string()]).output();
+            !show.unwrap().status.success()
+        });
+    }
+}
+
+#[test]
+fn flows_expire_by_protocol_and_state() {
+    let proxy = Proxy::agent().flag("--socket-lb=off").flag("--conntrack-udp-timeout=5s");
+    let lab = Lab::builder().nodes(1).proxy(proxy).start();
+    let node = &lab.nodes()[0];
+    let (client, server) = (node.pod("client"), node.pod("server"));
+    let web = lab.service("web").endpoints([server.endpoint()]);
+    // Nothing accepts here, so the server's side of a connection never closes.
+    let deaf = lab.service("deaf").endpoints([server.endpoint()]).target_port(9000);
+    let listener = server.socket(Tcp, Family::V4);
+    listener.bind(&server.ips().at(Family::V4, 9000).into()).unwrap();
+    listener.listen(1).unwrap();
+    lab.apply_all([&web, &deaf]);
+    lab.settle();
+
+    // Below the ephemeral ports, so that no other flow has the number.
+    let socket = |protocol, port| {
+        let socket = client.socket(protocol, Family::V4);
+        socket.bind(&client.ips().at(Family::V4, port).into()).unwrap();
+        socket
+    };
+    let open = |protocol, port| {
+        let mut flow =
+            Connection::open(socket(protocol, port), web.cluster_ip(Family::V4), PATIENCE);
+        flow.as_mut().unwrap().ping().unwrap();
+        flow.unwrap()
+    };
+    let [established, half_closed, stream, closed, datagram] = [1001, 1002, 1003, 1004, 1005];
+    let mut idle = open(Tcp, established);
+    let finished = socket(Tcp, half_closed);
+    finished.connect(&deaf.cluster_ip(Family::V4).into()).unwrap();
+    finished.shutdown(Shutdown::Write).unwrap();
+    let (mut talkative, began) = (open(Udp, stream), Instant::now());
+    wait_until("a UDP flow to become a stream", || {
+        let lasted = began.elapsed() > Duration::from_secs(4);
+        talkative.ping().unwrap();
+        lasted
+    });
+
+    let began = Instant::now();
+    drop((open(Tcp, closed), open(Udp, datagram)));
+    // The kernel's clock counts whole seconds.
+    for (port, at_least) in [(datagram, 4), (closed, 9)] {
+        wait_until(&format!("the flow from port {port} to expire"), || {
+            // New flows keep the collector at its quicker pace.
+            client.ask(Udp, web.cluster_ip(Family::V6));
+            entries_with_port(node, port) == 0
+        });
+        assert!(began.elapsed().as_secs() >= at_least, "port {port} after {:?}", began.elapsed());
+    }
+    for port in [established, half_closed, stream] {
+        assert_eq!(entries_with_port(node, port), 2, "the entries of the flow from port {port}");
+    }
+    idle.ping().unwrap();
+}
+
+fn entries_with_port(node: &Node, port: u16) -> usize {
+    let wanted = port.to_ne_bytes().map(|byte| Value::from(format!("{byte:#04x}")));
+    let has_port = |row: &&Value| {
+        // A key has two addresses, then two ports.
+        row["key"].as_array().is_some_and(|key| key[32..36].chunks(2).any(|port| port == wanted))
+    };
+    pinned::<Vec<Value>>(node, "map dump", "maps/flows")[0].iter().filter(has_port).count()
+}
