@@ -74,7 +74,8 @@ impl Echo {
             Protocol::Udp => serve_datagrams(&served.into(), &name),
             Protocol::Tcp | Protocol::Sctp => serve_streams(&served.into(), &name),
         });
-        Self { socket, thread: Some(thread) }
+        // On Linux 6.1 nothing wakes an SCTP listener, so that one ends with the process.
+        Self { socket, thread: (protocol != Protocol::Sctp).then_some(thread) }
     }
 
     /// Serves [`ECHO_PORT`] on the host's addresses, under its name.

@@ -95,14 +95,28 @@ pub struct Response {
 }
 
 impl Host {
+    /// SCTP gets the one address that routing chooses. It would otherwise announce all of the
+    /// host's, and abort when the backend tries one that no NAT knows.
+    fn socket_towards(&self, protocol: Protocol, to: SocketAddr) -> Socket {
+        let family = Family::of(to.ip());
+        let socket = self.socket(protocol, family);
+        if protocol == Protocol::Sctp {
+            let scout = UdpSocket::from(self.socket(Protocol::Udp, family));
+            let source = scout.connect(to).and_then(|()| scout.local_addr());
+            let source = source.unwrap_or_else(|error| panic!("routing to {to}: {error}"));
+            socket.bind(&SocketAddr::new(source.ip(), 0).into()).unwrap();
+        }
+        socket
+    }
+
     /// Opens a connection with [`PATIENCE`] as its timeout.
     pub fn connect(&self, protocol: Protocol, to: SocketAddr) -> io::Result<Connection> {
-        Connection::open(self.socket(protocol, Family::of(to.ip())), to, PATIENCE)
+        Connection::open(self.socket_towards(protocol, to), to, PATIENCE)
     }
 
     /// Tries one new connection. Pass [`crate::SILENCE`] where a drop is expected.
     pub fn probe(&self, protocol: Protocol, to: SocketAddr, timeout: Duration) -> Outcome {
-        let socket = self.socket(protocol, Family::of(to.ip()));
+        let socket = self.socket_towards(protocol, to);
         Connection::open(socket, to, timeout).and_then(|mut connection| connection.ping()).into()
     }
 
