@@ -114,10 +114,19 @@ impl CrcChange {
     }
 }
 
+/// The CRC32c of a few words, as an SCTP header holds it.
+#[inline(always)]
+pub fn crc32c<const N: usize>(words: [[u8; 4]; N]) -> [u8; 4] {
+    const X_TO_THE_32: u32 = CASTAGNOLI as u32;
+    let absorb = |crc, word| multiply(crc ^ u32::from_le_bytes(word), X_TO_THE_32);
+    (!words.into_iter().fold(!0, absorb)).to_le_bytes()
+}
+
+const CASTAGNOLI: u64 = 0x82f6_3b78;
+
 /// Multiplies modulo the Castagnoli polynomial. The highest bit is the coefficient of x^0.
 #[inline(never)]
 fn multiply(a: u32, b: u32) -> u32 {
-    const CASTAGNOLI: u64 = 0x82f6_3b78;
     // Products instead of branches, each of which would double the verifier's paths.
     let (mut b, mut product) = (u64::from(b), 0);
     for bit in (0..32).rev() {
@@ -149,7 +158,7 @@ mod tests {
         }
     }
 
-    fn crc32c(bytes: &[u8]) -> [u8; 4] {
+    fn crc_by_bits(bytes: &[u8]) -> [u8; 4] {
         let shift = |crc: u32, _| (crc >> 1) ^ (0x82f6_3b78 * (crc & 1));
         (!bytes.iter().fold(!0, |crc, &byte| (0..8).fold(crc ^ u32::from(byte), shift)))
             .to_le_bytes()
@@ -157,15 +166,16 @@ mod tests {
 
     #[test]
     fn a_changed_port_gives_the_crc_of_the_changed_packet() {
-        assert_eq!(crc32c(b"123456789"), 0xe306_9283_u32.to_le_bytes());
+        assert_eq!(crc_by_bits(b"123456789"), 0xe306_9283_u32.to_le_bytes());
+        assert_eq!(crc32c([*b"1234", *b"5678"]), crc_by_bits(b"12345678"));
         for length in [12, 13, 1500, u16::MAX] {
             let mut buffer = [0xa7; u16::MAX as usize];
             let packet = &mut buffer[..length.into()];
-            let before = crc32c(packet);
+            let before = crc_by_bits(packet);
             let mut change = CrcChange::new([0xa7; 4], [0x27, 0x10, 0, 80], length);
             (0..CrcChange::STEPS).for_each(|_| change.step());
             packet[..4].copy_from_slice(&[0x27, 0x10, 0, 80]);
-            assert_eq!(change.applied_to(before), crc32c(packet), "{length} bytes");
+            assert_eq!(change.applied_to(before), crc_by_bits(packet), "{length} bytes");
         }
     }
 }

@@ -210,15 +210,12 @@ impl Packet {
     /// The verification tag stands in for sequence numbers: it is what a forger must guess.
     #[inline(never)]
     fn parse_sctp(&mut self, skb: Skb) -> Option<()> {
-        const INIT: u8 = 1;
-        const ABORT: u8 = 6;
-        const SHUTDOWN_COMPLETE: u8 = 14;
         let sctp: Sctp = self.header(skb)?;
         sctp.ports.write_to(&mut self.key);
         self.has_checksum = u32::from_ne_bytes(sctp.crc) != 0;
         let (signal, tag) = match sctp.chunk_type {
-            INIT => (Signal::Syn, skb.load::<Be32>(self.transport + size::<Sctp>())?.seq()),
-            ABORT | SHUTDOWN_COMPLETE => (Signal::Reset, sctp.tag.seq()),
+            Sctp::INIT => (Signal::Syn, skb.load::<Be32>(self.transport + size::<Sctp>())?.seq()),
+            Sctp::ABORT | Sctp::SHUTDOWN_COMPLETE => (Signal::Reset, sctp.tag.seq()),
             _ => (Signal::Ack, sctp.tag.seq()),
         };
         self.segment = Segment { seq: tag, ack: tag, next: tag, signal, _pad: [0; 3] };

@@ -1,7 +1,7 @@
 //! Turns a packet for a Service without endpoints into its own refusal.
 
 use proxy_common::{
-    checksum::Sum,
+    checksum::{Sum, crc32c},
     event::DropReason,
     flow::Hook,
     net::{Family, Protocol, Seconds},
@@ -12,7 +12,7 @@ use super::{
     Link, Work,
     parse::{Fragment, Packet},
     route,
-    wire::{self, Be16, Be32, Ethernet, Icmp, Ipv4, Ipv6, Ports, Tcp, size},
+    wire::{self, Be16, Be32, Ethernet, Icmp, Ipv4, Ipv6, Ports, Sctp, Tcp, size},
 };
 use crate::{
     kernel::{self, Checksum, Lookup, Skb, Verdict},
@@ -36,14 +36,14 @@ pub struct State {
 pub fn refuse(skb: Skb, work: &mut Work) -> Verdict {
     let packet = &work.packet;
     let plain_ip = packet.transport - packet.network == wire::ip_header_len(packet.family);
-    // Linux ignores an ICMP error that arrives during `connect`, as one from the same node does,
-    // and fails only a second later. A reset is never ignored.
-    let built =
-        if packet.key.protocol == Protocol::Tcp && plain_ip && packet.fragment == Fragment::Whole {
-            reset(skb, packet)
-        } else {
-            port_unreachable(skb, packet, &mut work.refusals)
-        };
+    let simple = plain_ip && packet.fragment == Fragment::Whole;
+    // Linux's TCP ignores an ICMP error that arrives during `connect`, as one from the same node
+    // does, and its SCTP ignores them all.
+    let built = match packet.key.protocol {
+        Protocol::Tcp if simple => reset(skb, packet),
+        Protocol::Sctp if simple => abort(skb, packet),
+        _ => port_unreachable(skb, packet, &mut work.refusals),
+    };
     built.and_then(|()| send_back(skb, packet)).unwrap_or(Verdict::Drop)
 }
 
@@ -66,6 +66,24 @@ fn reset(skb: Skb, packet: &Packet) -> Result<(), DropReason> {
     };
     skb.store(packet.transport, &tcp)?;
     store_ip_header(skb, packet, Protocol::Tcp as u8, size::<Tcp>())
+}
+
+#[inline(never)]
+fn abort(skb: Skb, packet: &Packet) -> Result<(), DropReason> {
+    skb.truncate(packet.transport + size::<Sctp>())?;
+    let mut sctp = Sctp {
+        ports: Ports::of(&packet.key.answer()),
+        tag: Be32::new(packet.segment.seq.number),
+        crc: [0; 4],
+        chunk_type: Sctp::ABORT,
+        chunk_flags: 0,
+        chunk_length: Be16::new(4),
+    };
+    if packet.has_checksum {
+        sctp.crc = crc32c::<4>(bytemuck::cast(sctp));
+    }
+    skb.store(packet.transport, &sctp)?;
+    store_ip_header(skb, packet, Protocol::Sctp as u8, size::<Sctp>())
 }
 
 #[inline(never)]

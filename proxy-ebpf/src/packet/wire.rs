@@ -167,6 +167,12 @@ pub struct Sctp {
     pub chunk_length: Be16,
 }
 
+impl Sctp {
+    pub const INIT: u8 = 1;
+    pub const ABORT: u8 = 6;
+    pub const SHUTDOWN_COMPLETE: u8 = 14;
+}
+
 #[repr(C, align(4))]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Icmp {

@@ -119,7 +119,14 @@ fn judge(verdict: Verdict, before: &[u8], after: &[u8]) -> &'static str {
         && !Layout::of(before).is_icmp()
     {
         assert_eq!(layout.end, after.len());
-        assert_eq!(layout.sums(after), [[0; 2]; 2], "the checksums of a refusal");
+        let [header, transport] = layout.sums(after);
+        assert_eq!(header, [0; 2], "the IP checksum of a refusal");
+        if layout.protocol == SCTP {
+            let is_offloaded = after[layout.transport + 8..][..4] == [0; 4];
+            assert!(is_offloaded || crc_error(&after[layout.transport..]) == 0, "an abort's CRC");
+        } else {
+            assert_eq!(transport, [0; 2], "the checksum of a refusal");
+        }
         return "refused";
     }
     assert_faithful(before, after, false);
@@ -128,6 +135,13 @@ fn judge(verdict: Verdict, before: &[u8], after: &[u8]) -> &'static str {
         _ if layout.is_icmp() => "rewritten error",
         _ => "rewritten",
     }
+}
+
+/// Zero if an SCTP packet's CRC is right.
+fn crc_error(sctp: &[u8]) -> u32 {
+    let mut content = sctp.to_vec();
+    let stored = content.splice(8..12, [0; 4]).collect::<Vec<_>>();
+    crc32c(&content) ^ u32::from_le_bytes(stored.try_into().unwrap())
 }
 
 /// Only addresses, ports and checksums differ, and each checksum is as right or wrong as it was.
@@ -157,11 +171,7 @@ fn assert_faithful(before: &[u8], after: &[u8], is_quote: bool) {
     } else if protocol == SCTP {
         free.push(at..at + 4);
         if is_set(before) && !is_quote {
-            let error = |packet: &[u8]| {
-                let mut content = packet.get(at..end)?.to_vec();
-                let stored = content.splice(8..12, [0; 4]).collect::<Vec<_>>();
-                Some(crc32c(&content) ^ u32::from_le_bytes(stored.try_into().unwrap()))
-            };
+            let error = |packet: &[u8]| packet.get(at..end).map(crc_error);
             assert_eq!(error(before), error(after), "the CRC");
             free.push(field);
         }

@@ -178,6 +178,8 @@ fn a_service_without_endpoints_refuses() {
         let refusal = if request.protocol == Protocol::Tcp && request.options == 0 {
             let next = request.seq + 1 + request.payload.len() as u32;
             request.answer().segment(RST | ACK, 0, next).carrying(0).bytes()
+        } else if request.protocol == Protocol::Sctp && request.options == 0 {
+            request.answer().segment(RST, request.seq, 0).carrying(0).bytes()
         } else {
             let quote = &bytes[..bytes.len().min(LONGEST_QUOTE)];
             icmp(PORT_UNREACHABLE, (request.dst.ip(), request.src.ip()), quote)

@@ -34,7 +34,7 @@ pub struct Packet {
     pub protocol: Protocol,
     pub src: SocketAddr,
     pub dst: SocketAddr,
-    /// In SCTP, a lone `SYN` stands for an INIT chunk and `seq` for the tag.
+    /// In SCTP, a lone `SYN` stands for an INIT chunk, a lone `RST` for an ABORT, and `seq` for the tag.
     pub flags: u8,
     pub seq: u32,
     pub ack: u32,
@@ -125,6 +125,7 @@ impl Packet {
         let rest = match self.protocol {
             Protocol::Tcp => [&seq[..], &ack, &[5 << 4, self.flags], &[0; 6]].concat(),
             Protocol::Udp => [length(8), [0; 2]].concat(),
+            Protocol::Sctp if self.flags == RST => [seq, [0; 4], [6, 0, 0, 4]].concat(),
             Protocol::Sctp => {
                 let (tag, chunk) = if self.flags == SYN { ([0; 4], 1) } else { (seq, 0) };
                 [&tag[..], &[0; 4], &[chunk, 0], &length(8), &seq].concat()
