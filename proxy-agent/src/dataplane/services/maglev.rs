@@ -6,7 +6,7 @@ use proxy_common::net::Peer;
 use super::rows::digest;
 
 /// Both prime. A table keeps its size as backends come and go, or every flow would move.
-const SMALL: usize = 4093;
+const SMALL: usize = 16381;
 const LARGE: usize = 65521;
 
 /// Each entry is an index into `backends`. Empty if there is no choice to make, or if there are
@@ -50,7 +50,7 @@ mod tests {
 
     #[test]
     fn shares_differ_by_at_most_one_entry() {
-        for count in [2, 7, 409, 410, 5000] {
+        for count in [2, 7, 1638, 1639, 5000] {
             let mut shares = vec![0; count];
             table(&backends(count)).into_iter().for_each(|slot| shares[usize::from(slot)] += 1);
             let (least, most) = (shares.iter().min().unwrap(), shares.iter().max().unwrap());
