@@ -22,6 +22,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+pub(crate) use attach::UnservedDevices;
 pub(crate) use attach::{Attachment, Mechanism};
 pub(crate) use checkup::{Checkup, checkup};
 use flows::Flows;

@@ -16,7 +16,7 @@ use super::{
     node, tuning,
 };
 use crate::{
-    dataplane::{Dataplane, NodePolicy},
+    dataplane::{Dataplane, NodePolicy, UnservedDevices},
     host::netfilter,
     http::HealthCheckPorts,
     metrics::SyncKind,
@@ -28,6 +28,8 @@ use crate::{
 const BATCH: usize = 256;
 /// The pause before failed work is tried again, unless the sync period is shorter.
 const RETRY: Duration = Duration::from_secs(5);
+
+const ATTACHING: &str = "attaching to devices";
 
 struct Syncer {
     shared: Arc<Shared>,
@@ -65,7 +67,10 @@ pub async fn run(shared: Arc<Shared>, mut inputs: Inputs) -> Result<()> {
         next_collection: began,
     };
     tokio::spawn(shared.events.starting());
-    syncer.configure()?;
+    match syncer.configure() {
+        Err(error) if !error.is::<UnservedDevices>() => return Err(error),
+        outcome => syncer.configured = syncer.report(ATTACHING, outcome).is_some(),
+    }
     let services = syncer.inputs.cluster.pending_changes().services.len();
     syncer.sync(SyncKind::Full);
     if tuning::tune_conntrack(&shared.config.conntrack).is_err() {
@@ -102,7 +107,7 @@ impl Syncer {
             || (self.inputs.cluster.is_listed() && !self.pruned);
         if matches!(news, Some(News::Node | News::Host)) || (reconcile && !self.configured) {
             let outcome = self.configure();
-            self.configured = self.report("attaching to devices", outcome).is_some();
+            self.configured = self.report(ATTACHING, outcome).is_some();
         }
         self.sync(if reconcile { SyncKind::Full } else { SyncKind::Partial });
         if Instant::now() >= self.next_collection {

@@ -113,6 +113,23 @@ fn a_node_whose_address_is_on_a_bridge_is_served() {
 mod vm_only {
     use super::*;
 
+    /// Without TCX, a device with an `ingress` qdisc cannot take the programs.
+    #[test]
+    #[ignore = "needs a kernel older than 6.6: run `cargo xtask vm`"]
+    fn a_device_that_refuses_the_programs_stops_no_other() {
+        let lab = Lab::builder().nodes(1).no_proxy().start();
+        let node = &lab.nodes()[0];
+        let (shaped, server) = (node.pod("shaped"), node.pod("server"));
+        node.sh(&format!("tc qdisc add dev {} ingress", shaped.device()));
+        let web = lab.service("web").with_node_port().endpoints([server.endpoint()]);
+        lab.apply(&web);
+        node.start(&Proxy::agent().flag("--socket-lb=off"));
+        assert_eq!(lab.outside().ask(Tcp, web.node_port(node.ip(Family::V4))).backend, "server");
+
+        let has_tcx = node.sh("ls /sys/fs/bpf/kube-ebpf-proxy/links").contains("device-");
+        assert_eq!(node.log().contains("its `ingress` qdisc"), !has_tcx, "{}", node.log());
+    }
+
     #[test]
     #[ignore = "needs bond and VLAN devices: run `cargo xtask vm`"]
     fn a_node_whose_address_is_on_a_vlan_over_a_bond_is_served() {

@@ -1,8 +1,8 @@
 //! The packet programs, on network devices.
 
-use std::{collections::BTreeSet, io};
+use std::{collections::BTreeSet, fmt, io};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use proxy_common::{flow::Hook, net::IfIndex};
 
 use super::{clsact, ensure_link, remove_link};
@@ -48,6 +48,18 @@ pub(super) fn link_name(device: IfIndex, hook: Hook) -> String {
     )
 }
 
+/// Some devices refused the programs. The others are served.
+#[derive(Debug)]
+pub struct UnservedDevices(Vec<String>);
+
+impl fmt::Display for UnservedDevices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cannot attach to the devices {}", self.0.join(", "))
+    }
+}
+
+impl std::error::Error for UnservedDevices {}
+
 pub struct Devices {
     /// Cleared when the kernel turns out to lack TCX, as before Linux 6.6.
     has_tcx: bool,
@@ -92,10 +104,15 @@ impl Devices {
             unwanted.into_iter().try_for_each(|(&index, _)| clsact::detach(pins, index))?;
             clsact::forget_missing(pins, inventory)?;
         }
-        if !failures.is_empty() {
-            bail!("cannot attach to the devices {}", failures.join(", "));
-        }
-        Ok(())
+        let Some(first) = failures.first() else { return Ok(()) };
+        ensure!(
+            failures.len() < wanted.len(),
+            "cannot attach to any device, such as {first}; the kernel needs CONFIG_NET_CLS_BPF and \
+             CONFIG_NET_SCH_INGRESS"
+        );
+        failures.sort();
+        failures.dedup();
+        Err(UnservedDevices(failures).into())
     }
 
     fn attach_one(

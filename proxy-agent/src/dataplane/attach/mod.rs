@@ -11,7 +11,7 @@ mod survey;
 use std::{io, os::fd::AsFd};
 
 pub use cgroup::Sockets;
-pub use devices::Devices;
+pub use devices::{Devices, UnservedDevices};
 pub use survey::{Attachment, Mechanism, survey};
 
 use super::{
