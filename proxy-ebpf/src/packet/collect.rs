@@ -10,25 +10,25 @@ use proxy_common::flow::{
 use super::{flows, wire::size};
 use crate::{
     kernel::{self, Single, Skb, Tracked},
-    maps::{FLOWS, SETTINGS, WORK},
+    maps::{FLOWS, SETTINGS},
 };
 
 /// Returns how many entries it removed.
 #[inline(always)]
 pub fn collect(skb: Skb) -> u32 {
     let mut order = CollectOrder::default();
-    let (Some(work), Some(settings), Some(())) =
-        (WORK.value(), SETTINGS.value(), skb.load_order(0, &mut order))
-    else {
+    let (Some(settings), Some(())) = (SETTINGS.value(), skb.load_order(0, &mut order)) else {
         return 0;
     };
+    // Not in the packet programs' working memory: on older kernels they can interrupt this one.
+    let mut key = FlowKey::default();
     let mut removed = 0;
     kernel::repeat(order.count, |index| {
         let offset = size::<CollectOrder>() + index * size::<FlowKey>();
-        if skb.load_order(offset, &mut work.other).is_none() {
+        if skb.load_order(offset, &mut key).is_none() {
             return ControlFlow::Break(());
         }
-        removed += expire(&work.other, &settings.timeouts, order.crowded);
+        removed += expire(&key, &settings.timeouts, order.crowded);
         ControlFlow::Continue(())
     });
     removed
