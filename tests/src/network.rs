@@ -110,6 +110,10 @@ impl Network {
         }
         node.configure(&lines.join("\n"));
         if self.shape.is_bridged() {
+            assert!(
+                std::path::Path::new("/proc/sys/net/bridge").exists(),
+                "bridged labs need `modprobe br_netfilter`, which also affects this machine's bridges"
+            );
             // Kubernetes requires these of a bridge.
             node.sysctls(&[
                 ("bridge/bridge-nf-call-iptables", "1"),

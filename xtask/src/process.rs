@@ -82,7 +82,7 @@ impl Run for Command {
 
 /// Whether a variable of the caller's steers the tests or the agent.
 fn is_ours(variable: &OsStr) -> bool {
-    let prefixes = ["KUBE_EBPF_PROXY_", "LAB_", "PROPTEST_", "RUST_"];
+    let prefixes = ["FUZZ_", "KUBE_EBPF_PROXY_", "LAB_", "PROPTEST_", "RUST_"];
     prefixes.iter().any(|prefix| variable.as_encoded_bytes().starts_with(prefix.as_bytes()))
 }
 

@@ -37,7 +37,7 @@ impl<'a> Suite<'a> {
 
     /// Whether a test belongs to the set that every supported kernel must pass.
     pub fn is_quick(&self, test: &str) -> bool {
-        let needs_linux_6_12 = test.starts_with("checksum_complete::");
+        let needs_linux_6_12 = test.starts_with(NEEDS_LINUX_6_12);
         (self.name() == "packets" && !needs_linux_6_12)
             || test.starts_with("core::")
             || is_vm_only(test)
@@ -57,6 +57,9 @@ impl<'a> Suite<'a> {
         Ok(listing.lines().filter_map(|line| line.strip_suffix(": test")).map(Into::into).collect())
     }
 }
+
+/// Older kernels cannot make a test packet whose sum a network card has reported.
+pub const NEEDS_LINUX_6_12: &str = "checksum_complete::";
 
 /// Such a test needs modules that the host's kernel may lack, and so is marked as ignored.
 pub fn is_vm_only(test: &str) -> bool {

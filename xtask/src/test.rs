@@ -7,7 +7,7 @@ use crate::{
     earlier,
     process::{Run, step},
     setup::{self, Need},
-    suite::Suite,
+    suite::{NEEDS_LINUX_6_12, Suite},
     vm::{self, Kernel, Selection},
 };
 
@@ -37,6 +37,12 @@ pub fn run(options: &Options) -> Result<()> {
     let earlier_agent = options.upgrade_from.as_deref().map(earlier::agent).transpose()?;
     let args = [&options.filters[..], &options.harness[..]].concat();
 
+    let mut skipped = Vec::new();
+    if !kernel_is_at_least([6, 12])? {
+        eprintln!("skipping {NEEDS_LINUX_6_12}, which needs Linux 6.12");
+        skipped.extend(["--skip", NEEDS_LINUX_6_12]);
+    }
+
     // One failure does not hide the next: every part runs.
     let mut outcomes = Vec::new();
     let mut record = |part: String, result: Result<()>| {
@@ -48,7 +54,7 @@ pub fn run(options: &Options) -> Result<()> {
         }
         let result = step(format!("Testing {}", suite.name()), || {
             let mut test = suite.command();
-            test.args(&args);
+            test.args(&args).args(&skipped);
             if suite.needs_root() { test.run_as_root() } else { test.run() }
         });
         record(suite.name().into(), result);
@@ -78,4 +84,10 @@ pub fn run(options: &Options) -> Result<()> {
     }
     ensure!(outcomes.iter().all(|(_, passed)| *passed), "some tests failed");
     Ok(())
+}
+
+fn kernel_is_at_least(version: [u32; 2]) -> Result<bool> {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let numbers = release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
+    Ok(numbers.take(2).ge(version))
 }

@@ -64,8 +64,15 @@ pub fn run(needs: &[Need]) -> Result<()> {
     Ok(())
 }
 
+/// Images and guests get busybox without any library.
+fn is_usable(program: &str) -> bool {
+    host::find(program).is_some_and(|path| {
+        program != "busybox" || host::libraries(&path).is_ok_and(|needed| needed.is_empty())
+    })
+}
+
 pub fn ensure(needs: &[Need]) -> Result<()> {
-    let lacks = |need, program| needs.contains(need) && host::find(program).is_none();
+    let lacks = |need, program| needs.contains(need) && !is_usable(program);
     if needs.contains(&Need::Build) {
         toolchain::ensure()?;
     }
