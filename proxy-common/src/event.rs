@@ -20,7 +20,7 @@ choice! {
         TupleInUse,
         /// The flow or its Service was being rewritten at that instant; a retry succeeds.
         Changing,
-        /// A packet for a frontend whose transport header is cut short.
+        /// Its transport header is cut short, or hidden behind too many extension headers.
         Malformed,
         /// The kernel could not change the packet, as when it is out of memory.
         RewriteFailed,

@@ -109,6 +109,14 @@ layout! {
     }
 }
 
+impl Seq {
+    /// Within two offloaded aggregates, which is as much as a receiver leaves unacknowledged.
+    #[inline(always)]
+    fn closely_follows(self, earlier: Self) -> bool {
+        self.number.wrapping_sub(earlier.number) <= 1 << 17
+    }
+}
+
 layout! {
     /// Ties the two entries of a flow together. Whoever swaps it for zero may delete them.
     pub struct Token [4] {
@@ -186,7 +194,11 @@ impl Flow {
             }
             Signal::Reset => (self.ending, self.end) = (Ending::Reset, segment.seq),
             Signal::SynAck | Signal::Ack | Signal::Fin => {
-                (self.progress, self.ack, self.next) = (Progress::Open, segment.ack, segment.next);
+                // An SCTP tag never changes, so a later one is a forger's.
+                if self.to.protocol != Protocol::Sctp || self.progress != Progress::Open {
+                    (self.ack, self.next) = (segment.ack, segment.next);
+                }
+                self.progress = Progress::Open;
                 if segment.signal == Signal::Fin {
                     (self.ending, self.end) = (Ending::Fin, segment.next);
                 } else if segment.signal == Signal::Ack && self.ending == Ending::Reset {
@@ -203,15 +215,29 @@ impl Flow {
         self.progress == Progress::Opening && self.ack == segment.seq
     }
 
-    /// Whether the other end must have accepted this direction's reset. A blind forgery would
-    /// have to guess a sequence number exactly, as in RFC 5961.
+    /// Whether `segment` acknowledges what this direction has sent, as only its receiver could.
+    #[inline(always)]
+    pub fn is_acknowledged_by(&self, segment: &Segment) -> bool {
+        self.progress == Progress::Open && self.next.closely_follows(segment.ack)
+    }
+
+    /// Whether this direction's ending, acknowledged or not, lies where the other end expects it.
+    #[inline(always)]
+    pub fn has_plausibly_ended(&self, other: &Self) -> bool {
+        self.ending != Ending::None
+            && match self.to.protocol {
+                Protocol::Sctp => self.end == self.next || self.end == other.ack,
+                _ => self.end.closely_follows(other.ack),
+            }
+    }
+
+    /// Whether this direction's reset stands at what the other end acknowledged, or right behind
+    /// data that it has yet to.
     #[inline(always)]
     fn has_reset(&self, other: &Self) -> bool {
-        const MOST_IN_FLIGHT: u32 = 1 << 20;
-        let plausible = self.to.protocol == Protocol::Sctp
-            || self.end.number.wrapping_sub(other.ack.number) < MOST_IN_FLIGHT;
         self.ending == Ending::Reset
-            && (self.end == other.ack || (self.end == self.next && plausible))
+            && self.has_plausibly_ended(other)
+            && (self.end == other.ack || self.end == self.next)
     }
 
     #[inline(always)]
@@ -446,6 +472,39 @@ mod tests {
         ] {
             assert_eq!(after_handshake(forged), Phase::Established, "{forged:?}");
         }
+    }
+
+    #[test]
+    fn a_blind_ack_does_not_complete_a_handshake() {
+        let ack = |number| Segment { ack: Seq { number }, signal: Ack, ..Segment::default() };
+        let mut reply = Flow::default();
+        assert!(!reply.is_acknowledged_by(&ack(0)));
+        reply.observe(&Segment { next: Seq { number: 501 }, ..ack(101) }, Seconds::new(1));
+        assert_eq!(
+            [501, 502, 1 << 30].map(|it| reply.is_acknowledged_by(&ack(it))),
+            [true, false, false]
+        );
+    }
+
+    #[test]
+    fn an_sctp_abort_needs_the_tag_of_the_association() {
+        let phase_after_abort = |number| {
+            let tagged = |signal, number| {
+                let tag = Seq { number };
+                Segment { seq: tag, ack: tag, next: tag, signal, _pad: [0; 3] }
+            };
+            let to = FlowKey { protocol: Protocol::Sctp, ..FlowKey::default() };
+            let [mut request, mut reply] = [Flow { to, ..Flow::default() }; 2];
+            reply.observe(&tagged(Ack, 2), Seconds::new(1));
+            for segment in [tagged(Ack, 1), tagged(Ack, number), tagged(Reset, number)] {
+                request.observe(&segment, Seconds::new(1));
+            }
+            Phase::of(&request, &reply)
+        };
+        assert_eq!(
+            [1, 2, 7].map(phase_after_abort),
+            [Phase::Closed, Phase::Closed, Phase::Established]
+        );
     }
 
     #[test]

@@ -5,8 +5,8 @@ use core::ops::ControlFlow;
 use proxy_common::{
     event::DropReason,
     flow::{
-        self, Direction, Ending, Flow, FlowKey, FlowKind, Hook, Phase, Progress, Segment, Signal,
-        Token,
+        Direction, Flow, FlowKey, FlowKind, Hook, Phase, Progress, SHORTEST_TIMEOUT, Segment,
+        Signal, Token,
     },
     net::{Family, Protocol, Seconds},
     node::Settings,
@@ -80,9 +80,11 @@ fn is_superseded(work: &mut Work, request: &Flow) -> bool {
         Phase::Closed => return true,
         Phase::Opening if !request.is_repeated_by(&work.packet.segment) => return true,
         Phase::Opening => true,
-        // Anyone can forge a SYN. A live backend will sort that out with the client by itself.
+        // Anyone can forge a SYN, but a live backend answers it, and sorts it out with the client.
         _ => {
-            request.ending != Ending::None || flow::idle(request, reply, kernel::now()) > ABANDONED
+            let unanswered = request.last_seen.since(reply.last_seen) > ABANDONED
+                && kernel::now().since(request.last_seen) >= SHORTEST_TIMEOUT;
+            request.has_plausibly_ended(reply) || unanswered
         }
     };
     given_up && !has_backend(work, request)
@@ -127,6 +129,15 @@ pub fn is_clash(reply: &Flow, segment: &Segment) -> bool {
     matches!(segment.signal, Signal::Ack | Signal::Fin)
         && reply.to.protocol == Protocol::Tcp
         && reply.kind != FlowKind::Guard
+}
+
+/// Whether a client's packet pretends to complete a handshake whose answer it has not seen. Such
+/// flows must not count as established, or a spoofed flood would hold the table for a day.
+#[inline(never)]
+pub fn is_blind(request: &Flow, segment: &Segment) -> bool {
+    matches!(segment.signal, Signal::SynAck | Signal::Ack | Signal::Fin)
+        && request.to.protocol == Protocol::Tcp
+        && !partner(request).is_some_and(|reply| reply.is_acknowledged_by(segment))
 }
 
 /// Gives the tuple back. The client sees that one answer, and promptly sends its SYN again.

@@ -28,7 +28,7 @@ use crate::{
     kernel::{self, RouteQuery, Single, Skb, Tracked, Verdict},
     maps::{FLOWS, WORK},
     report,
-    select::Selection,
+    select::{Selection, local_address},
 };
 
 /// What precedes the IP header on a device.
@@ -88,6 +88,11 @@ pub fn handle(skb: Skb, hook: Hook, link: Link) -> Verdict {
 
 #[inline(always)]
 fn translate(skb: Skb, work: &mut Work, hook: Hook) -> Result<Verdict, DropReason> {
+    if work.packet.content == Content::Opaque {
+        // The stack would find its ports, and a listener on a frontend's address would answer.
+        let is_for_node = local_address(&work.packet.key.dst).is_some();
+        return if is_for_node { Err(DropReason::Malformed) } else { Ok(Verdict::Pass) };
+    }
     let flow = if work.packet.is_icmp() {
         let Some(flow) = icmp::flow_of_quote(skb, work) else { return Ok(Verdict::Pass) };
         if work.packet.content == Content::IcmpRedirect {
@@ -150,6 +155,7 @@ fn apply(skb: Skb, work: &mut Work, flow: &mut Flow) -> Result<bool, DropReason>
         (Progress::Silent, Direction::Reply) if flows::is_clash(flow, segment) => {
             flows::clash(flow)
         }
+        (Progress::Opening, Direction::Request) if flows::is_blind(flow, segment) => {}
         _ => flow.observe(segment, kernel::now()),
     }
     rewrite::rewrite(skb, &work.packet, &flow.to)?;

@@ -17,6 +17,8 @@ pub enum Content {
     Transport,
     /// It has ports, but not the rest of its header.
     Truncated,
+    /// It has more extension headers than IPv6 allows, and they hide its ports.
+    Opaque,
     IcmpError,
     IcmpRedirect,
 }
@@ -71,8 +73,11 @@ impl Packet {
 
     #[inline(always)]
     fn parse_whole(&mut self, skb: Skb, network: u32, family: Family) -> Option<()> {
-        self.parse_ip(skb, network, family)?;
         self.content = Content::Transport;
+        self.parse_ip(skb, network, family)?;
+        if self.content == Content::Opaque {
+            return Some(());
+        }
         if self.fragment == Fragment::Later {
             return self.recall_ports();
         }
@@ -166,7 +171,8 @@ impl Packet {
                 _ => self.transport += u32::from(header.length) * 8,
             }
         }
-        None
+        self.content = Content::Opaque;
+        Some(())
     }
 
     /// Loads a transport header that lies within the IP packet, not in its frame's padding.
@@ -215,6 +221,8 @@ impl Packet {
         self.has_checksum = u32::from_ne_bytes(sctp.crc) != 0;
         let (signal, tag) = match sctp.chunk_type {
             Sctp::INIT => (Signal::Syn, skb.load::<Be32>(self.transport + size::<Sctp>())?.seq()),
+            // Anyone's INIT gets one. Only the chunk after it shows that the client is real.
+            Sctp::INIT_ACK => (Signal::None, sctp.tag.seq()),
             Sctp::ABORT | Sctp::SHUTDOWN_COMPLETE => (Signal::Reset, sctp.tag.seq()),
             _ => (Signal::Ack, sctp.tag.seq()),
         };

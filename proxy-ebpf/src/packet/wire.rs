@@ -169,6 +169,7 @@ pub struct Sctp {
 
 impl Sctp {
     pub const INIT: u8 = 1;
+    pub const INIT_ACK: u8 = 2;
     pub const ABORT: u8 = 6;
     pub const SHUTDOWN_COMPLETE: u8 = 14;
 }

@@ -115,6 +115,33 @@ fn broken_ip_headers_are_left_to_the_stack() {
     }
 }
 
+/// The stack would parse them all, and hand the packet to a listener on the frontend's address.
+#[test]
+fn a_chain_of_extension_headers_hides_no_packet_for_the_node() {
+    let rig = Rig::take();
+    let hidden = |to| Packet { options: 9, ..Packet::new(Protocol::Tcp, outsider(Family::V6), to) };
+    let for_node = hidden(rig.node_port(&SERVICES.web, Family::V6));
+    rig.counting(&[("malformed", 1)], || {
+        rig.expect(Verdict::Drop, Hook::Arriving, &for_node.bytes())
+    });
+    rig.assert_untouched(&hidden(backend(Family::V6)).bytes());
+}
+
+#[test]
+fn a_blind_ack_establishes_nothing() {
+    let rig = Rig::take();
+    let syn = Packet::new(Protocol::Tcp, pod(Family::V4), SERVICES.web.cluster_ip(Family::V4));
+    let translated = rig.forward(&syn);
+    rig.forward(&translated.answer().segment(SYN | ACK, 500, 101));
+    let is_established = |ack| {
+        rig.forward(&syn.segment(ACK, 101, ack));
+        let flows = rig.node.inspect("flows");
+        let client = format!(" {} ", syn.src);
+        flows.lines().find(|flow| flow.contains(&client)).unwrap().contains("Established")
+    };
+    assert_eq!([1 << 30, 501].map(is_established), [false, true]);
+}
+
 #[test]
 fn nothing_gets_past_source_ranges() {
     let rig = Rig::take();
