@@ -80,6 +80,7 @@ impl Command {
     }
 }
 
+/// Does what the process's arguments ask for.
 pub fn main() -> ExitCode {
     let outcome = match parse(std::env::args_os()) {
         Ok(cli) => cli.run(),
@@ -159,7 +160,7 @@ fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Cli, clap::Err
 
 /// The proxy's flags from the arguments after the program's name.
 #[cfg(test)]
-pub(crate) fn flags(arguments: &[&str]) -> Result<Flags, clap::Error> {
+pub fn flags(arguments: &[&str]) -> Result<Flags, clap::Error> {
     Ok(parse([NAME].iter().chain(arguments).map(OsString::from))?.proxy)
 }
 

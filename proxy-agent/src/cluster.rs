@@ -4,7 +4,7 @@
 mod tests;
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{HashMap, HashSet},
     mem,
     sync::Arc,
     time::SystemTime,
@@ -13,7 +13,7 @@ use std::{
 use crate::{
     model::{EndpointSlice, Kind, Node, Object, ObjectId, ObjectName, Service},
     plan::{self, Policy, ServicePlan},
-    source::{Event, Origin},
+    source::Event,
 };
 
 pub struct Cluster {
@@ -29,7 +29,6 @@ pub struct Cluster {
     /// away the endpoints that an earlier agent programmed.
     withheld: HashSet<ObjectName>,
     changes: Changes,
-    failures: BTreeMap<Origin, String>,
     started: SystemTime,
 }
 
@@ -58,7 +57,6 @@ impl Default for Cluster {
             partly_listed: false,
             withheld: HashSet::new(),
             changes: Changes::default(),
-            failures: BTreeMap::new(),
             started: SystemTime::now(),
         }
     }
@@ -73,8 +71,7 @@ impl Cluster {
             Event::ListStarted(kind) => self.start_list(kind),
             Event::ListFinished(kind) => self.finish_list(kind),
             Event::PartlyListed => self.partly_listed = true,
-            Event::Failing(origin, cause) => drop(self.failures.insert(origin, cause)),
-            Event::Recovered(origin) => drop(self.failures.remove(&origin)),
+            Event::Failing(..) | Event::Recovered(_) => {}
         }
     }
 
@@ -95,11 +92,6 @@ impl Cluster {
 
     pub fn node(&self) -> Option<&Node> {
         self.node.as_ref().map(|(_, node)| &**node)
-    }
-
-    /// What the source cannot follow at present, and why.
-    pub fn failures(&self) -> impl Iterator<Item = (&Origin, &str)> {
-        self.failures.iter().map(|(origin, cause)| (origin, cause.as_str()))
     }
 
     pub fn pending_changes(&self) -> &Changes {

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    proxy_agent::cli::main()
+    proxy_agent::main()
 }

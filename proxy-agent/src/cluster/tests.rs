@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed},

@@ -2,8 +2,8 @@
 
 mod inventory;
 pub mod netfilter;
-pub(crate) mod netlink;
+pub mod netlink;
 mod route;
 
 pub use inventory::{Address, Device, Framing, Inventory, watch};
-pub(crate) use route::Route;
+pub use route::Route;

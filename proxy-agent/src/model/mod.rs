@@ -1,8 +1,8 @@
 //! The few facts about Kubernetes objects that the proxy needs.
 
-pub(crate) mod decode;
+pub mod decode;
 #[cfg(test)]
-pub(crate) mod fixtures;
+pub mod fixtures;
 mod intern;
 
 use std::{fmt, net::IpAddr, sync::Arc, time::SystemTime};

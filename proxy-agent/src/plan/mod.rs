@@ -34,7 +34,7 @@ pub struct Policy {
 }
 
 /// `None` if the Service has no frontend on this node, whose zone is `zone`.
-pub(crate) fn plan(
+pub fn plan(
     service: &Service,
     slices: &[Arc<EndpointSlice>],
     zone: Option<&str>,
@@ -82,7 +82,7 @@ fn ready_here(ports: &[PortPlan], family: Family) -> usize {
 #[cfg(test)]
 impl Policy {
     /// For a dual-stack node called `here`, at 192.0.2.1.
-    pub(crate) fn example() -> Self {
+    pub fn example() -> Self {
         Self {
             node_name: "here".into(),
             node_ips: vec![[192, 0, 2, 1].into()],

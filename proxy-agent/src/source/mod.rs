@@ -3,6 +3,8 @@
 //! A source logs its own troubles, retries for ever, and ends when its channel's receiver does.
 
 pub mod api;
+#[cfg(test)]
+mod follower;
 pub mod manifests;
 
 use std::{fmt, path::Path, sync::Arc};

@@ -11,16 +11,16 @@ use tokio::{
 
 use super::*;
 use crate::{
-    cluster::Cluster,
     model::fixtures::{name, service},
     plan::Policy,
+    source::follower::Follower,
 };
 
 /// An agent's source and state, and the server's end of its connections.
 struct Scene {
     listener: TcpListener,
     events: mpsc::Receiver<Event>,
-    cluster: Cluster,
+    known: Follower,
 }
 
 /// A request that awaits its answer. Dropping it ends the answer.
@@ -43,7 +43,7 @@ impl Scene {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let (sender, events) = mpsc::channel(64);
-        (Self { listener, events, cluster: Cluster::default() }, url, sender)
+        (Self { listener, events, known: Follower::default() }, url, sender)
     }
 
     /// With the watcher of Services alone.
@@ -71,7 +71,7 @@ impl Scene {
             assert_ne!(stream.read_line(&mut head).await.unwrap(), 0);
         }
         while let Ok(event) = self.events.try_recv() {
-            self.cluster.apply(event);
+            self.known.apply(event);
         }
         stream.get_ref().set_nodelay(true).unwrap();
         Call { head, stream: stream.into_inner() }
@@ -92,12 +92,12 @@ impl Scene {
     }
 
     fn served(&self) -> String {
-        let served = |it: &&str| self.cluster.plan(&name(it), &Policy::example()).is_some();
+        let served = |it: &&str| self.known.cluster.plan(&name(it), &Policy::example()).is_some();
         ["a", "b", "c"].into_iter().filter(served).collect()
     }
 
     fn failure(&self) -> String {
-        self.cluster.failures().map(|(origin, cause)| format!("{origin}: {cause}")).collect()
+        self.known.failures.iter().map(|(origin, cause)| format!("{origin}: {cause}")).collect()
     }
 }
 
@@ -154,11 +154,11 @@ async fn it_lists_with_the_selectors_of_kube_proxy_and_ends_with_its_receiver() 
     for (call, expected) in calls.into_iter().zip(expected) {
         let (labels, fields) = (call.parameter("labelSelector"), call.parameter("fieldSelector"));
         assert_eq!((call.target().0, labels.as_deref(), fields.as_deref()), expected);
-        assert!(!scene.cluster.is_listed());
+        assert!(!scene.known.cluster.is_listed());
         call.list("1", &[]).await;
         watches.push(scene.watch_from("1").await);
     }
-    assert!(scene.cluster.is_listed());
+    assert!(scene.known.cluster.is_listed());
     drop(scene);
     source.await.unwrap();
 }

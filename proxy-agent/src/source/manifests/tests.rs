@@ -5,9 +5,9 @@ use tokio::time::timeout;
 
 use super::*;
 use crate::{
-    cluster::Cluster,
     model::fixtures::{kind_of, name, node, object, service, slice},
     plan::Policy,
+    source::follower::Follower,
 };
 
 const WEB: &str = "\
@@ -127,34 +127,34 @@ fn likely_mistakes_are_pointed_out() {
 
 struct Agent {
     events: mpsc::Receiver<Event>,
-    cluster: Cluster,
+    known: Follower,
 }
 
 impl Agent {
     fn start(path: &Path) -> Self {
         let (sender, events) = mpsc::channel(1);
         tokio::spawn(run(path.into(), "here".into(), sender));
-        Self { events, cluster: Cluster::default() }
+        Self { events, known: Follower::default() }
     }
 
     /// Such as `a:80 b:81 failing partial`.
     fn state(&self) -> String {
         let port = |it| {
-            let plan = self.cluster.plan(&name(it), &Policy::example())?;
+            let plan = self.known.cluster.plan(&name(it), &Policy::example())?;
             Some(format!("{it}:{}", plan.ports[0].frontends[0].address.port()))
         };
         let mut words: Vec<_> = ["a", "b"].into_iter().filter_map(port).collect();
-        words.extend(self.cluster.failures().map(|_| "failing".into()));
-        words.extend((!self.cluster.is_listed()).then(|| "partial".into()));
+        words.extend(self.known.failures.iter().map(|_| "failing".into()));
+        words.extend((!self.known.cluster.is_listed()).then(|| "partial".into()));
         words.join(" ")
     }
 
     /// Returns the states on the way.
     async fn reaches(&mut self, state: &str) -> Vec<String> {
         let mut passed = Vec::new();
-        while !self.cluster.can_apply() || self.state() != state {
+        while !self.known.cluster.can_apply() || self.state() != state {
             let event = timeout(Duration::from_secs(60), self.events.recv()).await;
-            self.cluster.apply(event.ok().flatten().unwrap_or_else(|| panic!("{}", self.state())));
+            self.known.apply(event.ok().flatten().unwrap_or_else(|| panic!("{}", self.state())));
             passed.push(self.state());
         }
         passed
@@ -199,7 +199,7 @@ async fn in_a_folder_the_last_file_wins_and_strays_are_ignored() {
     agent.reaches("a:1").await;
     write("3.yml", &format!("{}{}", manifest("b", 3), node("spec: {podCIDR: 10.1.0.0/24}")));
     agent.reaches("a:1 b:3").await;
-    assert_eq!(agent.cluster.node().unwrap().pod_cidrs, ["10.1.0.0/24".parse().unwrap()]);
+    assert_eq!(agent.known.cluster.node().unwrap().pod_cidrs, ["10.1.0.0/24".parse().unwrap()]);
 }
 
 #[tokio::test]
