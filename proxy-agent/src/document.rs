@@ -10,6 +10,8 @@ use std::{
 
 use serde::de::DeserializeOwned;
 
+use crate::printable::Printable;
+
 /// How deep YAML may nest. The JSON parser has its own limit, of 128.
 const MAX_DEPTH: usize = 64;
 
@@ -161,22 +163,6 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// Text from outside, cut short and with its control characters escaped.
-pub struct Printable<'a>(pub &'a str);
-
-impl fmt::Display for Printable<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut characters = self.0.chars();
-        for character in characters.by_ref().take(1000) {
-            match character {
-                '"' | '\'' | '\\' => character.fmt(f)?,
-                _ => character.escape_debug().fmt(f)?,
-            }
-        }
-        characters.next().map_or(Ok(()), |_| f.write_str("…"))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
@@ -241,10 +227,5 @@ mod tests {
         file.as_file().set_len((1 << 20) + 1).unwrap();
         let error = Document::read(file.path(), 1).err().unwrap().to_string();
         assert!(error.ends_with("larger than the limit of 1 MiB"), "{error}");
-    }
-
-    #[test]
-    fn outside_text_cannot_drive_a_terminal() {
-        assert_eq!(Printable("\"é\"\n\u{1b}[2J").to_string(), r#""é"\n\u{1b}[2J"#);
     }
 }

@@ -17,6 +17,7 @@ mod logging;
 mod metrics;
 mod model;
 mod plan;
+mod printable;
 mod run;
 mod source;
 

@@ -5,7 +5,11 @@ use std::io::{self, IsTerminal};
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use crate::config::LogFormat;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
 
 /// `verbosity` is kube-proxy's `-v`. Only the first call has an effect.
 pub fn start(format: LogFormat, verbosity: u32) {

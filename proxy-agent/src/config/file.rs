@@ -11,7 +11,7 @@ use super::{
     settings::{Given, Setting, TABLE, Written},
     value::Shape,
 };
-use crate::document::{Document, Printable};
+use crate::{document::Document, printable::Printable};
 
 const MAX_MIB: u64 = 1;
 

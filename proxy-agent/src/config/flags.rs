@@ -106,10 +106,6 @@ fn text_path() -> impl TypedValueParser<Value = PathBuf> {
     clap::builder::OsStringValueParser::new().map(PathBuf::from)
 }
 
-pub(super) fn algorithm_name(algorithm: Algorithm) -> &'static str {
-    ALGORITHMS.iter().find(|(_, each)| *each == algorithm).map_or("", |it| it.0)
-}
-
 fn algorithm() -> impl TypedValueParser<Value = Algorithm> {
     PossibleValuesParser::new(ALGORITHMS.map(|(name, _)| name)).map(|chosen| {
         ALGORITHMS.iter().find(|(name, _)| *name == chosen).map(|it| it.1).unwrap_or_default()

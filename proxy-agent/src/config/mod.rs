@@ -24,18 +24,17 @@ use ipnet::IpNet;
 use proxy_common::service::Algorithm;
 use tracing::{info, warn};
 
+pub use self::flags::{Action, Flags};
 use self::{
     file::File,
     settings::{Given, Settings, TABLE, Use},
     value::{DetectLocalMode, Mode, NodePorts},
 };
-pub use self::{
-    flags::{Action, Flags},
-    value::LogFormat,
-};
 use crate::{
     dataplane::{self, NodePolicy, NodePortAddresses, PodDetector},
-    document::Printable,
+    logging::LogFormat,
+    model::decode::algorithm_name,
+    printable::Printable,
 };
 
 const PREFER_SAME_GATE: &str = "PreferSameTrafficDistribution";
@@ -134,7 +133,7 @@ impl Config {
         }
         if self.settings.mode == Mode::Ipvs && self.flags.algorithm.is_none() {
             let scheduler = Printable(&self.settings.ipvs_scheduler);
-            let algorithm = flags::algorithm_name(self.algorithm);
+            let algorithm = algorithm_name(self.algorithm);
             info!("using the {algorithm} algorithm, the nearest to IPVS scheduler \"{scheduler}\"");
         }
     }

@@ -7,12 +7,9 @@ use serde_json::Value as Json;
 
 use super::{
     duration::GoDuration,
-    value::{
-        Cidrs, DetectLocalMode, Gates, Int, Listen, LogFormat, Mode, NodePorts, Shape, Unread,
-        Value,
-    },
+    value::{Cidrs, DetectLocalMode, Gates, Int, Listen, Mode, NodePorts, Shape, Unread, Value},
 };
-use crate::document::Printable;
+use crate::{logging::LogFormat, printable::Printable};
 use Use::{Honoured, Ignored, Unlisted};
 
 pub struct Setting {

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use serde_json::{Value as Json, json};
 
 use super::duration::GoDuration;
-use crate::model::decode::address;
+use crate::{logging::LogFormat, model::decode::address};
 
 /// How a value is written in a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,12 +104,6 @@ pub enum DetectLocalMode {
     NodeCIDR,
     BridgeInterface,
     InterfaceNamePrefix,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum LogFormat {
-    Text,
-    Json,
 }
 
 pub type Gates = BTreeMap<String, bool>;

@@ -8,13 +8,12 @@ use serde::Serialize;
 
 use super::output::Output;
 use crate::{
-    config::LogFormat,
     dataplane::{self, Checkup, Options},
     host::{
         Inventory,
         netfilter::{self, Finding},
     },
-    logging,
+    logging::{self, LogFormat},
 };
 
 #[derive(Debug, clap::Args)]

@@ -7,11 +7,12 @@ use proxy_common::{
     event::Path,
     net::Peer,
     service::{
-        self, Algorithm, EndpointState, FrontendKey, FrontendKind, Label, ServiceLabel, SetId,
-        TrafficPolicy,
+        self, EndpointState, FrontendKey, FrontendKind, Label, ServiceLabel, SetId, TrafficPolicy,
     },
 };
 use serde::Serialize;
+
+use crate::model::decode::algorithm_name;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -68,11 +69,7 @@ impl Frontend {
                 TrafficPolicy::Cluster => "Cluster",
                 TrafficPolicy::Local => "Local",
             },
-            algorithm: match frontend.algorithm {
-                Algorithm::Random => "random",
-                Algorithm::RoundRobin => "round-robin",
-                Algorithm::Maglev => "maglev",
-            },
+            algorithm: algorithm_name(frontend.algorithm),
             affinity_seconds: Some(frontend.affinity.seconds).filter(|&seconds| seconds != 0),
             source_ranges: source_ranges.get(&frontend.source_ranges).cloned().unwrap_or_default(),
         }

@@ -12,7 +12,7 @@ use super::{
     },
     tell,
 };
-use crate::document::Printable;
+use crate::printable::Printable;
 
 const KUBE_PROXY: &str = "kube-proxy";
 const PROXY_VARIABLES: [&str; 6] =

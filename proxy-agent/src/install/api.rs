@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use super::objects::NAME;
-use crate::document::Printable;
+use crate::printable::Printable;
 
 const PATIENCE: Duration = Duration::from_secs(70);
 

@@ -23,7 +23,7 @@ use self::{
     api::Api,
     objects::{Kind, NAME, NAMESPACE, ServerUrl},
 };
-use crate::document::Printable;
+use crate::printable::Printable;
 
 #[derive(Debug, clap::Args)]
 pub struct Install {

@@ -17,7 +17,7 @@ use super::{
     objects::{CLEANUP, IMAGE, Kind, NAME, NAME_LABEL, NAMESPACE, cleanup_pod},
     tell,
 };
-use crate::document::Printable;
+use crate::printable::Printable;
 
 const POLL: Duration = Duration::from_secs(1);
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 use tracing::warn;
 
-use crate::{document::Printable, model::ObjectName};
+use crate::{model::ObjectName, printable::Printable};
 
 pub const HEALTH_FAILED: &str = "FailedToStartProxierHealthcheck";
 pub const METRICS_FAILED: &str = "FailedToStartMetricServer";

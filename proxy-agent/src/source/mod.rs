@@ -12,8 +12,8 @@ use std::{fmt, path::Path, sync::Arc};
 use tokio::sync::mpsc;
 
 use crate::{
-    document::Printable,
     model::{Kind, Object, ObjectId, ObjectName},
+    printable::Printable,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, fmt, fs, io};
 use proxy_common::net::Family;
 
 use super::Inventory;
-use crate::document::Printable;
+use crate::printable::Printable;
 
 /// Every mode that uses iptables has some of these. Other chains that start with `KUBE-` are
 /// kubelet's or a CNI's, or cannot be reached without these.

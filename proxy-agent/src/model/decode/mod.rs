@@ -12,9 +12,9 @@ use std::fmt;
 use proxy_common::net::{Port, Protocol};
 use serde::{Deserialize, Deserializer, de::IgnoredAny};
 
-pub use self::service::ALGORITHMS;
+pub use self::service::{ALGORITHMS, algorithm_name};
 use super::{Kind, Object, ObjectId, ObjectName, intern::NAMES};
-use crate::document::Printable;
+use crate::printable::Printable;
 
 /// The Services and EndpointSlices that are a proxy's to serve.
 pub const LABEL_SELECTOR: &str =

@@ -23,6 +23,10 @@ pub const ALGORITHMS: [(&str, Algorithm); 3] = [
     ("maglev", Algorithm::Maglev),
 ];
 
+pub fn algorithm_name(algorithm: Algorithm) -> &'static str {
+    ALGORITHMS.iter().find(|(_, each)| *each == algorithm).map_or("", |it| it.0)
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "a map")]
 pub struct Service {

@@ -14,8 +14,8 @@ use super::{
     split::{MAX_OBJECT_BYTES, Splitter},
 };
 use crate::{
-    document::Printable,
     model::{Kind, decode::LABEL_SELECTOR},
+    printable::Printable,
 };
 
 /// The server is asked to end a watch after about this long. Only that tells a quiet cluster from
