@@ -79,18 +79,30 @@ impl Document {
 
     /// Every YAML document or JSON value in the file, but for the empty ones.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<Vec<T>, Error> {
-        if !self.text.trim_start().starts_with(['{', '[']) {
+        if !self.text.trim_start().starts_with(['{', '[', '/']) {
             return self.parse_yaml();
         }
+        let json = match serde_json::Deserializer::from_str(&self.text).into_iter().collect() {
+            Ok(values) => return Ok(values),
+            Err(error) => error,
+        };
+        let line = Some(json.line());
+        // YAML would take such a comment for a part of the next key, and so lose that field.
+        if self.stopped_at_comment(&json) {
+            let cause = "JSON has no comments: remove it, or write YAML, where they start with #";
+            return Err(self.error(line, cause));
+        }
         // YAML can begin like JSON. The parser that got further knows what the author meant.
-        self.parse_json().or_else(|json| {
-            self.parse_yaml().map_err(|yaml| if yaml.line > json.line { yaml } else { json })
-        })
+        self.parse_yaml()
+            .map_err(|yaml| if yaml.line > line { yaml } else { self.error(line, json) })
     }
 
-    fn parse_json<T: DeserializeOwned>(&self) -> Result<Vec<T>, Error> {
-        let values = serde_json::Deserializer::from_str(&self.text).into_iter();
-        values.collect::<Result<_, _>>().map_err(|error| self.error(Some(error.line()), error))
+    fn stopped_at_comment(&self, error: &serde_json::Error) -> bool {
+        let rest = || {
+            let line = self.text.split('\n').nth(error.line().checked_sub(1)?)?;
+            line.get(error.column().checked_sub(1)?..)
+        };
+        rest().is_some_and(|rest| rest.starts_with("//") || rest.starts_with("/*"))
     }
 
     fn parse_yaml<T: DeserializeOwned>(&self) -> Result<Vec<T>, Error> {
@@ -206,6 +218,24 @@ mod tests {
         ] {
             let error = parse(bytes).unwrap_err();
             assert!(error.starts_with(start), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_comment_in_json_is_named_and_is_never_read_as_a_key() {
+        for (text, line) in [
+            ("// note\n{\"a\": 1}", 1),
+            ("{\n  // note\n  \"a\": 1\n}", 2),
+            ("{\r\n  \"é\": 1, /* note */\r\n  \"b\": 2\r\n}", 2),
+            ("{\n  \"a\": 1 // note\n}", 2),
+            ("{\"a\": [1,\n/* 2 */]}", 2),
+            ("{}\n{}\n// note", 3),
+        ] {
+            let error = parse(text).unwrap_err();
+            assert!(error.starts_with(&format!("f:{line}: JSON has no comments")), "{error}");
+        }
+        for text in ["{\"a\": \"http://b\"}", "{\"a\": http://b} # note"] {
+            assert_eq!(parse(text), Ok(vec![json!({"a": "http://b"})]));
         }
     }
 
