@@ -18,6 +18,8 @@ use crate::{
 
 pub struct Cluster {
     node: Option<(ObjectName, Arc<Node>)>,
+    /// Outlasts a Node that is deleted, or created again and not yet labelled.
+    zone: Option<String>,
     services: HashMap<ObjectName, Arc<Service>>,
     slices: HashMap<ObjectName, Arc<EndpointSlice>>,
     slices_by_service: HashMap<ObjectName, Vec<Arc<EndpointSlice>>>,
@@ -49,6 +51,7 @@ impl Default for Cluster {
     fn default() -> Self {
         Self {
             node: None,
+            zone: None,
             services: HashMap::new(),
             slices: HashMap::new(),
             slices_by_service: HashMap::new(),
@@ -112,11 +115,7 @@ impl Cluster {
     /// `None` if the Service is gone, or has no frontend on this node.
     pub fn plan(&self, name: &ObjectName, policy: &Policy) -> Option<ServicePlan> {
         let slices = self.slices_by_service.get(name).map_or(&[][..], Vec::as_slice);
-        plan::plan(self.services.get(name)?, slices, self.zone(), policy)
-    }
-
-    fn zone(&self) -> Option<&str> {
-        self.node()?.zone.as_deref()
+        plan::plan(self.services.get(name)?, slices, self.zone.as_deref(), policy)
     }
 
     fn names(&self, kind: Kind) -> HashSet<ObjectName> {
@@ -187,7 +186,10 @@ impl Cluster {
 
     fn set_node(&mut self, node: Option<(ObjectName, Arc<Node>)>) {
         let old = mem::replace(&mut self.node, node);
-        if old.as_ref().and_then(|(_, node)| node.zone.as_deref()) != self.zone() {
+        let Some((_, new)) = &self.node else { return };
+        let had_zone = old.is_some_and(|(_, old)| old.zone.is_some());
+        if new.zone != self.zone && (new.zone.is_some() || had_zone) {
+            self.zone = new.zone.clone();
             self.mark_all();
         }
     }

@@ -56,6 +56,26 @@ fn only_what_matters_marks_a_service() {
 }
 
 #[test]
+fn the_zone_outlasts_a_deleted_node_but_not_a_removed_label() {
+    let hinted = "endpoints: [{addresses: [10.0.0.1], hints: {forZones: [{name: y}]}},
+                              {addresses: [10.0.0.2], hints: {forZones: [{name: z}]}}]";
+    let mut cluster = listed(&[service("a", ""), slice("s", "a", hinted), zone("y")]);
+    cluster.take_changes();
+    for (event, changed, chosen) in [
+        (Event::Deleted(id(&node(""))), "", [true, false]),
+        (updated(&node("")), "", [true, false]),
+        (updated(&node("spec: {podCIDR: 10.0.0.0/24}")), "", [true, false]),
+        (updated(&zone("z")), "a", [false, true]),
+        (updated(&node("")), "a", [true, true]),
+    ] {
+        assert_eq!(marked(&mut cluster, [event.clone()]), changed, "{event:?}");
+        let plan = cluster.plan(&name("a"), &Policy::example()).unwrap();
+        let in_set = plan.ports[0].endpoints.iter().map(|it| it.state.in_cluster_set);
+        assert_eq!(Vec::from_iter(in_set), chosen, "{event:?}");
+    }
+}
+
+#[test]
 fn changes_are_counted_and_timed() {
     let version = |port, year| {
         let time =
@@ -142,7 +162,7 @@ proptest! {
     #[test]
     fn any_history_ends_in_the_plans_of_a_fresh_start(steps in prop::collection::vec(step(), 0..50)) {
         let (mut cluster, mut plans) = (Cluster::default(), BTreeMap::new());
-        let mut truth = BTreeMap::new();
+        let (mut truth, mut last_node) = (BTreeMap::new(), None);
         let last_lists = Kind::ALL.map(|kind| Step::List(kind, None));
         for step in steps.into_iter().chain(last_lists).chain([Step::Sync]) {
             match step {
@@ -163,9 +183,14 @@ proptest! {
                 }
                 Step::Sync => sync(&mut cluster, &mut plans),
             }
+            last_node = cluster.node().cloned().or(last_node);
         }
 
         let (mut fresh, mut expected) = (listed(truth.values().rev()), BTreeMap::new());
+        // The zone of a deleted Node is the one thing that a fresh start cannot know.
+        if let (None, Some(node)) = (fresh.node(), last_node) {
+            fresh.apply(updated(&zone(&node.zone.unwrap())));
+        }
         sync(&mut fresh, &mut expected);
         prop_assert_eq!(plans, expected);
         prop_assert_eq!(cluster.slices_by_service.len(), fresh.slices_by_service.len());
