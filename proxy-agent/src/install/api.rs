@@ -1,6 +1,6 @@
 //! The API server, as the administrator.
 
-use std::{path::Path, time::Duration};
+use std::{mem, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use http::{Method, Request, StatusCode, header::CONTENT_TYPE};
@@ -39,7 +39,9 @@ impl Api {
     }
 
     pub async fn list(&self, path: &str) -> Result<Vec<Value>> {
-        Ok(serde_json::from_value(self.get(path).await?["items"].take())?)
+        items(self.get(path).await?).with_context(|| {
+            format!("{} sent no list for {path}; check that it is an API server", self.url)
+        })
     }
 
     pub async fn create(&self, collection: &str, object: &Value) -> Result<Value> {
@@ -78,5 +80,24 @@ impl Api {
         };
         let outcome = timeout(PATIENCE, exchange).await.unwrap_or(Err(anyhow!("no answer")));
         outcome.with_context(|| format!("{method} {}{path} failed", self.url.trim_end_matches('/')))
+    }
+}
+
+fn items(mut list: Value) -> Option<Vec<Value>> {
+    list.get_mut("items")?.as_array_mut().map(mem::take)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_a_list_has_items() {
+        assert_eq!(items(json!({ "items": [1] })), Some(vec![json!(1)]));
+        for answer in [json!(null), json!("ok"), json!([]), json!({ "items": 1 })] {
+            assert_eq!(items(answer), None);
+        }
     }
 }
