@@ -195,6 +195,13 @@ mod tests {
     }
 
     #[test]
+    fn the_timeout_of_uninstall_has_a_unit() {
+        let timeout = |text| parse([NAME, "uninstall", "--timeout", text].map(OsString::from));
+        assert!(timeout("1m30s").is_ok());
+        assert!(timeout("90").unwrap_err().to_string().contains("such as 30s"));
+    }
+
+    #[test]
     fn flags_choose_the_action() {
         for (arguments, action) in [
             (&["", "--cleanup", ""][..], Action::Cleanup),

@@ -7,6 +7,7 @@ mod cluster;
 mod config;
 mod dataplane;
 mod document;
+mod duration;
 #[cfg(test)]
 mod fuzz;
 mod host;

@@ -7,11 +7,10 @@ use serde_json::{Map, Value as Json};
 use serde_saphyr::DuplicateKeyPolicy;
 
 use super::{
-    duration::GoDuration,
     settings::{Given, Setting, TABLE, Written},
     value::Shape,
 };
-use crate::{document::Document, printable::Printable};
+use crate::{document::Document, duration::GoDuration, printable::Printable};
 
 const MAX_MIB: u64 = 1;
 

@@ -2,8 +2,8 @@ use std::fs;
 
 use tempfile::NamedTempFile;
 
-use super::{Config, duration::GoDuration, export};
-use crate::{cli, fuzz};
+use super::{Config, export};
+use crate::{cli, duration::GoDuration, fuzz};
 
 #[test]
 fn no_configuration_causes_a_panic_or_a_hang() {

@@ -1,6 +1,5 @@
 //! kube-proxy's flags and configuration file, and our own options, checked once into a [`Config`].
 
-mod duration;
 mod export;
 mod file;
 mod flags;

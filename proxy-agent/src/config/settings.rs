@@ -5,11 +5,10 @@ use std::{collections::HashMap, net::IpAddr};
 use anyhow::{Result, anyhow};
 use serde_json::Value as Json;
 
-use super::{
-    duration::GoDuration,
-    value::{Cidrs, DetectLocalMode, Gates, Int, Listen, Mode, NodePorts, Shape, Unread, Value},
+use super::value::{
+    Cidrs, DetectLocalMode, Gates, Int, Listen, Mode, NodePorts, Shape, Unread, Value,
 };
-use crate::{logging::LogFormat, printable::Printable};
+use crate::{duration::GoDuration, logging::LogFormat, printable::Printable};
 use Use::{Honoured, Ignored, Unlisted};
 
 pub struct Setting {

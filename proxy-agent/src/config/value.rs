@@ -9,8 +9,7 @@ use clap::ValueEnum;
 use ipnet::IpNet;
 use serde_json::{Value as Json, json};
 
-use super::duration::GoDuration;
-use crate::{logging::LogFormat, model::decode::address};
+use crate::{duration::GoDuration, logging::LogFormat, model::decode::address};
 
 /// How a value is written in a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

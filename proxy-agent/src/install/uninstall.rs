@@ -17,7 +17,7 @@ use super::{
     objects::{CLEANUP, IMAGE, Kind, NAME, NAME_LABEL, NAMESPACE, cleanup_pod},
     tell,
 };
-use crate::printable::Printable;
+use crate::{duration::GoDuration, printable::Printable};
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -32,8 +32,8 @@ pub struct Uninstall {
     image: Option<String>,
 
     /// Give up on the remaining nodes when none has made progress for this long
-    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
-    timeout: u32,
+    #[arg(long, value_name = "DURATION", default_value = "2m")]
+    timeout: GoDuration,
 }
 
 impl Uninstall {
@@ -52,7 +52,7 @@ impl Uninstall {
                 }
             }
             let mut cleanup = Cleanup::new(&nodes);
-            let patience = Duration::from_secs(self.timeout.into());
+            let GoDuration(patience) = self.timeout;
             let outcome = cleanup.run(&api, |node| cleanup_pod(node, image, agent), patience).await;
             // One that started later would take the dataplane from a new installation.
             let removal = api.delete(&format!("{}&gracePeriodSeconds=0", pods(CLEANUP))).await;
