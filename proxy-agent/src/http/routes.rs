@@ -25,13 +25,17 @@ pub fn health_routes(health: Health, metrics: Arc<Metrics>) -> Router {
         let (health, metrics) = (health.clone(), metrics.clone());
         any(async move || liveness(&health, &metrics, probe))
     };
-    let probes =
-        Router::new().route("/healthz", probe(Probe::Healthz)).route("/livez", probe(Probe::Livez));
+    readiness_routes(health.clone())
+        .route("/healthz", probe(Probe::Healthz))
+        .route("/livez", probe(Probe::Livez))
+}
+
+pub fn readiness_routes(health: Health) -> Router {
     let readyz = async move || {
         let readiness = health.readiness();
         json(verdict(readiness.ready), &readiness)
     };
-    probes.route("/readyz", any(readyz)).fallback(not_found)
+    Router::new().route("/readyz", any(readyz)).fallback(not_found)
 }
 
 pub fn metrics_routes(metrics: Arc<Metrics>, configz: serde_json::Value) -> Router {

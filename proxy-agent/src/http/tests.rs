@@ -103,6 +103,17 @@ async fn probes_follow_the_life_of_the_agent() {
 }
 
 #[tokio::test]
+async fn the_readiness_port_has_one_path() {
+    let health = Health::new(vec![Family::V4], Duration::ZERO);
+    let address = start(readiness_routes(health.clone()));
+    assert_eq!(get(address, "/readyz").await.status, 503);
+    health.updated();
+    for (path, status) in [("/readyz", 200), ("/healthz", 404), ("/livez", 404)] {
+        assert_eq!(get(address, path).await.status, status, "{path}");
+    }
+}
+
+#[tokio::test]
 async fn the_metrics_port_has_the_paths_of_kube_proxy() {
     let (_, metrics, probes) = impatient_agent();
     let address = start(metrics_routes(metrics, json!({"a": 1})));

@@ -85,13 +85,14 @@ async fn serve(config: Arc<Config>) -> Result<()> {
     let shared = Arc::new(Shared { config, families, health, metrics, events });
     let Shared { config, health, metrics, .. } = &*shared;
 
+    let readiness_routes = http::readiness_routes(health.clone());
     let health_routes = http::health_routes(health.clone(), metrics.clone());
     let metrics_routes = http::metrics_routes(metrics.clone(), config.configz());
     let (inventory, inventories) = watch::channel(None);
     let inputs = Inputs::new(shared.clone(), object_queue, inventories);
     let sync = on_own_thread(sync::run(shared.clone(), inputs));
     tokio::select! {
-        failure = listen(&shared, config.readyz_address, health_routes.clone(), events::HEALTH_FAILED) => failure,
+        failure = listen(&shared, config.readyz_address, readiness_routes, events::HEALTH_FAILED) => failure,
         failure = listen(&shared, config.healthz_address, health_routes, events::HEALTH_FAILED) => failure,
         failure = listen(&shared, config.metrics_address, metrics_routes, events::METRICS_FAILED) => failure,
         failure = sync => failure,
