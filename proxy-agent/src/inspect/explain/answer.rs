@@ -12,25 +12,13 @@ use crate::inspect::{
     view::{Backend, Frontend, ServicePort},
 };
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum Verdict {
     Forwarded,
     Refused,
     Dropped,
     /// No frontend matches, and the traffic goes where it is routed.
-    #[default]
     Untouched,
-}
-
-/// A finding, and what led to it.
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct Because<T> {
-    pub is: T,
-    pub because: String,
-}
-
-pub fn because<T>(is: T, reason: impl Into<String>) -> Because<T> {
-    Because { is, because: reason.into() }
 }
 
 #[derive(Debug, Serialize)]
@@ -39,12 +27,15 @@ pub struct Answer {
     pub to: SocketAddr,
     pub from: Option<IpAddr>,
     pub protocol: String,
-    pub client: Because<&'static str>,
-    pub verdict: Because<Verdict>,
+    pub client_type: &'static str,
+    pub client_message: &'static str,
+    pub verdict: Verdict,
+    pub verdict_message: &'static str,
     pub drop_reason: Option<&'static str>,
     pub service: Option<ServicePort>,
     pub frontend: Option<Frontend>,
-    pub path: Option<Because<&'static str>>,
+    pub path: Option<&'static str>,
+    pub path_message: Option<&'static str>,
     pub backends: Vec<Candidate>,
     pub warnings: Vec<String>,
 }
@@ -56,24 +47,24 @@ pub struct Candidate {
     /// The client as this backend sees it, if it is eligible and has a route.
     pub source: Option<IpAddr>,
     /// Why it sees that source, or why it is not eligible.
-    pub because: &'static str,
+    pub message: &'static str,
 }
 
 impl Answer {
     pub fn print(&self, out: &mut impl Write) -> io::Result<()> {
-        let (verdict, client) = (&self.verdict, &self.client);
         let from = self.from.map(|ip| format!("{ip}, ")).unwrap_or_default();
         let mut facts = vec![
             ("To:", format!("{}/{}", self.to, self.protocol)),
-            ("From:", format!("{from}{}: {}", client.is, client.because)),
+            ("From:", format!("{from}{}: {}", self.client_type, self.client_message)),
         ];
         facts.extend(self.service.iter().map(|service| ("Service:", service.to_string())));
         facts.extend(self.frontend.iter().map(|frontend| {
             let options: String = frontend.options().map(|option| format!(", {option}")).collect();
             ("Frontend:", format!("{}, policy {}{options}", frontend.kind, frontend.policy))
         }));
-        facts.extend(self.path.iter().map(|it| ("Path:", format!("{}: {}", it.is, it.because))));
-        facts.push(("Verdict:", format!("{:?}: {}", verdict.is, verdict.because)));
+        let path = self.path.zip(self.path_message);
+        facts.extend(path.map(|(path, message)| ("Path:", format!("{path}: {message}"))));
+        facts.push(("Verdict:", format!("{:?}: {}", self.verdict, self.verdict_message)));
         facts.extend(self.warnings.iter().map(|warning| ("Warning:", warning.clone())));
         aligned(out, facts.into_iter().map(|(name, text)| [name.into(), text]))?;
         if self.backends.is_empty() {
@@ -81,9 +72,9 @@ impl Answer {
         }
 
         writeln!(out)?;
-        let rows = self.backends.iter().map(|Candidate { backend, source, because }| {
+        let rows = self.backends.iter().map(|Candidate { backend, source, message }| {
             let (address, eligible) = (backend.address.to_string(), backend.eligible.to_string());
-            [&address, backend.condition(), backend.place(), &eligible, &or_none(*source), because]
+            [&address, backend.condition(), backend.place(), &eligible, &or_none(*source), message]
                 .map(String::from)
         });
         table(out, ["BACKEND", "STATE", "NODE", "ELIGIBLE", "SEES", "BECAUSE"], rows)

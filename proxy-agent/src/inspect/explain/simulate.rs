@@ -17,7 +17,7 @@ use proxy_common::{
     },
 };
 
-use super::answer::{Answer, Because, Candidate, Verdict, because};
+use super::answer::{Answer, Candidate, Verdict};
 use crate::{
     dataplane::{Reader, kernel_time},
     host::Route,
@@ -78,21 +78,25 @@ impl Node {
     pub fn answer(&self, question: &Question) -> Result<Answer> {
         let caller = self.caller(question)?;
         let detects_pods = self.settings.pod_test(Family::of(caller.ip)).exists();
+        let (client_type, client_message) = match caller.kind {
+            Client::Node => ("Node", "the client runs in this node's network"),
+            Client::Pod => ("Pod", "detectLocalMode takes it for a pod"),
+            _ if detects_pods => ("Outside", "neither this node nor a detected pod"),
+            _ => ("Outside", "not this node, and no pods are detected (--cluster-cidr)"),
+        };
         let mut answer = Answer {
             to: question.to,
             from: Some(caller.ip).filter(|ip| !ip.is_unspecified()),
             protocol: question.protocol.to_string(),
-            client: match caller.kind {
-                Client::Node => because("Node", "the client runs in this node's network"),
-                Client::Pod => because("Pod", "detectLocalMode takes it for a pod"),
-                _ if detects_pods => because("Outside", "neither this node nor a detected pod"),
-                _ => because("Outside", "not this node, and no pods are detected (--cluster-cidr)"),
-            },
-            verdict: Because::default(),
+            client_type,
+            client_message,
+            verdict: Verdict::Untouched,
+            verdict_message: "",
             drop_reason: None,
             service: None,
             frontend: None,
             path: None,
+            path_message: None,
             backends: Vec::new(),
             warnings: Vec::new(),
         };
@@ -102,7 +106,7 @@ impl Node {
             find(&self.reader, question)?
         };
         match found {
-            Err(reason) => answer.verdict = because(Verdict::Untouched, reason),
+            Err(reason) => answer.verdict_message = reason,
             Ok((key, frontend)) => {
                 answer.service = self.reader.label(frontend.service)?.map(Into::into);
                 answer.frontend = Some(view::Frontend::new(&key, &frontend, &self.source_ranges));
@@ -145,14 +149,15 @@ impl Node {
             .or(members.is_empty().then_some(DropReason::NoLocalEndpoints));
         let held = self.held_backend(call)?.filter(|backend| members.contains(backend));
 
-        let path = self.path(call, failure);
-        let on_socket_path = path.is == Some(Path::Socket);
-        answer.path = Some(because(path.is.map_or("either", path_name), path.because));
+        let (path, path_message) = self.path(call, failure);
+        let on_socket_path = path == Some(Path::Socket);
+        answer.path = Some(path.map_or("either", path_name));
+        answer.path_message = Some(path_message);
         answer.drop_reason = failure.map(DropReason::name);
-        answer.verdict = match (failure, held) {
+        (answer.verdict, answer.verdict_message) = match (failure, held) {
             (Some(reason), _) => failed(reason),
-            (None, Some(_)) => because(Verdict::Forwarded, "to the backend that affinity holds"),
-            (None, None) => because(Verdict::Forwarded, "to one of the eligible backends"),
+            (None, Some(_)) => (Verdict::Forwarded, "to the backend that affinity holds"),
+            (None, None) => (Verdict::Forwarded, "to one of the eligible backends"),
         };
         if caller.kind == Client::Node && !on_socket_path && Route::to(question.to.ip()).is_none() {
             let warning = "the node has no route to this address, so its packets never reach the \
@@ -168,12 +173,12 @@ impl Node {
             } else {
                 held.filter(|&held| held != address).map(|_| "affinity holds another backend")
             };
-            let (source, because) = match excluded {
+            let (source, message) = match excluded {
                 Some(reason) => (None, reason),
                 None => self.source(call, on_socket_path, address.addr)?,
             };
             let backend = Backend::new(address, state, excluded.is_none());
-            answer.backends.push(Candidate { backend, source, because });
+            answer.backends.push(Candidate { backend, source, message });
         }
         Ok(())
     }
@@ -187,8 +192,8 @@ impl Node {
         Ok(last.filter(|last| frontend.remembers(last, now)).map(|last| last.backend))
     }
 
-    /// `None` if it hangs on whether the client is a pod, and nothing tells.
-    fn path(&self, call: &Call, failure: Option<DropReason>) -> Because<Option<Path>> {
+    /// The path, and why. It is `None` if it hangs on whether the client is a pod, and nothing tells.
+    fn path(&self, call: &Call, failure: Option<DropReason>) -> (Option<Path>, &'static str) {
         let (Call { question, caller, frontend, .. }, settings) = (call, &self.settings);
         let is_node = caller.kind == Client::Node;
         let detects_pods = settings.pod_test(Family::of(caller.ip)).exists();
@@ -219,13 +224,15 @@ impl Node {
         } else if failure.is_some() && !socket_refuses {
             "the socket path leaves this failure to it"
         } else if !is_node && !is_pod {
-            return because(None, "socket for a pod of this node, packet for any other client");
+            return (None, "socket for a pod of this node, packet for any other client");
+        } else if is_node {
+            return (Some(Path::Socket), "translated once, unless the socket is bound");
         } else {
-            let unless = if is_node { "" } else { " or its pod has a mesh sidecar" };
-            let reason = format!("translated once, unless the socket is bound{unless}");
-            return because(Some(Path::Socket), reason);
+            let reason =
+                "translated once, unless the socket is bound or its pod has a mesh sidecar";
+            return (Some(Path::Socket), reason);
         };
-        because(Some(Path::Packet), obstacle)
+        (Some(Path::Packet), obstacle)
     }
 
     /// The address that a backend sees, and why.
@@ -279,13 +286,13 @@ fn find(reader: &Reader, question: &Question) -> Result<Lookup> {
     })
 }
 
-fn failed(reason: DropReason) -> Because<Verdict> {
+fn failed(reason: DropReason) -> (Verdict, &'static str) {
     match reason {
-        DropReason::NoEndpoints => because(Verdict::Refused, "no node has a usable endpoint"),
+        DropReason::NoEndpoints => (Verdict::Refused, "no node has a usable endpoint"),
         DropReason::SourceNotAllowed => {
-            because(Verdict::Dropped, "the client is outside loadBalancerSourceRanges")
+            (Verdict::Dropped, "the client is outside loadBalancerSourceRanges")
         }
-        _ => because(Verdict::Dropped, "the policy is Local, and no usable endpoint is here"),
+        _ => (Verdict::Dropped, "the policy is Local, and no usable endpoint is here"),
     }
 }
 

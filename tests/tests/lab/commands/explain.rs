@@ -6,13 +6,12 @@ use std::{
 };
 
 use serde::Deserialize;
-use serde_json::Value;
 use tests::{
     ECHO_PORT, Family, Lab, Node, Outcome, PATIENCE, Protocol, SILENCE, concurrently,
     scenarios::{Cast, Client, Dial, Expected, Row, Setting, Table, Transport},
 };
 
-use super::{assert_row, failure, json};
+use super::{assert_fields, assert_row, failure, json};
 
 /// Chance alone never hides one of a few backends for this long.
 const MOST_TRIES: usize = 200;
@@ -20,7 +19,7 @@ const THREADS: usize = 128;
 
 #[derive(Debug, Deserialize)]
 struct Said {
-    verdict: Value,
+    verdict: String,
     backends: Vec<Backend>,
 }
 
@@ -91,7 +90,7 @@ fn verify(cast: &Cast, row: &Row, said: &Said) -> Result<(), String> {
         Expected::Unrouted => ("Untouched", Outcome::Dropped, SILENCE),
     };
     let got = cast.probe(&row.dial, timeout);
-    let agrees = said.verdict["is"] == verdict && !said.backends.iter().any(|it| it.eligible);
+    let agrees = said.verdict == verdict && !said.backends.iter().any(|it| it.eligible);
     if got == outcome && agrees { Ok(()) } else { Err(format!("got {got:?}")) }
 }
 
@@ -113,7 +112,7 @@ fn verify_backends(cast: &Cast, row: &Row, said: &Said) -> Result<(), String> {
             break;
         }
     }
-    let agrees = said.verdict["is"] == "Forwarded" && seen == foretold;
+    let agrees = said.verdict == "Forwarded" && seen == foretold;
     if agrees { Ok(()) } else { Err(format!("saw {seen:?}")) }
 }
 
@@ -148,6 +147,17 @@ fn explain_gives_its_reasons() {
     ] {
         assert_row(&text, row);
     }
+    let to = web.node_port(node.ip(Family::V4));
+    let answer = json(node, &format!("explain {to} --from {outside}"));
+    assert_fields(
+        &answer,
+        "to from protocol clientType clientMessage verdict verdictMessage dropReason service \
+         frontend path pathMessage backends warnings",
+    );
+    let fields = "address ready serving terminating local eligible source message";
+    assert_fields(&answer["backends"][0], fields);
+    assert_eq!([&answer["clientType"], &answer["path"]], ["Outside", "packet"]);
+
     let text = explain(web.load_balancer(Family::V4));
     assert_row(&text, "Dropped: the client is outside loadBalancerSourceRanges");
     assert_row(&explain(web.node_port(outside)), "not an address of this node");

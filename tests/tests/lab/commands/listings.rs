@@ -5,7 +5,7 @@ use std::io;
 use serde_json::json;
 use tests::{Family, Lab, Node, Protocol, Service};
 
-use super::{assert_row, failure, items, json};
+use super::{assert_fields, assert_row, failure, items, json};
 
 #[test]
 fn services_lists_and_filters_frontends() {
@@ -41,6 +41,8 @@ fn services_lists_and_filters_frontends() {
         "backends": [],
     });
     assert_eq!(items(node, "services -n shop")[0], expected);
+    let backend = &items(node, "services -s web")[0]["backends"][0];
+    assert_fields(backend, "address ready serving terminating local eligible");
 
     // `web` has four kinds of frontend, each with two protocols and two families.
     for (filter, count) in [
@@ -92,6 +94,10 @@ fn flows_shows_each_translation_and_its_state() {
             assert_row(&node.inspect(&filter), &row);
             let flows = items(node, &filter);
             assert_eq!((flows.len(), &flows[0]["source"]), (1, &json!(source)));
+            assert_fields(
+                &flows[0],
+                "service protocol client frontend backend source state ageSeconds idleSeconds",
+            );
             assert!(flows[0]["ageSeconds"].as_u64() >= flows[0]["idleSeconds"].as_u64());
         }
     }
@@ -127,6 +133,9 @@ fn status_shows_maps_and_attachments_of_every_kind() {
         assert_row(&text, row);
     }
     let status = json(node, "status");
+    assert_fields(&status, "lastSync servicesWaiting drops maps attachments");
+    assert_fields(&status["maps"][0], "name entries maxEntries");
+    assert_fields(&status["attachments"][0], "target hook mechanism program programId");
     assert!(status["lastSync"].as_str().unwrap().ends_with('Z'));
     let attachments = status["attachments"].as_array().unwrap();
     assert_eq!(attachments.iter().filter(|it| it["mechanism"] == "cgroup").count(), 8);

@@ -5,7 +5,7 @@ mod explain;
 mod listings;
 mod trace;
 
-use std::process::Command;
+use std::{collections::BTreeSet, process::Command};
 
 use serde_json::Value;
 use tests::Node;
@@ -18,6 +18,13 @@ fn json(node: &Node, arguments: &str) -> Value {
 #[track_caller]
 fn items(node: &Node, arguments: &str) -> Vec<Value> {
     json(node, arguments)["items"].as_array().unwrap().clone()
+}
+
+/// Scripts depend on these names: a field may be added, but never renamed or removed.
+#[track_caller]
+fn assert_fields(object: &Value, names: &str) {
+    let found: BTreeSet<_> = object.as_object().unwrap().keys().map(String::as_str).collect();
+    assert_eq!(found, names.split(' ').collect());
 }
 
 /// All that a command prints as it fails with status 1.

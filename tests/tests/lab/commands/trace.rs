@@ -9,7 +9,7 @@ use std::{
 use serde_json::{Value, json};
 use tests::{Daemon, Family, Host, Lab, Node, PATIENCE, Protocol, eventually, wait_until};
 
-use super::{assert_row, failure, json};
+use super::{assert_fields, assert_row, failure, json};
 
 fn listen(node: &Node, arguments: &str) -> Daemon {
     let trace = Daemon::spawn("trace", node.cli().arg("trace").args(arguments.split(' ')));
@@ -51,9 +51,11 @@ fn trace_shows_choices_and_drops_on_the_path_that_explain_names() {
             let event: Value = eventually("an event", || {
                 serde_json::from_str(trace.log().lines().nth(events).unwrap_or_default())
             });
+            let fields = "time path service protocol client frontend backend masquerade dropReason";
+            assert_fields(&event, fields);
             let seen =
                 ["service", "frontend", "path", "backend", "dropReason"].map(|it| &event[it]);
-            let (path, backend) = (&said["path"]["is"], &said["backends"][0]["address"]);
+            let (path, backend) = (&said["path"], &said["backends"][0]["address"]);
             let expected = [&said["service"], &json!(to), path, backend, &said["dropReason"]];
             assert_eq!(seen, expected, "{protocol} from {} to {to}", host.name());
         }
