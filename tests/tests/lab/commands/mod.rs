@@ -1,6 +1,7 @@
 //! The commands that inspect a node.
 
 mod check;
+mod completions;
 mod explain;
 mod listings;
 mod trace;
