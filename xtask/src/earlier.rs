@@ -5,8 +5,8 @@ use std::{fs, path::PathBuf};
 use anyhow::{Context, Result};
 
 use crate::{
-    cargo::{self, AGENT, Build},
-    host,
+    build::{AGENT, Build},
+    cargo, host,
     process::{Run, command},
 };
 

@@ -6,12 +6,11 @@ use std::{
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
-
-use crate::process::command;
 
 pub fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a folder of the workspace")
@@ -62,7 +61,7 @@ pub fn is_root() -> bool {
 
 /// The loader and the shared libraries that a program needs: none if it is static.
 pub fn libraries(program: &Path) -> Result<Vec<PathBuf>> {
-    let output = command("ldd").arg(program).output().context("cannot run ldd")?;
+    let output = Command::new("ldd").arg(program).output().context("cannot run ldd")?;
     let listing = String::from_utf8_lossy(&output.stdout);
     if let Some(line) = listing.lines().find(|line| line.contains("not found")) {
         bail!("{} needs a library that is not installed: {}", program.display(), line.trim());

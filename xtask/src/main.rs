@@ -1,8 +1,10 @@
 //! The project's commands: `cargo xtask --help`.
 
+mod build;
 mod cargo;
 mod earlier;
 mod host;
+mod lint;
 mod package;
 mod process;
 mod programs;
@@ -70,13 +72,13 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Setup { needs } => setup::run(&needs),
         Task::Build => {
-            println!("{}", cargo::release_agent()?.display());
+            println!("{}", build::release_agent()?.display());
             Ok(())
         }
         Task::Demo => programs::demo(),
         Task::Bench { args } => programs::bench(&args),
         Task::Soak { args } => programs::soak(&args),
-        Task::Lint => cargo::lint(),
+        Task::Lint => lint::run(),
         Task::Test(options) => test::run(&options),
         Task::Vm(options) => vm::run(&options),
         Task::Image(options) => package::image(options),

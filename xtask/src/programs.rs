@@ -5,7 +5,7 @@ use std::{env, ffi::OsString, fs, path};
 use anyhow::Result;
 
 use crate::{
-    cargo::{self, AGENT, Build},
+    build::{self, AGENT, Build},
     host,
     process::{Run, command},
     setup::{self, Need},
@@ -38,7 +38,7 @@ fn run_optimized(name: &str, title: &str, args: &[OsString]) -> Result<()> {
     setup::ensure(&[Need::Lab, Need::Cluster])?;
     let agent = match env::var_os("PROXY_AGENT") {
         Some(other) => path::absolute(other)?,
-        None => cargo::release_agent()?,
+        None => build::release_agent()?,
     };
     lab_command(program, &agent).args(args).current_dir(host::workspace()).run_as_root()
 }

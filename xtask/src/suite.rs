@@ -5,7 +5,7 @@ use std::{path::Path, process::Command};
 use anyhow::Result;
 
 use crate::{
-    cargo::{AGENT, Build, Executable},
+    build::{AGENT, Build, Executable},
     host,
     process::{Run, command},
 };

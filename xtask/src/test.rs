@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    cargo::{Build, cargo},
+    build::Build,
+    cargo::cargo,
     earlier,
     process::{Run, step},
     setup::{self, Need},

@@ -9,7 +9,7 @@ use super::{
     archive::{Archive, DATA, PROGRAM},
 };
 use crate::{
-    cargo::AGENT,
+    build::AGENT,
     host,
     process::{Run, command},
 };

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{cargo, process::step};
+use crate::{build::release_agent, cargo, process::step};
 
 const NAME: &str = "kube-ebpf-proxy";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -37,7 +37,7 @@ pub fn dist(options: Options) -> Result<()> {
 }
 
 fn pack(options: Options, file_name: &str, build: fn(&Path) -> Result<Vec<u8>>) -> Result<()> {
-    let agent = options.binary.map_or_else(cargo::release_agent, Ok)?;
+    let agent = options.binary.map_or_else(release_agent, Ok)?;
     let program = fs::read(&agent).with_context(|| format!("cannot read {}", agent.display()))?;
     ensure!(program.starts_with(b"\x7fELF"), "{} is not a Linux program", agent.display());
     let output = match options.output {

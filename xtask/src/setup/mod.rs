@@ -8,7 +8,9 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use self::debian::Method::{self, Install, Unpack};
-use crate::{host, vm};
+use crate::host;
+
+pub const QEMU: &str = "qemu-system-x86_64";
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Need {
@@ -42,7 +44,7 @@ const DEBIAN: &[(Need, &str, &str, Method)] = &[
     (Need::Test, "runc", "runc", Install),
     (Need::Vm, "busybox", "busybox-static", Install),
     (Need::Vm, "modprobe", "kmod", Install),
-    (Need::Vm, vm::QEMU, "qemu-system-x86", Unpack),
+    (Need::Vm, QEMU, "qemu-system-x86", Unpack),
     (Need::Vm, "wg", "wireguard-tools", Install),
 ];
 

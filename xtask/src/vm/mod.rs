@@ -8,9 +8,9 @@ use std::{env, ffi::OsString, process::Command, thread, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 
-pub use self::{kernel::Kernel, qemu::QEMU};
+pub use self::kernel::Kernel;
 use crate::{
-    cargo::Build,
+    build::Build,
     process::{command, step},
     setup::{self, Need},
     suite::{Suite, is_vm_only},

@@ -12,9 +12,12 @@ use std::{
 use anyhow::{Context, Result, bail};
 
 use super::Kernel;
-use crate::{host, process::command, setup::debian};
+use crate::{
+    host,
+    process::command,
+    setup::{QEMU, debian},
+};
 
-pub const QEMU: &str = "qemu-system-x86_64";
 const HOST_FILES: &str =
     "local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap";
 /// Hardening is dear under emulation. With random addresses, QEMU translates each process anew.

@@ -1,0 +1,60 @@
+//! Compiling the workspace.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::{
+    cargo::cargo,
+    process::{Run, step},
+    setup::{self, Need},
+};
+
+pub const AGENT: &str = "proxy-agent";
+
+/// A program that cargo has built.
+pub struct Executable {
+    /// The name of its cargo target.
+    pub name: String,
+    pub path: PathBuf,
+    pub package_dir: PathBuf,
+    pub is_test: bool,
+}
+
+pub struct Build(pub Vec<Executable>);
+
+impl Build {
+    pub fn new(title: &str, args: &[&str]) -> Result<Self> {
+        setup::ensure(&[Need::Build])?;
+        let messages = step(title, || {
+            cargo().args(["build", "--message-format=json-render-diagnostics"]).args(args).read()
+        })?;
+        Ok(Self(messages.lines().filter_map(executable).collect()))
+    }
+
+    /// All programs and tests at once, so that their dependencies are compiled only once.
+    pub fn everything() -> Result<Self> {
+        Self::new("Building the agent and the tests", &["--workspace", "--all-targets"])
+    }
+
+    pub fn program(&self, name: &str) -> Result<&Path> {
+        let found = self.0.iter().find(|program| program.name == name && !program.is_test);
+        Ok(&found.with_context(|| format!("cargo did not build {name}"))?.path)
+    }
+}
+
+fn executable(message: &str) -> Option<Executable> {
+    let message: Value = serde_json::from_str(message).ok()?;
+    Some(Executable {
+        name: message["target"]["name"].as_str()?.into(),
+        path: message["executable"].as_str()?.into(),
+        package_dir: Path::new(message["manifest_path"].as_str()?).parent()?.into(),
+        is_test: message["profile"]["test"].as_bool()?,
+    })
+}
+
+pub fn release_agent() -> Result<PathBuf> {
+    let build = Build::new("Building the release agent", &["--release", "--package", AGENT])?;
+    Ok(build.program(AGENT)?.into())
+}
