@@ -14,7 +14,10 @@ use crate::{
 
 pub fn demo() -> Result<()> {
     setup::ensure(&[Need::Build, Need::Lab])?;
-    let build = Build::new("Building the agent and the demo", &["--workspace", "--bins"])?;
+    // Asking for examples brings in the features that the tests give to dependencies, which then
+    // are compiled once for both.
+    let targets = ["--workspace", "--bins", "--examples"];
+    let build = Build::new("Building the agent and the demo", &targets)?;
     lab_command(build.program("demo")?, build.program(AGENT)?).run_as_root()
 }
 
