@@ -6,6 +6,8 @@ use clap::Parser;
 use tests::faults::soak::Soak;
 
 /// Runs every kind of fault at random under load, and fails if any traffic is lost.
+///
+/// From six minutes on, it also fails if the agent's memory or the flow table keeps growing.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask soak")]
 struct Options {

@@ -34,6 +34,15 @@ const DECK: [(Fault, usize); 19] = [
 /// A silent cut is left out when less time remains.
 const SILENT_CUT: Duration = Duration::from_secs(80);
 const SAMPLES: u32 = 20;
+/// In a shorter run, the first third may end before flows expire as fast as they open.
+const LONG_ENOUGH_FOR_A_TREND: Duration = Duration::from_secs(6 * 60);
+
+/// What must not grow with time.
+struct Sample {
+    at: Duration,
+    rss_kib: u64,
+    flow_entries: u64,
+}
 
 pub struct Soak {
     pub length: Duration,
@@ -52,6 +61,7 @@ impl Soak {
         );
         let scene = Scene::with_api_server(self.seed);
         let mut survived = BTreeMap::<Fault, u32>::new();
+        let mut samples = Vec::new();
         let report = scene.load().rate(self.rate).during(|load| {
             let columns = ["seconds", "connections", "lost", "kills", "RSS KiB", "flows"];
             print_row(columns.into_iter().chain(SERVICE_MAPS));
@@ -59,7 +69,7 @@ impl Soak {
             for fault in self.faults() {
                 let remaining = self.length.saturating_sub(load.elapsed());
                 if load.elapsed() >= next_sample || remaining.is_zero() {
-                    print_sample(&scene, load);
+                    samples.push(sample(&scene, load));
                     next_sample += self.length / SAMPLES;
                 }
                 if remaining.is_zero() {
@@ -81,6 +91,10 @@ impl Soak {
             survived.values().sum::<u32>(),
             scene.kills(),
         );
+        if self.length >= LONG_ENOUGH_FOR_A_TREND {
+            assert!(!grows(&samples, self.length, |it| it.rss_kib), "the agent's RSS grows");
+            assert!(!grows(&samples, self.length, |it| it.flow_entries), "flows pile up");
+        }
         report
     }
 
@@ -112,20 +126,55 @@ fn connections(report: &Report) -> u64 {
     report.answered(Traffic::NewTcp)
 }
 
-fn print_sample(scene: &Scene, load: &Running) {
+/// Also prints it, as a row.
+fn sample(scene: &Scene, load: &Running) -> Sample {
     let node = scene.node();
-    let (flows, report) = (flow_entries(node), load.report());
+    let (flow_entries, report) = (flow_entries(node), load.report());
+    let (at, rss_kib) = (load.elapsed(), metric(node, "process_resident_memory_bytes") / 1024);
     let figures = [
-        load.elapsed().as_secs(),
+        at.as_secs(),
         connections(&report),
         report.losses.len() as u64,
         scene.kills().into(),
-        metric(node, "process_resident_memory_bytes") / 1024,
-        flows,
+        rss_kib,
+        flow_entries,
     ];
     print_row(figures.into_iter().chain(SERVICE_MAPS.map(|map| entries(node, map))));
+    Sample { at, rss_kib, flow_entries }
+}
+
+/// Whether the whole last third of a run is over a quarter above the peak of the first. Faults make
+/// single samples swing by half, while a steady leak doubles the figure.
+fn grows(samples: &[Sample], length: Duration, figure: fn(&Sample) -> u64) -> bool {
+    let early = samples.iter().filter(|sample| sample.at <= length / 3).map(figure).max();
+    let late = samples.iter().filter(|sample| sample.at >= length * 2 / 3).map(figure).min();
+    late.expect("a sample at the end") > early.expect("a sample at the start") * 5 / 4
 }
 
 fn print_row(cells: impl Iterator<Item = impl std::fmt::Display>) {
     println!("{}", cells.map(|cell| format!("{cell:>12}")).collect::<String>());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_leak_is_growth_and_a_swing_is_not() {
+        for (figures, expected) in [
+            ([0, 10, 20, 30, 40, 50, 60], true),
+            ([30, 35, 40, 48, 52, 55, 60], true),
+            ([1, 40, 28, 61, 61, 35, 61], false),
+            ([17, 17, 17, 18, 19, 19, 19], false),
+        ] {
+            let sample = |(at, flow_entries)| Sample {
+                at: Duration::from_secs(at),
+                rss_kib: 0,
+                flow_entries,
+            };
+            let samples: Vec<_> = (0..).zip(figures).map(sample).collect();
+            let found = grows(&samples, Duration::from_secs(6), |it| it.flow_entries);
+            assert_eq!(found, expected, "{figures:?}");
+        }
+    }
 }
