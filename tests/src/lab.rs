@@ -12,9 +12,7 @@ use serde_json::Value;
 
 use crate::{
     ApiServer, ECHO_PORT, Echo, Endpoint, Family, Host, Node, Protocol, Proxy, Service, Shape,
-    cluster::Cluster,
-    concurrently,
-    network::{Network, route_services},
+    cluster::Cluster, concurrently, network::Network,
 };
 
 /// The API server's own Service has the first address.
@@ -146,10 +144,6 @@ impl Lab {
     /// A client that is not part of the cluster. It reaches Service addresses through `node-a`.
     pub fn outside(&self) -> &Host {
         &self.outside
-    }
-
-    pub fn route_outside_through(&self, node: &Node) {
-        route_services(&self.outside, node.outer_ips());
     }
 
     /// The nodes' default route, the bridge between them, and the home of the API server.

@@ -41,7 +41,7 @@ pub use host::Host;
 pub use kubelet::{BUSYBOX_IMAGE, RealNode, succeed};
 pub use lab::{Builder, Lab};
 pub use network::Shape;
-pub use node::{Node, Pod};
+pub use node::{HEALTH_PORT, METRICS_PORT, Node, Pod};
 pub use probe::{Connection, Outcome, Response};
 pub use proxy::{KubeProxyMode, Proxy};
 pub use tun::TunLink;

@@ -186,7 +186,7 @@ impl Network {
 }
 
 /// Sends a host's traffic for ClusterIPs, external IPs and load balancers to a node.
-pub(crate) fn route_services(host: &Host, node: Dual<IpAddr>) {
+fn route_services(host: &Host, node: Dual<IpAddr>) {
     let ranges = [SERVICE_RANGE, EXTERNAL_IP_RANGE, LOAD_BALANCER_RANGE];
     host.configure(&ranges.map(|range| routes(range, node, "")).as_flattened().join("\n"));
 }

@@ -20,8 +20,8 @@ use crate::{
     addresses::node_pod_range, agent_binary, eventually, network::Network,
 };
 
-const HEALTH_PORT: u16 = 10256;
-const METRICS_PORT: u16 = 10249;
+pub const HEALTH_PORT: u16 = 10256;
+pub const METRICS_PORT: u16 = 10249;
 
 /// `node-a`, `node-b` and so on, in `zone-a`, `zone-b` and so on.
 pub struct Node {

@@ -114,6 +114,23 @@ impl Host {
         Connection::open(self.socket_towards(protocol, to), to, PATIENCE)
     }
 
+    /// A socket on a port of the host's address.
+    #[track_caller]
+    pub fn bound_socket(&self, protocol: Protocol, family: Family, port: u16) -> Socket {
+        let socket = self.socket(protocol, family);
+        let bound = socket.bind(&self.ips().at(family, port).into());
+        bound.unwrap_or_else(|error| panic!("binding port {port} on {}: {error}", self.name()));
+        socket
+    }
+
+    /// Opens a connection from a chosen port, which must succeed.
+    #[track_caller]
+    pub fn connect_from(&self, port: u16, protocol: Protocol, to: SocketAddr) -> Connection {
+        let socket = self.bound_socket(protocol, Family::of(to.ip()), port);
+        Connection::open(socket, to, PATIENCE)
+            .unwrap_or_else(|error| panic!("{protocol} from {} to {to}: {error}", self.name()))
+    }
+
     /// Tries one new connection. Pass [`crate::SILENCE`] where a drop is expected.
     pub fn probe(&self, protocol: Protocol, to: SocketAddr, timeout: Duration) -> Outcome {
         let socket = self.socket_towards(protocol, to);

@@ -208,6 +208,10 @@ impl Service {
         self
     }
 
+    pub fn algorithm(self, name: &str) -> Self {
+        self.annotation("kube-ebpf-proxy.io/algorithm", name)
+    }
+
     /// The ClusterIP with the first port.
     pub fn cluster_ip(&self, family: Family) -> SocketAddr {
         self.frontend(SERVICE_RANGE, family)

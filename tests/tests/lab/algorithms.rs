@@ -3,12 +3,11 @@
 use std::{collections::BTreeMap, net::SocketAddr};
 
 use tests::{
-    Connection, Echo, Endpoint, Family, Host, Lab, PATIENCE,
+    Echo, Endpoint, Family, Host, Lab,
     Protocol::{Tcp, Udp},
     Proxy,
 };
 
-const ANNOTATION: &str = "kube-ebpf-proxy.io/algorithm";
 const BACKENDS: usize = 5;
 const FLOWS: usize = 500;
 
@@ -27,12 +26,7 @@ fn assert_even(shares: &[usize]) {
 
 /// The backend of a flow from each of a fixed run of source ports.
 fn backends_by_port(client: &Host, to: SocketAddr) -> Vec<String> {
-    let family = Family::of(to.ip());
-    let ask = |port| {
-        let socket = client.socket(Udp, family);
-        socket.bind(&client.ips().at(family, port).into()).unwrap();
-        Connection::open(socket, to, PATIENCE).unwrap().ping().unwrap().backend
-    };
+    let ask = |port| client.connect_from(port, Udp, to).ping().unwrap().backend;
     (40000..).take(FLOWS).map(ask).collect()
 }
 
@@ -51,9 +45,9 @@ fn each_algorithm_spreads_evenly_and_maglev_agrees_across_nodes() {
         lab.service(name).with_node_port().endpoints(endpoints.to_vec())
     };
     let by_flag = service("by-flag", &endpoints);
-    let random = service("random", &endpoints).annotation(ANNOTATION, "random");
-    let maglev = service("maglev", &endpoints).annotation(ANNOTATION, "maglev");
-    let smaller = service("smaller", &endpoints[1..]).annotation(ANNOTATION, "maglev");
+    let random = service("random", &endpoints).algorithm("random");
+    let maglev = service("maglev", &endpoints).algorithm("maglev");
+    let smaller = service("smaller", &endpoints[1..]).algorithm("maglev");
     lab.apply_all([&by_flag, &random, &maglev, &smaller]);
     lab.settle();
 

@@ -1,11 +1,11 @@
 //! The page about the maps, run as it is written.
 
 use serde_json::Value;
-use tests::{Family, Lab, Protocol, Proxy};
+use tests::{Family, Lab, Protocol, Proxy, faults::inspect::PIN_DIR};
+
+use crate::manual;
 
 const PAGE: &str = include_str!("../../../docs/maps.md");
-const PINS: &str = "/sys/fs/bpf/kube-ebpf-proxy";
-const ALGORITHM: &str = "kube-ebpf-proxy.io/algorithm";
 
 #[test]
 fn every_map_is_documented_and_dumps_with_named_fields() {
@@ -14,7 +14,7 @@ fn every_map_is_documented_and_dumps_with_named_fields() {
     let server = node.pod("server");
     // Between them they put an entry into every map. The page looks up the first.
     let services = ["maglev", "round-robin"].map(|algorithm| {
-        (lab.service(algorithm).exposed().affinity(60).annotation(ALGORITHM, algorithm))
+        (lab.service(algorithm).exposed().affinity(60).algorithm(algorithm))
             .source_ranges(["192.0.2.0/24".parse().unwrap()])
             .endpoints([server.endpoint(), node.endpoint()])
     });
@@ -24,20 +24,19 @@ fn every_map_is_documented_and_dumps_with_named_fields() {
     let frontend = services[1].cluster_ip(Family::V4);
     lab.outside().connect(Protocol::Udp, frontend).unwrap().exchange(&[b'x'; 4000]).unwrap();
 
-    for name in node.sh(&format!("ls {PINS}/maps; ls {PINS}/internal")).lines() {
+    for name in node.sh(&format!("ls {PIN_DIR}/maps; ls {PIN_DIR}/internal")).lines() {
         let name = name.trim_end_matches("_slots");
         assert!(PAGE.contains(&format!("| `{name}` |")), "the page lacks {name}");
     }
-    for name in node.sh(&format!("ls {PINS}/maps")).lines() {
-        let dump = node.sh(&format!("bpftool map dump pinned {PINS}/maps/{name}"));
+    for name in node.sh(&format!("ls {PIN_DIR}/maps")).lines() {
+        let dump = node.sh(&format!("bpftool map dump pinned {PIN_DIR}/maps/{name}"));
         let entries: Value = serde_json::from_str(&dump).unwrap_or_default();
         let entry = &entries[0];
         let parts = [&entry["key"], &entry["value"], &entry["values"][0]["value"]];
         assert!(parts.into_iter().any(Value::is_object), "{name} dumps as:\n{dump}");
     }
 
-    let blocks = PAGE.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
-    let printed: Vec<_> = blocks.map(|script| (script, node.sh(script))).collect();
+    let printed: Vec<_> = manual::scripts(PAGE).map(|script| (script, node.sh(script))).collect();
     assert!(printed.len() >= 5);
     for (script, output) in printed {
         assert!(!output.trim().is_empty(), "this printed nothing:\n{script}");

@@ -1,10 +1,8 @@
 //! Sharing a node with other software: policy, masquerade, caches, announcers and TC programs.
 
-use std::net::SocketAddr;
-
 use ipnet::IpNet;
 use tests::{
-    Connection, ECHO_PORT, Echo, Family, Host, Lab, Outcome, PATIENCE,
+    ECHO_PORT, Echo, Family, Lab, Outcome,
     Protocol::{self, Tcp, Udp},
     Proxy, SILENCE, Shape, concurrently, wait_until,
 };
@@ -95,13 +93,6 @@ fn a_node_local_cache_gets_the_queries_for_a_cluster_ip_while_it_holds_it() {
     assert_eq!(client.ask(Udp, dns.cluster_ip(Family::V6)).backend, "server");
 }
 
-fn connect_from(host: &Host, port: u16, protocol: Protocol, to: SocketAddr) -> Connection {
-    let family = Family::of(to.ip());
-    let socket = host.socket(protocol, family);
-    socket.bind(&host.ips().at(family, port).into()).unwrap();
-    Connection::open(socket, to, PATIENCE).unwrap()
-}
-
 #[test]
 fn flows_and_host_sockets_never_take_each_others_answers() {
     let lab = Lab::builder().no_proxy().start();
@@ -112,7 +103,7 @@ fn flows_and_host_sockets_never_take_each_others_answers() {
     let direct = |family| server.ips().at(family, ECHO_PORT);
     // These sockets are older than the agent, and hold three of its six ports.
     let older = |(protocol, family)| {
-        (20000..20003).map(move |port| connect_from(a, port, protocol, direct(family)))
+        (20000..20003).map(move |port| a.connect_from(port, protocol, direct(family)))
     };
     let mut connections: Vec<_> = dials().flat_map(older).collect();
     a.start(&Proxy::agent().flag("--snat-port-range=20000-20005"));
@@ -125,7 +116,7 @@ fn flows_and_host_sockets_never_take_each_others_answers() {
         }
         // And this one takes the very port that a flow is using towards the same backend.
         let taken = connections.last_mut().unwrap().ping().unwrap().source.port();
-        connections.push(connect_from(a, taken, protocol, direct(family)));
+        connections.push(a.connect_from(taken, protocol, direct(family)));
         connections.last_mut().unwrap().ping().unwrap();
     }
     for (number, connection) in connections.iter_mut().enumerate() {
@@ -142,7 +133,7 @@ fn flows_and_host_sockets_never_take_each_others_answers() {
             outside.ip()
         ));
         for protocol in [Tcp, Udp] {
-            let answer = connect_from(&client, node_port.port(), protocol, outside).ping().unwrap();
+            let answer = client.connect_from(node_port.port(), protocol, outside).ping().unwrap();
             assert_eq!((&*answer.backend, answer.source), ("outside", node_port));
         }
     }

@@ -5,7 +5,7 @@ use tests::{
     eventually,
 };
 
-use crate::migration::script_in_guide;
+use crate::manual;
 
 const DROPS: &str = "drops the forwarded Service traffic";
 pub const LEFTOVERS: &str = "kube-proxy's rules are on this node";
@@ -85,7 +85,7 @@ fn obstacles_are_named_and_the_remedies_work() {
 
     // The guide's other remedy keeps the policy.
     for (family, tool) in [(Family::V4, "iptables"), (Family::V6, "ip6tables")] {
-        let rules = script_in_guide("-A FORWARD").replace("iptables", tool);
+        let rules = manual::migration_script("-A FORWARD").replace("iptables", tool);
         node.sh(&format!("{tool} -P FORWARD DROP; pod_range={}\n{rules}", POD_RANGE.get(family)));
     }
     assert_served();

@@ -8,7 +8,7 @@ use std::{
 use serde::Deserialize;
 use serde_json::Value;
 use tests::{
-    Connection, Family, Lab, Node, PATIENCE,
+    Family, Lab, Node,
     Protocol::{Tcp, Udp},
     Proxy, agent_binary,
     faults::{
@@ -121,27 +121,20 @@ fn flows_expire_by_protocol_and_state() {
     let web = lab.service("web").endpoints([server.endpoint()]);
     // Nothing accepts here, so the server's side of a connection never closes.
     let deaf = lab.service("deaf").endpoints([server.endpoint()]).target_port(9000);
-    let listener = server.socket(Tcp, Family::V4);
-    listener.bind(&server.ips().at(Family::V4, 9000).into()).unwrap();
+    let listener = server.bound_socket(Tcp, Family::V4, 9000);
     listener.listen(1).unwrap();
     lab.apply_all([&web, &deaf]);
     lab.settle();
 
     // Below the ephemeral ports, so that no other flow has the number.
-    let socket = |protocol, port| {
-        let socket = client.socket(protocol, Family::V4);
-        socket.bind(&client.ips().at(Family::V4, port).into()).unwrap();
-        socket
-    };
     let open = |protocol, port| {
-        let mut flow =
-            Connection::open(socket(protocol, port), web.cluster_ip(Family::V4), PATIENCE);
-        flow.as_mut().unwrap().ping().unwrap();
-        flow.unwrap()
+        let mut flow = client.connect_from(port, protocol, web.cluster_ip(Family::V4));
+        flow.ping().unwrap();
+        flow
     };
     let [established, half_closed, stream, closed, datagram] = [1001, 1002, 1003, 1004, 1005];
     let mut idle = open(Tcp, established);
-    let finished = socket(Tcp, half_closed);
+    let finished = client.bound_socket(Tcp, Family::V4, half_closed);
     finished.connect(&deaf.cluster_ip(Family::V4).into()).unwrap();
     finished.shutdown(Shutdown::Write).unwrap();
     let (mut talkative, began) = (open(Udp, stream), Instant::now());

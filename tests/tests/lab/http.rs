@@ -7,10 +7,10 @@ use std::{
 };
 
 use serde_json::Value;
-use tests::{Family, Host, Lab, Node, PATIENCE, Protocol, Proxy, Response, eventually, wait_until};
-
-pub const HEALTH_PORT: u16 = 10256;
-pub const METRICS_PORT: u16 = 10249;
+use tests::{
+    Family, HEALTH_PORT, Host, Lab, METRICS_PORT, Node, PATIENCE, Protocol, Proxy, Response,
+    eventually, wait_until,
+};
 
 pub fn local(port: u16) -> SocketAddr {
     (Ipv4Addr::LOCALHOST, port).into()

@@ -5,7 +5,8 @@ use std::{net::Ipv4Addr, process::Command, thread};
 use anyhow::ensure;
 use serde_json::{Value, json};
 use tests::{
-    BUSYBOX_IMAGE, Echo, Family, Lab, Node, Outcome, Protocol, RealNode, SILENCE, Service,
+    BUSYBOX_IMAGE, Echo, Family, HEALTH_PORT, Lab, METRICS_PORT, Node, Outcome, Protocol, RealNode,
+    SILENCE, Service,
     addresses::{POD_RANGE, SERVICE_RANGE},
     agent_binary, eventually, kubernetes_binary,
     load::Load,
@@ -74,7 +75,7 @@ impl Cluster<'_> {
         assert_spares_the_machine(&parse(&manifest));
 
         // As when kube-proxy still runs.
-        let taken = [10256, 10249].map(|port| {
+        let taken = [HEALTH_PORT, METRICS_PORT].map(|port| {
             Echo::start(self.node, "other", Protocol::Tcp, (Ipv4Addr::UNSPECIFIED, port).into())
         });
         self.agent(&["install", "--image", IMAGE]).unwrap();

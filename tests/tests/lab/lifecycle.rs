@@ -4,10 +4,11 @@ use std::net::TcpListener;
 
 use serde_json::{Value, json};
 use tests::{
-    Family, Lab, Node, Protocol, Proxy, Service, agent_binary, eventually, load::Load, wait_until,
+    Family, HEALTH_PORT, Lab, METRICS_PORT, Node, Protocol, Proxy, Service, agent_binary,
+    eventually, load::Load, wait_until,
 };
 
-use crate::http::{self, HEALTH_PORT, METRICS_PORT, assert_alike, local};
+use crate::http::{self, assert_alike, local};
 
 fn wait_for_log(node: &Node, part: &str) {
     wait_until(&format!("the log to say \"{part}\""), || node.log().contains(part));

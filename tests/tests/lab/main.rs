@@ -19,6 +19,7 @@ mod install;
 mod isolation;
 mod lifecycle;
 mod load;
+mod manual;
 mod migration;
 mod monitoring;
 mod sockets;

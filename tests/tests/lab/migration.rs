@@ -4,24 +4,16 @@ use std::{os::unix::fs::symlink, time::Duration};
 
 use nix::sys::signal::Signal;
 use tests::{
-    Connection, Daemon, Family, Host, KubeProxyMode, Lab, Node, Protocol, Proxy, SILENCE, Service,
-    concurrently, kubernetes_binary,
+    Connection, Daemon, Family, Host, KubeProxyMode, Lab, METRICS_PORT, Node, Protocol, Proxy,
+    SILENCE, Service, concurrently, kubernetes_binary,
     load::{Load, Loss, Traffic},
     wait_until,
 };
 
-use crate::{firewall::LEFTOVERS, http};
-
-const GUIDE: &str = include_str!("../../../docs/migration.md");
-
-/// The guide's script that contains `part`.
-pub fn script_in_guide(part: &str) -> &'static str {
-    let mut scripts = GUIDE.split("```sh").skip(1).filter_map(|rest| rest.split("```").next());
-    scripts.find(|script| script.contains(part)).expect(part)
-}
+use crate::{firewall::LEFTOVERS, http, manual};
 
 fn follow_guide(node: &Node, part: &str) {
-    node.sh(&format!("on_node() {{ \"$@\"; }}\n{}", script_in_guide(part)));
+    node.sh(&format!("on_node() {{ \"$@\"; }}\n{}", manual::migration_script(part)));
 }
 
 /// A node with both proxies. The lab knows only of the agent, and kube-proxy runs beside it.
@@ -84,7 +76,7 @@ impl<'a> Migrant<'a> {
     fn wait_for_ports(&self, mode: &str, balancer: &Service) {
         let health_check = self.node.ips().at(Family::V4, balancer.health_check_port());
         for (address, path, part) in [
-            (http::local(http::METRICS_PORT), "/proxyMode", mode),
+            (http::local(METRICS_PORT), "/proxyMode", mode),
             (health_check, "/", "\"localEndpoints\": 1"),
         ] {
             wait_until(&format!("the {mode} proxy to take {address}"), || {
