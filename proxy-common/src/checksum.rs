@@ -40,6 +40,12 @@ impl Sum {
         (((once & 0xffff) + (once >> 16)) as u16).to_ne_bytes()
     }
 
+    /// One's complement has two zeros.
+    #[inline(always)]
+    pub fn is_zero(self) -> bool {
+        u16::from_ne_bytes(self.fold()).wrapping_add(1) <= 1
+    }
+
     /// The checksum field for data with this sum.
     #[inline(always)]
     pub fn checksum(self) -> [u8; 2] {

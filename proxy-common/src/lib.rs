@@ -9,9 +9,11 @@
 pub mod checksum;
 pub mod event;
 pub mod flow;
+pub mod hash;
 pub mod net;
 pub mod node;
 pub mod service;
+pub mod socket;
 
 /// Names the set of map layouts in this crate.
 pub const LAYOUT_VERSION: u32 = 1;

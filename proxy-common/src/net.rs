@@ -37,6 +37,13 @@ impl Addr {
         bytemuck::cast(self)
     }
 
+    /// Both halves in one word, for hashing.
+    #[inline(always)]
+    pub fn fold(self) -> u64 {
+        let [high, low]: [u64; 2] = bytemuck::cast(self);
+        high.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23) ^ low
+    }
+
     #[inline(always)]
     pub fn unspecified(family: Family) -> Self {
         Self::from_words([0, 0, if family == Family::V4 { MAPPED } else { 0 }, 0])

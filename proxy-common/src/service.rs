@@ -3,6 +3,7 @@
 use crate::{
     choice,
     event::DropReason,
+    hash::mix,
     layout,
     net::{Addr, Peer, Port, Protocol, Seconds},
 };
@@ -192,14 +193,6 @@ pub fn flow_hash(client: &Peer) -> u32 {
     let [high, low]: [u64; 2] = bytemuck::cast(client.addr);
     let mixed = mix(mix(u64::from_be(high) ^ u64::from(client.port.number)) ^ u64::from_be(low));
     (mixed >> 32) as u32
-}
-
-/// The SplitMix64 finaliser.
-#[inline(always)]
-fn mix(mut x: u64) -> u64 {
-    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ (x >> 31)
 }
 
 layout! {

@@ -3,7 +3,10 @@
 //! These functions are global, so the verifier checks each once, and not on every path that leads
 //! to it. Linux 6.1 wants a global function to return a number.
 
-use aya_log_ebpf::debug;
+use aya_log_ebpf::{
+    debug,
+    macro_support::{Level, level_enabled},
+};
 
 /// Stands in for `core` inside `debug!`, which hides the size of a record from the compiler and
 /// then rounds it up in a loop. Linux 7.3's verifier merges that loop's results, and refuses to
@@ -14,6 +17,12 @@ mod core {
     pub mod hint {
         pub use ::core::convert::identity as black_box;
     }
+}
+
+/// A constant to the verifier, which removes the calls when the log is off.
+#[inline(always)]
+pub fn is_on() -> bool {
+    level_enabled(Level::Debug)
 }
 
 #[inline(never)]

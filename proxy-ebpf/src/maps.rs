@@ -7,13 +7,14 @@ use aya_ebpf::{
 };
 use proxy_common::{
     event::{Counters, Event},
-    flow::{Binding, Flow, FlowKey, FragmentKey, FragmentPorts, UdpBindings},
+    flow::{Flow, FlowFilter, FlowKey, FragmentKey, FragmentPorts},
     net::{Addr, IfIndex, Peer, Seconds},
     node::{Device, LocalAddress, Settings, Status},
     service::{
         Affinity, AffinityKey, EndpointKey, EndpointState, Frontend, FrontendKey, MaglevChunk,
         ServiceId, ServiceLabel, SlotKey, SourceRange,
     },
+    socket::{Binding, UdpBindings},
 };
 
 use crate::{
@@ -42,6 +43,9 @@ tables! {
     ADDRESSES "addresses_slots", ADDRESSES_SHAPE "addresses": Addr => LocalAddress;
     FLOWS "flows_slots", FLOWS_SHAPE "flows": FlowKey => Flow;
 }
+
+#[btf_map(name = "flow_filter")]
+pub static FLOW_FILTER: Array<FlowFilter, 1> = Array::new();
 
 #[btf_map(name = "source_ranges")]
 pub static SOURCE_RANGES: LpmTrie<SourceRange, bool, { 1 << 20 }> = LpmTrie::new();

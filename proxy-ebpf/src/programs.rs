@@ -28,10 +28,10 @@ packet_programs! {
     kep_egress_ip: Egress, Ip;
 }
 
-/// Never attached: the agent runs it on flows that may have expired.
+/// Never attached: the agent runs it on every key of the flow table.
 #[classifier]
 fn kep_collect(ctx: TcContext) -> i32 {
-    packet::collect(Skb::new(&ctx)) as i32
+    packet::collect(Skb::new(&ctx)).unwrap_or(0) as i32
 }
 
 macro_rules! socket_programs {

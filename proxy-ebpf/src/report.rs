@@ -32,7 +32,9 @@ pub fn served(key: &FlowKey, selection: &Selection, path: Path, settings: &Setti
             None => _ = CONNECTIONS.insert(service, 1, BPF_NOEXIST.into()),
         }
     }
-    log::log_served(key.dst_port.number, selection.backend.port.number);
+    if log::is_on() {
+        log::log_served(key.dst_port.number, selection.backend.port.number);
+    }
     trace(key, service, path, |event| {
         (event.backend, event.masquerade) = (selection.backend, selection.masquerade);
     });
@@ -41,7 +43,9 @@ pub fn served(key: &FlowKey, selection: &Selection, path: Path, settings: &Setti
 #[inline(always)]
 pub fn dropped(key: &FlowKey, service: ServiceId, path: Path, reason: DropReason) {
     count(|counters| &mut counters.drops[core::hint::black_box(reason as usize) % 16]);
-    log::log_dropped(key.dst_port.number, reason as u8);
+    if log::is_on() {
+        log::log_dropped(key.dst_port.number, reason as u8);
+    }
     trace(key, service, path, |event| (event.dropped, event.reason) = (true, reason));
 }
 

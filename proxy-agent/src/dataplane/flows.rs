@@ -10,7 +10,7 @@ use bytemuck::{bytes_of, checked::try_pod_read_unaligned};
 use nix::time::{ClockId, clock_gettime};
 use proxy_common::{
     event::{Counters, DropReason},
-    flow::{COLLECT_BATCH, CollectOrder, Flow, FlowKey, SHORTEST_TIMEOUT},
+    flow::{COLLECT_BATCH, CollectOrder, Flow, FlowKey},
     net::Seconds,
     node::Occupancy,
 };
@@ -124,46 +124,30 @@ impl Flows {
         self.seen = *counters;
     }
 
-    /// Hands every idle entry to the collector, and returns how many entries remain.
+    /// Hands every key to the collector, and returns how many entries remain.
     fn collect(&self, collector: &Loaded, crowded: bool) -> io::Result<u32> {
-        let (now, mut found, mut removed) = (kernel_time()?, 0u32, 0);
-        let mut submit = |keys: &mut Vec<u8>| {
+        let mut kept = 0;
+        let mut submit = |keys: &mut Vec<u8>, ends_pass| {
             let count = (keys.len() / size_of::<FlowKey>()) as u32;
-            let order = CollectOrder { count, crowded, ..CollectOrder::default() };
-            removed += sys::run(collector.fd(), &[bytes_of(&order), keys].concat())?;
+            let order = CollectOrder { count, crowded, ends_pass, ..CollectOrder::default() };
+            kept += sys::run(collector.fd(), &[bytes_of(&order), keys].concat())?;
             keys.clear();
             io::Result::Ok(())
         };
         let mut keys = Vec::new();
         self.table.map().scan(|key, value| {
-            found += 1;
-            let (Ok(_), Ok(flow)) =
-                (try_pod_read_unaligned::<FlowKey>(key), try_pod_read_unaligned::<Flow>(value))
-            else {
+            if try_pod_read_unaligned::<FlowKey>(key).is_err()
+                || try_pod_read_unaligned::<Flow>(value).is_err()
+            {
                 // No program wrote this.
                 return self.table.map().delete(key);
-            };
-            if now.since(flow.last_seen) >= SHORTEST_TIMEOUT {
-                keys.extend_from_slice(key);
             }
-            if keys.len() == COLLECT_BATCH * size_of::<FlowKey>() {
-                submit(&mut keys)
-            } else {
-                Ok(())
-            }
+            keys.extend_from_slice(key);
+            let is_full = keys.len() == COLLECT_BATCH * size_of::<FlowKey>();
+            if is_full { submit(&mut keys, false) } else { Ok(()) }
         })?;
-        submit(&mut keys)?;
-        // The collector may have removed a flow's second entry before the scan came to it.
-        Ok(if removed > 0 { self.count()? } else { found })
-    }
-
-    fn count(&self) -> io::Result<u32> {
-        let mut count = 0;
-        self.table.map().scan(|_, _| {
-            count += 1;
-            Ok(())
-        })?;
-        Ok(count)
+        submit(&mut keys, true)?;
+        Ok(2 * kept)
     }
 
     /// Moves the flows to a table of the wanted size, as soon as they fit with room to spare.

@@ -34,7 +34,7 @@ const FIXED_MAPS: [&str; 9] = [
     "counters",
     "trace_until",
 ];
-const INTERNAL_MAPS: [&str; 3] = ["events", "tcp_sockets", "udp_sockets"];
+const INTERNAL_MAPS: [&str; 4] = ["events", "flow_filter", "tcp_sockets", "udp_sockets"];
 
 pub struct Programs {
     object: Ebpf,

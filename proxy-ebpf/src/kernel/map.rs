@@ -67,6 +67,7 @@ pub trait Tracked<K, V> {
     /// The caller has found no [`Self::entry`] for this key.
     fn add(&self, key: &K, value: &V) -> Result<(), InsertError>;
     fn delete(&self, key: &K);
+    fn is_resizing(&self) -> bool;
 }
 
 impl<K, V> Tracked<K, V> for Table<K, V> {
@@ -97,6 +98,11 @@ impl<K, V> Tracked<K, V> for Table<K, V> {
             // SAFETY: the map has keys `K`.
             unsafe { bpf_map_delete_elem(map, ptr::from_ref(key).cast()) };
         }
+    }
+
+    #[inline(always)]
+    fn is_resizing(&self) -> bool {
+        self.get(PREVIOUS).is_some()
     }
 }
 

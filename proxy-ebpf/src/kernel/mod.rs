@@ -10,7 +10,9 @@ mod socket;
 
 use core::{arch::asm, ffi::c_void, ops::ControlFlow, ptr};
 
-use aya_ebpf::helpers::{bpf_csum_diff, bpf_get_prandom_u32, bpf_ktime_get_coarse_ns, bpf_loop};
+use aya_ebpf::helpers::{
+    bpf_csum_diff, bpf_get_prandom_u32, bpf_jiffies64, bpf_ktime_get_coarse_ns, bpf_loop,
+};
 pub use map::{InsertError, Lookup, ON_DEMAND, Single, Table, TableShape, Tracked};
 use proxy_common::{checksum::Sum, flow::Token, net::Seconds};
 pub use skb::{Checksum, RouteQuery, Routing, Skb, Verdict};
@@ -20,6 +22,25 @@ pub use socket::{Permission, Socket};
 pub fn now() -> Seconds {
     // SAFETY: the helper takes no arguments.
     Seconds::new((unsafe { bpf_ktime_get_coarse_ns() } / 1_000_000_000) as u32)
+}
+
+/// Calls [`now`] only once in a kernel tick. Reading the ticks is a plain load.
+#[repr(C)]
+pub struct Clock {
+    tick: u64,
+    time: Seconds,
+}
+
+impl Clock {
+    #[inline(always)]
+    pub fn now(&mut self) -> Seconds {
+        // SAFETY: the helper takes no arguments.
+        let tick = unsafe { bpf_jiffies64() };
+        if self.tick != tick {
+            (self.tick, self.time) = (tick, now());
+        }
+        self.time
+    }
 }
 
 #[inline(always)]

@@ -10,14 +10,14 @@ use proxy_common::{
 };
 
 use super::{
-    Link, Work, apply,
+    Link, Work, apply, flows,
     parse::Packet,
     route::{address_frame, size_on_wire},
     wire::{IPV4_CHECKSUM, Ipv4, Ipv6},
 };
 use crate::{
-    kernel::{Lookup, Routing, Skb, Tracked, Verdict},
-    maps::{DEVICES, FAST_PATH, FLOWS},
+    kernel::{Lookup, Routing, Skb, Verdict},
+    maps::{DEVICES, FAST_PATH},
 };
 
 /// A constant to the verifier, which removes the fast path when it is off.
@@ -33,7 +33,7 @@ pub fn forward_translated(skb: Skb, work: &mut Work, flow: &Flow) -> Verdict {
         return Verdict::Pass;
     }
     work.packet.key = FlowKey { hook: Hook::Egress, ..flow.to };
-    forward(skb, work, FLOWS.entry(&work.packet.key))
+    forward(skb, work, flows::find(&work.packet.key))
 }
 
 /// For a packet that ingress has no entry for. It may be a reply that only egress rewrites.
@@ -43,7 +43,7 @@ pub fn forward_untranslated(skb: Skb, work: &mut Work, hook: Hook) -> Verdict {
         return Verdict::Pass;
     }
     work.packet.key.hook = Hook::Egress;
-    match FLOWS.entry(&work.packet.key) {
+    match flows::find(&work.packet.key) {
         Some(flow) if flow.fast => forward(skb, work, Some(flow)),
         _ => Verdict::Pass,
     }

@@ -15,9 +15,21 @@ use proxy_common::{
 use super::{Work, parse::Content};
 use crate::{
     kernel::{self, InsertError, Single, Skb, Tracked},
-    maps::{FLOWS, SETTINGS},
+    maps::{FLOW_FILTER, FLOWS, SETTINGS},
     report,
 };
+
+/// The entry for a key. Without one, as for most packets, this mostly makes no call.
+#[inline(always)]
+pub fn find<'a>(key: &FlowKey) -> Option<&'a mut Flow> {
+    if FLOW_FILTER.value()?.may_hold(key) { FLOWS.entry(key) } else { None }
+}
+
+#[inline(always)]
+fn add(key: &FlowKey, flow: &Flow) -> Result<(), InsertError> {
+    FLOW_FILTER.value().ok_or(InsertError::Full)?.mark(key);
+    FLOWS.add(key, flow)
+}
 
 /// The entry for the other direction.
 #[inline(never)]
@@ -161,7 +173,7 @@ fn may_meet_socket(work: &Work) -> bool {
 pub fn claim(skb: Skb, work: &mut Work, settings: &Settings) -> Result<(), DropReason> {
     /// With nine ports in ten taken, one flow in a million finds none.
     const ATTEMPTS: u32 = 128;
-    let now = kernel::now();
+    let now = work.clock.now();
     work.request.token = Token { token: kernel::random() | 1 };
     (work.request.created, work.request.last_seen) = (now, now);
     work.reply = work.request;
@@ -174,13 +186,10 @@ pub fn claim(skb: Skb, work: &mut Work, settings: &Settings) -> Result<(), DropR
             work.request.to.src_port = settings.snat_ports.pick(kernel::random());
         }
         work.other.set_to_answer(&work.request.to);
-        let taken = FLOWS.entry(&work.other).is_some_and(|holder| !reclaim(holder))
+        let taken = find(&work.other).is_some_and(|holder| !reclaim(holder))
             || (work.needs_new_port && may_meet_socket(work) && skb.has_socket_for(&work.other));
-        result = match if taken {
-            Err(InsertError::Exists)
-        } else {
-            FLOWS.add(&work.other, &work.reply)
-        } {
+        result = match if taken { Err(InsertError::Exists) } else { add(&work.other, &work.reply) }
+        {
             Ok(()) => Ok(()),
             Err(InsertError::Full) => Err(DropReason::FlowTableFull),
             Err(InsertError::Exists) => {
@@ -193,7 +202,7 @@ pub fn claim(skb: Skb, work: &mut Work, settings: &Settings) -> Result<(), DropR
     });
     result?;
 
-    if let Err(error) = FLOWS.add(&work.packet.key, &work.request) {
+    if let Err(error) = add(&work.packet.key, &work.request) {
         FLOWS.delete(&work.other);
         // If it exists, another CPU has just opened the same flow, and this packet joins that.
         return if let InsertError::Full = error { Err(DropReason::FlowTableFull) } else { Ok(()) };

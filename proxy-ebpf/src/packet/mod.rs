@@ -6,6 +6,7 @@
 mod collect;
 mod fast;
 mod flows;
+mod frontends;
 mod icmp;
 mod open;
 mod parse;
@@ -25,7 +26,7 @@ use proxy_common::{
 };
 
 use crate::{
-    kernel::{self, RouteQuery, Single, Skb, Tracked, Verdict},
+    kernel::{Clock, RouteQuery, Single, Skb, Tracked, Verdict},
     maps::{FLOWS, WORK},
     report,
     select::{Selection, local_address},
@@ -43,6 +44,7 @@ pub enum Link {
 #[repr(C)]
 pub struct Work {
     packet: Packet,
+    clock: Clock,
     /// The packet inside an ICMP error.
     quote: Packet,
     selection: Selection,
@@ -55,6 +57,7 @@ pub struct Work {
     refusals: refuse::State,
     /// Whether the flow that is being opened must not keep the client's port.
     needs_new_port: bool,
+    misses: frontends::Misses,
 }
 
 #[inline(always)]
@@ -125,7 +128,7 @@ fn find_or_open<'a>(
     hook: Hook,
 ) -> Result<Option<&'a mut Flow>, DropReason> {
     let signal = work.packet.segment.signal;
-    let found = FLOWS.entry(&work.packet.key);
+    let found = flows::find(&work.packet.key);
     // Mid-stream packets without a flow may belong to one that netfilter translates.
     if signal != Signal::Syn && signal != Signal::Datagram {
         return Ok(found);
@@ -156,7 +159,7 @@ fn apply(skb: Skb, work: &mut Work, flow: &mut Flow) -> Result<bool, DropReason>
             flows::clash(flow)
         }
         (Progress::Opening, Direction::Request) if flows::is_blind(flow, segment) => {}
-        _ => flow.observe(segment, kernel::now()),
+        _ => flow.observe(segment, work.clock.now()),
     }
     rewrite::rewrite(skb, &work.packet, &flow.to)?;
     Ok(true)

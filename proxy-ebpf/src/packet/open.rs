@@ -8,10 +8,15 @@ use proxy_common::{
     service::Client,
 };
 
-use super::{Work, fast, flows, parse::Content, route};
+use super::{
+    Work, fast, flows,
+    frontends::{self, End},
+    parse::Content,
+    route,
+};
 use crate::{
-    kernel::{Lookup, Single, Skb, Tracked},
-    maps::{DEVICES, FLOWS, SETTINGS},
+    kernel::{Lookup, Single, Skb},
+    maps::{DEVICES, SETTINGS},
     report,
     select::local_address,
 };
@@ -24,13 +29,12 @@ pub fn arriving(skb: Skb, work: &mut Work) -> Result<bool, DropReason> {
         return Ok(false);
     }
     let Some(settings) = SETTINGS.value() else { return Ok(false) };
-    let key = &work.packet.key;
-    if work.selection.find(&key.dst, key.dst_port, key.protocol)
-        && !key.dst.is_loopback()
+    if frontends::find(work, End::Destination, settings)
+        && !work.packet.key.dst.is_loopback()
         && let Some(device) = DEVICES.find(&skb.device())
         && is_for_node(skb, device)
     {
-        let client = settings.pod_test(work.packet.family).client(key.src, device);
+        let client = settings.pod_test(work.packet.family).client(work.packet.key.src, device);
         choose(work, FlowKind::Service, client, settings)?;
         // Masqueraded, it would take over a direct connection with the client's port, and the
         // backend could not object.
@@ -51,7 +55,7 @@ pub fn leaving(skb: Skb, work: &mut Work) -> Result<bool, DropReason> {
     let key = &work.packet.key;
     work.other.set_to_answer(key);
     work.other.hook = key.hook;
-    if let Some(first_leg) = FLOWS.entry(&work.other).filter(|it| it.direction == Direction::Reply)
+    if let Some(first_leg) = flows::find(&work.other).filter(|it| it.direction == Direction::Reply)
     {
         if !first_leg.masquerade {
             return Ok(false);
@@ -61,7 +65,7 @@ pub fn leaving(skb: Skb, work: &mut Work) -> Result<bool, DropReason> {
         (work.request.service, work.request.fast) = (first_leg.service, first_leg.fast);
         work.request.to.src = *device.source(work.packet.family);
         work.needs_new_port = true;
-    } else if skb.is_from_node() && work.selection.find(&key.dst, key.dst_port, key.protocol) {
+    } else if skb.is_from_node() && frontends::find(work, End::Destination, settings) {
         choose(work, FlowKind::FromNode, Client::Node, settings)?;
         prepare_from_node(skb, work).ok_or(DropReason::Changing)?;
     } else if skb.device() != LOOPBACK && could_lose_answers(work, settings) {
@@ -83,8 +87,7 @@ fn is_for_node(skb: Skb, device: &Device) -> bool {
 #[inline(always)]
 fn would_lose_answers(work: &mut Work) -> bool {
     work.other.set_to_answer(&work.packet.key);
-    FLOWS
-        .entry(&work.other)
+    flows::find(&work.other)
         .is_some_and(|holder| holder.direction == Direction::Reply && !flows::reclaim(holder))
 }
 
@@ -94,8 +97,7 @@ fn would_lose_answers(work: &mut Work) -> bool {
 fn could_lose_answers(work: &mut Work, settings: &Settings) -> bool {
     let key = &work.packet.key;
     (settings.snat_ports.contains(key.src_port) && local_address(&key.src).is_some())
-        || (key.protocol == Protocol::Udp
-            && work.selection.find(&key.src, key.src_port, key.protocol))
+        || (key.protocol == Protocol::Udp && frontends::find(work, End::Source, settings))
 }
 
 /// Starts a flow that changes nothing.

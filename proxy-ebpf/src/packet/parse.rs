@@ -48,19 +48,24 @@ pub struct Packet {
     pub hop_limit: u8,
     /// False for UDP without one, and for SCTP whose CRC the device has yet to fill in.
     pub has_checksum: bool,
+    /// Whether it is whole TCP or UDP right behind the IP header, and [`Skb::peek`] reaches both.
+    pub is_plain: bool,
 }
 
 impl Packet {
     /// Returns false for anything that cannot belong to a flow.
     #[inline(always)]
     pub fn parse(&mut self, skb: Skb, network: u32, family: Family) -> bool {
-        self.parse_whole(skb, network, family).is_some()
+        (self.network, self.family, self.content) = (network, family, Content::Transport);
+        self.is_plain = self.parse_plain(skb, network, family).is_some();
+        self.is_plain || self.parse_any(skb).is_some()
     }
 
     /// Parses what an ICMP error quotes, of which only eight transport bytes are certain.
     #[inline(always)]
     pub fn parse_quote(&mut self, skb: Skb, network: u32, family: Family) -> Option<()> {
-        self.parse_ip(skb, network, family)?;
+        (self.network, self.family) = (network, family);
+        self.parse_ip(skb)?;
         self.key.protocol = self.protocol().filter(|_| self.fragment != Fragment::Later)?;
         skb.load::<Ports>(self.transport)?.write_to(&mut self.key);
         Some(())
@@ -71,10 +76,29 @@ impl Packet {
         self.content == Content::IcmpError || self.content == Content::IcmpRedirect
     }
 
+    /// Nearly every packet is plain, and this way makes no call.
     #[inline(always)]
-    fn parse_whole(&mut self, skb: Skb, network: u32, family: Family) -> Option<()> {
-        self.content = Content::Transport;
-        self.parse_ip(skb, network, family)?;
+    fn parse_plain(&mut self, skb: Skb, network: u32, family: Family) -> Option<()> {
+        match family {
+            Family::V4 => self.read_ipv4(skb, &skb.peek(network)?)?,
+            Family::V6 => self.read_ipv6(skb, &skb.peek(network)?)?,
+        }
+        let transport = network + wire::ip_header_len(family);
+        if self.transport != transport || self.fragment != Fragment::Whole {
+            return None;
+        }
+        self.key.protocol = self.protocol()?;
+        match self.key.protocol {
+            Protocol::Tcp if self.holds::<Tcp>() => self.read_tcp(&skb.peek(transport)?),
+            Protocol::Udp if self.holds::<Udp>() => self.read_udp(&skb.peek(transport)?),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    #[inline(never)]
+    fn parse_any(&mut self, skb: Skb) -> Option<()> {
+        self.parse_ip(skb)?;
         if self.content == Content::Opaque {
             return Some(());
         }
@@ -84,8 +108,8 @@ impl Packet {
         let Some(protocol) = self.protocol() else { return self.parse_icmp(skb) };
         self.key.protocol = protocol;
         let parsed = match protocol {
-            Protocol::Tcp => self.parse_tcp(skb),
-            Protocol::Udp => self.parse_udp(skb),
+            Protocol::Tcp => self.header(skb).map(|tcp| self.read_tcp(&tcp)),
+            Protocol::Udp => self.header(skb).map(|udp| self.read_udp(&udp)),
             Protocol::Sctp => self.parse_sctp(skb),
         };
         if parsed.is_none() {
@@ -104,23 +128,22 @@ impl Packet {
     }
 
     #[inline(always)]
-    fn parse_ip(&mut self, skb: Skb, network: u32, family: Family) -> Option<()> {
-        (self.network, self.family) = (network, family);
-        match family {
-            Family::V4 => self.parse_ipv4(skb, network),
-            Family::V6 => self.parse_ipv6(skb, network),
+    fn parse_ip(&mut self, skb: Skb) -> Option<()> {
+        if self.family == Family::V4 {
+            return self.read_ipv4(skb, &skb.load(self.network)?);
         }
+        self.read_ipv6(skb, &skb.load(self.network)?)?;
+        if self.protocol().is_some() { Some(()) } else { self.skip_extensions(skb) }
     }
 
     #[inline(always)]
-    fn parse_ipv4(&mut self, skb: Skb, network: u32) -> Option<()> {
-        let ip: Ipv4 = skb.load(network)?;
+    fn read_ipv4(&mut self, skb: Skb, ip: &Ipv4) -> Option<()> {
         if !(0x45..=0x4f).contains(&ip.version_and_length) {
             return None;
         }
         (self.key.src, self.key.dst) = (Addr::from_v4_word(ip.src), Addr::from_v4_word(ip.dst));
-        self.transport = network + u32::from(ip.version_and_length & 0xf) * 4;
-        self.end = end_of(skb, network, ip.total_length.get());
+        self.transport = self.network + u32::from(ip.version_and_length & 0xf) * 4;
+        self.end = end_of(skb, self.network, ip.total_length.get());
         (self.ip_protocol, self.hop_limit) = (ip.protocol, ip.ttl);
         self.fragment = Fragment::of(ip.fragment.get() & 0x1fff, ip.fragment.get() & 0x2000);
         self.fragment_id = ip.id.get().into();
@@ -128,19 +151,18 @@ impl Packet {
     }
 
     #[inline(always)]
-    fn parse_ipv6(&mut self, skb: Skb, network: u32) -> Option<()> {
-        let ip: Ipv6 = skb.load(network)?;
+    fn read_ipv6(&mut self, skb: Skb, ip: &Ipv6) -> Option<()> {
         (self.key.src, self.key.dst) = (Addr::from_words(ip.src), Addr::from_words(ip.dst));
         // On the wire, a mapped address would pose as an IPv4 one.
         let mapped = self.key.src.family() == Family::V4 || self.key.dst.family() == Family::V4;
         if mapped || ip.version_and_label.get() >> 28 != 6 {
             return None;
         }
-        self.transport = network + size::<Ipv6>();
+        self.transport = self.network + size::<Ipv6>();
         self.end = end_of(skb, self.transport, ip.payload_length.get());
         (self.ip_protocol, self.hop_limit) = (ip.next_header, ip.hop_limit);
         self.fragment = Fragment::Whole;
-        if self.protocol().is_some() { Some(()) } else { self.skip_extensions(skb) }
+        Some(())
     }
 
     #[inline(never)]
@@ -175,15 +197,19 @@ impl Packet {
         Some(())
     }
 
-    /// Loads a transport header that lies within the IP packet, not in its frame's padding.
+    /// Whether a transport header lies within the IP packet, and not in its frame's padding.
     #[inline(always)]
-    fn header<T: bytemuck::Pod>(&self, skb: Skb) -> Option<T> {
-        if self.transport + size::<T>() > self.end { None } else { skb.load(self.transport) }
+    fn holds<T>(&self) -> bool {
+        self.transport + size::<T>() <= self.end
     }
 
     #[inline(always)]
-    fn parse_tcp(&mut self, skb: Skb) -> Option<()> {
-        let tcp: Tcp = self.header(skb)?;
+    fn header<T: bytemuck::Pod>(&self, skb: Skb) -> Option<T> {
+        if self.holds::<T>() { skb.load(self.transport) } else { None }
+    }
+
+    #[inline(always)]
+    fn read_tcp(&mut self, tcp: &Tcp) {
         tcp.ports.write_to(&mut self.key);
         self.has_checksum = true;
         let payload = self.end.wrapping_sub(self.transport + u32::from(tcp.data_offset >> 4) * 4);
@@ -201,16 +227,13 @@ impl Packet {
             () if has(Tcp::FIN) => Signal::Fin,
             () => Signal::Ack,
         };
-        Some(())
     }
 
     #[inline(always)]
-    fn parse_udp(&mut self, skb: Skb) -> Option<()> {
-        let udp: Udp = self.header(skb)?;
+    fn read_udp(&mut self, udp: &Udp) {
         udp.ports.write_to(&mut self.key);
         self.has_checksum = u16::from_ne_bytes(udp.checksum) != 0;
         self.segment.signal = Signal::Datagram;
-        Some(())
     }
 
     /// The verification tag stands in for sequence numbers: it is what a forger must guess.

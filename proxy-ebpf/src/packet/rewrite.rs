@@ -10,13 +10,59 @@ use proxy_common::{
 };
 
 use super::{
+    Link,
     parse::{Content, Fragment, Packet},
-    wire::{self, IPV4_CHECKSUM, Ipv4, Ipv6, Ports},
+    wire::{self, IPV4_CHECKSUM, IpHeader, Ipv4, Ipv6, Ports, Tcp, TransportHeader, Udp, size},
 };
 use crate::kernel::{self, Checksum, Skb};
 
-#[inline(never)]
+#[inline(always)]
 pub fn rewrite(skb: Skb, packet: &Packet, to: &FlowKey) -> Result<(), DropReason> {
+    let sum = |key: &FlowKey| Sum::of_addr(key.src) + Sum::of_addr(key.dst);
+    let addresses = sum(to) - sum(&packet.key);
+    let change = addresses + port_change(Ports::of(&packet.key), Ports::of(to));
+    if !packet.is_plain || !packet.has_checksum || change.is_zero() {
+        return field_by_field(skb, packet, to);
+    }
+    let at = if packet.network == Link::Ip as u32 { Link::Ip } else { Link::Ethernet } as u32;
+    match (packet.family, packet.key.protocol) {
+        (Family::V4, Protocol::Tcp) => at_once::<Ipv4, Tcp>(skb, at, to, addresses, change),
+        (Family::V4, _) => at_once::<Ipv4, Udp>(skb, at, to, addresses, change),
+        (Family::V6, Protocol::Tcp) => at_once::<Ipv6, Tcp>(skb, at, to, addresses, change),
+        (Family::V6, _) => at_once::<Ipv6, Udp>(skb, at, to, addresses, change),
+    }
+}
+
+/// Takes two helper calls instead of five. `change` is that of `addresses` and ports together.
+#[inline(always)]
+fn at_once<I: IpHeader, T: TransportHeader>(
+    skb: Skb,
+    network: u32,
+    to: &FlowKey,
+    addresses: Sum,
+    change: Sum,
+) -> Result<(), DropReason> {
+    let start = network + size::<I>();
+    let at = start + wire::checksum_offset(T::PROTOCOL);
+    let kind = if T::PROTOCOL == Protocol::Udp { Checksum::Optional } else { Checksum::Plain };
+    let before = Sum::of_field(skb.peek(at).ok_or(DropReason::RewriteFailed)?);
+    skb.adjust_for_addresses(at, change, kind)?;
+
+    let mut ip: I = skb.peek(network).ok_or(DropReason::RewriteFailed)?;
+    let mut transport: T = skb.peek(start).ok_or(DropReason::RewriteFailed)?;
+    let (ports, checksum) = transport.ports_and_checksum();
+    // The helper takes a change from a finished checksum, but adds it to the seed of an offloaded
+    // one. That shows which this is, and a seed must not count the ports.
+    if (before + change - Sum::of_field(*checksum)).is_zero() {
+        *checksum = (before + addresses).fold();
+    }
+    *ports = Ports::of(to);
+    ip.set_addresses(to, addresses);
+    skb.store_both_summed(network, ip, transport)
+}
+
+#[inline(never)]
+fn field_by_field(skb: Skb, packet: &Packet, to: &FlowKey) -> Result<(), DropReason> {
     if packet.content == Content::Truncated {
         return Err(DropReason::Malformed);
     }

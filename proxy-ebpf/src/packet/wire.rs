@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use proxy_common::{
+    checksum::Sum,
     flow::{FlowKey, Seq},
     net::{Family, Port, Protocol},
 };
@@ -181,6 +182,51 @@ pub struct Icmp {
     pub code: u8,
     pub checksum: [u8; 2],
     pub rest: u32,
+}
+
+pub trait IpHeader: Pod {
+    /// Takes the addresses of `key`, whose sum differs by `change`.
+    fn set_addresses(&mut self, key: &FlowKey, change: Sum);
+}
+
+impl IpHeader for Ipv4 {
+    #[inline(always)]
+    fn set_addresses(&mut self, key: &FlowKey, change: Sum) {
+        (self.src, self.dst) = (key.src.words()[3], key.dst.words()[3]);
+        self.checksum = change.applied_to(self.checksum);
+    }
+}
+
+impl IpHeader for Ipv6 {
+    #[inline(always)]
+    fn set_addresses(&mut self, key: &FlowKey, _: Sum) {
+        (self.src, self.dst) = (key.src.words(), key.dst.words());
+    }
+}
+
+/// A header with an Internet checksum.
+pub trait TransportHeader: Pod {
+    const PROTOCOL: Protocol;
+
+    fn ports_and_checksum(&mut self) -> (&mut Ports, &mut [u8; 2]);
+}
+
+impl TransportHeader for Tcp {
+    const PROTOCOL: Protocol = Protocol::Tcp;
+
+    #[inline(always)]
+    fn ports_and_checksum(&mut self) -> (&mut Ports, &mut [u8; 2]) {
+        (&mut self.ports, &mut self.checksum)
+    }
+}
+
+impl TransportHeader for Udp {
+    const PROTOCOL: Protocol = Protocol::Udp;
+
+    #[inline(always)]
+    fn ports_and_checksum(&mut self) -> (&mut Ports, &mut [u8; 2]) {
+        (&mut self.ports, &mut self.checksum)
+    }
 }
 
 #[inline(always)]

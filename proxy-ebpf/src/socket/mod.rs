@@ -8,10 +8,11 @@ mod udp;
 
 use proxy_common::{
     event::{DropReason, Path},
-    flow::{Binding, FlowKey},
+    flow::FlowKey,
     net::{Addr, Peer, Port, Protocol},
     node::Settings,
     service::Client,
+    socket::Binding,
 };
 pub use tcp::peer_name;
 pub use udp::{receive, send};

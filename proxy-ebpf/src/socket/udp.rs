@@ -2,9 +2,9 @@
 //! backend without an error.
 
 use proxy_common::{
-    flow::{Binding, UdpBindings},
     net::{Peer, Protocol},
     node::Epoch,
+    socket::{Binding, UdpBindings},
 };
 
 use super::{Call, Choice};

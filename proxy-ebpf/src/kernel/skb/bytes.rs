@@ -1,0 +1,162 @@
+//! Reads and writes a packet. Every access to its bytes is checked here.
+//!
+//! Writes go through helpers. A program that writes directly has the kernel unshare every packet
+//! first, also those that it leaves alone.
+
+use core::{mem::MaybeUninit, ptr};
+
+use aya_ebpf::{
+    bindings::{
+        BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM,
+        bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
+    },
+    helpers::generated as helpers,
+};
+use bytemuck::{CheckedBitPattern, NoUninit, Pod};
+use proxy_common::{checksum::Sum, event::DropReason};
+
+use super::{Skb, field, written};
+
+/// Which checksum field a change concerns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Checksum {
+    Plain,
+    /// UDP's, in which zero means none.
+    Optional,
+}
+
+impl Skb {
+    /// As [`Self::load`], without a call. It fails where a driver has left the bytes in a page of
+    /// their own. The verifier must know a bound of the offset.
+    #[inline(always)]
+    pub fn peek<T: Pod>(self, offset: u32) -> Option<T> {
+        let start = field!(self, data) as usize + offset as usize;
+        let fits = start + size_of::<T>() <= field!(self, data_end) as usize;
+        // SAFETY: the bytes lie in the packet, and any are a `T`. BPF loads need no alignment on
+        // the supported processors; `read_unaligned` would go byte by byte.
+        fits.then(|| unsafe { (start as *const T).read() })
+    }
+
+    #[inline(always)]
+    pub fn load<T: Pod>(self, offset: u32) -> Option<T> {
+        let mut value = MaybeUninit::<T>::uninit();
+        let (to, len) = (value.as_mut_ptr().cast(), size_of::<T>() as u32);
+        // SAFETY: on success the helper has filled all of `value`, and any bytes are a `T`.
+        unsafe {
+            (helpers::bpf_skb_load_bytes(self.0.cast(), offset, to, len) == 0)
+                .then(|| value.assume_init())
+        }
+    }
+
+    /// Fills the start of `buffer` with `len` bytes of the packet.
+    #[inline(always)]
+    pub fn load_prefix<T: Pod>(self, offset: u32, len: u32, buffer: &mut T) -> Option<()> {
+        // In this form even Linux 6.1's verifier sees that the length is in range.
+        const { assert!(size_of::<T>().is_power_of_two()) };
+        let last = core::hint::black_box(u64::from(len.checked_sub(1)?));
+        let len = (last & (size_of::<T>() as u64 - 1)) + 1;
+        let to = ptr::from_mut(buffer).cast();
+        // SAFETY: `len` is at most the buffer's size, and any bytes are a `T`.
+        (unsafe { helpers::bpf_skb_load_bytes(self.0.cast(), offset, to, len as u32) } == 0)
+            .then_some(())
+    }
+
+    /// Reads a value that the agent wrote into a packet of its own making.
+    #[inline(always)]
+    pub fn load_order<T: CheckedBitPattern>(self, offset: u32, value: &mut T) -> Option<()> {
+        let (to, len) = (ptr::from_mut(value).cast(), size_of::<T>() as u32);
+        // SAFETY: only the agent can run this program, and it passes valid values.
+        (unsafe { helpers::bpf_skb_load_bytes(self.0.cast(), offset, to, len) } == 0).then_some(())
+    }
+
+    /// Writes bytes whose change a checksum field of the packet cancels.
+    #[inline(always)]
+    pub fn store<T: NoUninit>(self, offset: u32, value: &T) -> Result<(), DropReason> {
+        self.store_with(offset, value, 0)
+    }
+
+    /// Writes bytes, and corrects the sum of the packet that the network card reported.
+    #[inline(always)]
+    pub fn store_summed<T: NoUninit>(self, offset: u32, value: &T) -> Result<(), DropReason> {
+        self.store_with(offset, value, BPF_F_RECOMPUTE_CSUM)
+    }
+
+    /// As [`Self::store_summed`], for two headers in a row.
+    #[inline(always)]
+    pub fn store_both_summed<A: Pod, B: Pod>(
+        self,
+        offset: u32,
+        a: A,
+        b: B,
+    ) -> Result<(), DropReason> {
+        #[repr(C)]
+        struct Both<A, B>(A, B);
+        const { assert!(size_of::<Both<A, B>>() == size_of::<A>() + size_of::<B>()) };
+        self.store_with(offset, &Both(a, b), BPF_F_RECOMPUTE_CSUM)
+    }
+
+    /// `T` must have no padding.
+    #[inline(always)]
+    fn store_with<T>(self, offset: u32, value: &T, flags: u32) -> Result<(), DropReason> {
+        let (from, len) = (ptr::from_ref(value).cast(), size_of::<T>() as u32);
+        // SAFETY: the helper reads `len` bytes of `value`, and checks the packet's bounds.
+        written(unsafe { helpers::bpf_skb_store_bytes(self.0, offset, from, len, flags.into()) })
+    }
+
+    #[inline(always)]
+    pub fn adjust_ip_checksum(self, offset: u32, change: Sum) -> Result<(), DropReason> {
+        // SAFETY: the helper checks the packet's bounds.
+        written(unsafe {
+            helpers::bpf_l3_csum_replace(self.0, offset, 0, change.fold32().into(), 0)
+        })
+    }
+
+    /// Accounts for changed addresses in a transport checksum, offloaded or not.
+    #[inline(always)]
+    pub fn adjust_for_addresses(
+        self,
+        at: u32,
+        change: Sum,
+        kind: Checksum,
+    ) -> Result<(), DropReason> {
+        self.adjust(at, change, kind, BPF_F_PSEUDO_HDR)
+    }
+
+    /// Accounts for changed transport bytes. An offloaded checksum will see them by itself.
+    #[inline(always)]
+    pub fn adjust_for_payload(
+        self,
+        at: u32,
+        change: Sum,
+        kind: Checksum,
+    ) -> Result<(), DropReason> {
+        self.adjust(at, change, kind, 0)
+    }
+
+    #[inline(always)]
+    fn adjust(self, at: u32, change: Sum, kind: Checksum, flags: u32) -> Result<(), DropReason> {
+        let flags = flags | if kind == Checksum::Optional { BPF_F_MARK_MANGLED_0 } else { 0 };
+        let change = change.fold32().into();
+        // SAFETY: the helper checks the packet's bounds.
+        written(unsafe { helpers::bpf_l4_csum_replace(self.0, at, 0, change, flags.into()) })
+    }
+
+    #[inline(always)]
+    pub fn truncate(self, len: u32) -> Result<(), DropReason> {
+        // SAFETY: the helper checks the length.
+        written(unsafe { helpers::bpf_skb_change_tail(self.0, len, 0) })
+    }
+
+    /// Opens a gap between the link header and the IP header.
+    #[inline(always)]
+    pub fn insert_before_ip(self, len: u32) -> Result<(), DropReason> {
+        // SAFETY: the helper checks the length.
+        written(unsafe { helpers::bpf_skb_adjust_room(self.0, len as i32, BPF_ADJ_ROOM_MAC, 0) })
+    }
+
+    #[inline(always)]
+    pub fn prepend(self, len: u32) -> Result<(), DropReason> {
+        // SAFETY: the helper checks the length.
+        written(unsafe { helpers::bpf_skb_change_head(self.0, len, 0) })
+    }
+}
