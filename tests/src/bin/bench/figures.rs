@@ -5,6 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::{
+    commands::Command,
     scene::{Contender, Scene},
     traffic::Route,
     workload::Workload,
@@ -20,6 +21,7 @@ pub enum Measure {
     PeakRss,
     RssAndMaps,
     Idle,
+    Command { command: Command },
 }
 
 impl Measure {
@@ -35,7 +37,7 @@ impl Measure {
         match self {
             Self::Traffic { workload: Workload::Throughput, .. } => "Gbit/s",
             Self::Traffic { .. } => "µs",
-            Self::Start | Self::BareList | Self::Change => "ms",
+            Self::Start | Self::BareList | Self::Change | Self::Command { .. } => "ms",
             Self::PeakRss | Self::RssAndMaps => "MiB",
             Self::Idle => "% of a core",
         }
@@ -58,6 +60,7 @@ impl fmt::Display for Measure {
             Self::PeakRss => "Peak RSS",
             Self::RssAndMaps => "Peak RSS and maps",
             Self::Idle => "Idle",
+            Self::Command { command } => return write!(f, "The command {}", command.name()),
         })
     }
 }
@@ -72,6 +75,15 @@ pub struct Figure {
 impl Figure {
     pub fn median(&self) -> f64 {
         quantile(&self.samples, 0.5)
+    }
+
+    /// Traffic is compared round by round, which cancels the machine's changes of pace.
+    pub fn ratio_to(&self, base: &Self) -> f64 {
+        if !matches!(self.measure, Measure::Traffic { .. }) {
+            return self.median() / base.median();
+        }
+        let rounds = self.samples.iter().zip(&base.samples);
+        quantile(&rounds.map(|(own, base)| own / base).collect::<Vec<_>>(), 0.5)
     }
 
     pub fn quartiles(&self) -> [f64; 2] {

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: the agent beside kube-proxy and no proxy. `docs/performance.md` has the method.
 
+mod commands;
 mod control;
 mod figures;
 mod kernel;
@@ -47,8 +48,12 @@ struct Options {
     #[arg(long, value_name = "PART,...", value_delimiter = ',', value_enum)]
     only: Vec<scene::Part>,
 
-    /// Rounds of each measure of traffic [--full: 41]
-    #[arg(long, value_name = "N", default_value = "21", default_value_if("full", "true", "41"))]
+    /// Measure traffic on these routes only
+    #[arg(long, value_name = "ROUTE,...", value_delimiter = ',', value_enum)]
+    routes: Vec<traffic::Route>,
+
+    /// Rounds of each measure of traffic [--full: 101]
+    #[arg(long, value_name = "N", default_value = "21", default_value_if("full", "true", "101"))]
     #[arg(value_parser = value_parser!(u32).range(1..=1000))]
     rounds: u32,
 
@@ -78,7 +83,8 @@ fn main() -> Result<()> {
         eprintln!("{scene}");
         let stage = Stage::new(scene);
         control::measure(&stage, &options, &mut figures)?;
-        traffic::measure(&stage, options.rounds, &mut figures)?;
+        traffic::measure(&stage, &options, &mut figures)?;
+        commands::measure(&stage, &mut figures);
         // After every scene, so that a long run that fails leaves what it had.
         report::write(output, &environment, &figures)?;
     }

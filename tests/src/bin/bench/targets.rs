@@ -1,14 +1,15 @@
-//! The project's performance targets, as ratios of medians within one run.
+//! The project's performance targets, as ratios within one run.
 
 use serde::Serialize;
 
 use crate::{
-    figures::{Figures, Measure},
+    figures::{Figure, Figures, Measure},
     scene::{
         Contender::{self, Agent, AgentFastPath, Iptables, Nftables, NoProxy},
         Part, Scene,
     },
     traffic::Route::{ClusterIp, NoService, NodePort},
+    workload::Workload::UdpRoundTrip,
 };
 
 /// The size at which the targets for the agent's process are set.
@@ -39,6 +40,7 @@ const TARGETS: &[(u32, Contender, Measure, Base, f64)] = &[
     (0, AgentFastPath, Measure::round_trip(NodePort), Base::NoProxy, 1.0),
     (0, Agent, Measure::connection(NoService), Base::NoProxy, 1.02),
     (0, Agent, Measure::round_trip(NoService), Base::NoProxy, 1.02),
+    (0, Agent, Measure::Traffic { route: NoService, workload: UdpRoundTrip }, Base::NoProxy, 1.02),
     (LARGE, Agent, Measure::Start, Base::Best, 0.3),
     (LARGE, Agent, Measure::Change, Base::Best, 0.01),
     (LARGE, Agent, Measure::Change, Base::Smallest, 1.0),
@@ -69,9 +71,8 @@ pub fn verdicts(figures: &Figures) -> Vec<Verdict> {
     let mut verdicts = Vec::new();
     for &(least, contender, measure, base, limit) in TARGETS {
         verdicts.extend(scenes.iter().filter_map(|&scene| {
-            let own = figures.get(scene, measure, contender)?.median();
-            let (relative_to, divisor) = base.of(figures, scene, measure, contender);
-            let value = own / divisor?;
+            let (relative_to, value) = base.ratio(figures, figures.get(scene, measure, contender)?);
+            let value = value?;
             let met = (scene.services >= least).then_some(value <= limit);
             Some(Verdict { scene, measure, contender, relative_to, value, limit, met })
         }));
@@ -80,35 +81,32 @@ pub fn verdicts(figures: &Figures) -> Vec<Verdict> {
 }
 
 impl Base {
-    fn of(
-        self,
-        figures: &Figures,
-        scene: Scene,
-        measure: Measure,
-        contender: Contender,
-    ) -> (&'static str, Option<f64>) {
-        let median = |scene, measure, who| Some(figures.get(scene, measure, who)?.median());
-        let best = |of| Some(median(scene, of, Iptables)?.min(median(scene, of, Nftables)?));
+    fn ratio(self, figures: &Figures, own: &Figure) -> (&'static str, Option<f64>) {
+        let &Figure { scene, measure, contender, .. } = own;
+        let to = |measure, who| Some(own.ratio_to(figures.get(scene, measure, who)?));
+        let to_best = |measure| Some(to(measure, Iptables)?.max(to(measure, Nftables)?));
         // Two scenes run minutes apart. No proxy, measured in both, cancels the machine's drift.
-        let in_other = |other: Scene| {
-            let drift =
-                || Some(median(scene, measure, NoProxy)? / median(other, measure, NoProxy)?);
-            Some(median(other, measure, contender)? * drift().unwrap_or(1.0))
+        let to_scene = |scene| {
+            let other = figures.get(scene, measure, contender)?;
+            Some(match (to(measure, NoProxy), figures.get(scene, measure, NoProxy)) {
+                (Some(ratio), Some(no_proxy)) => ratio / other.ratio_to(no_proxy),
+                _ => own.median() / other.median(),
+            })
         };
         match self {
-            Self::NoProxy => ("no proxy", median(scene, measure, NoProxy)),
-            Self::Best => ("best", best(measure)),
-            Self::BestRss => ("best's RSS", best(Measure::PeakRss)),
+            Self::NoProxy => ("no proxy", to(measure, NoProxy)),
+            Self::Best => ("best", to_best(measure)),
+            Self::BestRss => ("best's RSS", to_best(Measure::PeakRss)),
             Self::Smallest => {
                 let is_smaller = |other: &Scene| other.services < scene.services;
                 let mut scenes = figures.scenes().into_iter().filter(is_smaller);
                 let smallest = scenes.find(|other| [other.part, scene.part] == [Part::Compare; 2]);
-                ("the smallest size", smallest.and_then(in_other))
+                ("the smallest size", smallest.and_then(to_scene))
             }
             Self::Tenth => {
-                ("a tenth the size", in_other(Scene { services: scene.services / 10, ..scene }))
+                ("a tenth the size", to_scene(Scene { services: scene.services / 10, ..scene }))
             }
-            Self::Nothing => ("", Some(1.0)),
+            Self::Nothing => ("", Some(own.median())),
         }
     }
 }
@@ -136,6 +134,15 @@ mod tests {
         };
         assert_eq!(starts(LARGE), [("best", 0.5, Some(false))]);
         assert_eq!(starts(10), [("best", 0.5, None)]);
+    }
+
+    #[test]
+    fn traffic_is_compared_within_each_round() {
+        let rounds = [(10.0, 20.0), (30.0, 60.0), (40.0, 30.0)];
+        let measure = Measure::round_trip(ClusterIp);
+        let samples =
+            rounds.map(|(bare, own)| [(10, measure, NoProxy, bare), (10, measure, Agent, own)]);
+        assert_eq!(outcomes(samples.as_flattened()), [("no proxy", 2.0, Some(false))]);
     }
 
     #[test]

@@ -8,6 +8,7 @@ use serde::Serialize;
 use tests::Family;
 
 use crate::{
+    Options,
     figures::{Figures, Measure, ProgramCost},
     kernel,
     scene::{Contender, Part},
@@ -15,12 +16,12 @@ use crate::{
     workload::{Path, Server, Workload},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Route {
     ClusterIp,
     NodePort,
-    /// From a pod to a pod's own address.
+    // From a pod to a pod's own address.
     NoService,
     ClusterIpRemote,
     NodePortRemote,
@@ -52,7 +53,7 @@ fn cases(part: Part) -> Vec<(Route, Workload)> {
         Part::Compare | Part::Masquerade => vec![
             (ClusterIp, all),
             (NodePort, all),
-            (NoService, basic),
+            (NoService, all),
             (ClusterIpRemote, basic),
             (NodePortRemote, basic),
             (ClusterIpV6, basic),
@@ -67,18 +68,20 @@ fn cases(part: Part) -> Vec<(Route, Workload)> {
         .collect()
 }
 
-pub fn measure(stage: &Stage, rounds: u32, figures: &mut Figures) -> Result<()> {
+pub fn measure(stage: &Stage, options: &Options, figures: &mut Figures) -> Result<()> {
     eprintln!("  measuring traffic");
     let remote = Server::new(&stage.remote)?;
     let servers = stage.sites.iter().map(|site| Server::new(&site.backend));
     let servers = servers.collect::<Result<Vec<_>, _>>()?;
-    for (route, workload) in cases(stage.scene.part) {
+    let mut cases = cases(stage.scene.part);
+    cases.retain(|(route, _)| options.routes.is_empty() || options.routes.contains(route));
+    for (route, workload) in cases {
         let measure = Measure::Traffic { route, workload };
         let mut paths: Vec<_> = (stage.sites.iter().zip(&servers))
             .filter_map(|(site, local)| Some((site, path(stage, site, route, local, &remote)?)))
             .collect();
         paths.iter().for_each(|(_, path)| path.warm_up(workload));
-        for round in 0..rounds as usize {
+        for round in 0..options.rounds as usize {
             for (site, path) in &paths {
                 let sample = path.run(workload, round);
                 let sample =
