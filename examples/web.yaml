@@ -1,5 +1,6 @@
 # A Service with three backends, for `proxy-agent --manifests examples/web.yaml`.
 # The agent follows changes to this file. `cargo xtask demo` runs it in a network of its own.
+# For your own host, change the addresses, and make `nodeName` the host's name for each backend on it.
 apiVersion: v1
 kind: Service
 metadata:
@@ -23,6 +24,6 @@ ports:
   - name: http
     port: 8080
 endpoints:
-  - addresses: [198.19.16.2]
-  - addresses: [198.19.16.3]
-  - addresses: [198.19.16.4]
+  - {addresses: [198.19.16.2], nodeName: node-a}
+  - {addresses: [198.19.16.3], nodeName: node-a}
+  - {addresses: [198.19.16.4], nodeName: node-a}
