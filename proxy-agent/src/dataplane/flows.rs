@@ -25,8 +25,9 @@ use super::{
 };
 
 /// How often the counters are read. That is one system call; a pass over the table is rarer.
-pub const TICK: Duration = Duration::from_secs(1);
+pub const FLOW_TICK: Duration = Duration::from_secs(1);
 const BUSY_PERIOD: Duration = Duration::from_secs(5);
+/// An empty table gets passes too, so that the marks of its former flows lapse in the filter.
 const QUIET_PERIOD: Duration = Duration::from_secs(30);
 
 const WARNINGS: [(DropReason, &str); 2] = [
@@ -88,7 +89,7 @@ impl Flows {
         }
     }
 
-    /// Call it every [`TICK`]. Returns whether it made a pass over the table.
+    /// Call it every [`FLOW_TICK`]. Returns whether it made a pass over the table.
     pub fn tend(&mut self, collector: &Loaded) -> io::Result<bool> {
         let counters = self.counters.total()?;
         self.warn(&counters);
@@ -98,7 +99,7 @@ impl Flows {
             let at_most = u64::from(pass.entries) + 2 * opened;
             let crowded = at_most > capacity * 3 / 4;
             let period = if opened > 0 { BUSY_PERIOD } else { QUIET_PERIOD };
-            (crowded || (at_most > 0 && pass.at.elapsed() >= period), crowded)
+            (crowded || pass.at.elapsed() >= period, crowded)
         });
         if due {
             let mut entries = self.collect(collector, crowded)?;

@@ -42,6 +42,31 @@ pub const STATUS: Schema<u32, Status> = schema("status");
 pub const COUNTERS: Schema<u32, Counters> = schema("counters");
 pub const TRACE_UNTIL: Schema<u32, Seconds> = schema("trace_until");
 
+/// The maps that can be replaced with larger ones.
+pub const TABLES: [&str; 8] = [
+    FRONTENDS.name,
+    BACKENDS.name,
+    MAGLEV.name,
+    ENDPOINTS.name,
+    SERVICES.name,
+    DEVICES.name,
+    ADDRESSES.name,
+    FLOWS.name,
+];
+pub const FIXED: [&str; 9] = [
+    SOURCE_RANGES.name,
+    AFFINITY.name,
+    CONNECTIONS.name,
+    SETTINGS.name,
+    STATUS.name,
+    COUNTERS.name,
+    TRACE_UNTIL.name,
+    "cursors",
+    "fragments",
+];
+/// Pinned, but not for dumping.
+pub const INTERNAL: [&str; 4] = ["events", "flow_filter", "tcp_sockets", "udp_sockets"];
+
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct SourceRangeKey {

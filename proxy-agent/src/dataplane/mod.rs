@@ -16,22 +16,18 @@ mod services;
 mod sys;
 mod table;
 
-use std::{
-    io,
-    time::{Duration, SystemTime},
-};
+use std::{io, time::SystemTime};
 
 use anyhow::{Context, Result};
-pub(crate) use attach::UnservedDevices;
-pub(crate) use attach::{Attachment, Mechanism};
+pub(crate) use attach::{Attachment, Mechanism, UnservedDevices};
 pub(crate) use checkup::{Checkup, checkup};
 use flows::Flows;
-pub(crate) use flows::kernel_time;
+pub(crate) use flows::{FLOW_TICK, kernel_time};
 use map::Map;
 pub use options::{NodePolicy, NodePortAddresses, Options, PinDir, PodDetector, SocketLb};
 use pins::{Lock, Pins};
 use programs::Programs;
-use proxy_common::node::{NetnsCookie, Occupancy, Settings, Status};
+use proxy_common::node::{Occupancy, Settings, Status};
 pub(crate) use reader::TrackedFlow;
 pub use reader::{Reader, Stats};
 use services::{KernelStore, Kind, Services};
@@ -136,8 +132,7 @@ impl Dataplane {
 
     fn serve_node(&mut self) -> Result<()> {
         let Some((policy, inventory)) = &self.node else { return Ok(()) };
-        let netns = NetnsCookie { cookie: sys::netns_cookie()? };
-        let mut settings = node::settings(&self.options, policy, netns);
+        let mut settings = node::settings(&self.options, policy, sys::netns_cookie()?);
         node::mirror(&mut self.devices, &node::devices(policy, inventory))
             .context("cannot write the devices")?;
         let moved = node::mirror(&mut self.addresses, &node::addresses(policy, inventory))
@@ -171,14 +166,14 @@ impl Dataplane {
         node.and(services.map_err(Into::into))
     }
 
-    /// Expires flows, and returns when to call it again.
-    pub fn collect_flows(&mut self) -> Result<Duration> {
+    /// Expires flows. Call it every [`FLOW_TICK`].
+    pub fn collect_flows(&mut self) -> Result<()> {
         if self.has_settings()
             && self.flows.tend(self.programs.get(COLLECTOR)?).context("cannot expire flows")?
         {
             self.status.update(|status| status.flows = self.flows.occupancy())?;
         }
-        Ok(flows::TICK)
+        Ok(())
     }
 
     fn finish_sync(&mut self) -> io::Result<()> {

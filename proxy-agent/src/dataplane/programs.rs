@@ -13,28 +13,13 @@ use aya::{
 };
 
 use super::{
-    Options, bpf_log,
+    Options, bpf_log, map,
     pins::{Folder, Pins},
     sys::RawMap,
     table::slots_name,
 };
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("PROXY_EBPF_OBJECT"));
-
-const TABLES: [&str; 8] =
-    ["frontends", "backends", "maglev", "endpoints", "services", "devices", "addresses", "flows"];
-const FIXED_MAPS: [&str; 9] = [
-    "source_ranges",
-    "affinity",
-    "cursors",
-    "connections",
-    "fragments",
-    "settings",
-    "status",
-    "counters",
-    "trace_until",
-];
-const INTERNAL_MAPS: [&str; 4] = ["events", "flow_filter", "tcp_sockets", "udp_sockets"];
 
 pub struct Programs {
     object: Ebpf,
@@ -66,7 +51,7 @@ impl Programs {
     }
 
     fn new(options: &Options, pins: Option<&Pins>) -> Result<Self> {
-        let slots = TABLES.map(slots_name);
+        let slots = map::TABLES.map(slots_name);
         let fast_path = u8::from(options.fast_path);
         let log_level = if options.bpf_log { u8::MAX } else { 0 };
         let mut loader = EbpfLoader::new();
@@ -75,10 +60,10 @@ impl Programs {
         loader.override_global("FAST_PATH", &fast_path, true);
         loader.override_global(aya_log::LEVEL, &log_level, true);
         if let Some(pins) = pins {
-            for name in FIXED_MAPS {
+            for name in map::FIXED {
                 loader.map_pin_path(name, pins.path(Folder::Maps, name));
             }
-            for name in slots.iter().map(String::as_str).chain(INTERNAL_MAPS) {
+            for name in slots.iter().map(String::as_str).chain(map::INTERNAL) {
                 loader.map_pin_path(name, pins.path(Folder::Internal, name));
             }
         }

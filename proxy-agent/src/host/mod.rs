@@ -5,5 +5,7 @@ pub mod netfilter;
 pub mod netlink;
 mod route;
 
-pub use inventory::{Address, Device, Framing, Inventory, watch};
+#[cfg(test)]
+pub use inventory::Address;
+pub use inventory::{Device, Framing, Inventory, watch};
 pub use route::Route;

@@ -11,7 +11,12 @@ use tokio::{
 use tracing::{debug, info, warn};
 
 use super::{QUEUE_LENGTH, Shared, node::KnownNode};
-use crate::{cluster::Cluster, dataplane::Dataplane, host::Inventory, source::Event};
+use crate::{
+    cluster::Cluster,
+    dataplane::{Dataplane, FLOW_TICK},
+    host::Inventory,
+    source::Event,
+};
 
 /// How long start-up waits for a Node with addresses, as kube-proxy does.
 const NODE_PATIENCE: Duration = Duration::from_secs(30);
@@ -126,12 +131,11 @@ impl Inputs {
             Some(inventory) => dataplane.keep_alive(&self.shared.config.node_policy, &inventory),
             None => Ok(()),
         };
-        dataplane.collect_flows().and_then(|pause| attached.map(|()| pause)).unwrap_or_else(
-            |error| {
-                warn!("cannot look after the dataplane while starting: {error:#}");
-                NODE_PATIENCE
-            },
-        )
+        if let Err(error) = dataplane.collect_flows().and(attached) {
+            warn!("cannot look after the dataplane while starting: {error:#}");
+            return NODE_PATIENCE;
+        }
+        FLOW_TICK
     }
 
     fn announce(&self, missing: &[&'static str]) {

@@ -16,7 +16,7 @@ use super::{
     node, tuning,
 };
 use crate::{
-    dataplane::{Dataplane, NodePolicy, UnservedDevices},
+    dataplane::{Dataplane, FLOW_TICK, NodePolicy, UnservedDevices},
     host::netfilter,
     http::HealthCheckPorts,
     metrics::SyncKind,
@@ -179,7 +179,7 @@ impl Syncer {
         let began = Instant::now();
         let outcome = self.dataplane.collect_flows();
         self.shared.metrics.kube_proxy.collected_flows(began.elapsed());
-        let pause = self.report("collecting expired flows", outcome).unwrap_or(RETRY);
+        let pause = self.report("collecting expired flows", outcome).map_or(RETRY, |()| FLOW_TICK);
         self.next_collection = Instant::now() + pause;
     }
 

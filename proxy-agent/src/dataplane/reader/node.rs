@@ -23,7 +23,7 @@ impl Reader {
     pub(crate) fn ensure_on_node(&self) -> Result<()> {
         let node = self.settings()?.node_netns.cookie;
         ensure!(
-            node == 0 || node == sys::netns_cookie()?,
+            node == 0 || node == sys::netns_cookie()?.cookie,
             "these maps serve another network namespace; run this on the node, or in the agent's pod"
         );
         Ok(())

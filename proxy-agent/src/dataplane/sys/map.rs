@@ -1,83 +1,14 @@
-//! The `bpf` calls that aya lacks: batches, maps that copy another's types, and links by index.
-
-#![allow(unsafe_code)]
+//! Maps, whatever their types.
 
 use std::{
-    ffi::CString,
     io,
-    os::{
-        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
-        unix::ffi::OsStrExt,
-    },
-    path::Path,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     ptr,
 };
 
-pub use aya_obj::generated::bpf_attach_type as AttachType;
-use aya_obj::generated::{
-    BPF_F_BEFORE, BPF_NOEXIST, bpf_attr, bpf_cmd, bpf_cmd::*, bpf_link_info, bpf_map_info,
-    bpf_prog_info,
-};
+use aya_obj::generated::{BPF_NOEXIST, bpf_attr, bpf_cmd, bpf_cmd::*, bpf_map_info};
 
-/// For the kernel's plain C structures.
-fn zeroed<T: Copy>() -> T {
-    // SAFETY: only called for unions and structures of integers.
-    unsafe { std::mem::zeroed() }
-}
-
-/// # Safety
-/// Each pointer in `attr` must be valid for all that `command` reads or writes through it.
-unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<i32> {
-    // SAFETY: `attr` is valid for its size, and the caller vouches for its pointers.
-    match unsafe {
-        libc::syscall(libc::SYS_bpf, command, ptr::from_mut(attr), size_of::<bpf_attr>())
-    } {
-        -1 => Err(io::Error::last_os_error()),
-        result => Ok(result as i32),
-    }
-}
-
-/// # Safety
-/// As for [`bpf`], and `command` must return a new descriptor.
-unsafe fn bpf_fd(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<OwnedFd> {
-    // SAFETY: the caller vouches for both.
-    unsafe { Ok(OwnedFd::from_raw_fd(bpf(command, attr)?)) }
-}
-
-fn raw(fd: BorrowedFd) -> u32 {
-    fd.as_raw_fd() as u32
-}
-
-pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
-    let (path, mut attr) = (CString::new(path.as_os_str().as_bytes())?, zeroed::<bpf_attr>());
-    attr.__bindgen_anon_4.pathname = path.as_ptr() as u64;
-    // SAFETY: the path is a C string.
-    unsafe { bpf_fd(BPF_OBJ_GET, &mut attr) }
-}
-
-pub fn pin(fd: BorrowedFd, path: &Path) -> io::Result<()> {
-    let (path, mut attr) = (CString::new(path.as_os_str().as_bytes())?, zeroed::<bpf_attr>());
-    attr.__bindgen_anon_4.pathname = path.as_ptr() as u64;
-    attr.__bindgen_anon_4.bpf_fd = raw(fd);
-    // SAFETY: the path is a C string.
-    unsafe { bpf(BPF_OBJ_PIN, &mut attr) }.map(drop)
-}
-
-fn open_id(command: bpf_cmd, id: u32) -> io::Result<OwnedFd> {
-    let mut attr = zeroed::<bpf_attr>();
-    attr.__bindgen_anon_6.__bindgen_anon_1.map_id = id;
-    // SAFETY: there are no pointers, and each caller's command opens an object by its id.
-    unsafe { bpf_fd(command, &mut attr) }
-}
-
-fn info<T: Copy>(fd: BorrowedFd) -> io::Result<T> {
-    let (mut info, mut attr) = (zeroed::<T>(), zeroed::<bpf_attr>());
-    attr.info.bpf_fd = raw(fd);
-    attr.info.info_len = size_of::<T>() as u32;
-    attr.info.info = ptr::from_mut(&mut info) as u64;
-    // SAFETY: the kernel writes at most `info_len` bytes, and follows no pointer that is zero.
-    unsafe { bpf(BPF_OBJ_GET_INFO_BY_FD, &mut attr) }.map(|_| info)
-}
+use super::{bpf, bpf_fd, info, open_id, raw, zeroed};
 
 /// A map, with the sizes that make calls on it safe.
 pub struct RawMap {
@@ -90,7 +21,7 @@ pub struct RawMap {
 impl RawMap {
     pub fn new(fd: OwnedFd) -> io::Result<Self> {
         const PER_CPU_TYPES: [u32; 4] = [5, 6, 10, 21];
-        let info: bpf_map_info = info(std::os::fd::AsFd::as_fd(&fd))?;
+        let info: bpf_map_info = info(fd.as_fd())?;
         let mut value_size = info.value_size as usize;
         if PER_CPU_TYPES.contains(&info.type_) {
             let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
@@ -121,7 +52,7 @@ impl RawMap {
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
-        std::os::fd::AsFd::as_fd(&self.fd)
+        self.fd.as_fd()
     }
 
     pub fn id(&self) -> u32 {
@@ -255,98 +186,5 @@ impl RawMap {
             }
             started = true;
         }
-    }
-}
-
-/// Where a link attaches its program.
-#[derive(Clone, Copy)]
-pub enum Target<'a> {
-    Cgroup(BorrowedFd<'a>),
-    /// Ahead of the device's other programs, which might end the chain.
-    Device(u32),
-}
-
-pub fn create_link(program: BorrowedFd, target: Target, hook: AttachType) -> io::Result<OwnedFd> {
-    let mut attr = zeroed::<bpf_attr>();
-    attr.link_create.__bindgen_anon_1.prog_fd = raw(program);
-    attr.link_create.attach_type = hook as u32;
-    (attr.link_create.__bindgen_anon_2.target_fd, attr.link_create.flags) = match target {
-        Target::Cgroup(fd) => (raw(fd), 0),
-        Target::Device(index) => (index, BPF_F_BEFORE),
-    };
-    // SAFETY: there are no pointers.
-    unsafe { bpf_fd(BPF_LINK_CREATE, &mut attr) }
-}
-
-/// Replaces a link's program atomically.
-pub fn update_link(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
-    let mut attr = zeroed::<bpf_attr>();
-    attr.link_update.link_fd = raw(link);
-    attr.link_update.__bindgen_anon_1.new_prog_fd = raw(program);
-    // SAFETY: there are no pointers.
-    unsafe { bpf(BPF_LINK_UPDATE, &mut attr) }.map(drop)
-}
-
-/// Detaches at once. Merely closing a link detaches it some time later.
-pub fn detach_link(link: BorrowedFd) -> io::Result<()> {
-    let mut attr = zeroed::<bpf_attr>();
-    attr.link_detach.link_fd = raw(link);
-    // SAFETY: there are no pointers.
-    unsafe { bpf(BPF_LINK_DETACH, &mut attr) }.map(drop)
-}
-
-pub struct LinkInfo {
-    pub program_id: u32,
-    /// The cgroup's id or the device's index. Zero once the link is detached.
-    pub target: u64,
-}
-
-pub fn link_info(link: BorrowedFd) -> io::Result<LinkInfo> {
-    const CGROUP_LINK: u32 = 3;
-    let info: bpf_link_info = info(link)?;
-    let details = info.__bindgen_anon_1;
-    // SAFETY: both members are integers, and the kernel has filled or zeroed the whole union.
-    let target = unsafe {
-        if info.type_ == CGROUP_LINK {
-            details.cgroup.cgroup_id
-        } else {
-            details.tcx.ifindex.into()
-        }
-    };
-    Ok(LinkInfo { program_id: info.prog_id, target })
-}
-
-pub fn program_name(id: u32) -> io::Result<String> {
-    let program = open_id(BPF_PROG_GET_FD_BY_ID, id)?;
-    let info: bpf_prog_info = info(std::os::fd::AsFd::as_fd(&program))?;
-    Ok(info
-        .name
-        .iter()
-        .take_while(|&&it| it != 0)
-        .map(|it| char::from(it.to_ne_bytes()[0]))
-        .collect())
-}
-
-/// Runs a TC program once on `data`, and returns its result.
-pub fn run(program: BorrowedFd, data: &[u8]) -> io::Result<u32> {
-    let mut attr = zeroed::<bpf_attr>();
-    attr.test.prog_fd = raw(program);
-    (attr.test.data_in, attr.test.data_size_in) = (data.as_ptr() as u64, data.len() as u32);
-    // SAFETY: the kernel only reads `data`, and `test` is the member that was written.
-    unsafe { bpf(BPF_PROG_TEST_RUN, &mut attr).map(|_| attr.test.retval) }
-}
-
-/// The cookie of this thread's network namespace.
-pub fn netns_cookie() -> io::Result<u64> {
-    const SO_NETNS_COOKIE: i32 = 71;
-    let socket = std::os::unix::net::UnixDatagram::unbound()?;
-    let (mut cookie, mut len) = (0u64, size_of::<u64>() as libc::socklen_t);
-    let value = ptr::from_mut(&mut cookie).cast();
-    // SAFETY: `value` has room for `len` bytes.
-    match unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_NETNS_COOKIE, value, &mut len)
-    } {
-        0 => Ok(cookie),
-        _ => Err(io::Error::last_os_error()),
     }
 }
