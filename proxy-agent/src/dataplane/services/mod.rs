@@ -24,6 +24,10 @@ pub use store::{KernelStore, Kind, Store};
 use super::table::is_full;
 use crate::{model::ObjectName, plan::ServicePlan};
 
+/// How many entries a reconciliation may read, on average. Larger maps wait for their turn, so an
+/// idle agent costs the same at any size.
+const READS_PER_RECONCILIATION: u32 = 1 << 15;
+
 pub struct Services<S> {
     ledger: Ledger<S>,
     /// The plans in force.
@@ -36,6 +40,8 @@ pub struct Services<S> {
     frontends_overflow: bool,
     /// Whether the maps have been seen to hold exactly the plans.
     settled: bool,
+    /// How many entries may be read, saved up since the last comparison.
+    allowance: u32,
 }
 
 impl<S: Store> Services<S> {
@@ -44,7 +50,15 @@ impl<S: Store> Services<S> {
         let mut ledger = Ledger::new(store);
         ledger.survey()?;
         let (applied, waiting, claims) = Default::default();
-        Ok(Self { ledger, applied, waiting, claims, frontends_overflow: false, settled: false })
+        Ok(Self {
+            ledger,
+            applied,
+            waiting,
+            claims,
+            frontends_overflow: false,
+            settled: false,
+            allowance: 0,
+        })
     }
 
     pub fn store(&self) -> &S {
@@ -197,6 +211,19 @@ impl<S: Store> Services<S> {
     /// Compares the maps with the plans, and repairs them. With `prune`, it also deletes entries
     /// that no plan accounts for, which is safe only once every Service is known.
     pub fn reconcile(&mut self, prune: bool) -> io::Result<()> {
+        self.allowance = self.allowance.saturating_add(READS_PER_RECONCILIATION);
+        let is_in_doubt = !self.settled || self.frontends_overflow || !self.waiting.is_empty();
+        if is_in_doubt || self.allowance >= Kind::ALL.map(|kind| self.count(kind)).iter().sum() {
+            self.compare(prune)?;
+            self.allowance = 0;
+        }
+        for (name, plan) in self.waiting.clone() {
+            self.apply(name, Some(plan));
+        }
+        Ok(())
+    }
+
+    fn compare(&mut self, prune: bool) -> io::Result<()> {
         if self.ledger.is_balanced()? {
             self.ledger.end_survey();
             (self.settled, self.frontends_overflow) = (true, false);
@@ -211,9 +238,6 @@ impl<S: Store> Services<S> {
             if was_settled && repairs > 0 && !self.frontends_overflow {
                 tracing::warn!("repaired {repairs} map entries that differed from the cluster");
             }
-        }
-        for (name, plan) in self.waiting.clone() {
-            self.apply(name, Some(plan));
         }
         Ok(())
     }

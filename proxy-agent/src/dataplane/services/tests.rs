@@ -212,6 +212,23 @@ fn entries_changed_by_someone_else_are_repaired() {
 }
 
 #[test]
+fn maps_larger_than_one_allowance_are_compared_every_other_time() {
+    let (service, mut plan) = simple(1, 1);
+    let endpoint = |port| EndpointPlan {
+        address: SocketAddr::from(([10, 1, 1, 1], port)),
+        state: plan.ports[0].endpoints[0].state,
+    };
+    // Each makes two entries.
+    plan.ports[0].endpoints = (1..=READS_PER_RECONCILIATION as u16 / 2).map(endpoint).collect();
+    let mut services = settled(Maps::default(), [(service, plan)]);
+    services.ledger.store.rows[Kind::Frontends as usize].clear();
+    for frontends in [0, 1] {
+        services.reconcile(true).unwrap();
+        assert_eq!(services.store().frontends().count(), frontends);
+    }
+}
+
+#[test]
 fn a_service_that_does_not_fit_waits_for_room_and_spares_the_others() {
     for limit in [(Kind::Endpoints, 4), (Kind::Frontends, 2)] {
         let mut services = settled(Maps { limit: Some(limit), ..Maps::default() }, []);

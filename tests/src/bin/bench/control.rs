@@ -18,7 +18,7 @@ use crate::{
     Options,
     figures::{Figures, Measure},
     kernel,
-    scene::Contender,
+    scene::{Contender, Part},
     stage::{PORT, Site, Stage},
 };
 
@@ -60,6 +60,9 @@ pub fn measure(stage: &Stage, options: &Options, figures: &mut Figures) -> Resul
     for (site, _) in &proxies {
         stage.node(site).with_daemon(|daemon| daemon.signal(Signal::SIGCONT));
         first_answer(stage, site, PORT, Instant::now())?;
+    }
+    if stage.scene.part != Part::Compare {
+        return Ok(());
     }
     let sites: Vec<_> = proxies.into_iter().map(|(site, _)| site).collect();
     watch_idle(stage, &sites, Duration::from_secs(options.idle.into()), figures)
