@@ -15,6 +15,10 @@ use crate::host;
 /// The public authorities alone. The machine's own bundle may hold private ones too.
 const AUTHORITIES: &str = "/usr/share/ca-certificates/mozilla";
 
+pub fn file_name() -> String {
+    format!("{NAME}-{VERSION}-image.tar")
+}
+
 pub fn build(agent: &Path) -> Result<Vec<u8>> {
     let layer = layer(agent)?;
     let layer_digest = digest(&layer);

@@ -29,7 +29,7 @@ pub struct Options {
 }
 
 pub fn image(options: Options) -> Result<()> {
-    pack(options, &format!("{NAME}-{VERSION}-image.tar"), image::build)
+    pack(options, &image::file_name(), image::build)
 }
 
 pub fn dist(options: Options) -> Result<()> {
