@@ -7,7 +7,9 @@ use std::{
 
 use serde::Deserialize;
 use tests::{
-    ECHO_PORT, Family, Lab, Node, Outcome, PATIENCE, Protocol, SILENCE, concurrently,
+    ECHO_PORT, Family, Lab, Node, Outcome, PATIENCE, Protocol, SILENCE, Shape,
+    addresses::POD_RANGE,
+    concurrently,
     scenarios::{Cast, Client, Dial, Expected, Row, Setting, Table, Transport},
 };
 
@@ -32,9 +34,18 @@ struct Backend {
 
 #[test]
 fn explain_foretells_the_whole_scenario_table() {
-    let lab = Lab::builder().start();
+    check_table(Shape::Routed, &Setting::ALL);
+}
+
+#[test]
+fn explain_foretells_the_default_rows_on_an_overlay() {
+    check_table(Shape::Overlay, &[Setting::Default]);
+}
+
+fn check_table(shape: Shape, settings: &[Setting]) {
+    let lab = Lab::builder().shape(shape).start();
     let (table, mut failures) = (Table::new(&lab), Vec::new());
-    for setting in Setting::ALL {
+    for &setting in settings {
         table.switch_to(setting);
         table.cast.use_fresh_ports();
         let rows: Vec<_> = table.rows.iter().filter(|row| row.setting == setting).collect();
@@ -75,8 +86,13 @@ fn flags(cast: &Cast, dial: &Dial) -> String {
     if dial.transport == Transport::UnconnectedUdp {
         flags += " --unconnected";
     }
-    if dial.client != Client::Node {
-        flags += &format!(" --from {}", cast.host(dial.client).ip(Family::of(dial.to.ip())));
+    let sender = match dial.client {
+        // Its node's CNI has masqueraded it on the way here.
+        Client::RemotePod if cast.lab.shape().is_bridged() => Client::RemoteNode,
+        client => client,
+    };
+    if sender != Client::Node {
+        flags += &format!(" --from {}", cast.host(sender).ip(Family::of(dial.to.ip())));
     }
     flags
 }
@@ -107,13 +123,26 @@ fn verify_backends(cast: &Cast, row: &Row, said: &Said) -> Result<(), String> {
         };
         let (endpoint, family) = (cast.endpoint(&answer.backend), Family::of(row.dial.to.ip()));
         let backend = endpoint.ips.at(family, endpoint.port.unwrap_or(ECHO_PORT));
-        seen.insert((backend, Some(answer.source.ip())));
+        let source = answer.source.ip();
+        let before_cni = foretold.iter().find(|&&(address, foretold)| {
+            address == backend
+                && foretold.is_some_and(|from| cni_masquerades(cast.lab, from, backend.ip()))
+                && cast.lab.nodes()[0].owns(source)
+        });
+        seen.insert(before_cni.copied().unwrap_or((backend, Some(source))));
         if seen.len() == wanted {
             break;
         }
     }
     let agrees = said.verdict == "Forwarded" && seen == foretold;
     if agrees { Ok(()) } else { Err(format!("saw {seen:?}")) }
+}
+
+/// The rules of a bridged `node-a`, of which `explain` knows nothing.
+fn cni_masquerades(lab: &Lab, from: IpAddr, to: IpAddr) -> bool {
+    let node = &lab.nodes()[0];
+    let leaves_node = !node.owns(to) && !node.pod_range().contains(to);
+    lab.shape().is_bridged() && leaves_node && POD_RANGE.contains(from) != POD_RANGE.contains(to)
 }
 
 #[test]
