@@ -74,7 +74,10 @@ impl Command {
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), NAME, &mut script);
-                Ok(io::stdout().write_all(&script)?)
+                // For bash, clap_complete spells a name with a hyphen in two ways that never match.
+                let script =
+                    String::from_utf8(script)?.replace("proxy__subcmd__agent", "proxy__agent");
+                Ok(io::stdout().write_all(script.as_bytes())?)
             }
         }
     }
