@@ -57,9 +57,9 @@ fn only_what_matters_marks_a_service() {
 
 #[test]
 fn the_zone_outlasts_a_deleted_node_but_not_a_removed_label() {
-    let hinted = "endpoints: [{addresses: [10.0.0.1], hints: {forZones: [{name: y}]}},
+    let hinted = "endpoints: [{addresses: [10.0.0.1], hints: {forZones: [{name: x}]}},
                               {addresses: [10.0.0.2], hints: {forZones: [{name: z}]}}]";
-    let mut cluster = listed(&[service("a", ""), slice("s", "a", hinted), zone("y")]);
+    let mut cluster = listed(&[service("a", ""), slice("s", "a", hinted), zone("x")]);
     cluster.take_changes();
     for (event, changed, chosen) in [
         (Event::Deleted(id(&node(""))), "", [true, false]),

@@ -60,7 +60,8 @@ fn trace_shows_choices_and_drops_on_the_path_that_explain_names() {
             assert_eq!(seen, expected, "{protocol} from {} to {to}", host.name());
         }
     }
-    trace.end(nix::sys::signal::Signal::SIGINT);
+    // Not SIGINT, which a shell's background jobs and their children ignore.
+    trace.end(nix::sys::signal::Signal::SIGTERM);
 
     let mut trace = listen(node, "--drops --count 1");
     let refused = empty.external_ip(Family::V4);
