@@ -50,12 +50,15 @@ fn build() -> Result<PathBuf, Failure> {
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     let target_dir = out_dir.ancestors().nth(4).unwrap_or(&out_dir).join("ebpf");
     let arch = format!("--cfg=bpf_target_arch=\"{}\"", env::var("CARGO_CFG_TARGET_ARCH")?);
-    // BPF has no vector registers, so vectorised code spills to its 512 bytes of stack.
     let flags = [
         &arch,
         "-Ctarget-cpu=v3",
+        // BPF has no vector registers, so vectorised code spills to its 512 bytes of stack.
         "-Cno-vectorize-slp",
         "-Cno-vectorize-loops",
+        // Otherwise these become loops over bytes, slow to run and slower to verify.
+        "-Clink-arg=--llvm-args=--max-store-memset=32",
+        "-Clink-arg=--llvm-args=--max-store-memmove=16",
         "-Clink-arg=--btf",
     ];
     let status = Command::new(env::var("CARGO")?)
