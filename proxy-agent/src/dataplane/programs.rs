@@ -2,7 +2,9 @@
 
 use std::{
     collections::HashMap,
+    io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
+    thread,
 };
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -84,30 +86,45 @@ impl Programs {
 
     /// Loads a program on first use: the verifier takes its time, and some are rarely needed.
     pub fn get(&mut self, name: &'static str) -> Result<&Loaded> {
-        if !self.loaded.contains_key(name) {
-            let loaded = self.load(name)?;
-            self.loaded.insert(name, loaded);
-        }
-        Ok(&self.loaded[name])
+        self.load(&[name])?;
+        self.loaded.get(name).context("no such program")
     }
 
-    fn load(&mut self, name: &'static str) -> Result<Loaded> {
-        let program = self.object.program_mut(name).context("no such program")?;
-        let result = match program {
-            Program::SchedClassifier(program) => program.load(),
-            Program::CgroupSockAddr(program) => program.load(),
-            _ => bail!("the program {name} is of an unexpected type"),
-        };
-        match result {
-            Ok(()) | Err(ProgramError::AlreadyLoaded) => {}
-            Err(error) => return Err(refusal(name, error)),
+    /// Loads those that are not loaded yet, side by side.
+    pub fn load(&mut self, names: &[&'static str]) -> Result<()> {
+        let Self { object, pins, loaded } = self;
+        let missing = object.programs_mut().filter_map(|(name, program)| {
+            Some((*names.iter().find(|it| **it == name && !loaded.contains_key(name))?, program))
+        });
+        let outcomes = thread::scope(|scope| {
+            let start = |(name, program)| {
+                thread::Builder::new().spawn_scoped(scope, move || verify(name, program))
+            };
+            let threads = missing.map(start).collect::<io::Result<Vec<_>>>()?;
+            anyhow::Ok(Vec::from_iter(threads.into_iter().map(|thread| thread.join())))
+        })?;
+        for outcome in outcomes {
+            let program = outcome.ok().context("the loader has crashed")??;
+            if let Some(pins) = pins {
+                pins.pin(Folder::Programs, program.name, program.fd())?;
+            }
+            loaded.insert(program.name, program);
         }
-        let fd = program.fd()?.as_fd().try_clone_to_owned()?;
-        if let Some(pins) = &self.pins {
-            pins.pin(Folder::Programs, name, fd.as_fd())?;
-        }
-        Ok(Loaded { name, id: program.info()?.id(), fd })
+        Ok(())
     }
+}
+
+fn verify(name: &'static str, program: &mut Program) -> Result<Loaded> {
+    let result = match program {
+        Program::SchedClassifier(program) => program.load(),
+        Program::CgroupSockAddr(program) => program.load(),
+        _ => bail!("the program {name} is of an unexpected type"),
+    };
+    match result {
+        Ok(()) | Err(ProgramError::AlreadyLoaded) => {}
+        Err(error) => return Err(refusal(name, error)),
+    }
+    Ok(Loaded { name, id: program.info()?.id(), fd: program.fd()?.as_fd().try_clone_to_owned()? })
 }
 
 /// Keeps the verifier's reason, and leaves its dump of instructions to the debug log.

@@ -45,7 +45,7 @@ impl Sockets {
             return Ok(Self { cgroup: None });
         }
         let cgroup = preflight::cgroup_root(options.cgroup_root.as_deref())?;
-        HOOKS.iter().try_for_each(|(name, _)| programs.get(name).map(drop))?;
+        programs.load(&HOOKS.map(|(name, _)| name))?;
         Ok(Self { cgroup: Some(cgroup) })
     }
 

@@ -68,9 +68,7 @@ pub struct Devices {
 impl Devices {
     /// Loads the programs that every node needs, but attaches nothing.
     pub fn prepare(programs: &mut Programs) -> Result<Self> {
-        HOOKS
-            .iter()
-            .try_for_each(|&hook| programs.get(program_name(Framing::Ethernet, hook)).map(drop))?;
+        programs.load(&HOOKS.map(|hook| program_name(Framing::Ethernet, hook)))?;
         Ok(Self { has_tcx: true })
     }
 
