@@ -5,7 +5,7 @@ use core::mem::offset_of;
 use proxy_common::{
     checksum::Sum,
     event::DropReason,
-    flow::{Flow, FlowKey, Hook, Signal},
+    flow::{Flow, Hook, Signal},
     net::Family,
 };
 
@@ -26,31 +26,25 @@ pub fn is_enabled() -> bool {
     FAST_PATH.load() != 0
 }
 
-/// For a packet that ingress has just rewritten.
+/// At ingress, for a packet that `translated` has just rewritten. One that has no flow there may be
+/// a reply that only egress rewrites.
+///
+/// A frame of its own would overflow the stack of Linux 6.12 and earlier.
 #[inline(always)]
-pub fn forward_translated(skb: Skb, work: &mut Work, flow: &Flow) -> Verdict {
-    if !is_enabled() || !flow.fast || work.packet.is_icmp() {
+pub fn forward(skb: Skb, work: &mut Work, translated: Option<&Flow>) -> Verdict {
+    if !is_enabled() || work.packet.is_icmp() {
         return Verdict::Pass;
     }
-    work.packet.key = FlowKey { hook: Hook::Egress, ..flow.to };
-    forward(skb, work, flows::find(&work.packet.key))
-}
-
-/// For a packet that ingress has no entry for. It may be a reply that only egress rewrites.
-#[inline(always)]
-pub fn forward_untranslated(skb: Skb, work: &mut Work, hook: Hook) -> Verdict {
-    if !is_enabled() || hook == Hook::Egress {
-        return Verdict::Pass;
+    match translated {
+        Some(flow) if flow.fast => work.packet.key = flow.to,
+        Some(_) => return Verdict::Pass,
+        None => {}
     }
     work.packet.key.hook = Hook::Egress;
-    match flows::find(&work.packet.key) {
-        Some(flow) if flow.fast => forward(skb, work, Some(flow)),
-        _ => Verdict::Pass,
+    let at_egress = flows::find(&work.packet.key);
+    if translated.is_none() && !at_egress.as_ref().is_some_and(|flow| flow.fast) {
+        return Verdict::Pass;
     }
-}
-
-#[inline(never)]
-fn forward(skb: Skb, work: &mut Work, at_egress: Option<&mut Flow>) -> Verdict {
     try_forward(skb, work, at_egress).unwrap_or(Verdict::Drop)
 }
 

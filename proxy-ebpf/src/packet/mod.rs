@@ -103,21 +103,20 @@ fn translate(skb: Skb, work: &mut Work, hook: Hook) -> Result<Verdict, DropReaso
             return Ok(Verdict::Drop);
         }
         icmp::rewrite(skb, work, &flow.to)?;
-        flow
-    } else {
-        let Some(flow) = find_or_open(skb, work, hook)? else {
-            return Ok(fast::forward_untranslated(skb, work, hook));
-        };
+        Some(&*flow)
+    } else if let Some(flow) = find_or_open(skb, work, hook)? {
         if !apply(skb, work, flow)? {
             return Ok(Verdict::Pass);
         }
-        flow
+        Some(&*flow)
+    } else {
+        None
     };
-    match (flow.kind, hook) {
-        (FlowKind::FromNode, Hook::Egress) => route::to_backend(skb, work, &flow.to),
-        (FlowKind::FromNode, Hook::Ingress) => route::to_node_client(skb, work, flow.origin),
-        (_, Hook::Ingress) => Ok(fast::forward_translated(skb, work, flow)),
-        (_, Hook::Egress) => Ok(Verdict::Pass),
+    match (flow.filter(|flow| flow.kind == FlowKind::FromNode), hook) {
+        (Some(own), Hook::Egress) => route::to_backend(skb, work, &own.to),
+        (Some(own), Hook::Ingress) => route::to_node_client(skb, work, own.origin),
+        (None, Hook::Ingress) => Ok(fast::forward(skb, work, flow)),
+        (None, Hook::Egress) => Ok(Verdict::Pass),
     }
 }
 
