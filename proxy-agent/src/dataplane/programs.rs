@@ -86,21 +86,23 @@ impl Programs {
 
     /// Loads a program on first use: the verifier takes its time, and some are rarely needed.
     pub fn get(&mut self, name: &'static str) -> Result<&Loaded> {
-        self.load(&[name])?;
+        if !self.loaded.contains_key(name) {
+            self.load(&[name])?;
+        }
         self.loaded.get(name).context("no such program")
     }
 
-    /// Loads those that are not loaded yet, side by side.
+    /// Loads programs side by side.
     pub fn load(&mut self, names: &[&'static str]) -> Result<()> {
         let Self { object, pins, loaded } = self;
-        let missing = object.programs_mut().filter_map(|(name, program)| {
-            Some((*names.iter().find(|it| **it == name && !loaded.contains_key(name))?, program))
-        });
+        let wanted = object
+            .programs_mut()
+            .filter_map(|(name, program)| Some((*names.iter().find(|it| **it == name)?, program)));
         let outcomes = thread::scope(|scope| {
             let start = |(name, program)| {
                 thread::Builder::new().spawn_scoped(scope, move || verify(name, program))
             };
-            let threads = missing.map(start).collect::<io::Result<Vec<_>>>()?;
+            let threads = wanted.map(start).collect::<io::Result<Vec<_>>>()?;
             anyhow::Ok(Vec::from_iter(threads.into_iter().map(|thread| thread.join())))
         })?;
         for outcome in outcomes {
