@@ -21,9 +21,9 @@ impl Reader {
 
     /// The maps name devices by index, which means nothing in another network namespace.
     pub(crate) fn ensure_on_node(&self) -> Result<()> {
-        let node = self.settings()?.node_netns.cookie;
+        let node = self.settings()?.node_netns;
         ensure!(
-            node == 0 || node == sys::netns_cookie()?.cookie,
+            node.cookie == 0 || node == sys::netns_cookie()?,
             "these maps serve another network namespace; run this on the node, or in the agent's pod"
         );
         Ok(())
