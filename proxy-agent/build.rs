@@ -1,9 +1,15 @@
 //! Compiles the kernel programs, which the agent embeds.
 
 use std::{
-    env,
+    env, fs,
+    ops::Range,
     path::{Path, PathBuf},
     process::{Command, ExitCode},
+};
+
+use object::{
+    build::elf::{Builder, SectionData},
+    elf::SHT_STRTAB,
 };
 
 const TARGET: &str = "bpfel-unknown-none";
@@ -59,6 +65,8 @@ fn build() -> Result<PathBuf, Failure> {
         // Otherwise these become loops over bytes, slow to run and slower to verify.
         "-Clink-arg=--llvm-args=--max-store-memset=32",
         "-Clink-arg=--llvm-args=--max-store-memmove=16",
+        // Only `#[inline(never)]` makes a call: each takes stack, and hides constants from its callee.
+        "-Clink-arg=--llvm-args=--inline-threshold=1000000",
         "-Clink-arg=--btf",
     ];
     let status = Command::new(env::var("CARGO")?)
@@ -73,5 +81,34 @@ fn build() -> Result<PathBuf, Failure> {
     if !status.success() {
         return Err(Failure::Other("the kernel programs in proxy-ebpf did not compile".into()));
     }
-    Ok(target_dir.join(TARGET).join("bpf/proxy-ebpf"))
+    let object = out_dir.join("proxy-ebpf");
+    let compiled = fs::read(target_dir.join(TARGET).join("bpf/proxy-ebpf"))?;
+    fs::write(&object, strip(&compiled, env::var("PROFILE")? != "release")?)?;
+    Ok(object)
+}
+
+/// Removes DWARF, which is most of the object, and of which the kernel needs only what BTF has.
+///
+/// Source lines show in the verifier's log. But aya's parser copies all of them for each function,
+/// which takes 12 MiB.
+fn strip(object: &[u8], keeps_lines: bool) -> Result<Vec<u8>, Failure> {
+    /// `line_info_len` in `struct btf_ext_header`.
+    const LENGTH_OF_LINES: Range<usize> = 20..24;
+    let mut elf = Builder::read(object)?;
+    for section in &mut elf.sections {
+        let name = section.name.strip_prefix(b".rel").unwrap_or(&section.name);
+        section.delete = name.starts_with(b".debug_");
+        if let (b".BTF.ext", SectionData::Data(data)) = (&*section.name, &mut section.data)
+            && !keeps_lines
+        {
+            data.to_mut()[LENGTH_OF_LINES].fill(0);
+        }
+    }
+    // LLVM keeps the sections' names among the symbols', and this writer does not.
+    let names = elf.sections.add();
+    (names.name, names.data) = (".shstrtab".into(), SectionData::SectionString);
+    names.sh_type = SHT_STRTAB;
+    let mut stripped = Vec::new();
+    elf.write(&mut stripped)?;
+    Ok(stripped)
 }

@@ -27,7 +27,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The map {{ $labels.map }} is {{ $value | humanizePercentage }} full on {{ $labels.instance }}"
-          description: Raise --max-flows, --max-frontends or --max-endpoints.
+          description: Raise --max-flows, --max-frontends or --max-endpoints, or for conntrack the setting conntrack.maxPerCore.
 
       - alert: KubeEbpfProxyFlowTableFull
         expr: increase(kube_ebpf_proxy_drops_total{reason="flow_table_full"}[5m]) > 0
@@ -35,6 +35,20 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} drops new connections: its flow table is full"
           description: Raise --max-flows. `proxy-agent flows` shows what fills the table.
+
+      - alert: KubeEbpfProxyConntrackFull
+        expr: increase(kube_ebpf_proxy_drops_total{reason="conntrack_full"}[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} drops new connections: conntrack's table is full"
+          description: Raise conntrack.maxPerCore or conntrack.min. `conntrack -L` shows what fills the table.
+
+      - alert: KubeEbpfProxyOutOfMemory
+        expr: increase(kube_ebpf_proxy_drops_total{reason="out_of_memory"}[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} drops new connections: the kernel has no memory for their flows"
+          description: Raise the agent's memory limit, or free memory on the node.
 
       - alert: KubeEbpfProxySourcePortsScarce
         expr: >-

@@ -127,8 +127,7 @@ fn proxy(flags: &Flags) -> Result<()> {
     config.report();
     match flags.action() {
         Action::WriteConfig(path) => config.write_to(&path),
-        Action::Cleanup => dataplane::cleanup(&config.dataplane)
-            .map(|()| tracing::info!("nothing of the agent is left in the kernel")),
+        Action::Cleanup => dataplane::cleanup(&config.dataplane),
         Action::InitOnly => {
             run::init_only(&config);
             Ok(())

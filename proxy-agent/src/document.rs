@@ -8,6 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
 use serde::de::DeserializeOwned;
 
 use crate::printable::Printable;
@@ -27,7 +28,14 @@ pub struct Error {
     path: PathBuf,
     line: Option<usize>,
     cause: String,
-    io: bool,
+    kind: ErrorKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum ErrorKind {
+    Io,
+    DuplicateKey,
+    Other,
 }
 
 impl Document {
@@ -50,27 +58,20 @@ impl Document {
     }
 
     fn decode(path: &Path, bytes: Vec<u8>) -> Result<Self, Error> {
-        let text = match bytes[..] {
-            [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(&bytes, u16::from_le_bytes),
-            [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(&bytes, u16::from_be_bytes),
-            _ => String::from_utf8(bytes).map_err(|error| {
-                String::from_utf8_lossy(&error.as_bytes()[..error.utf8_error().valid_up_to()])
-                    .into()
-            }),
+        // YAML's rule for a file without a byte order mark: its first character is ASCII.
+        let unmarked = match bytes[..] {
+            [1..=255, 0, ..] => UTF_16LE,
+            [0, 1..=255, ..] => UTF_16BE,
+            _ => UTF_8,
         };
-        let unreadable = |before: &str| {
+        let (text, _, is_malformed) = unmarked.decode(&bytes);
+        let fault = is_malformed.then(|| text.find(char::REPLACEMENT_CHARACTER)).flatten();
+        if let Some(at) = fault.or_else(|| text.find('\0')) {
             let cause = "not UTF-8 or UTF-16 text: save the file as UTF-8";
-            Error::new(path, Some(before.split('\n').count()), cause)
-        };
-        let mut text = text.map_err(|before| unreadable(&before))?;
-        if let Some((before, _)) = text.split_once('\0') {
-            return Err(unreadable(before));
+            return Err(Error::new(path, Some(text[..at].split('\n').count()), cause));
         }
         // Files joined with `cat` have byte order marks in the middle too.
-        if text.contains('\u{feff}') {
-            text = text.replace('\u{feff}', "");
-        }
-        Ok(Self { path: path.into(), text })
+        Ok(Self { path: path.into(), text: text.replace('\u{feff}', "") })
     }
 
     pub fn text(&self) -> &str {
@@ -125,7 +126,12 @@ impl Document {
         };
         serde_saphyr::from_str_multiple_with_options(&self.text, options).map_err(|error| {
             let line = error.location().map(|location| location.line() as usize);
-            self.error(line, error.render_with_formatter(&serde_saphyr::UserMessageFormatter))
+            let kind = match error {
+                serde_saphyr::Error::DuplicateMappingKey { .. } => ErrorKind::DuplicateKey,
+                _ => ErrorKind::Other,
+            };
+            let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+            Error { kind, ..self.error(line, cause) }
         })
     }
 
@@ -134,29 +140,22 @@ impl Document {
     }
 }
 
-/// The text, or as an error the part of it before the first fault.
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
-    let (pairs, odd) = bytes.as_chunks();
-    let mut text = String::new();
-    for decoded in char::decode_utf16(pairs.iter().copied().map(unit)) {
-        let Ok(character) = decoded else { return Err(text) };
-        text.push(character);
-    }
-    if odd.is_empty() { Ok(text) } else { Err(text) }
-}
-
 impl Error {
     pub fn new(path: &Path, line: Option<usize>, cause: impl fmt::Display) -> Self {
-        Self { path: path.into(), line, cause: cause.to_string(), io: false }
+        Self { path: path.into(), line, cause: cause.to_string(), kind: ErrorKind::Other }
     }
 
     pub fn io(path: &Path, cause: io::Error) -> Self {
-        Self { io: true, ..Self::new(path, None, format!("cannot be read: {cause}")) }
+        Self { kind: ErrorKind::Io, ..Self::new(path, None, format!("cannot be read: {cause}")) }
     }
 
     /// Whether the fault is in reading the file, not in its content.
     pub fn is_io(&self) -> bool {
-        self.io
+        self.kind == ErrorKind::Io
+    }
+
+    pub fn is_duplicate_key(&self) -> bool {
+        self.kind == ErrorKind::DuplicateKey
     }
 
     /// The line and the cause, for a place that already names the file.
@@ -212,6 +211,8 @@ mod tests {
         for (bytes, start) in [
             (&b"a: 1\nb: caf\xe9\n"[..], "f:2: not UTF-8"),
             (b"a: 1\n\0\0\0", "f:2: not UTF-8"),
+            (b"\xff\xfea\0\n\0\0\xd8b\0", "f:2: not UTF-8"),
+            (b"\0a\0\n\0", "f:2: not UTF-8"),
             (b"a: 1\n---\nb: 1\n c: 2\n", "f:4: "),
             (b"a: 1\na: 2\n", "f:2: duplicate"),
             (b"{}\n{}\n{\"a\" 1}", "f:3: expected `:`"),

@@ -14,6 +14,7 @@ mod host;
 mod http;
 mod inspect;
 mod install;
+mod kill_point;
 mod logging;
 mod metrics;
 mod model;

@@ -10,30 +10,25 @@ use crate::net::Addr;
 pub struct Sum(u64);
 
 impl Sum {
-    #[inline(always)]
     pub fn of_words(words: &[u32]) -> Self {
         Self(words.iter().map(|&word| u64::from(word)).sum())
     }
 
     /// The sum of an IPv4 address is that of its own four bytes: the mapped prefix adds a zero.
-    #[inline(always)]
     pub fn of_addr(addr: Addr) -> Self {
         Self::of_words(&addr.words())
     }
 
-    #[inline(always)]
     pub fn of_field(field: [u8; 2]) -> Self {
         Self(u16::from_ne_bytes(field).into())
     }
 
     /// The form that the kernel's checksum helpers take.
-    #[inline(always)]
     pub fn fold32(self) -> u32 {
         let once = (self.0 & 0xffff_ffff) + (self.0 >> 32);
         ((once & 0xffff_ffff) + (once >> 32)) as u32
     }
 
-    #[inline(always)]
     pub fn fold(self) -> [u8; 2] {
         let sum = self.fold32();
         let once = (sum & 0xffff) + (sum >> 16);
@@ -41,19 +36,16 @@ impl Sum {
     }
 
     /// One's complement has two zeros.
-    #[inline(always)]
     pub fn is_zero(self) -> bool {
         u16::from_ne_bytes(self.fold()).wrapping_add(1) <= 1
     }
 
     /// The checksum field for data with this sum.
-    #[inline(always)]
     pub fn checksum(self) -> [u8; 2] {
         self.fold().map(|byte| !byte)
     }
 
     /// What `checksum` becomes when the sum of its data changes by `self` (RFC 1624).
-    #[inline(always)]
     pub fn applied_to(self, checksum: [u8; 2]) -> [u8; 2] {
         (self - Self::of_field(checksum)).checksum()
     }
@@ -62,7 +54,6 @@ impl Sum {
 impl Add for Sum {
     type Output = Self;
 
-    #[inline(always)]
     fn add(self, other: Self) -> Self {
         Self(self.0 + other.0)
     }
@@ -71,7 +62,6 @@ impl Add for Sum {
 impl Neg for Sum {
     type Output = Self;
 
-    #[inline(always)]
     fn neg(self) -> Self {
         Self((!self.fold32()).into())
     }
@@ -80,7 +70,6 @@ impl Neg for Sum {
 impl Sub for Sum {
     type Output = Self;
 
-    #[inline(always)]
     fn sub(self, other: Self) -> Self {
         self.add(other.neg())
     }
@@ -99,13 +88,11 @@ pub struct CrcChange {
 impl CrcChange {
     pub const STEPS: u32 = u16::BITS;
 
-    #[inline(always)]
     pub fn new(old_ports: [u8; 4], new_ports: [u8; 4], length: u16) -> Self {
         let value = u32::from_le_bytes(old_ports) ^ u32::from_le_bytes(new_ports);
         Self { value, power: 1 << (31 - 8), length }
     }
 
-    #[inline(always)]
     pub fn step(&mut self) {
         if self.length & 1 == 1 {
             self.value = multiply(self.value, self.power);
@@ -114,14 +101,12 @@ impl CrcChange {
         self.length >>= 1;
     }
 
-    #[inline(always)]
     pub fn applied_to(&self, crc: [u8; 4]) -> [u8; 4] {
         (u32::from_le_bytes(crc) ^ self.value).to_le_bytes()
     }
 }
 
 /// The CRC32c of a few words, as an SCTP header holds it.
-#[inline(always)]
 pub fn crc32c<const N: usize>(words: [[u8; 4]; N]) -> [u8; 4] {
     const X_TO_THE_32: u32 = CASTAGNOLI as u32;
     let absorb = |crc, word| multiply(crc ^ u32::from_le_bytes(word), X_TO_THE_32);

@@ -2,6 +2,7 @@
 
 use crate::{
     choice, layout,
+    nat::Engine,
     net::{Peer, Protocol},
     service::ServiceId,
 };
@@ -22,13 +23,20 @@ choice! {
         Changing,
         /// Its transport header is cut short, or hidden behind too many extension headers.
         Malformed,
-        /// The kernel could not change the packet, as when it is out of memory.
+        /// The kernel could not change the packet, or not send it on.
         RewriteFailed,
+        /// The kernel had no memory for a new flow, as at the limit of the agent's cgroup.
+        OutOfMemory,
+        /// An ICMP redirect that names a backend or a client which its receiver knows by another
+        /// address.
+        IcmpRedirect,
+        /// Netfilter's table is at `nf_conntrack_max`, or has no memory.
+        ConntrackFull,
     }
 }
 
 impl DropReason {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 12] = [
         Self::NoEndpoints,
         Self::NoLocalEndpoints,
         Self::SourceNotAllowed,
@@ -38,6 +46,9 @@ impl DropReason {
         Self::Changing,
         Self::Malformed,
         Self::RewriteFailed,
+        Self::OutOfMemory,
+        Self::IcmpRedirect,
+        Self::ConntrackFull,
     ];
 
     /// As metrics and commands print it.
@@ -52,22 +63,30 @@ impl DropReason {
             Self::Changing => "changing",
             Self::Malformed => "malformed",
             Self::RewriteFailed => "rewrite_failed",
+            Self::OutOfMemory => "out_of_memory",
+            Self::IcmpRedirect => "icmp_redirect",
+            Self::ConntrackFull => "conntrack_full",
         }
     }
 }
 
 layout! {
     /// Kept for each CPU.
-    pub struct Counters [176] {
+    pub struct Counters [264] {
         /// By [`DropReason`], with room for more.
         pub drops: [u64; 16],
-        pub flows_opened: u64,
+        /// By [`Engine`].
+        pub flows_opened: [u64; 2],
         pub ports_allocated: u64,
         /// Source ports that were tried and found taken.
         pub port_collisions: u64,
         pub events_lost: u64,
         /// UDP flows that were ended because their backend had gone, by family.
         pub stale_flows: [u64; 2],
+        pub packets_offloaded: u64,
+        pub leases_granted: u64,
+        /// By [`crate::offload::Obstacle`].
+        pub leases_refused: [u64; 8],
     }
 }
 
@@ -93,6 +112,10 @@ layout! {
         pub dropped: bool,
         /// If `dropped`.
         pub reason: DropReason,
-        pub _pad: [u8; 3],
+        /// Whether extension headers hid the protocol and the ports.
+        pub is_opaque: bool,
+        /// Of a backend choice on the packet path.
+        pub engine: Engine,
+        pub _pad: u8,
     }
 }

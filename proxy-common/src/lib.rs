@@ -1,22 +1,31 @@
-//! What the kernel programs and the agent share: the keys and values of every map, and the
-//! arithmetic that both sides must agree on.
+//! What the kernel programs and the agent share: the keys and values of every map, and every
+//! decision about a connection. The decisions are generic over the tables that they read, so the
+//! same code runs in the kernel, in `explain` and in tests on the host.
 //!
-//! These layouts are pinned in the kernel and outlive the agent. Changing one means raising
-//! [`LAYOUT_VERSION`] and migrating the maps of the earlier versions.
+//! The layouts are pinned in the kernel and outlive the agent. The [`catalog`] gives each a version.
 
 #![no_std]
 
+pub mod catalog;
 pub mod checksum;
+pub mod choose;
+pub mod conntrack;
 pub mod event;
 pub mod flow;
 pub mod hash;
+pub mod maglev;
+pub mod nat;
 pub mod net;
 pub mod node;
+pub mod offload;
+pub mod platform;
 pub mod service;
+pub mod shards;
 pub mod socket;
+pub mod symbol;
 
-/// Names the set of map layouts in this crate.
-pub const LAYOUT_VERSION: u32 = 1;
+/// Names the versions of all maps together. An agent refuses pins of a later layout than its own.
+pub const LAYOUT_VERSION: u32 = 2;
 
 /// Declares a map key or value: C layout, no hidden padding, and a size fixed at compile time.
 macro_rules! layout {

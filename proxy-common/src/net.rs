@@ -20,36 +20,30 @@ const MAPPED: u32 = u32::from_ne_bytes([0, 0, 0xff, 0xff]);
 
 impl Addr {
     /// Takes four words in network byte order.
-    #[inline(always)]
     pub fn from_words(words: [u32; 4]) -> Self {
         bytemuck::cast(words)
     }
 
     /// Takes an IPv4 address in network byte order.
-    #[inline(always)]
     pub fn from_v4_word(word: u32) -> Self {
         Self::from_words([0, 0, MAPPED, word])
     }
 
     /// Four words in network byte order. An IPv4 address is the last.
-    #[inline(always)]
     pub fn words(self) -> [u32; 4] {
         bytemuck::cast(self)
     }
 
     /// Both halves in one word, for hashing.
-    #[inline(always)]
     pub fn fold(self) -> u64 {
         let [high, low]: [u64; 2] = bytemuck::cast(self);
         high.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23) ^ low
     }
 
-    #[inline(always)]
     pub fn unspecified(family: Family) -> Self {
         Self::from_words([0, 0, if family == Family::V4 { MAPPED } else { 0 }, 0])
     }
 
-    #[inline(always)]
     pub fn loopback(family: Family) -> Self {
         match family {
             Family::V4 => Self::from_v4_word(u32::from_ne_bytes(Ipv4Addr::LOCALHOST.octets())),
@@ -57,19 +51,16 @@ impl Addr {
         }
     }
 
-    #[inline(always)]
     pub fn family(self) -> Family {
         let [a, b, c, _] = self.words();
         if a | b | (c ^ MAPPED) == 0 { Family::V4 } else { Family::V6 }
     }
 
-    #[inline(always)]
     pub fn is_unspecified(self) -> bool {
         let [a, b, c, d] = self.words();
         a | b | d == 0 && (c == 0 || c == MAPPED)
     }
 
-    #[inline(always)]
     pub fn is_loopback(self) -> bool {
         match self.family() {
             Family::V4 => self.octets[12] == 127,
@@ -80,7 +71,6 @@ impl Addr {
 
 // By words: a derived comparison calls `memcmp`, a byte loop in BPF.
 impl PartialEq for Addr {
-    #[inline(always)]
     fn eq(&self, other: &Self) -> bool {
         let [a, b]: [u64; 2] = bytemuck::cast(*self);
         let [c, d]: [u64; 2] = bytemuck::cast(*other);
@@ -128,6 +118,14 @@ impl Family {
 
     pub fn of(ip: IpAddr) -> Self {
         if ip.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+
+    pub fn ether_type(self) -> u16 {
+        if self == Self::V4 { 0x0800 } else { 0x86dd }
+    }
+
+    pub fn of_ether_type(number: u16) -> Option<Self> {
+        Self::ALL.into_iter().find(|family| family.ether_type() == number)
     }
 
     pub fn unspecified(self) -> IpAddr {
@@ -186,7 +184,6 @@ pub struct Port {
 }
 
 impl Port {
-    #[inline(always)]
     pub const fn new(number: u16) -> Self {
         Self { number }
     }
@@ -206,13 +203,11 @@ layout! {
 }
 
 impl PortRange {
-    #[inline(always)]
     pub fn contains(self, port: Port) -> bool {
         self.first.number <= port.number && port.number <= self.last.number
     }
 
     /// The port that `random` selects.
-    #[inline(always)]
     pub fn pick(self, random: u32) -> Port {
         let size = u32::from(self.last.number.wrapping_sub(self.first.number)) + 1;
         Port::new(self.first.number.wrapping_add((random % size) as u16))
@@ -229,13 +224,11 @@ layout! {
 }
 
 impl Peer {
-    #[inline(always)]
     pub fn new(addr: Addr, port: Port) -> Self {
         Self { addr, port, _pad: [0; 3] }
     }
 
     /// Equality with one branch, from which the verifier learns nothing that would split its paths.
-    #[inline(always)]
     pub fn is(&self, other: &Self) -> bool {
         let [a, b, _]: [u64; 3] = bytemuck::cast(*self);
         let [c, d, _]: [u64; 3] = bytemuck::cast(*other);
@@ -276,7 +269,6 @@ impl Seconds {
     }
 
     /// Zero if `earlier` is in fact later, as it can be when another CPU wrote it.
-    #[inline(always)]
     pub fn since(self, earlier: Self) -> Self {
         Self::new(self.seconds.saturating_sub(earlier.seconds))
     }

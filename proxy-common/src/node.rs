@@ -46,12 +46,10 @@ layout! {
 }
 
 impl PodTest {
-    #[inline(always)]
     pub fn exists(&self) -> bool {
         self.by_source | self.by_device
     }
 
-    #[inline(always)]
     pub fn covers(&self, source: Addr) -> bool {
         let [a, b]: [u64; 2] = bytemuck::cast(source);
         let [mask_a, mask_b]: [u64; 2] = bytemuck::cast(self.mask);
@@ -59,7 +57,6 @@ impl PodTest {
     }
 
     /// The kind of client whose packet arrives by `device`.
-    #[inline(always)]
     pub fn client(&self, source: Addr, device: &Device) -> Client {
         let is_pod = self.covers(source) || (self.by_device && device.leads_to_pods);
         if is_pod { Client::Pod } else { Client::Outside }
@@ -85,19 +82,11 @@ layout! {
 }
 
 impl Settings {
-    #[inline(always)]
     pub fn pod_test(&self, family: Family) -> &PodTest {
         match family {
             Family::V4 => &self.pods_v4,
             Family::V6 => &self.pods_v6,
         }
-    }
-
-    /// Whether a pod's socket may be translated for a frontend that allows the socket path.
-    #[inline(always)]
-    pub fn translates_pod_socket(&self, frontend: &Frontend) -> bool {
-        let plain = frontend.kind == FrontendKind::ClusterIp && !self.masquerade_all;
-        self.translate_pod_sockets && plain
     }
 }
 
@@ -114,7 +103,8 @@ layout! {
         pub source_v6: Addr,
         /// Padded with zeros. Only tools read it.
         pub name: [u8; 16],
-        /// The device that routes name: the bridge of a bridge port, and otherwise this one.
+        /// The device that routes name: for a switch's port the node's own on that switch, as a
+        /// bridge is, and otherwise this one.
         pub routed: IfIndex,
         pub mtu: u32,
         /// The address of `routed`.
@@ -128,7 +118,6 @@ layout! {
 }
 
 impl Device {
-    #[inline(always)]
     pub fn source(&self, family: Family) -> &Addr {
         match family {
             Family::V4 => &self.source_v4,
@@ -148,16 +137,49 @@ layout! {
 
 impl LocalAddress {
     /// The key under which `addr` is found if it is the node's.
-    #[inline(always)]
     pub fn key(addr: &Addr) -> Addr {
         let loopback = addr.family() == Family::V4 && addr.is_loopback();
         if loopback { Addr::loopback(Family::V4) } else { *addr }
     }
 
     /// Whether a frontend at this address is left untranslated.
-    #[inline(always)]
     pub fn hides(&self, frontend: &Frontend) -> bool {
         self.overrides_cluster_ip && frontend.kind == FrontendKind::ClusterIp
+    }
+}
+
+layout! {
+    /// A range of addresses in a trie.
+    pub struct RangeKey [20] {
+        pub prefix_len: u32,
+        pub addr: [u8; 16],
+    }
+}
+
+impl RangeKey {
+    /// The prefix length counts within the address's own family.
+    pub fn new(addr: Addr, prefix_len: u8) -> Self {
+        let mapped = if addr.family() == Family::V4 { 96 } else { 0 };
+        Self { prefix_len: mapped + u32::from(prefix_len), addr: addr.octets }
+    }
+
+    pub fn of(addr: Addr) -> Self {
+        Self { prefix_len: 128, addr: addr.octets }
+    }
+}
+
+layout! {
+    /// A range of addresses on one device.
+    pub struct SubnetKey [24] {
+        pub prefix_len: u32,
+        pub device: IfIndex,
+        pub addr: [u8; 16],
+    }
+}
+
+impl SubnetKey {
+    pub fn new(device: IfIndex, range: RangeKey) -> Self {
+        Self { prefix_len: u32::BITS + range.prefix_len, device, addr: range.addr }
     }
 }
 
@@ -177,7 +199,7 @@ layout! {
         pub backends: Occupancy,
         pub endpoints: Occupancy,
         pub services: Occupancy,
-        /// In map entries, of which a flow has two.
+        /// In tuples, of which a flow has two, and one that is masqueraded at egress three.
         pub flows: Occupancy,
         /// Services whose latest state is not in the maps, for lack of room or after an error.
         pub services_waiting: u32,

@@ -34,7 +34,6 @@ layout! {
 }
 
 impl FrontendKey {
-    #[inline(always)]
     pub fn new(addr: Addr, port: Port, protocol: Protocol) -> Self {
         Self { addr, port, protocol, _pad: [0; 5] }
     }
@@ -113,7 +112,6 @@ pub struct Treatment {
 
 impl Frontend {
     /// kube-proxy's rules. Without `detects_pods`, every pod counts as [`Client::Outside`].
-    #[inline(always)]
     pub fn treatment(&self, client: Client, detects_pods: bool, masquerade_all: bool) -> Treatment {
         let (policy, masquerade) = match (self.kind, self.policy, client) {
             (FrontendKind::ClusterIp, policy, client) => {
@@ -128,7 +126,6 @@ impl Frontend {
         Treatment { policy, masquerade }
     }
 
-    #[inline(always)]
     pub fn backends(&self, policy: TrafficPolicy) -> &BackendSet {
         match policy {
             TrafficPolicy::Cluster => &self.cluster,
@@ -136,7 +133,6 @@ impl Frontend {
         }
     }
 
-    #[inline(always)]
     pub fn has_sets_of(&self, other: &Self) -> bool {
         self.cluster.set == other.cluster.set
             && self.local.set == other.local.set
@@ -144,7 +140,6 @@ impl Frontend {
     }
 
     /// Whether a client may connect at all. It is refused only if no node has a usable endpoint.
-    #[inline(always)]
     pub fn admit(&self, is_in_source_ranges: impl FnOnce() -> bool) -> Result<(), DropReason> {
         if self.cluster.count | self.local.count == 0 {
             return Err(DropReason::NoEndpoints);
@@ -155,7 +150,10 @@ impl Frontend {
         Ok(())
     }
 
-    #[inline(always)]
+    pub fn has_affinity(&self) -> bool {
+        self.affinity.seconds != 0
+    }
+
     pub fn remembers(&self, affinity: &Affinity, now: Seconds) -> bool {
         now.since(affinity.last_used) <= self.affinity
     }
@@ -171,7 +169,6 @@ layout! {
 }
 
 impl SlotKey {
-    #[inline(always)]
     pub fn new(set: SetId, slot: u32) -> Self {
         Self { set, slot, _pad: 0 }
     }
@@ -188,7 +185,6 @@ pub struct MaglevChunk {
 
 /// Where a client's flow falls in a Maglev table. It ignores the destination, which for a
 /// NodePort differs from node to node.
-#[inline(always)]
 pub fn flow_hash(client: &Peer) -> u32 {
     let [high, low]: [u64; 2] = bytemuck::cast(client.addr);
     let mixed = mix(mix(u64::from_be(high) ^ u64::from(client.port.number)) ^ u64::from_be(low));
@@ -215,7 +211,6 @@ layout! {
 }
 
 impl EndpointState {
-    #[inline(always)]
     pub fn is_in(&self, policy: TrafficPolicy) -> bool {
         match policy {
             TrafficPolicy::Cluster => self.in_cluster_set,
@@ -224,7 +219,6 @@ impl EndpointState {
     }
 
     /// Whether a UDP flow may stay. An endpoint that takes new flows keeps its old ones.
-    #[inline(always)]
     pub fn keeps_flows(&self) -> bool {
         self.serving || self.in_cluster_set || self.in_local_set
     }
@@ -258,10 +252,17 @@ impl SourceRange {
     /// The prefix length of a single address.
     pub const BITS: u32 = 8 * size_of::<Self>() as u32;
 
-    #[inline(always)]
     pub fn new(set: SetId, source: Addr) -> Self {
         Self { set: set.id.to_ne_bytes(), source: source.octets }
     }
+}
+
+/// A key of that trie.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct SourceRangeKey {
+    pub prefix_len: u32,
+    pub range: SourceRange,
 }
 
 /// A DNS label, padded with zeros.

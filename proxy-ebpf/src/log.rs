@@ -20,7 +20,6 @@ mod core {
 }
 
 /// A constant to the verifier, which removes the calls when the log is off.
-#[inline(always)]
 pub fn is_on() -> bool {
     level_enabled(Level::Debug)
 }

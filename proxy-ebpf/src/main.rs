@@ -1,7 +1,9 @@
 //! The kernel programs.
 //!
 //! [`socket`] translates a Service address once, when a socket connects. [`packet`] serves
-//! everything that it leaves alone. Both choose backends with [`select`].
+//! everything that it leaves alone, in five stages. The decisions are those of `proxy_common`.
+//!
+//! Each module uses only those that are declared before it.
 
 #![no_std]
 #![no_main]
@@ -9,16 +11,41 @@
 
 #[allow(unsafe_code)]
 mod kernel;
+
+#[allow(unsafe_code, reason = "a map needs a section and a symbol")]
+mod maps;
+
 #[allow(unsafe_code, reason = "a global function needs a symbol")]
 mod log;
-#[allow(unsafe_code, reason = "the map macro names sections and symbols")]
-mod maps;
-mod packet;
-#[allow(unsafe_code, reason = "the program macros name sections and symbols")]
-mod programs;
+
 mod report;
-mod select;
+
+/// From bytes to one description of a packet.
+mod parse;
+
+/// From a destination to a frontend and a backend.
+mod choose;
+
+/// From a packet to its flow, which is opened if need be.
+mod record;
+
+/// New addresses and ports, with their checksums.
+mod rewrite;
+
+/// On to the stack, or past it.
+mod deliver;
+
+/// Past the stack, for a flow that it has judged.
+mod offload;
+
+mod packet;
+
 mod socket;
+
+mod upgrade;
+
+#[allow(unsafe_code, reason = "a program needs a section and a symbol")]
+mod programs;
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {

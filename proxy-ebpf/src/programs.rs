@@ -1,57 +1,42 @@
-//! The entry points, by the names that the agent loads.
+//! The entry points, as `proxy_common`'s catalog lists them.
 
-use aya_ebpf::{
-    macros::{cgroup_sock_addr, classifier},
-    programs::{SockAddrContext, TcContext},
-};
-use proxy_common::{flow::Hook, net::Family};
+use core::ffi::c_void;
+
+use proxy_common::catalog::{Call::*, Family::*, Hook::*, Link::*, Role};
 
 use crate::{
     kernel::{Skb, Socket},
-    packet::{self, Link},
-    socket,
+    packet, record, socket, upgrade,
 };
 
-macro_rules! packet_programs {
-    ($($name:ident: $hook:ident, $link:ident;)*) => {$(
-        #[classifier]
-        fn $name(ctx: TcContext) -> i32 {
-            packet::handle(Skb::new(&ctx), Hook::$hook, Link::$link) as i32
+macro_rules! programs {
+    ($($name:ident: $role:ident $(($($detail:ident),+))? in $section:literal;)*) => {$(
+        #[unsafe(no_mangle)]
+        #[unsafe(link_section = $section)]
+        extern "C" fn $name(context: *mut c_void) -> i32 {
+            // SAFETY: the section makes the kernel pass the context of this role.
+            unsafe { run(Role::$role $(($($detail),+))?, context) }
         }
     )*};
 }
 
-packet_programs! {
-    kep_ingress: Ingress, Ethernet;
-    kep_egress: Egress, Ethernet;
-    kep_ingress_ip: Ingress, Ip;
-    kep_egress_ip: Egress, Ip;
-}
+proxy_common::for_each_program!(programs);
 
-/// Never attached: the agent runs it on every key of the flow table.
-#[classifier]
-fn kep_collect(ctx: TcContext) -> i32 {
-    packet::collect(Skb::new(&ctx)).unwrap_or(0) as i32
-}
-
-macro_rules! socket_programs {
-    ($($name:ident: $hook:ident, $family:ident, $handler:ident;)*) => {$(
-        #[cgroup_sock_addr($hook)]
-        fn $name(ctx: SockAddrContext) -> i32 {
-            socket::$handler(Socket::new(&ctx, Family::$family)) as i32
-        }
-    )*};
-}
-
-socket_programs! {
-    kep_connect4: connect4, V4, connect;
-    kep_connect6: connect6, V6, connect;
-    kep_sendmsg4: sendmsg4, V4, send;
-    kep_sendmsg6: sendmsg6, V6, send;
-    kep_recvmsg4: recvmsg4, V4, receive;
-    kep_recvmsg6: recvmsg6, V6, receive;
-    kep_peername4: getpeername4, V4, peer_name;
-    kep_peername6: getpeername6, V6, peer_name;
+/// # Safety
+/// `context` must be a socket call's for [`Role::Socket`], and otherwise a TC hook's.
+unsafe fn run(role: Role, context: *mut c_void) -> i32 {
+    // SAFETY: the caller vouches for the context, and each role uses only its own kind.
+    let (skb, call) = unsafe { (Skb::new(context), |family| Socket::new(context, family)) };
+    match role {
+        Role::Socket(PeerName, family) => socket::peer_name(call(family)) as i32,
+        Role::Socket(Receive, family) => socket::receive(call(family)) as i32,
+        Role::Socket(Connect, family) => socket::connect(call(family)) as i32,
+        Role::Socket(Send, family) => socket::send(call(family)) as i32,
+        Role::Packet(hook, link) => packet::handle(skb, hook, link) as i32,
+        Role::Handover(hook, link) => upgrade::hand_over(skb, hook, link) as i32,
+        Role::Collector => record::start_collector().is_none().into(),
+        Role::Importer => upgrade::import_batch(skb) as i32,
+    }
 }
 
 /// Some helpers, `bpf_fib_lookup` among them, serve only GPL-compatible programs.

@@ -1,57 +1,103 @@
 //! Counters and trace events.
 
-use aya_ebpf::bindings::BPF_NOEXIST;
 use proxy_common::{
     event::{Counters, DropReason, Event, Path},
     flow::FlowKey,
-    node::Settings,
+    nat::Engine,
+    net::{Family, Peer, Seconds},
+    offload::Obstacle,
+    platform::{Platform, Shared},
     service::ServiceId,
 };
 
 use crate::{
-    kernel::{self, Lookup, Single},
+    kernel::{Kernel, Lookup, Single, Update},
     log,
-    maps::{CONNECTIONS, COUNTERS, EVENTS, TRACE_UNTIL},
-    select::Selection,
+    maps::{CONNECTIONS, COUNTERS, EVENTS, SETTINGS, TRACE_UNTIL},
 };
 
-#[inline(always)]
+/// A drop that has been counted and traced. Nothing else leads to a verdict that drops.
+#[derive(Clone, Copy)]
+pub struct Dropped(DropReason);
+
+impl Dropped {
+    pub fn reason(self) -> DropReason {
+        self.0
+    }
+}
+
 pub fn count(counter: impl FnOnce(&mut Counters) -> &mut u64) {
     if let Some(counters) = COUNTERS.value() {
-        *counter(counters) += 1;
+        counters.write(|counters| *counter(counters) += 1);
     }
+}
+
+#[derive(Clone, Copy)]
+pub enum Served {
+    Socket,
+    Packet { engine: Engine, masquerade: bool },
 }
 
 /// Reports that the client of `key` was given a backend.
-#[inline(always)]
-pub fn served(key: &FlowKey, selection: &Selection, path: Path, settings: &Settings) {
-    let service = selection.frontend.service;
-    if settings.count_connections {
+#[inline(never)]
+pub fn served(key: &FlowKey, service: ServiceId, backend: &Peer, how: Served) {
+    if SETTINGS.value().is_some_and(|settings| settings.view().count_connections) {
         match CONNECTIONS.find(&service) {
-            Some(connections) => _ = kernel::increment(connections),
-            None => _ = CONNECTIONS.insert(service, 1, BPF_NOEXIST.into()),
+            Some(connections) => _ = connections.fetch_add(1),
+            None => _ = CONNECTIONS.add(&service, &1),
         }
     }
     if log::is_on() {
-        log::log_served(key.dst_port.number, selection.backend.port.number);
+        log::log_served(key.dst_port.number, backend.port.number);
     }
-    trace(key, service, path, |event| {
-        (event.backend, event.masquerade) = (selection.backend, selection.masquerade);
+    trace(key, service, Path::Socket, |event| {
+        event.backend = *backend;
+        if let Served::Packet { engine, masquerade } = how {
+            (event.path, event.engine, event.masquerade) = (Path::Packet, engine, masquerade);
+        }
     });
 }
 
-#[inline(always)]
-pub fn dropped(key: &FlowKey, service: ServiceId, path: Path, reason: DropReason) {
+pub fn opened(engine: Engine) {
+    count(|counters| &mut counters.flows_opened[engine as usize]);
+}
+
+/// Counts a UDP flow that has ended because its backend had gone.
+pub fn stale(family: Family) {
+    let family = usize::from(family == Family::V6);
+    count(|counters| &mut counters.stale_flows[core::hint::black_box(family) % 2]);
+}
+
+/// Counts a lease that was not granted.
+pub fn declined(obstacle: Obstacle) {
+    count(|counters| &mut counters.leases_refused[core::hint::black_box(obstacle as usize) % 8]);
+}
+
+pub fn dropped(key: &FlowKey, service: ServiceId, path: Path, reason: DropReason) -> Dropped {
+    note_drop(key, service, path, reason, false);
+    Dropped(reason)
+}
+
+/// For a packet of which only the addresses are known.
+pub fn dropped_opaque(key: &FlowKey) -> Dropped {
+    note_drop(key, ServiceId::default(), Path::Packet, DropReason::Malformed, true);
+    Dropped(DropReason::Malformed)
+}
+
+#[inline(never)]
+fn note_drop(key: &FlowKey, service: ServiceId, path: Path, reason: DropReason, is_opaque: bool) {
     count(|counters| &mut counters.drops[core::hint::black_box(reason as usize) % 16]);
     if log::is_on() {
         log::log_dropped(key.dst_port.number, reason as u8);
     }
-    trace(key, service, path, |event| (event.dropped, event.reason) = (true, reason));
+    trace(key, service, path, |event| {
+        (event.dropped, event.reason, event.is_opaque) = (true, reason, is_opaque);
+    });
 }
 
-#[inline(always)]
 fn trace(key: &FlowKey, service: ServiceId, path: Path, describe: impl FnOnce(&mut Event)) {
-    if !TRACE_UNTIL.value().is_some_and(|until| until.seconds != 0 && *until > kernel::now()) {
+    let until = TRACE_UNTIL.value().map_or(Seconds::default(), |until| *until.view());
+    if until.seconds == 0 || until <= Kernel.now() {
         return;
     }
     let Some(mut entry) = EVENTS.reserve(0) else {

@@ -24,17 +24,26 @@ fn built(package: &str, variable: &str) -> PathBuf {
     })
 }
 
+/// Where `cargo xtask setup` keeps its downloads.
+pub(crate) fn cache() -> PathBuf {
+    let home = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    home.or_else(|| Some(env::home_dir()?.join(".cache")))
+        .unwrap_or_default()
+        .join("kube-ebpf-proxy")
+}
+
 /// A program from `PATH`, or else from where `cargo xtask setup` puts Kubernetes.
 pub fn kubernetes_binary(name: &str) -> PathBuf {
-    let cache = env::var_os("XDG_CACHE_HOME")
-        .map(PathBuf::from)
-        .or_else(|| Some(env::home_dir()?.join(".cache")));
-    let downloads = ["kubernetes/bin", "debian/usr/bin"]
-        .into_iter()
-        .filter_map(|folder| Some(cache.as_ref()?.join("kube-ebpf-proxy").join(folder)));
+    let downloads =
+        ["kubernetes/bin", "debian/usr/bin", "debian/usr/sbin"].map(|folder| cache().join(folder));
     env::split_paths(&env::var_os("PATH").unwrap_or_default())
         .chain(downloads)
         .map(|folder| folder.join(name))
         .find(|path| path.is_file())
         .unwrap_or_else(|| panic!("{name} is not installed; run `cargo xtask setup`"))
+}
+
+/// The `LD_LIBRARY_PATH` of the programs that `cargo xtask setup` unpacks from Debian.
+pub fn unpacked_libraries() -> PathBuf {
+    cache().join(format!("debian/usr/lib/{}-linux-gnu", env::consts::ARCH))
 }

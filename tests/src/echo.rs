@@ -8,14 +8,18 @@ use std::{
     io::{self, Write},
     net::{Shutdown, SocketAddr, TcpListener, UdpSocket},
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
 use socket2::Socket;
 
-use crate::{Family, Host, Protocol};
+use crate::{Family, Host, Protocol, tcp_info::TcpInfo};
 
 /// Every node and pod runs an [`Echo`] on this port.
 pub const ECHO_PORT: u16 = 8080;
+
+/// On a stream this is not echoed, but answered with how many segments the server has resent.
+pub(crate) const RESENT_QUESTION: &[u8] = b"how many segments were resent?";
 
 /// The line with which an [`Echo`] starts.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -58,6 +62,21 @@ pub struct Echo {
 
 impl Echo {
     pub fn start(host: &Host, name: &str, protocol: Protocol, address: SocketAddr) -> Self {
+        Self::serve(host, name, protocol, address, Duration::ZERO)
+    }
+
+    /// A TCP server that waits before it greets a client, as one on a starved processor does.
+    pub fn start_slow(host: &Host, name: &str, address: SocketAddr, delay: Duration) -> Self {
+        Self::serve(host, name, Protocol::Tcp, address, delay)
+    }
+
+    fn serve(
+        host: &Host,
+        name: &str,
+        protocol: Protocol,
+        address: SocketAddr,
+        delay: Duration,
+    ) -> Self {
         let socket = host.socket(protocol, Family::of(address.ip()));
         let listen = || {
             socket.set_reuse_address(true)?;
@@ -72,7 +91,7 @@ impl Echo {
         let name = name.to_owned();
         let thread = thread::spawn(move || match protocol {
             Protocol::Udp => serve_datagrams(&served.into(), &name),
-            Protocol::Tcp | Protocol::Sctp => serve_streams(&served.into(), &name),
+            Protocol::Tcp | Protocol::Sctp => serve_streams(&served.into(), &name, delay),
         });
         // On Linux 6.1 nothing wakes an SCTP listener, so that one ends with the process.
         Self { socket, thread: (protocol != Protocol::Sctp).then_some(thread) }
@@ -108,7 +127,7 @@ fn serve_datagrams(socket: &UdpSocket, name: &str) {
     }
 }
 
-fn serve_streams(listener: &TcpListener, name: &str) {
+fn serve_streams(listener: &TcpListener, name: &str, delay: Duration) {
     loop {
         let (stream, source) = match listener.accept() {
             Ok(accepted) => accepted,
@@ -117,12 +136,18 @@ fn serve_streams(listener: &TcpListener, name: &str) {
         };
         let line = Answer { backend: name.into(), source }.line();
         thread::spawn(move || {
+            thread::sleep(delay);
             let _ = stream.set_nodelay(true);
             (&stream).write_all(&line)?;
             // Through a buffer, because splicing would bypass the socket's ordinary paths.
             let mut buffer = [0; 1 << 14];
             while let length @ 1.. = io::Read::read(&mut &stream, &mut buffer)? {
-                (&stream).write_all(&buffer[..length])?;
+                match &buffer[..length] {
+                    RESENT_QUESTION => {
+                        (&stream).write_all(&TcpInfo::of(&stream)?.resent().to_be_bytes())?
+                    }
+                    request => (&stream).write_all(request)?,
+                }
             }
             io::Result::Ok(())
         });

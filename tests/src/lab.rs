@@ -11,15 +11,16 @@ use std::{
 use serde_json::Value;
 
 use crate::{
-    ApiServer, ECHO_PORT, Echo, Endpoint, Family, Host, Node, Protocol, Proxy, Service, Shape,
-    cluster::Cluster, concurrently, network::Network,
+    ApiServer, ECHO_PORT, Echo, Endpoint, Family, Host, Iptables, Node, Protocol, Proxy, Service,
+    Shape, cluster::Cluster, concurrently, network::Network,
 };
 
 /// The API server's own Service has the first address.
 const MARKER_NUMBER: u16 = 2;
 const FIRST_SERVICE_NUMBER: u16 = 10;
 
-/// By default: two nodes with routed pods, each running the agent on `--manifests`.
+/// By default: two nodes with routed pods, a CNI's masquerade and a stateful forward chain, each
+/// running the agent on `--manifests`.
 #[derive(Clone, Debug)]
 pub struct Builder {
     network: Network,
@@ -50,6 +51,17 @@ impl Builder {
 
     pub fn shape(mut self, shape: Shape) -> Self {
         self.network.shape = shape;
+        self
+    }
+
+    /// Leaves out the CNI's netfilter rules, so that the nodes have none at all.
+    pub fn bare(mut self) -> Self {
+        self.network.has_rules = false;
+        self
+    }
+
+    pub fn iptables(mut self, back_end: Iptables) -> Self {
+        self.network.iptables = back_end;
         self
     }
 
@@ -125,6 +137,8 @@ impl Lab {
         let network = Network {
             shape: Shape::Routed,
             nodes: 2,
+            has_rules: true,
+            iptables: Iptables::Legacy,
             strict_rp_filter: false,
             two_uplinks: false,
             offloads: true,
@@ -157,6 +171,11 @@ impl Lab {
 
     pub fn shape(&self) -> Shape {
         self.network.shape
+    }
+
+    /// Whether the nodes masquerade what leaves the pods' range.
+    pub fn has_rules(&self) -> bool {
+        self.network.has_rules
     }
 
     /// What the backends serve.

@@ -4,6 +4,7 @@ use std::{
     io,
     net::{IpAddr, Ipv4Addr},
     ops::Deref,
+    os::unix::process::ExitStatusExt,
     process::{Command, ExitStatus},
     sync::{
         Arc, Mutex, Weak,
@@ -16,8 +17,8 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::{
-    Daemon, Dual, ECHO_PORT, Echo, Endpoint, Family, Host, Protocol, Proxy, Response,
-    addresses::node_pod_range, agent_binary, eventually, network::Network,
+    Daemon, Dual, ECHO_PORT, Echo, Endpoint, Family, Host, Protocol, Proxy, Response, agent_binary,
+    eventually, network::Network,
 };
 
 pub const HEALTH_PORT: u16 = 10256;
@@ -27,6 +28,7 @@ pub const METRICS_PORT: u16 = 10249;
 pub struct Node {
     running: Mutex<Option<(Proxy, Daemon)>>,
     _echoes: Vec<Echo>,
+    _daemons: Vec<Daemon>,
     pub(crate) host: Arc<Host>,
     number: u8,
     network: Network,
@@ -38,10 +40,11 @@ pub struct Node {
 
 impl Node {
     pub(crate) fn new(network: &Network, router: &Host, number: u8, api_server: bool) -> Self {
-        let host = network.node(router, &format!("node-{}", letter(number)), number);
+        let (host, daemons) = network.node(router, &format!("node-{}", letter(number)), number);
         Self {
             running: Mutex::default(),
             _echoes: Echo::start_all(&host, &network.protocols),
+            _daemons: daemons,
             host: host.into(),
             number,
             network: network.clone(),
@@ -56,7 +59,7 @@ impl Node {
     }
 
     pub fn pod_range(&self) -> Dual<IpNet> {
-        node_pod_range(self.number)
+        self.network.pod_range(self.number)
     }
 
     /// Where the client outside reaches this node: `eth1` if there are two uplinks, else `eth0`.
@@ -137,6 +140,16 @@ impl Node {
     pub fn start(&self, proxy: &Proxy) {
         self.spawn(proxy);
         self.wait_until_ready();
+    }
+
+    /// Like [`Self::spawn`], for an agent that must die at a named point once `provoke` has run.
+    pub fn run_until_killed_at(&self, proxy: &Proxy, point: &str, provoke: impl FnOnce()) {
+        self.spawn(&proxy.clone().env("LAB_KILL_AT", point));
+        provoke();
+        let status = self.with_daemon(Daemon::wait);
+        assert_eq!(status.signal(), Some(Signal::SIGKILL as i32), "the agent ended with {status}");
+        let last_words = format!("LAB_KILL_AT kills the agent at {point}");
+        assert!(self.log().contains(&last_words), "the agent did not die at {point}");
     }
 
     pub fn wait_until_ready(&self) {

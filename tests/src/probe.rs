@@ -9,7 +9,7 @@ use std::{
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Socket, Type};
 
-use crate::{Answer, Family, Host, PATIENCE, Protocol, eventually};
+use crate::{Answer, Family, Host, PATIENCE, Protocol, echo::RESENT_QUESTION, eventually};
 
 /// What a client sees of a new connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,6 +79,14 @@ impl Connection {
 
     pub fn ping(&mut self) -> io::Result<Answer> {
         self.exchange(b"ping")
+    }
+
+    /// How many segments the server's end of a TCP connection has had to send again.
+    pub(crate) fn resent_by_server(&mut self) -> io::Result<u32> {
+        let mut count = [0; 4];
+        self.socket.write_all(RESENT_QUESTION)?;
+        self.socket.read_exact(&mut count)?;
+        Ok(u32::from_be_bytes(count))
     }
 
     pub fn socket(&self) -> &Socket {

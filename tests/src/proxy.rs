@@ -28,6 +28,12 @@ impl Proxy {
         Self { kube_proxy: None, binary: None, flags: vec![], omitted: vec![], env: vec![] }
     }
 
+    /// The agent with its own flow table, whatever rules the node has. The earlier releases, which
+    /// have no other, ignore the variable.
+    pub fn own_table() -> Self {
+        Self::agent().env("KUBE_EBPF_PROXY_NAT", "bpf")
+    }
+
     pub fn kube_proxy(mode: KubeProxyMode) -> Self {
         Self { kube_proxy: Some(mode), ..Self::agent() }
     }
@@ -60,6 +66,11 @@ impl Proxy {
     /// Runs another build, named by its absolute path.
     pub fn binary(self, path: impl Into<PathBuf>) -> Self {
         Self { binary: Some(path.into()), ..self }
+    }
+
+    /// Whether [`Self::flag`] has added exactly this.
+    pub fn has_flag(&self, flag: &str) -> bool {
+        self.flags.iter().any(|own| own == flag)
     }
 
     pub fn is_agent(&self) -> bool {

@@ -1,41 +1,97 @@
-//! The agent of an earlier revision, to upgrade from.
+//! The agents of earlier revisions, which the upgrade tests start from.
 
-use std::{fs, path::PathBuf};
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use crate::{
     build::{AGENT, Build},
     cargo, host,
     process::{Run, command},
+    suite::Suite,
 };
 
-/// The test that needs it.
-pub const TEST: &str = "faults::an_earlier_revision_upgrades_and_rolls_back";
-/// Tells the test where it is.
-pub const VARIABLE: &str = "LAB_EARLIER_AGENT";
+/// The commit of every release.
+const RELEASES: [&str; 1] = ["d06fc4e50937c321bdfdcd109fc3fc62b71ae769"];
+/// Tells the tests where the agents are, as a list like `PATH`.
+const VARIABLE: &str = "LAB_EARLIER_AGENTS";
+/// The tests that need them.
+const MODULE: &str = "upgrade::";
 
-pub fn agent(revision: &str) -> Result<PathBuf> {
-    let folder = cargo::target_dir()?.join("earlier");
-    let (archive, source) = (folder.join("source.tar"), folder.join("source"));
-    if source.exists() {
-        fs::remove_dir_all(&source)?;
+/// The variable that names the agent of `revision`, or else those of all releases. It is `None`,
+/// and nothing is built, if the harness's `args` select no upgrade test.
+pub fn variable(
+    suites: &[Suite],
+    args: &[String],
+    revision: Option<&str>,
+) -> Result<Option<(&'static str, OsString)>> {
+    let tests = suites.iter().map(|suite| suite.list(args)).collect::<Result<Vec<_>>>()?;
+    if !tests.iter().flatten().any(|test| test.starts_with(MODULE)) {
+        return Ok(None);
     }
-    fs::create_dir_all(&source)?;
-    let mut git = command("git");
-    git.current_dir(host::workspace()).args(["archive", "--output"]).arg(&archive);
-    git.args(["--end-of-options", revision]).run().with_context(|| {
-        format!("cannot export {revision:?}; name a commit or tag that this clone has")
-    })?;
-    // With their commit's time, files would look older than the last revision's build.
-    command("tar")
-        .args(["--extract", "--touch", "--file"])
-        .arg(&archive)
-        .current_dir(&source)
-        .run()?;
+    let revisions = revision.map_or(RELEASES.into(), |revision| vec![revision]);
+    let agents = revisions.into_iter().map(agent).collect::<Result<Vec<_>>>()?;
+    Ok(Some((VARIABLE, env::join_paths(agents)?)))
+}
 
+/// Each commit is built once, for all checkouts.
+fn agent(revision: &str) -> Result<PathBuf> {
+    let commit = resolve(revision)?;
+    let folder = host::cache("earlier").join(&commit);
+    let cached = folder.join(AGENT);
+    if !cached.exists() {
+        let staging = host::staging()?;
+        let staged = staging.path().join(AGENT);
+        fs::copy(build(&commit)?, &staged)?;
+        fs::create_dir_all(folder)?;
+        fs::rename(staged, &cached)?;
+    }
+    Ok(cached)
+}
+
+fn resolve(revision: &str) -> Result<String> {
+    let name = format!("{revision}^{{commit}}");
+    match git(&["rev-parse", "--quiet", "--verify", "--end-of-options", &name]) {
+        Ok(commit) => Ok(commit),
+        Err(_) if is_shallow()? => bail!(
+            "the upgrade tests build {revision}, which this shallow clone lacks; \
+             run `git fetch --unshallow`"
+        ),
+        Err(_) => bail!("this clone has no commit or tag {revision:?} to upgrade from"),
+    }
+}
+
+fn is_shallow() -> Result<bool> {
+    let answer = git(&["rev-parse", "--is-shallow-repository"]);
+    Ok(answer.context("the upgrade tests need a git clone, to build earlier releases")? == "true")
+}
+
+fn git(args: &[&str]) -> Result<String> {
+    Ok(command("git").current_dir(host::workspace()).args(args).read()?.trim().into())
+}
+
+fn build(commit: &str) -> Result<PathBuf> {
+    let folder = cargo::target_dir()?.join("earlier");
+    let source = folder.join("source");
+    export(commit, &source)?;
     let manifest = format!("--manifest-path={}", source.join("Cargo.toml").display());
     let target = format!("--target-dir={}", folder.join("target").display());
-    let title = format!("Building the agent of {revision}");
+    let title = format!("Building the agent of {commit:.7}");
     Ok(Build::new(&title, &["--package", AGENT, &manifest, &target])?.program(AGENT)?.into())
+}
+
+fn export(commit: &str, source: &Path) -> Result<()> {
+    if source.exists() {
+        fs::remove_dir_all(source)?;
+    }
+    fs::create_dir_all(source)?;
+    let archive = source.with_extension("tar");
+    git(&["archive", &format!("--output={}", archive.display()), commit])?;
+    // With their commit's time, files would look older than the last revision's build.
+    command("tar").args(["--extract", "--touch", "--file"]).arg(&archive).current_dir(source).run()
 }

@@ -40,7 +40,7 @@ pub fn staging() -> Result<TempDir> {
 pub fn search_path() -> OsString {
     let mut path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
     let installed = env::var_os("CARGO_HOME").map(|home| Path::new(&home).join("bin"));
-    let downloads = [cache("kubernetes/bin"), cache("debian/usr/bin")];
+    let downloads = ["kubernetes/bin", "debian/usr/bin", "debian/usr/sbin"].map(cache);
     for folder in
         installed.into_iter().chain(downloads).chain(["/usr/sbin", "/sbin"].map(PathBuf::from))
     {

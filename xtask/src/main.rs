@@ -52,6 +52,12 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
+    /// Put the agent and kube-proxy under the same heavy loads, and compare what fails
+    #[command(disable_help_flag = true)]
+    Loads {
+        #[arg(allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
     /// Build a container image archive, for `ctr images import` or `docker load`
     Image(package::Options),
     /// Build the release tarball
@@ -78,6 +84,7 @@ fn run(task: Task) -> Result<()> {
         Task::Demo => programs::demo(),
         Task::Bench { args } => programs::bench(&args),
         Task::Soak { args } => programs::soak(&args),
+        Task::Loads { args } => programs::loads(&args),
         Task::Lint => lint::run(),
         Task::Test(options) => test::run(&options),
         Task::Vm(options) => vm::run(&options),

@@ -1,4 +1,4 @@
-//! The demo, the benchmark and the soak, which are programs of the `tests` crate.
+//! The demo, the benchmark, the soak and the load suite, which are programs of the `tests` crate.
 
 use std::{env, ffi::OsString, fs, path};
 
@@ -24,21 +24,25 @@ pub fn demo() -> Result<()> {
 pub fn bench(args: &[OsString]) -> Result<()> {
     // Made by the caller, who can then remove the files that root writes into it.
     fs::create_dir_all(host::workspace().join("target/bench"))?;
-    run_optimized("bench", "Building the benchmark", args)
+    run_optimized("bench", "Building the benchmark", &[Need::Bench], args)
 }
 
 pub fn soak(args: &[OsString]) -> Result<()> {
-    run_optimized("soak", "Building the soak", args)
+    run_optimized("soak", "Building the soak", &[], args)
+}
+
+pub fn loads(args: &[OsString]) -> Result<()> {
+    run_optimized("loads", "Building the load suite", &[], args)
 }
 
 /// Runs a release build against `$PROXY_AGENT`, or else the release agent.
-fn run_optimized(name: &str, title: &str, args: &[OsString]) -> Result<()> {
+fn run_optimized(name: &str, title: &str, needs: &[Need], args: &[OsString]) -> Result<()> {
     let build = Build::new(title, &["--release", "--package=tests", "--bin", name])?;
     let program = build.program(name)?;
     if args.iter().any(|arg| arg == "--help" || arg == "-h") {
         return command(program).args(args).run();
     }
-    setup::ensure(&[Need::Lab, Need::Cluster])?;
+    setup::ensure(&[&[Need::Lab, Need::Cluster], needs].concat())?;
     let agent = match env::var_os("PROXY_AGENT") {
         Some(other) => path::absolute(other)?,
         None => build::release_agent()?,

@@ -40,6 +40,7 @@ impl<'a> Suite<'a> {
         let needs_linux_6_12 = test.starts_with(NEEDS_LINUX_6_12);
         (self.name() == "packets" && !needs_linux_6_12)
             || test.starts_with("core::")
+            || test.ends_with("_on_every_kernel")
             || is_vm_only(test)
     }
 

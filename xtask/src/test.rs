@@ -1,6 +1,8 @@
 //! `cargo xtask test`.
 
-use anyhow::{Context, Result, ensure};
+use std::{env, thread};
+
+use anyhow::{Result, ensure};
 
 use crate::{
     build::Build,
@@ -12,6 +14,8 @@ use crate::{
     vm::{self, Kernel, Selection},
 };
 
+const THREADS: &str = "RUST_TEST_THREADS";
+
 #[derive(clap::Args)]
 pub struct Options {
     /// Run only the tests whose names contain one of these
@@ -22,7 +26,7 @@ pub struct Options {
     #[arg(long)]
     no_vm: bool,
 
-    /// Also upgrade from the agent of this git revision, under load, and roll back
+    /// Test the upgrade from the agent of this git revision [default: from every release]
     #[arg(long, value_name = "REV")]
     upgrade_from: Option<String>,
 
@@ -35,8 +39,8 @@ pub fn run(options: &Options) -> Result<()> {
     setup::ensure(&[Need::Build, Need::Lab, Need::Cluster, Need::Test])?;
     let build = Build::everything()?;
     let suites = Suite::all(&build)?;
-    let earlier_agent = options.upgrade_from.as_deref().map(earlier::agent).transpose()?;
     let args = [&options.filters[..], &options.harness[..]].concat();
+    let earlier_agents = earlier::variable(&suites, &args, options.upgrade_from.as_deref())?;
 
     let mut skipped = Vec::new();
     if !kernel_is_at_least([6, 12])? {
@@ -55,26 +59,21 @@ pub fn run(options: &Options) -> Result<()> {
         }
         let result = step(format!("Testing {}", suite.name()), || {
             let mut test = suite.command();
-            test.args(&args).args(&skipped);
+            test.args(&args).args(&skipped).envs(earlier_agents.clone());
+            test.env(THREADS, threads()?);
             if suite.needs_root() { test.run_as_root() } else { test.run() }
         });
         record(suite.name().into(), result);
-    }
-    if let Some(agent) = earlier_agent {
-        let lab = suites.iter().find(|suite| suite.name() == "lab").context("no lab tests")?;
-        let args = ["--ignored", "--exact", earlier::TEST].map(String::from);
-        ensure!(!lab.list(&args)?.is_empty(), "there is no test {}", earlier::TEST);
-        let upgrade = || lab.command().args(args).env(earlier::VARIABLE, agent).run_as_root();
-        record("upgrade".into(), step("Testing the upgrade", upgrade));
     }
     if args.is_empty() {
         let doc_tests = || cargo().args(["test", "--workspace", "--doc"]).run();
         record("documentation".into(), step("Testing the documentation's examples", doc_tests));
     }
-    let jobs = vm::test_jobs(&suites, &options.filters, Selection::Quick)?;
-    if !options.no_vm && !jobs.is_empty() {
-        let results = vm::run_jobs(&Kernel::SUPPORTED, &jobs, vm::QUICK_LIMIT)?;
-        for (kernel, result) in Kernel::SUPPORTED.into_iter().zip(results) {
+    let filters = &options.filters;
+    let set = if filters.is_empty() { Selection::Shared } else { Selection::Quick };
+    let guests = vm::for_tests(&Kernel::SUPPORTED, &suites, filters, set, &earlier_agents)?;
+    if !options.no_vm && !guests.is_empty() {
+        for (kernel, result) in vm::boot(&guests, vm::QUICK_LIMIT)? {
             record(format!("Linux {kernel}"), result);
         }
     }
@@ -85,6 +84,12 @@ pub fn run(options: &Options) -> Result<()> {
     }
     ensure!(outcomes.iter().all(|(_, passed)| *passed), "some tests failed");
     Ok(())
+}
+
+/// One more than there are processors, since many tests mostly wait for a timeout.
+fn threads() -> Result<String> {
+    let usual = thread::available_parallelism()?.get() + 1;
+    Ok(env::var(THREADS).unwrap_or(usual.to_string()))
 }
 
 fn kernel_is_at_least(version: [u32; 2]) -> Result<bool> {

@@ -30,7 +30,7 @@ impl File {
         let mut file = Self { text: document.text().into(), ..Self::default() };
         let documents = match document.parse() {
             // As in kube-proxy, a key that was added below its old self stops nothing.
-            Err(error) if error.to_string().contains(": duplicate mapping key") => {
+            Err(error) if error.is_duplicate_key() => {
                 file.warnings.push(format!("{error}; the last value counts"));
                 let last_wins = serde_saphyr::options! {
                     duplicate_keys: DuplicateKeyPolicy::LastWins,

@@ -3,7 +3,6 @@
 use std::{os::fd::AsFd, thread};
 
 use anyhow::{Context, Result};
-use aya::Ebpf;
 use aya_log::EbpfLogger;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -21,9 +20,10 @@ impl log::Log for ToTracing {
     fn flush(&self) {}
 }
 
-pub fn forward(object: &mut Ebpf) -> Result<()> {
-    let mut logger =
-        EbpfLogger::init_with_logger(object, ToTracing).context("cannot start --bpf-log")?;
+/// All programs write to one buffer, which is found by the id of any.
+pub fn forward(program: u32) -> Result<()> {
+    let mut logger = EbpfLogger::init_from_id_with_logger(program, ToTracing)
+        .context("cannot start --bpf-log")?;
     thread::Builder::new().name("bpf-log".into()).spawn(move || {
         while let Ok(_) | Err(nix::Error::EINTR) =
             poll(&mut [PollFd::new(logger.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)

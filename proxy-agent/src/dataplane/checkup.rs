@@ -4,7 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{COLLECTOR, Options, SocketLb, attach, pins::Pins, preflight, programs::Programs};
+use proxy_common::{nat::Engine, symbol::Feature};
+
+use super::{
+    Options, SocketLb, Switch, nat::Nat, offload, pins::Pins, preflight, programs::Programs,
+};
+use crate::host::Inventory;
 
 pub struct Checkup {
     pub privileges: Result<()>,
@@ -16,27 +21,41 @@ pub struct Checkup {
     pub cgroup: Result<Option<PathBuf>>,
     /// `None` without the privileges to try.
     pub programs: Option<Result<()>>,
+    /// The engine of new flows. `None` without the privileges to tell.
+    pub engine: Option<Result<Engine>>,
+    /// What the socket programs cannot see on this kernel.
+    pub blind_sockets: Option<String>,
+    /// Why no flow would be offloaded, though that is asked for.
+    pub no_offload: Option<String>,
 }
 
-pub fn checkup(options: &Options) -> Checkup {
+pub fn checkup(options: &Options, inventory: &Inventory) -> Checkup {
     let (privileges, pins) = (preflight::privileges(), Pins::at(&options.pins.pin_dir));
     let cgroup = (options.socket_lb != SocketLb::Off)
         .then(|| preflight::cgroup_root(options.cgroup_root.as_deref()))
         .transpose();
-    let load = || {
-        let mut programs = Programs::unpinned(options)?;
-        programs.get(COLLECTOR)?;
-        attach::Devices::prepare(&mut programs)?;
-        if let Ok(cgroup_root) = &cgroup {
-            let options = Options { cgroup_root: cgroup_root.clone(), ..options.clone() };
-            attach::Sockets::prepare(&options, &mut programs)?;
+    let (mut programs, mut engine, mut blind_sockets, mut no_offload) = (None, None, None, None);
+    match privileges.is_ok().then(|| Nat::assess(options.nat)) {
+        Some(Ok((nat, symbols))) => {
+            engine = Some(nat.verdict().map(|()| nat.engine()));
+            let cause =
+                symbols.lack(Feature::Sockets).filter(|_| options.socket_lb != SocketLb::Off);
+            blind_sockets = cause.map(preflight::blind_sockets);
+            no_offload =
+                offload::hindrance(&symbols, inventory).filter(|_| options.offload == Switch::On);
+            let load = |()| Programs::unpinned(options, symbols)?.load_usual(options);
+            programs = Some(preflight::preemption().and_then(load));
         }
-        Ok(())
-    };
+        Some(Err(error)) => engine = Some(Err(error)),
+        None => {}
+    }
     Checkup {
-        programs: privileges.is_ok().then(load),
+        programs,
+        engine,
+        blind_sockets,
+        no_offload,
         must_mount_bpffs: preflight::must_mount_bpffs(&options.pins.pin_dir),
-        has_pins: if pins.exist() { pins.check_layout().map(|()| true) } else { Ok(false) },
+        has_pins: if pins.exist() { pins.check_layout().map(|_| true) } else { Ok(false) },
         privileges,
         cgroup,
     }

@@ -1,78 +1,82 @@
-//! Typed access to the maps, and their names.
+//! Typed access to the maps of the catalog.
 
-use std::{io, marker::PhantomData};
+use std::{io, marker::PhantomData, ops::Deref};
 
 use bytemuck::{CheckedBitPattern, NoUninit, bytes_of, checked::try_pod_read_unaligned};
-use proxy_common::{
-    event::Counters,
-    flow::{Flow, FlowKey},
-    net::{Addr, IfIndex, Peer, Seconds},
-    node::{Device, LocalAddress, Settings, Status},
-    service::{
-        Affinity, AffinityKey, EndpointKey, EndpointState, Frontend, FrontendKey, MaglevChunk,
-        ServiceId, ServiceLabel, SlotKey, SourceRange,
-    },
-};
+pub use proxy_common::catalog::SourceRangeKey;
+use proxy_common::catalog::*;
 
-use super::sys::RawMap;
+use super::{pins::Folder, sys::RawMap};
 
-/// A map's name, tied to the types of its keys and values.
-pub struct Schema<K, V> {
+/// A map of the catalog.
+#[derive(Clone, Copy, Debug)]
+pub struct Spec {
     pub name: &'static str,
+    pub class: Class,
+    pub version: u32,
+    /// Where tools find it.
+    pub folder: Folder,
+    /// Whether programs reach it through a slot, so that it can be replaced with a larger one.
+    pub is_table: bool,
+}
+
+impl Spec {
+    /// Its name in the programs: for a table, that of its slots.
+    pub fn symbol(&self) -> String {
+        format!("{}{}", self.name, if self.is_table { "_slots" } else { "" })
+    }
+
+    /// Where this version is pinned. Two versions can so live side by side during an upgrade.
+    pub fn pin(&self) -> (Folder, String) {
+        match self.version {
+            1 if !self.is_table => (self.folder, self.symbol()),
+            1 => (Folder::Internal, self.symbol()),
+            version => (Folder::Internal, format!("{}-v{version}", self.symbol())),
+        }
+    }
+
+    pub fn earlier_versions(&self) -> impl Iterator<Item = Self> {
+        (0..self.version).map(|version| Self { version, ..*self })
+    }
+}
+
+/// A map, tied to the types of its keys and values.
+pub struct Schema<K, V> {
+    spec: Spec,
     types: PhantomData<fn() -> (K, V)>,
 }
 
-const fn schema<K, V>(name: &'static str) -> Schema<K, V> {
-    Schema { name, types: PhantomData }
+impl<K, V> Deref for Schema<K, V> {
+    type Target = Spec;
+
+    fn deref(&self) -> &Spec {
+        &self.spec
+    }
 }
 
-pub const FRONTENDS: Schema<FrontendKey, Frontend> = schema("frontends");
-pub const BACKENDS: Schema<SlotKey, Peer> = schema("backends");
-pub const MAGLEV: Schema<SlotKey, MaglevChunk> = schema("maglev");
-pub const ENDPOINTS: Schema<EndpointKey, EndpointState> = schema("endpoints");
-pub const SERVICES: Schema<ServiceId, ServiceLabel> = schema("services");
-pub const SOURCE_RANGES: Schema<SourceRangeKey, bool> = schema("source_ranges");
-pub const AFFINITY: Schema<AffinityKey, Affinity> = schema("affinity");
-pub const DEVICES: Schema<IfIndex, Device> = schema("devices");
-pub const ADDRESSES: Schema<Addr, LocalAddress> = schema("addresses");
-pub const FLOWS: Schema<FlowKey, Flow> = schema("flows");
-pub const CONNECTIONS: Schema<ServiceId, u64> = schema("connections");
-pub const SETTINGS: Schema<u32, Settings> = schema("settings");
-pub const STATUS: Schema<u32, Status> = schema("status");
-pub const COUNTERS: Schema<u32, Counters> = schema("counters");
-pub const TRACE_UNTIL: Schema<u32, Seconds> = schema("trace_until");
-
-/// The maps that can be replaced with larger ones.
-pub const TABLES: [&str; 8] = [
-    FRONTENDS.name,
-    BACKENDS.name,
-    MAGLEV.name,
-    ENDPOINTS.name,
-    SERVICES.name,
-    DEVICES.name,
-    ADDRESSES.name,
-    FLOWS.name,
-];
-pub const FIXED: [&str; 9] = [
-    SOURCE_RANGES.name,
-    AFFINITY.name,
-    CONNECTIONS.name,
-    SETTINGS.name,
-    STATUS.name,
-    COUNTERS.name,
-    TRACE_UNTIL.name,
-    "cursors",
-    "fragments",
-];
-/// Pinned, but not for dumping.
-pub const INTERNAL: [&str; 4] = ["events", "flow_filter", "tcp_sockets", "udp_sockets"];
-
-#[repr(C)]
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-pub struct SourceRangeKey {
-    pub prefix_len: u32,
-    pub range: SourceRange,
+macro_rules! schemas {
+    ($($static:ident = $name:literal, $class:ident $version:literal, $folder:ident:
+        $kind:ident[$_size:literal] $key:ty => $value:ty;)*) => {
+        $(pub static $static: Schema<$key, $value> = Schema {
+            spec: Spec {
+                name: $name,
+                class: Class::$class,
+                version: $version,
+                folder: Folder::$folder,
+                is_table: matches!(stringify!($kind).as_bytes(), b"Table"),
+            },
+            types: PhantomData,
+        };)*
+        pub static ALL: &[Spec] = &[$($static.spec),*];
+    };
 }
+
+proxy_common::for_each_map!(schemas);
+
+/// The flow table of layout 1. The programs know it by another name.
+pub static V1_FLOWS: Schema<FlowKey, v1::Entry> =
+    Schema { spec: Spec { version: 1, ..FLOWS.spec }, types: PhantomData };
+pub const V1_FLOWS_SYMBOL: &str = "v1_flows_slots";
 
 pub trait Layout: NoUninit + CheckedBitPattern {}
 impl<T: NoUninit + CheckedBitPattern> Layout for T {}
@@ -94,6 +98,11 @@ impl<K: Layout, V: Layout> Map<K, V> {
 
     pub fn put(&self, key: &K, value: &V) -> io::Result<()> {
         self.raw.put(bytes_of(key), bytes_of(value))
+    }
+
+    /// Leaves an entry that exists as it is.
+    pub fn put_if_absent(&self, key: &K, value: &V) -> io::Result<()> {
+        self.raw.put_if_absent(bytes_of(key), bytes_of(value))
     }
 
     pub fn delete(&self, key: &K) -> io::Result<()> {

@@ -3,10 +3,15 @@
 mod attach;
 mod bpf_log;
 mod checkup;
+mod cleanup;
+mod filters;
 mod flows;
+mod hooks;
 mod loopback;
 mod map;
+mod nat;
 mod node;
+mod offload;
 mod options;
 mod pins;
 mod preflight;
@@ -15,42 +20,56 @@ mod reader;
 mod services;
 mod sys;
 mod table;
+mod upgrade;
 
 use std::{io, time::SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 pub(crate) use attach::{Attachment, Mechanism, UnservedDevices};
 pub(crate) use checkup::{Checkup, checkup};
+pub use cleanup::cleanup;
 use flows::Flows;
 pub(crate) use flows::{FLOW_TICK, kernel_time};
+use hooks::Hooks;
 use map::Map;
-pub use options::{NodePolicy, NodePortAddresses, Options, PinDir, PodDetector, SocketLb};
+use nat::{Nat, Orphans};
+use node::NodeMaps;
+use offload::Offload;
+pub use options::{
+    NatMode, NodePolicy, NodePortAddresses, Options, PinDir, PodDetector, SocketLb, Switch,
+};
 use pins::{Lock, Pins};
 use programs::Programs;
-use proxy_common::node::{Occupancy, Settings, Status};
-pub(crate) use reader::TrackedFlow;
+use proxy_common::{
+    nat::NatSettings,
+    node::{Occupancy, Settings, Status},
+    symbol::Feature,
+};
+pub(crate) use reader::{OffloadedFlow, PinnedTables, TrackedFlow};
 pub use reader::{Reader, Stats};
-use services::{KernelStore, Kind, Services};
-use table::Table;
+pub use services::Outcome;
+use services::{KernelMaps, Kind, Services};
+pub(crate) use upgrade::WaitingFlows;
 
 use crate::{host::Inventory, model::ObjectName, plan::ServicePlan};
-
-const COLLECTOR: &str = "kep_collect";
 
 /// Dropping it leaves everything in the kernel running.
 pub struct Dataplane {
     options: Options,
     pins: Pins,
-    programs: Programs,
-    socket_hooks: attach::Sockets,
-    device_hooks: attach::Devices,
-    services: Services<KernelStore>,
+    hooks: Hooks,
+    services: Services<KernelMaps>,
     flows: Flows,
-    devices: Table,
-    addresses: Table,
+    nat: Nat,
+    nat_settings: Copied<NatSettings>,
+    orphans: Orphans,
+    node_maps: NodeMaps,
+    offload: Offload,
     settings: Copied<Settings>,
     status: Copied<Status>,
     node: Option<(NodePolicy, Inventory)>,
+    /// Whether to look into the map of connection counts, which takes a millisecond even if it is empty.
+    may_have_counts: bool,
     _lock: Lock,
 }
 
@@ -75,40 +94,69 @@ impl Dataplane {
     /// Checks the node, adopts what is pinned and loads the programs. It attaches nothing.
     pub fn open(options: &Options) -> Result<Self> {
         preflight::privileges()?;
+        preflight::preemption()?;
         preflight::ensure_bpffs(&options.pins.pin_dir)?;
         let pins = Pins::at(&options.pins.pin_dir);
         let lock = pins.acquire()?;
-        let mut programs = Programs::open(options, &pins)?;
-        programs.get(COLLECTOR)?;
+        let (mut nat, symbols) = Nat::assess(options.nat)?;
+        if let Some(cause) =
+            symbols.lack(Feature::Sockets).filter(|_| options.socket_lb != SocketLb::Off)
+        {
+            tracing::warn!("{}", preflight::blind_sockets(cause));
+        }
+        // Stopping would only leave an earlier agent's programs to go stale.
+        if !pins.has_attachments()? {
+            nat.verdict()?;
+        }
+        let mut programs = Programs::open(options, &pins, symbols)?;
+        programs.load_usual(options)?;
+        let nat_settings = Copied::adopt(pins.map(&map::NAT)?)?;
+        nat.start(&nat_settings.value)?;
         Ok(Self {
-            socket_hooks: attach::Sockets::prepare(options, &mut programs)?,
-            device_hooks: attach::Devices::prepare(&mut programs)?,
-            services: Services::adopt(KernelStore::open(options, &pins, &programs)?)?,
-            flows: Flows::open(options, &pins, &programs)?,
-            devices: Table::open(map::DEVICES.name, 1024, &pins, &programs)?,
-            addresses: Table::open(map::ADDRESSES.name, 1024, &pins, &programs)?,
+            services: Services::adopt(KernelMaps::open(options, &pins, &programs)?)?,
+            flows: Flows::open(options, nat.engine(), &pins, &programs)?,
+            nat,
+            nat_settings,
+            orphans: Orphans::start()?,
+            node_maps: NodeMaps::open(&pins, &programs)?,
+            offload: Offload::open(&pins, &programs)?,
             settings: Copied::adopt(pins.map(&map::SETTINGS)?)?,
             status: Copied::adopt(pins.map(&map::STATUS)?)?,
             node: None,
+            may_have_counts: true,
             options: options.clone(),
+            hooks: Hooks::prepare(options, &pins, programs)?,
             pins,
-            programs,
             _lock: lock,
         })
     }
 
-    /// Tells the programs about the node, and attaches them. Call it before the first
+    /// Tells the programs about the node, and attaches them to new devices. Call it before the first
     /// [`Self::apply`], and again whenever either argument changes.
     pub fn configure(&mut self, policy: &NodePolicy, inventory: &Inventory) -> Result<()> {
-        if self.node.replace((policy.clone(), inventory.clone())).is_none()
-            && let Err(error) = loopback::prepare(&self.pins)
-        {
+        let is_first = self.node.replace((policy.clone(), inventory.clone())).is_none();
+        if is_first && let Err(error) = loopback::prepare(&self.pins) {
             tracing::warn!(
                 "cannot set accept_local and route_localnet in /proc/sys/net/ipv4/conf/lo ({error}); \
                  without them the node's own packets do not reach hostNetwork backends"
             );
         }
-        self.serve_node()
+        self.describe_node()?;
+        if is_first {
+            self.follow_filters(inventory)?;
+        }
+        self.hooks.attach_changed(inventory)
+    }
+
+    /// Whether every device has the programs, but for those of pods, which carry no other traffic.
+    pub fn serves_node_devices(&self) -> bool {
+        self.node.as_ref().is_some_and(|(policy, inventory)| {
+            self.hooks.are_ours()
+                && self
+                    .hooks
+                    .refused()
+                    .all(|index| node::leads_to_one_pod(index, policy, inventory))
+        })
     }
 
     /// Keeps an earlier agent's dataplane going until this one knows the cluster: new devices are
@@ -117,12 +165,9 @@ impl Dataplane {
         if !self.has_settings() {
             return Ok(());
         }
-        let mut devices = node::devices(policy, inventory);
-        self.pins.map(&map::DEVICES)?.scan(|index, known| {
-            devices.entry(index).and_modify(|device| *device = known);
-        })?;
-        node::mirror(&mut self.devices, &devices).context("cannot write the devices")?;
-        self.device_hooks.attach(inventory, &self.pins, &mut self.programs)
+        self.node_maps.add_devices(policy, inventory)?;
+        self.follow_filters(inventory)?;
+        self.hooks.attach_changed(inventory)
     }
 
     /// Whether this agent or an earlier one has configured the programs.
@@ -130,56 +175,89 @@ impl Dataplane {
         self.settings.value.timeouts != Default::default()
     }
 
-    fn serve_node(&mut self) -> Result<()> {
+    fn describe_node(&mut self) -> Result<()> {
         let Some((policy, inventory)) = &self.node else { return Ok(()) };
         let mut settings = node::settings(&self.options, policy, sys::netns_cookie()?);
-        node::mirror(&mut self.devices, &node::devices(policy, inventory))
-            .context("cannot write the devices")?;
-        let moved = node::mirror(&mut self.addresses, &node::addresses(policy, inventory))
-            .context("cannot write the node's addresses")?;
+        let moved = self.node_maps.write(policy, inventory)?;
+        let nat = self.nat.settings(&self.options, inventory, self.nat_settings.value.has_ipsec);
+        self.nat_settings.update(|old| *old = nat)?;
         let epoch = self.settings.value.epoch;
         settings.epoch = if moved { epoch.next() } else { epoch };
-        self.settings.update(|old| *old = settings)?;
-        let devices = self.device_hooks.attach(inventory, &self.pins, &mut self.programs);
-        self.socket_hooks.attach(&self.pins, &mut self.programs).and(devices)
+        Ok(self.settings.update(|old| *old = settings)?)
     }
 
-    /// Puts plans in force; `None` removes a Service. One that fails is logged, keeps its earlier
-    /// plan, and is tried again by [`Self::reconcile`].
-    pub fn apply(&mut self, plans: impl IntoIterator<Item = (ObjectName, Option<ServicePlan>)>) {
-        plans.into_iter().for_each(|(name, plan)| self.services.apply(name, plan));
+    /// Puts plans in force; `None` removes a Service. Returns their outcomes, in order. One that
+    /// fails is logged, and tried again by [`Self::reconcile`].
+    pub fn apply<'a>(
+        &mut self,
+        plans: impl IntoIterator<Item = (&'a ObjectName, Option<ServicePlan>)>,
+    ) -> Vec<Outcome> {
+        let apply = |(name, plan): (_, Option<_>)| {
+            if let Err(error) = self.offload.hosted.apply(name, plan.as_ref()) {
+                tracing::warn!(
+                    "cannot list the local endpoints of {name}, and will try again: {error}"
+                );
+            }
+            self.services.apply(name, plan)
+        };
+        let outcomes = plans.into_iter().map(apply).collect();
         if let Err(error) = self.finish_sync() {
             tracing::error!(
                 "cannot announce a change to the programs, and will try again: {error}"
             );
         }
+        outcomes
+    }
+
+    /// What has become of a Service's latest plan by now.
+    pub fn outcome(&self, name: &ObjectName) -> Outcome {
+        self.services.outcome(name)
+    }
+
+    /// Whether [`Self::reconcile`] should follow at once: an applied Service may still have
+    /// endpoints and frontends that an earlier agent wrote.
+    pub fn has_stale_rows(&self) -> bool {
+        self.services.has_stale_rows()
     }
 
     /// Compares the maps and attachments with what they should be, and repairs them. With `prune`
     /// it also removes Services that were not applied, so pass that only once all are known.
     pub fn reconcile(&mut self, prune: bool) -> Result<()> {
-        let node = self.serve_node();
-        self.services.store().repair()?;
+        let node = self.describe_node();
+        self.services.maps().repair()?;
         let services = self.services.reconcile(prune);
         self.finish_sync()?;
+        if prune && node.is_ok() && services.is_ok() {
+            self.hooks.note_maps_filled();
+        }
+        let node = node.and_then(|()| match &self.node {
+            Some((_, inventory)) => self.hooks.attach_all(inventory),
+            None => Ok(()),
+        });
         self.forget_deleted_services()?;
-        node.and(services.map_err(Into::into))
+        let hosted = if prune { self.offload.hosted.repair() } else { Ok(()) };
+        node.and(services.map_err(Into::into)).and(hosted.map_err(Into::into))
     }
 
-    /// Expires flows. Call it every [`FLOW_TICK`].
-    pub fn collect_flows(&mut self) -> Result<()> {
-        if self.has_settings()
-            && self.flows.tend(self.programs.get(COLLECTOR)?).context("cannot expire flows")?
-        {
-            self.status.update(|status| status.flows = self.flows.occupancy())?;
+    /// Resizes and repairs the flow table, and keeps its collector going. Call it every
+    /// [`FLOW_TICK`]. It never waits for the flows, however many there are.
+    pub fn tend_flows(&mut self) -> Result<()> {
+        if self.hooks.are_ours() && self.flows.tend(self.hooks.programs())? {
+            let flows = self.flows.occupancy()?;
+            self.status.update(|status| status.flows = flows)?;
         }
         Ok(())
     }
 
     fn finish_sync(&mut self) -> io::Result<()> {
         self.settings.update(|settings| settings.epoch = settings.epoch.next())?;
+        let deleted = self.services.maps_mut().take_deleted_frontends();
+        if self.nat.needs_table() {
+            self.orphans.end(deleted);
+        }
+        let flows = self.flows.occupancy()?;
         let occupancy = |kind| {
-            let limit = self.services.store().limit(kind);
+            let limit = self.services.maps().limit(kind);
             Occupancy { used: self.services.count(kind).min(limit), limit }
         };
         self.status.update(|status| {
@@ -189,39 +267,27 @@ impl Dataplane {
                 backends: occupancy(Kind::Backends),
                 endpoints: occupancy(Kind::Endpoints),
                 services: occupancy(Kind::Services),
-                flows: self.flows.occupancy(),
+                flows,
                 services_waiting: self.services.waiting() as u32,
                 _pad: 0,
             }
         })
     }
 
-    fn forget_deleted_services(&self) -> Result<()> {
+    fn forget_deleted_services(&mut self) -> Result<()> {
+        if !self.may_have_counts {
+            return Ok(());
+        }
         let (services, connections) =
             (self.pins.map(&map::SERVICES)?, self.pins.map(&map::CONNECTIONS)?);
         let mut counted = Vec::new();
         connections.scan(|service, _| counted.push(service))?;
-        for service in counted {
+        for &service in &counted {
             if !self.options.count_connections || services.get(&service)?.is_none() {
                 connections.delete(&service)?;
             }
         }
+        self.may_have_counts = self.options.count_connections || !counted.is_empty();
         Ok(())
     }
-}
-
-/// Removes everything that any agent attached, pinned or changed, of whatever layout.
-pub fn cleanup(options: &Options) -> Result<()> {
-    preflight::privileges()?;
-    let pins = Pins::at(&options.pins.pin_dir);
-    let lock = pins.exist().then(|| pins.lock()).transpose()?;
-    // Filters outlive their pins, as when the BPF file system was a container's own.
-    let inventory = Inventory::read().context("cannot list the devices")?;
-    attach::detach_all(&pins, &inventory).context("cannot detach the programs")?;
-    if lock.is_some() {
-        loopback::restore(&pins).context("cannot restore the loopback device's sysctls")?;
-        pins.remove_all()
-            .with_context(|| format!("cannot remove {}", options.pins.pin_dir.display()))?;
-    }
-    Ok(())
 }

@@ -32,24 +32,35 @@ pub struct Options {
     #[arg(long, env = "KUBE_EBPF_PROXY_SOCKET_LB", value_enum, default_value = "all")]
     pub socket_lb: SocketLb,
 
+    /// Who records the translations of the packet path
+    #[arg(long, env = "KUBE_EBPF_PROXY_NAT", value_enum, default_value = "auto")]
+    pub nat: NatMode,
+
+    /// Take a flow's later packets past the host's stack, which judges it again every second
+    #[arg(long, env = "KUBE_EBPF_PROXY_OFFLOAD", value_enum, default_value = "on")]
+    pub offload: Switch,
+
     /// Redirect Service traffic past the host's stack. Bypasses netfilter, and NetworkPolicy with it
     #[arg(long, env = "KUBE_EBPF_PROXY_FAST_PATH")]
     pub fast_path: bool,
 
     /// Source ports of masqueraded flows. Best kept clear of the ephemeral and NodePort ranges
+    /// [default: 10000-29999, and the rest of 1024-65535 when those run short; conntrack
+    /// chooses as it does for kube-proxy]
     #[arg(long, env = "KUBE_EBPF_PROXY_SNAT_PORT_RANGE", value_name = "FIRST-LAST")]
-    #[arg(default_value = "10000-29999", value_parser = port_range)]
-    pub snat_port_range: PortRange,
+    #[arg(value_parser = port_range)]
+    pub snat_port_range: Option<PortRange>,
 
     /// A pod that listens on one of these ports has a mesh sidecar, which must see Service addresses
     #[arg(long, env = "KUBE_EBPF_PROXY_MESH_PORTS", value_name = "PORT,...")]
     #[arg(default_value = "15001,4140", value_parser = mesh_ports)]
     pub mesh_ports: [Port; MESH_PORTS],
 
-    /// Most flows that the packet path tracks. A masqueraded flow counts twice
-    #[arg(long, env = "KUBE_EBPF_PROXY_MAX_FLOWS", value_name = "N", default_value_t = 524_288)]
+    /// Most flows in the agent's own table. A masqueraded one counts one and a half times
+    /// [default: 524288; where conntrack has most flows, the table begins with an eighth of that]
+    #[arg(long, env = "KUBE_EBPF_PROXY_MAX_FLOWS", value_name = "N")]
     #[arg(value_parser = capacity())]
-    pub max_flows: u32,
+    pub max_flows: Option<u32>,
 
     /// Most frontends: addresses and ports that clients connect to. Memory follows use
     #[arg(long, env = "KUBE_EBPF_PROXY_MAX_FRONTENDS", value_name = "N")]
@@ -70,6 +81,18 @@ pub struct Options {
     pub bpf_log: bool,
 }
 
+impl Options {
+    pub(super) fn preferred_ports(&self) -> PortRange {
+        self.snat_port_range
+            .unwrap_or(PortRange { first: Port::new(10000), last: Port::new(29999) })
+    }
+
+    /// All that netfilter's masquerade would use, unless the operator has set a limit.
+    pub(super) fn spare_ports(&self) -> PortRange {
+        self.snat_port_range.unwrap_or(PortRange { first: Port::new(1024), last: Port::new(65535) })
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum SocketLb {
     /// Those of pods and of the node
@@ -77,6 +100,22 @@ pub enum SocketLb {
     /// Only those in the node's network namespace
     Host,
     /// None
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum NatMode {
+    /// Conntrack on a node that has netfilter chains, and otherwise the agent's own table
+    Auto,
+    /// Netfilter's table, so that its rules see what they see with kube-proxy
+    Conntrack,
+    /// The agent's own table. Netfilter sees Service traffic already translated
+    Bpf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Switch {
+    On,
     Off,
 }
 

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `layout` | a symbolic link to the layout version |
 //! | `maps/` | the maps that can be dumped |
-//! | `internal/` | the others: table slots, socket storage, the event ring |
+//! | `internal/` | the others, the tables' slots, and each map past its first version as `NAME-vN` |
 //! | `programs/`, `links/` | the programs, and what attaches them |
 //! | `undo/` | what else was changed on the node, for the cleanup |
 //!
@@ -21,13 +21,13 @@ use anyhow::{Context, Result, bail};
 use proxy_common::LAYOUT_VERSION;
 
 use super::{
-    map::{Layout, Map, Schema},
+    map::{Layout, Map, Schema, Spec},
     sys::{self, RawMap},
 };
 
 const LAYOUT: &str = "layout";
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Folder {
     Maps,
     Internal,
@@ -68,7 +68,7 @@ impl Pins {
         create_dir(&self.root)?;
         let lock = self.lock()?;
         if self.layout().is_none() {
-            std::os::unix::fs::symlink(LAYOUT_VERSION.to_string(), self.root.join(LAYOUT))?;
+            self.raise_layout()?;
         }
         self.check_layout()?;
         Folder::ALL.into_iter().try_for_each(|folder| create_dir(&self.folder(folder)))?;
@@ -96,20 +96,34 @@ impl Pins {
         self.layout().is_some()
     }
 
-    /// A later layout adds the migration from each earlier one here.
-    pub fn check_layout(&self) -> Result<()> {
+    /// Whether an agent has ever attached its programs. It pins them only then.
+    pub fn has_attachments(&self) -> io::Result<bool> {
+        Ok(!self.names(Folder::Programs)?.is_empty())
+    }
+
+    /// Shuts out the releases that know only earlier layouts.
+    pub fn raise_layout(&self) -> io::Result<()> {
+        let staged = self.root.join(format!("{LAYOUT}-new"));
+        remove(&staged)?;
+        std::os::unix::fs::symlink(LAYOUT_VERSION.to_string(), &staged)?;
+        fs::rename(staged, self.root.join(LAYOUT))
+    }
+
+    /// The layout of the pins, if this agent can take them over.
+    pub fn check_layout(&self) -> Result<u32> {
         let root = self.root.display();
-        match self.layout() {
-            Some(version) if version == LAYOUT_VERSION.to_string() => Ok(()),
-            Some(version) => bail!(
-                "the maps in {root} have layout {version:?}, and this proxy-agent knows only layout \
-                 {LAYOUT_VERSION}; they are left as they are. Run the release that made them, or \
-                 remove them with --cleanup, which ends the connections that they track"
-            ),
-            None => bail!(
+        let Some(version) = self.layout() else {
+            bail!(
                 "no proxy-agent has pinned anything in {root}; run as root on the node, and check --pin-dir"
-            ),
-        }
+            )
+        };
+        version.parse().ok().filter(|it| (1..=LAYOUT_VERSION).contains(it)).with_context(|| {
+            format!(
+                "the maps in {root} have layout {version:?}, and this proxy-agent knows only those \
+                 up to {LAYOUT_VERSION}; they are left as they are. Run the release that made them, \
+                 or remove them with --cleanup, which ends the connections that they track"
+            )
+        })
     }
 
     fn folder(&self, folder: Folder) -> PathBuf {
@@ -137,20 +151,34 @@ impl Pins {
     }
 
     pub fn remove(&self, folder: Folder, name: &str) -> io::Result<()> {
-        match fs::remove_file(self.path(folder, name)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            result => result,
-        }
+        remove(&self.path(folder, name))
     }
 
-    pub fn raw_map(&self, folder: Folder, name: &str) -> Result<RawMap> {
+    fn raw_map(&self, folder: Folder, name: &str) -> Result<RawMap> {
         let path = self.path(folder, name);
         let map = sys::open_pin(&path).and_then(RawMap::new);
         map.with_context(|| format!("cannot open the map {}", path.display()))
     }
 
     pub fn map<K: Layout, V: Layout>(&self, schema: &Schema<K, V>) -> Result<Map<K, V>> {
-        Ok(Map::new(schema, self.raw_map(Folder::Maps, schema.name)?))
+        let (folder, name) =
+            if schema.is_table { (schema.folder, schema.name.into()) } else { schema.pin() };
+        Ok(Map::new(schema, self.raw_map(folder, &name)?))
+    }
+
+    /// The path of one version of a map. For a table that is its slots.
+    pub fn path_of(&self, map: &Spec) -> PathBuf {
+        let (folder, name) = map.pin();
+        self.path(folder, &name)
+    }
+
+    pub fn has_earlier_version(&self, map: &Spec) -> bool {
+        map.earlier_versions().any(|earlier| self.path_of(&earlier).exists())
+    }
+
+    pub fn open(&self, map: &Spec) -> Result<RawMap> {
+        let (folder, name) = map.pin();
+        self.raw_map(folder, &name)
     }
 
     /// Records how to undo a change. The first record of a name stands.
@@ -172,6 +200,7 @@ impl Pins {
                 fs::remove_dir_all(folder)?;
             }
         }
+        remove(&self.root.join(format!("{LAYOUT}-new")))?;
         fs::remove_file(self.root.join(LAYOUT))?;
         match fs::remove_dir(&self.root) {
             Err(error)
@@ -184,6 +213,13 @@ impl Pins {
             }
             result => result,
         }
+    }
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
     }
 }
 

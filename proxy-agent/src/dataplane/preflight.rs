@@ -32,6 +32,23 @@ pub fn privileges() -> Result<()> {
     Ok(())
 }
 
+/// The packet programs keep their locals for each processor, and spin on each other's locks. Both
+/// rely on bottom halves excluding each other, which real-time kernels gave up in Linux 6.18.
+pub fn preemption() -> Result<()> {
+    let kernel = nix::sys::utsname::uname().context("cannot ask for the kernel's version")?;
+    check_preemption(&kernel.release().to_string_lossy(), &kernel.version().to_string_lossy())
+}
+
+fn check_preemption(release: &str, build: &str) -> Result<()> {
+    let numbers = release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
+    ensure!(
+        !build.split(' ').any(|word| word == "PREEMPT_RT") || numbers.take(2).lt([6u32, 18]),
+        "Linux {release} with PREEMPT_RT lets one packet's program interrupt another's, which would \
+         mix up their flows; boot a kernel without PREEMPT_RT, or one before 6.18"
+    );
+    Ok(())
+}
+
 /// Whether `pin_dir` is, or would be created, on a BPF file system.
 pub fn is_on_bpffs(pin_dir: &Path) -> bool {
     let nearest = pin_dir.ancestors().find_map(|path| statfs(path).ok());
@@ -100,4 +117,30 @@ fn cgroup2_mount(mounts: &str) -> Option<PathBuf> {
         let path = PathBuf::from(path.replace("\\040", " "));
         (statfs(&path).ok()?.filesystem_type() == CGROUP2_SUPER_MAGIC).then_some(path)
     })
+}
+
+/// What it means that the socket programs cannot read the kernel's structures.
+pub fn blind_sockets(cause: &str) -> String {
+    format!(
+        "the socket programs cannot see a pod's netfilter rules or MPTCP, because of this kernel \
+         ({cause}); if pods have rules on Service addresses that --mesh-ports does not cover, use \
+         --socket-lb=host"
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_real_time_kernels_with_preemptible_bottom_halves_are_refused() {
+        for (release, build, is_accepted) in [
+            ("6.18.0-rt", "#1 SMP PREEMPT_RT Debian 6.18.3-1", false),
+            ("7.0.1", "#1 SMP PREEMPT_RT", false),
+            ("6.12.9-rt-amd64", "#1 SMP PREEMPT_RT Debian 6.12.9-1", true),
+            ("6.18.0", "#1 SMP PREEMPT_DYNAMIC", true),
+        ] {
+            assert_eq!(check_preemption(release, build).is_ok(), is_accepted, "{release} {build}");
+        }
+    }
 }

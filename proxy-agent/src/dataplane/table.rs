@@ -3,18 +3,21 @@
 //! A hash map reserves 16 bytes for every entry that it could hold, and cannot grow. So programs
 //! reach a table through a slot in an outer map, and the agent puts a larger map into the slot.
 
-use std::{io, os::fd::AsRawFd};
+use std::io;
 
 use anyhow::{Context, Result};
+use proxy_common::catalog::Class;
 
 use super::{
+    map::Spec,
     pins::{Folder, Pins},
     programs::Programs,
     sys::RawMap,
 };
+use crate::kill_point;
 
 const CURRENT: u32 = 0;
-/// The programs also read this slot of the flow table.
+/// The programs also read this slot of the flow table's maps.
 const PREVIOUS: u32 = 1;
 
 pub struct Table {
@@ -24,33 +27,27 @@ pub struct Table {
     map: RawMap,
 }
 
-pub fn slots_name(table: &str) -> String {
-    format!("{table}_slots")
-}
-
 pub fn is_full(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::E2BIG | libc::ENOSPC))
 }
 
 impl Table {
     /// Adopts the table, or creates it with room for `capacity` entries.
-    pub fn open(
-        name: &'static str,
-        capacity: u32,
-        pins: &Pins,
-        programs: &Programs,
-    ) -> Result<Self> {
-        let slots = pins.raw_map(Folder::Internal, &slots_name(name))?;
+    pub fn open(spec: &Spec, capacity: u32, pins: &Pins, programs: &Programs) -> Result<Self> {
+        let (name, slots) = (spec.name, pins.open(spec)?);
         let open = || {
             let map = match in_slot(&slots, CURRENT)? {
                 Some(map) => map,
                 None => {
                     let map = programs.shape(name)?.sibling(capacity)?;
-                    fill_slot(&slots, CURRENT, &map)?;
+                    slots.fill_slot(CURRENT, map.fd())?;
                     map
                 }
             };
-            pins.pin(Folder::Maps, name, map.fd())?;
+            // Until a live map is migrated, tools must find the earlier version under its name.
+            if !(spec.class == Class::Live && pins.has_earlier_version(spec)) {
+                pins.pin(Folder::Maps, name, map.fd())?;
+            }
             anyhow::Ok(map)
         };
         let map = open().with_context(|| format!("cannot set up the map {name}"))?;
@@ -87,11 +84,12 @@ impl Table {
             Ok(())
         })?;
         larger.put(&keys, &values)?;
+        kill_point::reached("grow-copied");
         self.switch_to(larger)
     }
 
     fn switch_to(&mut self, map: RawMap) -> io::Result<()> {
-        fill_slot(&self.slots, CURRENT, &map)?;
+        self.slots.fill_slot(CURRENT, map.fd())?;
         self.map = map;
         self.pins.pin(Folder::Maps, self.name, self.map.fd())
     }
@@ -100,7 +98,7 @@ impl Table {
     pub fn repair(&self) -> io::Result<()> {
         if in_slot(&self.slots, CURRENT)?.is_none_or(|map| map.id() != self.map.id()) {
             tracing::warn!("the map {} was taken out of its slot; putting it back", self.name);
-            fill_slot(&self.slots, CURRENT, &self.map)?;
+            self.slots.fill_slot(CURRENT, self.map.fd())?;
         }
         Ok(())
     }
@@ -109,31 +107,33 @@ impl Table {
     /// read the old one until [`Self::finish_move`].
     pub fn start_move(&mut self, capacity: u32) -> io::Result<()> {
         let next = self.map.sibling(capacity)?;
-        fill_slot(&self.slots, PREVIOUS, &self.map)?;
+        self.slots.fill_slot(PREVIOUS, self.map.fd())?;
+        kill_point::reached("resize-prepared");
         self.switch_to(next)
     }
 
-    /// Copies the entries that `keep` accepts out of the old map, if there is one, and drops it.
-    /// It can be interrupted at any point, and repeated.
-    pub fn finish_move(&self, keep: impl Fn(&[u8]) -> bool) -> io::Result<()> {
-        let Some(previous) = in_slot(&self.slots, PREVIOUS)? else { return Ok(()) };
-        if previous.id() != self.map.id() {
-            previous.scan(
-                |key, value| if keep(value) { self.map.put_if_absent(key, value) } else { Ok(()) },
-            )?;
-            // A program that missed an entry before it was copied must still find the old map.
-            fill_slot(&self.slots, CURRENT, &self.map)?;
+    /// A resize that stopped before it switched is undone.
+    pub fn is_moving(&self) -> io::Result<bool> {
+        let Some(previous) = in_slot(&self.slots, PREVIOUS)? else { return Ok(false) };
+        let has_switched = previous.id() != self.map.id();
+        if !has_switched {
+            self.finish_move()?;
         }
+        Ok(has_switched)
+    }
+
+    /// Drops the old map, once the collector has emptied it.
+    pub fn finish_move(&self) -> io::Result<()> {
         self.slots.clear_slot(PREVIOUS)
     }
+}
+
+/// The maps in a table's slots.
+pub fn contents(slots: &RawMap) -> io::Result<Vec<RawMap>> {
+    [CURRENT, PREVIOUS].into_iter().filter_map(|slot| in_slot(slots, slot).transpose()).collect()
 }
 
 fn in_slot(slots: &RawMap, slot: u32) -> io::Result<Option<RawMap>> {
     let id = slots.get(&slot.to_ne_bytes())?.and_then(|id| id.try_into().ok());
     id.map(|id| RawMap::with_id(u32::from_ne_bytes(id))).transpose()
-}
-
-/// Returns once every program that was running has ended.
-fn fill_slot(slots: &RawMap, slot: u32, map: &RawMap) -> io::Result<()> {
-    slots.put(&slot.to_ne_bytes(), &map.fd().as_raw_fd().to_ne_bytes())
 }

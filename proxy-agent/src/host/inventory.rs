@@ -1,19 +1,25 @@
 //! The node's network devices and addresses.
 
 use std::{
-    collections::BTreeMap, convert::Infallible, io, net::IpAddr, os::fd::AsRawFd, time::Duration,
+    collections::{BTreeMap, BTreeSet},
+    io,
+    net::IpAddr,
 };
 
 use bytemuck::{Pod, Zeroable};
-use nix::sys::socket::{MsgFlags, NetlinkAddr, bind, recv};
+use ipnet::IpNet;
 use proxy_common::{net::IfIndex, node::Mac};
-use tokio::{net::UdpSocket, sync::watch};
 
-use super::netlink::{self, Attributes};
+use super::{
+    netlink::{self, Attributes},
+    route,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Inventory {
     pub devices: BTreeMap<IfIndex, Device>,
+    /// What routes make local beyond the devices' addresses, as `ip route add local` does.
+    pub local_ranges: BTreeSet<IpNet>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,9 +34,40 @@ pub struct Device {
     pub master: Option<IfIndex>,
     /// Whether its master, such as a bond, shows all of its traffic again.
     pub is_slave: bool,
-    /// Whether its other end is in another network namespace.
-    pub has_peer: bool,
+    pub link: Link,
     pub addresses: Vec<Address>,
+    /// Changes if the device may have left and come back, which takes its programs off, or has got
+    /// someone else's TC filter.
+    pub generation: u64,
+}
+
+/// The other end of a veth, or the device that one such as a macvlan sits on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Link {
+    #[default]
+    None,
+    Here(IfIndex),
+    InOtherNamespace,
+}
+
+impl Device {
+    /// Whether it is a veth whose other end is in another network namespace.
+    pub fn has_peer(&self) -> bool {
+        self.kind == "veth" && self.link == Link::InOtherNamespace
+    }
+
+    pub fn has_second_subnet(&self) -> bool {
+        let sources = self.addresses.iter().filter(|address| address.is_source);
+        [true, false].into_iter().any(|is_ipv4| {
+            let mut subnets =
+                sources.clone().filter(|it| it.ip.is_ipv4() == is_ipv4).map(|it| it.subnet);
+            subnets.next().is_some_and(|first| subnets.any(|other| other != first))
+        })
+    }
+
+    pub fn has_source_address(&self) -> bool {
+        self.addresses.iter().any(|address| address.is_source)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,6 +82,8 @@ pub enum Framing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
     pub ip: IpAddr,
+    /// Its neighbours. On a point-to-point link, that is the other end.
+    pub subnet: IpNet,
     /// Whether the kernel would choose it as a source: global, primary and confirmed.
     pub is_source: bool,
 }
@@ -72,13 +111,24 @@ struct AddressHeader {
 impl Inventory {
     pub fn read() -> io::Result<Self> {
         let links = dump::<LinkHeader>(libc::RTM_GETLINK)?;
-        let mut devices: BTreeMap<_, _> = links.iter().filter_map(|body| device(body)).collect();
-        for (index, address) in
-            dump::<AddressHeader>(libc::RTM_GETADDR)?.iter().filter_map(|body| address(body))
-        {
-            devices.entry(index).and_modify(|device| device.addresses.push(address));
+        let devices = links.iter().filter_map(|body| device(body)).collect();
+        let mut inventory = Self { devices, local_ranges: route::local_ranges()? };
+        inventory.read_addresses()?;
+        Ok(inventory)
+    }
+
+    /// All of them, because their order matters and a notification does not tell it.
+    pub(super) fn read_addresses(&mut self) -> io::Result<()> {
+        let bodies = dump::<AddressHeader>(libc::RTM_GETADDR)?;
+        self.devices.values_mut().for_each(|device| device.addresses.clear());
+        for (index, address) in bodies.iter().filter_map(|body| address(body)) {
+            self.devices.entry(index).and_modify(|device| device.addresses.push(address));
         }
-        Ok(Self { devices })
+        Ok(())
+    }
+
+    pub fn is_local(&self, ip: IpAddr) -> bool {
+        self.addresses().any(|own| own == ip) || self.local_ranges.iter().any(|it| it.contains(&ip))
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
@@ -90,10 +140,12 @@ fn dump<H: Pod>(kind: u16) -> io::Result<Vec<Vec<u8>>> {
     netlink::dump(libc::NETLINK_ROUTE, kind, bytemuck::bytes_of(&H::zeroed()))
 }
 
-fn device(body: &[u8]) -> Option<(IfIndex, Device)> {
+pub(super) fn device(body: &[u8]) -> Option<(IfIndex, Device)> {
     const ARPHRD_RAWIP: u16 = 519;
     const ARPHRD_IP6GRE: u16 = 823;
-    let (header, attributes) = netlink::split::<LinkHeader>(body)?;
+    // A bridge reports on its ports in a family of its own, and deletes one that merely leaves it.
+    let (header, attributes) =
+        netlink::split::<LinkHeader>(body).filter(|(it, _)| it.family == 0)?;
     let attributes = Attributes(attributes);
     let info = attributes.nested(libc::IFLA_LINKINFO);
     let kind = info.text(libc::IFLA_INFO_KIND).unwrap_or_default();
@@ -117,54 +169,27 @@ fn device(body: &[u8]) -> Option<(IfIndex, Device)> {
         master: attributes.get(libc::IFLA_MASTER).map(|index| IfIndex { index }),
         is_slave: slave_kind == "team"
             || (header.flags & libc::IFF_SLAVE as u32 != 0 && slave_kind != "vrf"),
-        has_peer: kind == "veth" && attributes.bytes(libc::IFLA_LINK_NETNSID).is_some(),
+        link: match attributes.get(libc::IFLA_LINK) {
+            _ if attributes.bytes(libc::IFLA_LINK_NETNSID).is_some() => Link::InOtherNamespace,
+            Some(index) => Link::Here(IfIndex { index }),
+            None => Link::None,
+        },
         kind,
         addresses: Vec::new(),
+        generation: 0,
     };
     Some((IfIndex { index: header.index }, device))
 }
 
 fn address(body: &[u8]) -> Option<(IfIndex, Address)> {
     const UNFIT: u32 = libc::IFA_F_SECONDARY | libc::IFA_F_TENTATIVE | libc::IFA_F_DEPRECATED;
-    let (header, attributes) = netlink::split::<AddressHeader>(body)?;
+    let (header, attributes) = netlink::split::<AddressHeader>(body)
+        .filter(|(it, _)| matches!(it.family.into(), libc::AF_INET | libc::AF_INET6))?;
     let attributes = Attributes(attributes);
     // On a point-to-point link, `IFA_ADDRESS` is the other end's.
-    let bytes = attributes.bytes(libc::IFA_LOCAL).or(attributes.bytes(libc::IFA_ADDRESS))?;
-    let ip = match header.family.into() {
-        libc::AF_INET => IpAddr::from(<[u8; 4]>::try_from(bytes).ok()?),
-        libc::AF_INET6 => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?),
-        _ => return None,
-    };
+    let neighbour = attributes.address(libc::IFA_ADDRESS);
+    let ip = attributes.address(libc::IFA_LOCAL).or(neighbour)?;
+    let subnet = IpNet::new(neighbour.unwrap_or(ip), header.prefix_len).ok()?.trunc();
     let is_source = header.scope == libc::RT_SCOPE_UNIVERSE && u32::from(header.flags) & UNFIT == 0;
-    Some((IfIndex { index: header.index }, Address { ip, is_source }))
-}
-
-/// Publishes the inventory now and after every change, for ever.
-pub async fn watch(inventory: watch::Sender<Option<Inventory>>) {
-    const RETRY: Duration = Duration::from_secs(1);
-    loop {
-        let Err(error) = follow(&inventory).await;
-        tracing::warn!("cannot read the node's devices and addresses; trying again: {error}");
-        tokio::time::sleep(RETRY).await;
-    }
-}
-
-/// A notification is only a cue to read everything again, so a lost one loses nothing.
-async fn follow(inventory: &watch::Sender<Option<Inventory>>) -> io::Result<Infallible> {
-    let socket = netlink::socket(libc::NETLINK_ROUTE)?;
-    socket.set_nonblocking(true)?;
-    let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
-    bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups as u32))?;
-    // Tokio has no netlink socket, but its datagram socket waits on any kind.
-    let socket = UdpSocket::from_std(socket.into())?;
-    loop {
-        let latest = tokio::task::spawn_blocking(Inventory::read).await??;
-        // Published even if equal: a device may have left and come back without its programs.
-        inventory.send_replace(Some(latest));
-        // The only error is that notifications were lost, which is as good a cue.
-        let _ = socket.recv(&mut [0]).await;
-        while let Ok(_) | Err(nix::Error::ENOBUFS) =
-            recv(socket.as_raw_fd(), &mut [0], MsgFlags::empty())
-        {}
-    }
+    Some((IfIndex { index: header.index }, Address { ip, subnet, is_source }))
 }

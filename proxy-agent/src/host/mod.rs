@@ -1,11 +1,19 @@
 //! The node's own network, as the kernel reports it.
 
 mod inventory;
+pub mod ipsec;
 pub mod netfilter;
 pub mod netlink;
+pub mod obstacles;
 mod route;
+mod topology;
+mod watch;
 
 #[cfg(test)]
 pub use inventory::Address;
-pub use inventory::{Device, Framing, Inventory, watch};
+pub use inventory::{Device, Framing, Inventory, Link};
 pub use route::Route;
+pub use watch::{watch, watch_filters};
+
+/// Tells our TC filters from those of others: "kep" in ASCII.
+pub const FILTER_HANDLE: u32 = 0x006b_6570;

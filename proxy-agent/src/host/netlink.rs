@@ -6,10 +6,15 @@
 use std::{
     io::{self, Read},
     iter,
+    net::IpAddr,
+    ops::ControlFlow,
+    os::fd::AsRawFd,
 };
 
 use bytemuck::{Pod, Zeroable};
+use nix::sys::socket::{NetlinkAddr, bind};
 use socket2::{Domain, Protocol, Socket, Type};
+use tokio::net::UdpSocket;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -21,15 +26,29 @@ struct Header {
     sender: u32,
 }
 
-pub fn socket(protocol: i32) -> io::Result<Socket> {
+fn socket(protocol: i32) -> io::Result<Socket> {
     Socket::new(Domain::from(libc::AF_NETLINK), Type::RAW, Some(Protocol::from(protocol)))
+}
+
+/// A socket that receives the notifications of some groups. Tokio has no netlink socket, but its
+/// datagram socket waits on any kind.
+pub fn subscribe(protocol: i32, groups: u32) -> io::Result<UdpSocket> {
+    let socket = socket(protocol)?;
+    socket.set_nonblocking(true)?;
+    bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
+    UdpSocket::from_std(socket.into())
+}
+
+/// Whether the kernel lacks a netlink protocol, or a subsystem of netfilter's.
+pub fn is_unsupported(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EPROTONOSUPPORT | libc::EOPNOTSUPP | libc::EINVAL))
 }
 
 /// Returns the body of every object of a kind.
 pub fn dump(protocol: i32, kind: u16, body: &[u8]) -> io::Result<Vec<Vec<u8>>> {
     let mut attempts = 1;
     loop {
-        match exchange(protocol, kind, libc::NLM_F_DUMP, body) {
+        match collect(protocol, &message(kind, libc::NLM_F_DUMP, body)) {
             // A dump that a change interrupts may miss something.
             Err(error) if error.kind() == io::ErrorKind::Interrupted && attempts < 20 => {
                 attempts += 1
@@ -39,24 +58,60 @@ pub fn dump(protocol: i32, kind: u16, body: &[u8]) -> io::Result<Vec<Vec<u8>>> {
     }
 }
 
+/// As [`dump`], for objects that are too many to hold.
+pub fn scan(
+    protocol: i32,
+    kind: u16,
+    body: &[u8],
+    visit: impl FnMut(&[u8]) -> ControlFlow<()>,
+) -> io::Result<()> {
+    exchange(socket(protocol)?, &message(kind, libc::NLM_F_DUMP, body), visit)
+}
+
 /// Returns the body of one object.
 pub fn get(protocol: i32, kind: u16, body: &[u8]) -> io::Result<Vec<u8>> {
-    exchange(protocol, kind, libc::NLM_F_ACK, body)?.pop().ok_or(io::ErrorKind::InvalidData.into())
+    let mut bodies = collect(protocol, &message(kind, libc::NLM_F_ACK, body))?;
+    bodies.pop().ok_or(io::ErrorKind::InvalidData.into())
 }
 
 /// Asks for a change, and waits for the kernel's verdict.
 pub fn request(protocol: i32, kind: u16, flags: i32, body: &[u8]) -> io::Result<()> {
-    exchange(protocol, kind, flags | libc::NLM_F_ACK, body).map(drop)
+    collect(protocol, &message(kind, flags | libc::NLM_F_ACK, body)).map(drop)
 }
 
-fn exchange(protocol: i32, kind: u16, flags: i32, body: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-    let mut socket = socket(protocol)?;
+/// Sends several [`message`]s at once. The kernel has dealt with them when the call returns, and
+/// answers only those that fail.
+pub fn batch(protocol: i32, messages: &[u8]) -> io::Result<()> {
+    let socket = socket(protocol)?;
+    socket.set_nonblocking(true)?;
+    match exchange(socket, messages, |_| ControlFlow::Continue(())) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
+        result => result,
+    }
+}
+
+pub fn message(kind: u16, flags: i32, body: &[u8]) -> Vec<u8> {
     let length = (size_of::<Header>() + body.len()) as u32;
     let flags = (flags | libc::NLM_F_REQUEST) as u16;
-    let header = Header { length, kind, flags, sequence: 1, sender: 0 };
-    socket.send(&[bytemuck::bytes_of(&header), body].concat())?;
+    [bytemuck::bytes_of(&Header { length, kind, flags, sequence: 1, sender: 0 }), body].concat()
+}
 
-    let (mut bodies, mut buffer) = (Vec::new(), vec![0; 1 << 16]);
+fn collect(protocol: i32, request: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+    let mut bodies = Vec::new();
+    exchange(socket(protocol)?, request, |body| {
+        bodies.push(body.to_vec());
+        ControlFlow::Continue(())
+    })?;
+    Ok(bodies)
+}
+
+fn exchange(
+    mut socket: Socket,
+    request: &[u8],
+    mut visit: impl FnMut(&[u8]) -> ControlFlow<()>,
+) -> io::Result<()> {
+    socket.send(request)?;
+    let mut buffer = vec![0; 1 << 16];
     loop {
         let received = socket.read(&mut buffer)?;
         let mut rest = &buffer[..received];
@@ -69,13 +124,20 @@ fn exchange(protocol: i32, kind: u16, flags: i32, body: &[u8]) -> io::Result<Vec
             if matches!(header.kind.into(), libc::NLMSG_DONE | libc::NLMSG_ERROR) {
                 return match split::<i32>(body) {
                     Some((code @ ..0, _)) => Err(io::Error::from_raw_os_error(-code)),
-                    _ => Ok(bodies),
+                    _ => Ok(()),
                 };
             }
-            bodies.push(body.to_vec());
+            if visit(body).is_break() {
+                return Ok(());
+            }
             rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
         }
     }
+}
+
+/// The type and the body of a notification, which has a datagram to itself.
+pub fn notification(datagram: &[u8]) -> Option<(u16, &[u8])> {
+    split::<Header>(datagram).map(|(header, body)| (header.kind, body))
 }
 
 /// Reads a fixed header, and returns it with what follows.
@@ -88,15 +150,29 @@ pub fn split<T: Pod>(bytes: &[u8]) -> Option<(T, &[u8])> {
 pub struct Attributes<'a>(pub &'a [u8]);
 
 impl<'a> Attributes<'a> {
-    pub fn bytes(self, wanted: u16) -> Option<&'a [u8]> {
+    pub fn all(self) -> impl Iterator<Item = (u16, &'a [u8])> {
         let mut rest = self.0;
-        let mut all = iter::from_fn(|| {
+        iter::from_fn(move || {
             let ([length, kind], _) = split::<[u16; 2]>(rest)?;
             let value = rest.get(4..length.into())?;
             rest = rest.get(usize::from(length).next_multiple_of(4)..).unwrap_or_default();
             Some((kind & libc::NLA_TYPE_MASK as u16, value))
-        });
-        all.find(|&(kind, _)| kind == wanted).map(|(_, value)| value)
+        })
+    }
+
+    pub fn bytes(self, wanted: u16) -> Option<&'a [u8]> {
+        self.all().find(|&(kind, _)| kind == wanted).map(|(_, value)| value)
+    }
+
+    /// Netfilter's numbers are big-endian.
+    pub fn number(self, kind: u16) -> Option<u32> {
+        self.get(kind).map(u32::from_be_bytes)
+    }
+
+    pub fn address(self, kind: u16) -> Option<IpAddr> {
+        let bytes = self.bytes(kind)?;
+        let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+        v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
     }
 
     pub fn get<T: Pod>(self, kind: u16) -> Option<T> {
@@ -117,6 +193,19 @@ pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     let mut bytes = [bytemuck::bytes_of(&[4 + value.len() as u16, kind]), value].concat();
     bytes.resize(bytes.len().next_multiple_of(4), 0);
     bytes
+}
+
+pub fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
+    attribute(kind | libc::NLA_F_NESTED as u16, &attributes.concat())
+}
+
+pub fn text(kind: u16, text: &str) -> Vec<u8> {
+    attribute(kind, &[text.as_bytes(), &[0]].concat())
+}
+
+/// Big-endian, for netfilter.
+pub fn number(kind: u16, number: u32) -> Vec<u8> {
+    attribute(kind, &number.to_be_bytes())
 }
 
 #[cfg(test)]

@@ -84,12 +84,11 @@ impl Health {
         self.state().pending_since.get_or_insert_with(Instant::now);
     }
 
-    /// The kernel is up to date. The first call makes the agent ready.
+    /// The queued work is done. After the first call the agent is ready, unless it waits for something.
     pub fn updated(&self) {
         let mut state = self.state();
         state.pending_since = None;
         state.last_updated = Some(Timestamp::now());
-        state.waiting_for.clear();
     }
 
     pub fn set_node_eligible(&self, eligible: bool) {
@@ -133,7 +132,7 @@ impl Health {
     pub(super) fn readiness(&self) -> Readiness {
         let state = self.state();
         Readiness {
-            ready: state.last_updated.is_some(),
+            ready: state.last_updated.is_some() && state.waiting_for.is_empty(),
             waiting_for: state.waiting_for.clone(),
             problems: state.problems.clone(),
         }

@@ -19,7 +19,11 @@ use super::{
     routes::{JSON, respond, verdict},
     server::{self, Task},
 };
-use crate::{dataplane::NodePolicy, model::ObjectName, plan::HealthCheckPlan};
+use crate::{
+    dataplane::{NodePolicy, Outcome},
+    model::ObjectName,
+    plan::HealthCheckPlan,
+};
 
 /// Told of a Service whose port is taken, with the reason.
 type OnFailure = Arc<dyn Fn(&ObjectName, String) + Send + Sync>;
@@ -63,11 +67,25 @@ impl HealthCheckPorts {
         }
     }
 
-    pub fn set_service(&mut self, name: &ObjectName, plan: Option<HealthCheckPlan>) {
-        let Some(plan) = plan else {
+    /// A load balancer must not hear of an endpoint before the kernel has it. So a plan that is
+    /// not applied can only lower the counts.
+    pub fn set_service(
+        &mut self,
+        name: &ObjectName,
+        plan: Option<HealthCheckPlan>,
+        outcome: Outcome,
+    ) {
+        let Some(mut plan) = plan else {
             self.services.remove(name);
             return;
         };
+        if outcome != Outcome::Applied {
+            let served = self.services.get(name).map(|service| service.plan.borrow());
+            for (family, count) in &mut plan.local_endpoints {
+                let served = served.as_ref().and_then(|served| local_endpoints(served, *family));
+                *count = served.unwrap_or(0).min(*count);
+            }
+        }
         let new = || Service { plan: watch::Sender::new(plan.clone()), listeners: BTreeMap::new() };
         self.services.entry(name.clone()).or_insert_with(new).plan.send_replace(plan);
         self.listen(name);

@@ -16,7 +16,7 @@ use tokio::{
 
 use super::*;
 use crate::{
-    dataplane::{NodePolicy, NodePortAddresses},
+    dataplane::{NodePolicy, NodePortAddresses, Outcome},
     metrics::Metrics,
     model::ObjectName,
     plan::HealthCheckPlan,
@@ -89,6 +89,8 @@ async fn probes_follow_the_life_of_the_agent() {
 
     health.set_node_eligible(true);
     health.updated();
+    assert_eq!(statuses().await, [200, 200, 503]);
+    health.set_waiting_for(Vec::new());
     health.set_problem("Services", Some("refused".into()));
     assert_eq!(statuses().await, [200, 200, 200]);
     let body = get(address, "/healthz").await.json();
@@ -170,7 +172,7 @@ async fn a_health_check_port_follows_its_service_and_the_addresses() {
         HealthCheckPorts::new(health.clone(), move |name, _| failed.send(name.clone()).unwrap());
 
     ports.set_addresses(&policy, [first, excluded].into_iter());
-    ports.set_service(&name, plan(2));
+    ports.set_service(&name, plan(2), Outcome::Applied);
     assert_eq!(failures.recv().await.as_ref(), Some(&name));
     drop(squatter);
     wait_until_listening(at(first), true).await;
@@ -181,9 +183,15 @@ async fn a_health_check_port_follows_its_service_and_the_addresses() {
     assert_eq!((answer.status, answer.json()), (200, body));
     assert!(answer.head.contains("X-Load-Balancing-Endpoint-Weight: 2"), "{}", answer.head);
 
-    ports.set_service(&name, plan(0));
+    for (count, outcome, reported) in
+        [(3, Outcome::Deferred, 2), (1, Outcome::Incomplete, 1), (2, Outcome::Incomplete, 1)]
+    {
+        ports.set_service(&name, plan(count), outcome);
+        assert_eq!(get(at(first), "/").await.json()["localEndpoints"], reported);
+    }
+    ports.set_service(&name, plan(0), Outcome::Applied);
     assert_eq!(get(at(first), "/").await.status, 503);
-    ports.set_service(&name, plan(1));
+    ports.set_service(&name, plan(1), Outcome::Applied);
     health.updated();
     health.queued();
     assert_eq!(get(at(first), "/").await.status, 503);
@@ -191,6 +199,6 @@ async fn a_health_check_port_follows_its_service_and_the_addresses() {
     ports.set_addresses(&policy, [second].into_iter());
     wait_until_listening(at(first), false).await;
     wait_until_listening(at(second), true).await;
-    ports.set_service(&name, None);
+    ports.set_service(&name, None, Outcome::Applied);
     wait_until_listening(at(second), false).await;
 }

@@ -3,15 +3,15 @@
 use std::{collections::BTreeSet, io::Write};
 
 use anyhow::{Context, Result, ensure};
-use proxy_common::net::Family;
+use proxy_common::{nat::Engine, net::Family};
 use serde::Serialize;
 
 use super::output::Output;
 use crate::{
-    dataplane::{self, Checkup, Options},
+    dataplane::{self, Checkup, Options, Switch},
     host::{
         Inventory,
-        netfilter::{self, Finding},
+        obstacles::{self, Finding, Serving},
     },
     logging::{self, LogFormat},
 };
@@ -52,11 +52,24 @@ fn item(check: &'static str, outcome: Result<(Grade, impl Into<String>)>) -> Ite
 pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> Result<()> {
     // What the agent would warn of as it starts goes to standard error here too.
     logging::start(LogFormat::Text, 0);
-    let mut items = Vec::from(kernel(dataplane::checkup(options)));
     let inventory = Inventory::read().context("cannot list the devices")?;
+    let checkup = dataplane::checkup(options, &inventory);
+    let engine = checkup.engine.iter().flatten().next().copied().unwrap_or_default();
+    let offload = match &checkup.no_offload {
+        _ if options.offload == Switch::Off => (Grade::Skip, "not wanted with --offload=off"),
+        _ if checkup.programs.is_none() => (Grade::Skip, "needs the privileges"),
+        Some(warning) => (Grade::Warn, &**warning),
+        None => (Grade::Pass, "flows can skip the stack once it has forwarded them"),
+    };
+    let offload = item("offload", Ok(offload));
+    let mut items = Vec::from_iter(kernel(checkup).into_iter().chain([offload]));
     items.extend(warnings("forwarding", &unforwarded(&inventory), "on for the node's families"));
-    let clear = "no chain drops forwarded packets by default, and kube-proxy has no rules here";
-    items.extend(warnings("firewall", &netfilter::findings(), clear));
+    let serving = Serving { engine, fast_path: options.fast_path, ..Serving::default() };
+    let clear =
+        "no chain is closed to Service traffic or misses it, and kube-proxy has no rules here";
+    items.extend(warnings("firewall", &obstacles::firewall(&serving, &inventory), clear));
+    let unserved = obstacles::unserved_devices(&inventory);
+    items.extend(warnings("devices", &unserved, "the programs can serve each that has an address"));
     output.list(out, &items, ["CHECK", "RESULT", "MESSAGE"], |item| {
         [item.check.into(), format!("{:?}", item.result), item.message.clone()]
     })?;
@@ -66,10 +79,19 @@ pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> R
     Ok(())
 }
 
-fn kernel(checkup: Checkup) -> [Item; 5] {
+fn kernel(checkup: Checkup) -> [Item; 6] {
     let privileges = checkup.privileges.map(|()| (Grade::Pass, "CAP_NET_ADMIN and CAP_SYS_ADMIN"));
     let programs = checkup.programs.map_or(Ok((Grade::Skip, "needs the privileges")), |loaded| {
-        loaded.map(|()| (Grade::Pass, "the kernel accepts the maps and programs"))
+        loaded.map(|()| match &checkup.blind_sockets {
+            Some(warning) => (Grade::Warn, &**warning),
+            None => (Grade::Pass, "the kernel accepts the maps and programs"),
+        })
+    });
+    let nat = checkup.engine.map_or(Ok((Grade::Skip, "needs the privileges")), |engine| {
+        engine.map(|engine| match engine {
+            Engine::Conntrack => (Grade::Pass, "conntrack records the flows, as with kube-proxy"),
+            Engine::Bpf => (Grade::Pass, "the agent's own table records the flows"),
+        })
     });
     let cgroup = checkup.cgroup.map(|root| match root {
         Some(root) => (Grade::Pass, format!("the socket programs attach to {}", root.display())),
@@ -92,6 +114,7 @@ fn kernel(checkup: Checkup) -> [Item; 5] {
         item("cgroup2", cgroup),
         item("bpffs", bpffs),
         item("pins", pins),
+        item("nat", nat),
     ]
 }
 
@@ -100,7 +123,7 @@ fn unforwarded(inventory: &Inventory) -> Vec<Finding> {
     let addresses = inventory.devices.values().flat_map(|device| &device.addresses);
     let families: BTreeSet<_> =
         addresses.filter(|address| address.is_source).map(|it| Family::of(it.ip)).collect();
-    families.into_iter().filter_map(netfilter::forwarding_off).collect()
+    families.into_iter().filter_map(obstacles::forwarding_off).collect()
 }
 
 fn warnings(check: &'static str, findings: &[Finding], otherwise: &str) -> Vec<Item> {

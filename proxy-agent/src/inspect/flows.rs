@@ -1,4 +1,4 @@
-//! `flows`: the connections that the packet path translates.
+//! `flows`: the connections that the packet path translates, and those that are offloaded.
 
 use std::{io::Write, net::SocketAddr};
 
@@ -12,12 +12,16 @@ use super::{
     output::{age, or_none},
     view::ServicePort,
 };
-use crate::dataplane::TrackedFlow;
+use crate::dataplane::{OffloadedFlow, TrackedFlow};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     filter: Filter,
+
+    /// Only flows that skip the stack at this moment
+    #[arg(long)]
+    offloaded: bool,
 
     #[command(flatten)]
     common: Common,
@@ -36,34 +40,58 @@ struct Item<'a> {
     state: &'static str,
     age_seconds: u32,
     idle_seconds: u32,
+    engine: &'static str,
+    offloaded: bool,
 }
 
-pub fn run(Arguments { filter, common }: &Arguments, out: &mut impl Write) -> Result<()> {
+pub fn run(
+    Arguments { filter, offloaded, common }: &Arguments,
+    out: &mut impl Write,
+) -> Result<()> {
     let reader = common.reader()?;
     let (ports, mut items) = (service_ports(&reader)?, Vec::new());
-    reader.flows(
-        |service| filter.takes_service(ports.get(&service)),
-        |flow| {
-            let item = Item::new(&flow, ports.get(&flow.service));
-            if filter.takes_any([item.client, item.frontend, item.backend, item.source]) {
-                items.push(item);
-            }
-        },
-    )?;
+    let is_wanted = |service| filter.takes_service(ports.get(&service));
+    let is_shown = |item: &Item| {
+        let addresses = [item.client, item.frontend, item.backend, item.source];
+        filter.takes_any(addresses) && (item.offloaded || !offloaded)
+    };
+    let mut leased = reader.offloaded()?;
+    reader.flows(is_wanted, |flow| {
+        let lease = leased.remove(&(flow.protocol, flow.client, flow.frontend));
+        items.extend(Some(Item::new(&flow, ports.get(&flow.service), lease)).filter(is_shown));
+    })?;
+    let untracked = leased.values().filter(|flow| is_wanted(flow.service));
+    items.extend(untracked.map(|it| Item::untracked(it, ports.get(&it.service))).filter(is_shown));
     items.sort_unstable();
-    let headings = ["SERVICE", "CLIENT", "FRONTEND", "BACKEND", "SEEN-AS", "STATE", "AGE", "IDLE"];
+    let headings = [
+        "SERVICE",
+        "CLIENT",
+        "FRONTEND",
+        "BACKEND",
+        "SEEN-AS",
+        "STATE",
+        "AGE",
+        "IDLE",
+        "ENGINE",
+        "OFFLOADED",
+    ];
     Ok(common.output.list(out, &items, headings, Item::row)?)
 }
 
 impl<'a> Item<'a> {
-    fn new(flow: &TrackedFlow, service: Option<&'a ServicePort>) -> Self {
+    fn new(
+        flow: &TrackedFlow,
+        service: Option<&'a ServicePort>,
+        lease: Option<OffloadedFlow>,
+    ) -> Self {
         Self {
             service,
-            protocol: flow.request.protocol.to_string(),
-            client: flow.request.source().into(),
-            frontend: flow.request.destination().into(),
+            protocol: flow.protocol.to_string(),
+            client: flow.client.into(),
+            frontend: flow.frontend.into(),
             backend: flow.backend.into(),
-            source: flow.source.into(),
+            // Only a lease knows of a masquerade that the CNI adds.
+            source: lease.map_or(flow.source, |lease| lease.source).into(),
             state: match flow.phase {
                 Phase::Opening => "Opening",
                 Phase::Answered => "Answered",
@@ -73,10 +101,29 @@ impl<'a> Item<'a> {
             },
             age_seconds: flow.age.seconds,
             idle_seconds: flow.idle.seconds,
+            engine: flow.engine.name(),
+            offloaded: lease.is_some(),
         }
     }
 
-    fn row(&self) -> [String; 8] {
+    /// One that a socket, or another node, has translated. Only its lease knows of it.
+    fn untracked(flow: &OffloadedFlow, service: Option<&'a ServicePort>) -> Self {
+        Self {
+            service,
+            protocol: flow.protocol.to_string(),
+            client: flow.client.into(),
+            frontend: flow.destination.into(),
+            backend: flow.backend.into(),
+            source: flow.source.into(),
+            state: "Established",
+            age_seconds: 0,
+            idle_seconds: 0,
+            engine: "none",
+            offloaded: true,
+        }
+    }
+
+    fn row(&self) -> [String; 10] {
         [
             or_none(self.service),
             self.client.to_string(),
@@ -86,6 +133,8 @@ impl<'a> Item<'a> {
             self.state.into(),
             age(self.age_seconds.into()),
             age(self.idle_seconds.into()),
+            self.engine.into(),
+            self.offloaded.to_string(),
         ]
     }
 }

@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::Result;
 use jiff::Timestamp;
+use proxy_common::node::Occupancy;
 use serde::Serialize;
 
 use super::{
@@ -20,9 +21,21 @@ use crate::dataplane::{Attachment, Mechanism};
 struct Status {
     last_sync: Option<Timestamp>,
     services_waiting: u32,
+    engine: &'static str,
+    /// While it may hold flows of ours.
+    conntrack: Option<MapUse>,
     drops: BTreeMap<&'static str, u64>,
+    offload: Offload,
     maps: Vec<MapUse>,
     attachments: Vec<Hook>,
+}
+
+#[derive(Serialize)]
+struct Offload {
+    on: bool,
+    flows: usize,
+    packets: u64,
+    refusals: BTreeMap<&'static str, u64>,
 }
 
 #[derive(Serialize)]
@@ -50,13 +63,25 @@ pub fn run(common: &Common, out: &mut impl Write) -> Result<()> {
     let status = Status {
         last_sync: synced_at.and_then(|second| Timestamp::from_second(second).ok()),
         services_waiting: stats.status.services_waiting,
+        engine: stats.engine.name(),
+        conntrack: stats.conntrack.map(|it| MapUse::new(("conntrack", it))),
         drops: stats.drops().map(|(reason, count)| (reason.name(), count)).into(),
-        maps: (stats.occupancy())
-            .map(|(name, it)| MapUse { name, entries: it.used, max_entries: it.limit })
-            .into(),
+        offload: Offload {
+            on: stats.offloads,
+            flows: reader.offloaded()?.len(),
+            packets: stats.counters.packets_offloaded,
+            refusals: stats.leases_refused().map(|(reason, count)| (reason.name(), count)).into(),
+        },
+        maps: stats.occupancy().map(MapUse::new).into(),
         attachments: reader.attachments()?.into_iter().map(Hook::from).collect(),
     };
     Ok(common.output.print(out, &status, |out| status.print(out))?)
+}
+
+impl MapUse {
+    fn new((name, Occupancy { used, limit }): (&'static str, Occupancy)) -> Self {
+        Self { name, entries: used, max_entries: limit }
+    }
 }
 
 impl From<Attachment> for Hook {
@@ -81,19 +106,30 @@ impl Status {
             let seconds = Timestamp::now().duration_since(at).as_secs();
             format!("{at} ({} ago)", age(seconds.try_into().unwrap_or(0)))
         });
-        let drops = self.drops.iter().filter(|(_, count)| **count > 0);
+        let counts = |counts: &BTreeMap<_, u64>| {
+            let counts = counts.iter().filter(|(_, count)| **count > 0);
+            joined(counts.map(|(reason, count)| format!("{reason}={count}")))
+        };
+        let Offload { on, flows, packets, refusals } = &self.offload;
+        let offload =
+            if *on { format!("on, flows={flows}, packets={packets}") } else { "off".into() };
         let facts = [
             ["Last sync:".into(), or_none(last_sync)],
             ["Services waiting:".into(), self.services_waiting.to_string()],
-            ["Drops:".into(), joined(drops.map(|(reason, count)| format!("{reason}={count}")))],
+            ["NAT engine:".into(), self.engine.into()],
+            ["Drops:".into(), counts(&self.drops)],
+            ["Offload:".into(), offload],
+            ["Not offloaded:".into(), counts(refusals)],
         ];
         aligned(out, facts)?;
 
         writeln!(out)?;
-        let maps = self.maps.iter().map(|&MapUse { name, entries, max_entries }| {
-            let percent = 100 * u64::from(entries) / u64::from(max_entries.max(1));
-            [name.into(), entries.to_string(), max_entries.to_string(), format!("{percent}%")]
-        });
+        let maps = self.maps.iter().chain(&self.conntrack).map(
+            |&MapUse { name, entries, max_entries }| {
+                let percent = 100 * u64::from(entries) / u64::from(max_entries.max(1));
+                [name.into(), entries.to_string(), max_entries.to_string(), format!("{percent}%")]
+            },
+        );
         table(out, ["MAP", "ENTRIES", "MAX", "FULL"], maps)?;
 
         writeln!(out)?;

@@ -52,6 +52,8 @@ struct Item<'a> {
     backend: Option<SocketAddr>,
     masquerade: bool,
     drop_reason: Option<&'static str>,
+    /// Only a flow of the packet path has one.
+    engine: Option<&'static str>,
 }
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
@@ -104,19 +106,24 @@ impl<'a> Item<'a> {
             time: Timestamp::now(),
             path: path_name(event.path),
             service,
-            protocol: event.protocol.to_string(),
+            protocol: if event.is_opaque { "unknown".into() } else { event.protocol.to_string() },
             client: (event.path == Path::Packet).then_some(event.client.into()),
             frontend: event.frontend.into(),
             backend: (!event.dropped).then_some(event.backend.into()),
             masquerade: event.masquerade,
             drop_reason: event.dropped.then_some(event.reason.name()),
+            engine: (event.path == Path::Packet && !event.dropped).then_some(event.engine.name()),
         }
     }
 
     fn row(&self) -> [String; 6] {
         let result = match self.drop_reason {
             Some(reason) => format!("drop: {reason}"),
-            None => or_none(self.backend) + if self.masquerade { " (masquerade)" } else { "" },
+            None => {
+                let masquerade = if self.masquerade { " (masquerade)" } else { "" };
+                let engine = self.engine.map(|engine| format!(" by {engine}")).unwrap_or_default();
+                format!("{}{masquerade}{engine}", or_none(self.backend))
+            }
         };
         [
             self.time.strftime("%H:%M:%S%.3f").to_string(),

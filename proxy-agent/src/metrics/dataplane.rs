@@ -11,7 +11,7 @@ use prometheus_client::{
         gauge::ConstGauge,
     },
 };
-use proxy_common::net::Family;
+use proxy_common::{nat::Engine, net::Family, node::Occupancy};
 use tracing::debug;
 
 use super::Labels;
@@ -37,13 +37,41 @@ impl Collector for Stats {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let counters = &self.counters;
         for (name, help, count) in [
-            ("flows_opened", "Flows that the packet path has opened.", counters.flows_opened),
+            (
+                "flows_opened",
+                "Flows that the packet path has opened.",
+                counters.flows_opened.iter().sum(),
+            ),
             ("source_ports_allocated", "Source ports given to flows.", counters.ports_allocated),
             ("source_port_collisions", "Source ports found taken.", counters.port_collisions),
+            (
+                "offloaded_packets",
+                "Packets that have skipped the stack.",
+                counters.packets_offloaded,
+            ),
+            (
+                "offload_leases",
+                "Leases granted, each to one direction of a flow.",
+                counters.leases_granted,
+            ),
             ("trace_events_lost", "Events that a trace was too slow for.", counters.events_lost),
         ] {
             ConstCounter::new(count)
                 .encode(encoder.encode_descriptor(name, help, None, Counter)?)?;
+        }
+
+        let help = "Flows that the packet path has opened, by who records them.";
+        let mut opened = encoder.encode_descriptor("engine_flows_opened", help, None, Counter)?;
+        for engine in Engine::ALL {
+            let count = ConstCounter::new(counters.flows_opened[engine as usize]);
+            count.encode(opened.encode_family(&[("engine", engine.name())])?)?;
+        }
+
+        let help = "One for the NAT engine of new flows, and zero for the other.";
+        let mut engines = encoder.encode_descriptor("nat_engine", help, None, Gauge)?;
+        for engine in Engine::ALL {
+            let is_chosen = ConstGauge::new(u32::from(engine == self.engine));
+            is_chosen.encode(engines.encode_family(&[("engine", engine.name())])?)?;
         }
 
         let help = "Services whose latest state is not in the maps.";
@@ -60,18 +88,22 @@ impl Collector for Stats {
             ConstCounter::new(count).encode(drops.encode_family(&[("reason", reason.name())])?)?;
         }
 
-        let maps = self.occupancy();
-        for (name, help, values) in [
-            ("map_entries", "Entries in a map.", maps.map(|(map, it)| (map, it.used))),
-            (
-                "map_max_entries",
-                "Entries that fit in a map.",
-                maps.map(|(map, it)| (map, it.limit)),
-            ),
+        let help = "Times that a flow of an endpoint was left to the stack.";
+        let mut refusals = encoder.encode_descriptor("offload_refusals", help, None, Counter)?;
+        for (reason, count) in self.leases_refused() {
+            ConstCounter::new(count)
+                .encode(refusals.encode_family(&[("reason", reason.name())])?)?;
+        }
+
+        let conntrack = self.conntrack.map(|occupancy| ("conntrack", occupancy));
+        let maps = self.occupancy().into_iter().chain(conntrack);
+        for (name, help, value) in [
+            ("map_entries", "Entries in a map.", (|it| it.used) as fn(Occupancy) -> u32),
+            ("map_max_entries", "Entries that fit in a map.", |it| it.limit),
         ] {
             let mut gauges = encoder.encode_descriptor(name, help, None, Gauge)?;
-            for (map, value) in values {
-                ConstGauge::new(value).encode(gauges.encode_family(&[("map", map)])?)?;
+            for (map, occupancy) in maps.clone() {
+                ConstGauge::new(value(occupancy)).encode(gauges.encode_family(&[("map", map)])?)?;
             }
         }
 

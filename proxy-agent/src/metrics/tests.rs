@@ -100,6 +100,7 @@ async fn ports_that_lack_a_local_endpoint_are_counted_while_they_do() {
         let address = "192.0.2.1:80".parse().unwrap();
         let (kind, policy) = (FrontendKind::NodePort, TrafficPolicy::Local);
         let port = PortPlan {
+            socket_lb: true,
             name: "".into(),
             protocol: Protocol::Tcp,
             family: Family::V4,

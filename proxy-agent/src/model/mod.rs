@@ -86,6 +86,8 @@ pub struct Service {
     pub external_policy: TrafficPolicy,
     pub affinity: Option<Seconds>,
     pub algorithm: Option<Algorithm>,
+    /// False if it has opted out of the socket path.
+    pub socket_lb: bool,
     pub health_check_port: Option<Port>,
 }
 

@@ -58,6 +58,7 @@ pub fn plan(
                 protocol: port.protocol,
                 family,
                 algorithm: service.algorithm.unwrap_or(policy.algorithm),
+                socket_lb: service.socket_lb,
                 affinity: service.affinity,
                 frontends,
                 endpoints: endpoints::plan(slices, port, family, needs_local_set, zone, policy),

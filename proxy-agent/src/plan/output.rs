@@ -21,6 +21,8 @@ pub struct PortPlan {
     pub protocol: Protocol,
     pub family: Family,
     pub algorithm: Algorithm,
+    /// False if the Service has opted out of the socket path.
+    pub socket_lb: bool,
     /// How long ClientIP affinity lasts, if the Service has it.
     pub affinity: Option<Seconds>,
     pub frontends: Box<[FrontendPlan]>,

@@ -198,6 +198,23 @@ fn affinity_has_its_timeout() {
 }
 
 #[test]
+fn an_annotation_opts_out_of_the_socket_path_however_it_is_typed() {
+    let values = [
+        ("'off'", false),
+        ("off", false),
+        ("'Off'", false),
+        ("false", false),
+        ("on", true),
+        ("''", true),
+    ];
+    for (value, is_on) in values {
+        let patch = format!("metadata: {{annotations: {{kube-ebpf-proxy.io/socket-lb: {value}}}}}");
+        let plan = plan_with(&patch, &[], &Policy::example()).unwrap();
+        assert_eq!(plan.ports[0].socket_lb, is_on, "{value}");
+    }
+}
+
+#[test]
 fn the_annotation_overrides_the_algorithm() {
     let policy = Policy { algorithm: Algorithm::RoundRobin, ..Policy::example() };
     for (value, algorithm) in [

@@ -33,6 +33,7 @@ pub struct Inputs {
     shared: Arc<Shared>,
     objects: mpsc::Receiver<Event>,
     inventory: watch::Receiver<Option<Inventory>>,
+    filters: watch::Receiver<()>,
 }
 
 /// What has changed, beside the Services that the cluster keeps track of.
@@ -41,6 +42,8 @@ pub enum News {
     Objects,
     Node,
     Host,
+    /// Netfilter's rules, or the IPsec policies.
+    Filters,
 }
 
 impl Inputs {
@@ -48,10 +51,11 @@ impl Inputs {
         shared: Arc<Shared>,
         objects: mpsc::Receiver<Event>,
         inventory: watch::Receiver<Option<Inventory>>,
+        filters: watch::Receiver<()>,
     ) -> Self {
         let node = KnownNode::new(&shared.config);
         shared.health.set_node_eligible(node.is_eligible());
-        Self { cluster: Cluster::default(), node, shared, objects, inventory }
+        Self { cluster: Cluster::default(), node, shared, objects, inventory, filters }
     }
 
     /// A copy, because a borrow would block the main thread for as long as the dataplane takes.
@@ -68,6 +72,9 @@ impl Inputs {
             }
             changed = self.inventory.changed() => {
                 return changed.map(|()| News::Host).context("the watch of devices has ended");
+            }
+            changed = self.filters.changed() => {
+                return changed.map(|()| News::Filters).context("the watch of netfilter has ended");
             }
         }
         let health = &self.shared.health;
@@ -109,7 +116,7 @@ impl Inputs {
             }
             let gives_up = node_deadline.filter(|_| patient && !self.node.has_addresses());
             tokio::select! {
-                news = self.next() => new_devices |= news? == News::Host,
+                news = self.next() => new_devices |= matches!(news?, News::Host | News::Filters),
                 () = sleep_until(next_upkeep), if dataplane.is_some() => {
                     let dataplane = dataplane.as_mut().context("the dataplane is open")?;
                     next_upkeep = Instant::now() + self.upkeep(dataplane, mem::take(&mut new_devices));
@@ -127,11 +134,12 @@ impl Inputs {
     /// The API server may stay away for long, while pods start and flows pile up.
     /// Returns when to do it again.
     fn upkeep(&self, dataplane: &mut Dataplane, new_devices: bool) -> Duration {
-        let attached = match self.inventory().filter(|_| new_devices) {
+        let attached = match self.inventory().filter(|_| new_devices || dataplane.has_new_filters())
+        {
             Some(inventory) => dataplane.keep_alive(&self.shared.config.node_policy, &inventory),
             None => Ok(()),
         };
-        if let Err(error) = dataplane.collect_flows().and(attached) {
+        if let Err(error) = dataplane.tend_flows().and(attached) {
             warn!("cannot look after the dataplane while starting: {error:#}");
             return NODE_PATIENCE;
         }

@@ -3,6 +3,7 @@
 //! The main thread serves HTTP and follows the source and the host. Calls to the dataplane block,
 //! so the [`sync`] loop has a thread of its own.
 
+mod audit;
 mod events;
 mod inputs;
 mod node;
@@ -13,7 +14,7 @@ use std::{future, mem, net::SocketAddr, sync::Arc, thread};
 
 use anyhow::{Context, Result, bail};
 use axum::Router;
-use proxy_common::net::Family;
+use proxy_common::{nat::Engine, net::Family};
 use tokio::{
     runtime::{self, Handle},
     signal::unix::{SignalKind, signal},
@@ -24,6 +25,7 @@ use tracing::info;
 use self::{events::Events, inputs::Inputs};
 use crate::{
     config::Config,
+    dataplane::NatMode,
     host,
     http::{self, Health},
     metrics::Metrics,
@@ -54,7 +56,9 @@ pub fn proxy(config: Config) -> Result<()> {
 /// Makes the settings that need more privileges than serving does.
 pub fn init_only(config: &Config) {
     // Each failure is logged, and none keeps the agent from serving.
-    let _ = tuning::tune_conntrack(&config.conntrack);
+    let engine =
+        if config.dataplane.nat == NatMode::Conntrack { Engine::Conntrack } else { Engine::Bpf };
+    let _ = tuning::tune_conntrack(config, engine);
 }
 
 async fn until_told_to_stop(config: Arc<Config>) -> Result<()> {
@@ -89,13 +93,15 @@ async fn serve(config: Arc<Config>) -> Result<()> {
     let health_routes = http::health_routes(health.clone(), metrics.clone());
     let metrics_routes = http::metrics_routes(metrics.clone(), config.configz());
     let (inventory, inventories) = watch::channel(None);
-    let inputs = Inputs::new(shared.clone(), object_queue, inventories);
+    let (filters, filter_changes) = watch::channel(());
+    let inputs = Inputs::new(shared.clone(), object_queue, inventories, filter_changes);
     let sync = on_own_thread(sync::run(shared.clone(), inputs));
     tokio::select! {
         failure = listen(&shared, config.readyz_address, readiness_routes, events::HEALTH_FAILED) => failure,
         failure = listen(&shared, config.healthz_address, health_routes, events::HEALTH_FAILED) => failure,
         failure = listen(&shared, config.metrics_address, metrics_routes, events::METRICS_FAILED) => failure,
         failure = sync => failure,
+        _ = host::watch_filters(filters) => bail!("the watch of netfilter has ended"),
         _ = host::watch(inventory) => bail!("the watch of the host's devices has ended"),
     }
 }

@@ -1,27 +1,24 @@
 //! The loop that keeps the dataplane equal to the cluster. It sleeps unless there is work.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use proxy_common::net::Family;
-use tokio::{
-    task::spawn_blocking,
-    time::{Instant, sleep_until},
-};
+use proxy_common::nat::Engine;
+use tokio::time::{Instant, sleep_until};
 use tracing::{debug, error, info, warn};
 
 use super::{
     Shared,
+    audit::Audit,
     inputs::{Inputs, News},
     node, tuning,
 };
 use crate::{
-    dataplane::{Dataplane, FLOW_TICK, NodePolicy, UnservedDevices},
-    host::netfilter,
+    dataplane::{Dataplane, FLOW_TICK, NodePolicy, Outcome, UnservedDevices, WaitingFlows},
     http::HealthCheckPorts,
     metrics::SyncKind,
     model::ObjectName,
-    plan::Policy,
+    plan::{HealthCheckPlan, Policy},
 };
 
 /// How many Services' plans exist at once.
@@ -30,18 +27,26 @@ const BATCH: usize = 256;
 const RETRY: Duration = Duration::from_secs(5);
 
 const ATTACHING: &str = "attaching to devices";
+const WRITING: &str = "writing Services";
 
 struct Syncer {
     shared: Arc<Shared>,
     inputs: Inputs,
     dataplane: Dataplane,
     health_checks: HealthCheckPorts,
+    audit: Audit,
     node_policy: NodePolicy,
     plan_policy: Policy,
+    /// The Services whose latest plans are not applied, and their health checks once they are.
+    unapplied: BTreeMap<ObjectName, Option<HealthCheckPlan>>,
+    /// Whether all Services have been applied at one time. Later failures leave the agent ready:
+    /// they tend to hit every node, and a rollout replaces unready pods all at once.
+    has_applied_all: bool,
     /// Whether the last attempt to follow the node's policy and the host's devices succeeded.
     configured: bool,
     /// Whether what an earlier agent left has been removed. That takes a complete list.
     pruned: bool,
+    tuned_for: Option<Engine>,
     next_reconcile: Instant,
     next_collection: Instant,
 }
@@ -56,41 +61,37 @@ pub async fn run(shared: Arc<Shared>, mut inputs: Inputs) -> Result<()> {
         health_checks: HealthCheckPorts::new(shared.health.clone(), move |service, note| {
             tokio::spawn(events.health_check_failed(service, note));
         }),
+        audit: Audit::start(node_policy.node_ips.clone(), shared.config.dataplane.fast_path)?,
         plan_policy: node::plan_policy(&shared.config, &shared.families, &node_policy),
         node_policy,
         shared: shared.clone(),
         inputs,
         dataplane,
+        unapplied: BTreeMap::new(),
+        has_applied_all: false,
         configured: true,
         pruned: false,
+        tuned_for: None,
         next_reconcile: began,
         next_collection: began,
     };
     tokio::spawn(shared.events.starting());
     match syncer.configure() {
-        Err(error) if !error.is::<UnservedDevices>() => return Err(error),
+        Err(error) if !error.is::<UnservedDevices>() && !error.is::<WaitingFlows>() => {
+            return Err(error);
+        }
         outcome => syncer.configured = syncer.report(ATTACHING, outcome).is_some(),
     }
     let services = syncer.inputs.cluster.pending_changes().services.len();
     syncer.sync(SyncKind::Full);
-    if tuning::tune_conntrack(&shared.config.conntrack).is_err() {
-        let note = "/sys is read-only, so the conntrack hash table keeps its size";
-        tokio::spawn(shared.events.node_warning("readOnlySysFS", note.into()));
+    match &syncer.publish_health()[..] {
+        [] => info!("ready: serving {services} Services after {:.2?}", began.elapsed()),
+        missing => warn!("not ready: waiting for {}", missing.join(", ")),
     }
-    shared.health.updated();
-    info!("ready: serving {services} Services after {:.2?}", began.elapsed());
-    let node_ips = syncer.node_policy.node_ips.clone();
-    spawn_blocking(move || warn_of_obstacles(&node_ips));
     loop {
+        syncer.audit.look_if_changed(syncer.dataplane.engine());
         syncer.step().await?;
     }
-}
-
-/// A large rule set takes a while to read, so no sync waits for this.
-fn warn_of_obstacles(node_ips: &[IpAddr]) {
-    // A node has no reason to forward a family in which it has no address.
-    let unforwarded = node_ips.iter().filter_map(|&ip| netfilter::forwarding_off(Family::of(ip)));
-    unforwarded.chain(netfilter::findings()).for_each(|finding| warn!("{finding}"));
 }
 
 impl Syncer {
@@ -109,15 +110,40 @@ impl Syncer {
             let outcome = self.configure();
             self.configured = self.report(ATTACHING, outcome).is_some();
         }
+        let is_tick = Instant::now() >= self.next_collection;
+        if news == Some(News::Filters) || (is_tick && self.dataplane.has_new_filters()) {
+            self.follow_filters(false);
+        }
         self.sync(if reconcile { SyncKind::Full } else { SyncKind::Partial });
-        if Instant::now() >= self.next_collection {
-            self.collect_flows();
+        if is_tick {
+            self.tend_flows();
         }
         if !self.configured {
             self.next_reconcile = self.next_reconcile.min(Instant::now() + RETRY);
         }
-        self.shared.health.updated();
+        self.publish_health();
         Ok(())
+    }
+
+    /// Returns what keeps the agent from being ready.
+    fn publish_health(&mut self) -> Vec<&'static str> {
+        self.has_applied_all |= self.unapplied.is_empty();
+        let steps = [
+            ("the programs on the node's own devices", self.dataplane.serves_node_devices()),
+            ("all Services to be in the maps", self.has_applied_all),
+        ];
+        let missing = Vec::from_iter(steps.iter().filter(|(_, done)| !done).map(|&(step, _)| step));
+        let problem = self.unapplied.keys().next().map(|first| {
+            format!(
+                "{} not up to date, such as {first}; the log has the cause",
+                self.unapplied.len()
+            )
+        });
+        let health = &self.shared.health;
+        health.set_problem(WRITING, problem);
+        health.set_waiting_for(missing.clone());
+        health.updated();
+        missing
     }
 
     fn follow_node(&mut self) {
@@ -137,8 +163,35 @@ impl Syncer {
         self.dataplane.configure(&self.node_policy, &inventory)
     }
 
+    /// The verdict on an engine may take reading every rule, so it waits for a cause.
+    fn follow_filters(&mut self, is_periodic: bool) {
+        let Some(inventory) = self.inputs.inventory() else { return };
+        let before = self.dataplane.has_settled_engine();
+        let outcome = self.dataplane.follow_filters(&inventory);
+        self.report("following netfilter and IPsec", outcome);
+        self.audit.expire();
+        self.tune_conntrack();
+        let outcome = self.dataplane.tend_offload(&inventory);
+        self.report("setting up the offload", outcome);
+        if is_periodic || before != self.dataplane.has_settled_engine() {
+            let outcome = self.dataplane.check_engine();
+            self.report("choosing the NAT engine", outcome);
+        }
+    }
+
+    /// Once for each engine, since a change may have loaded conntrack's module.
+    fn tune_conntrack(&mut self) {
+        let engine = self.dataplane.engine();
+        if self.tuned_for.replace(engine) != Some(engine)
+            && tuning::tune_conntrack(&self.shared.config, engine).is_err()
+        {
+            let note = "/sys is read-only, so the conntrack hash table keeps its size";
+            tokio::spawn(self.shared.events.node_warning("readOnlySysFS", note.into()));
+        }
+    }
+
     /// Applies the changed Services. A full sync then compares all of the kernel's state.
-    fn sync(&mut self, kind: SyncKind) {
+    fn sync(&mut self, mut kind: SyncKind) {
         let (shared, began) = (self.shared.clone(), Instant::now());
         let metrics = &shared.metrics.kube_proxy;
         let changes = self.inputs.cluster.take_changes();
@@ -149,12 +202,19 @@ impl Syncer {
             debug!("applied {} changed Services in {:.2?}", names.len(), began.elapsed());
         }
         metrics.applied(&changes);
+        if self.dataplane.has_stale_rows() {
+            kind = SyncKind::Full;
+        }
         if kind == SyncKind::Full {
             self.pruned = self.inputs.cluster.is_listed();
             let outcome = self.dataplane.reconcile(self.pruned);
+            self.follow_filters(true);
             let period = shared.config.sync_period;
             let done = self.report("checking the kernel's state", outcome);
             self.next_reconcile = Instant::now() + done.map_or(period.min(RETRY), |()| period);
+            for (name, health_check) in std::mem::take(&mut self.unapplied) {
+                self.record(&name, health_check, self.dataplane.outcome(&name));
+            }
         } else if changes.services.is_empty() {
             return;
         }
@@ -163,23 +223,37 @@ impl Syncer {
 
     fn apply(&mut self, names: &[&ObjectName]) {
         let mut health_checks = Vec::with_capacity(names.len());
-        self.dataplane.apply(names.iter().map(|&name| {
+        let outcomes = self.dataplane.apply(names.iter().map(|&name| {
             let plan = self.inputs.cluster.plan(name, &self.plan_policy);
             self.shared.metrics.kube_proxy.planned(name, plan.as_ref());
-            health_checks.push((name, plan.as_ref().and_then(|plan| plan.health_check.clone())));
-            (name.clone(), plan)
+            self.audit.note(name, plan.as_ref());
+            health_checks.push(plan.as_ref().and_then(|plan| plan.health_check.clone()));
+            (name, plan)
         }));
-        // A load balancer must not hear of an endpoint before the kernel has it.
-        for (name, health_check) in health_checks {
-            self.health_checks.set_service(name, health_check);
+        for ((name, health_check), outcome) in names.iter().zip(health_checks).zip(outcomes) {
+            self.record(name, health_check, outcome);
         }
     }
 
-    fn collect_flows(&mut self) {
+    fn record(
+        &mut self,
+        name: &ObjectName,
+        health_check: Option<HealthCheckPlan>,
+        outcome: Outcome,
+    ) {
+        self.health_checks.set_service(name, health_check.clone(), outcome);
+        match outcome {
+            Outcome::Applied => self.unapplied.remove(name),
+            _ => self.unapplied.insert(name.clone(), health_check),
+        };
+    }
+
+    fn tend_flows(&mut self) {
         let began = Instant::now();
-        let outcome = self.dataplane.collect_flows();
+        let outcome = self.dataplane.tend_flows();
         self.shared.metrics.kube_proxy.collected_flows(began.elapsed());
-        let pause = self.report("collecting expired flows", outcome).map_or(RETRY, |()| FLOW_TICK);
+        let pause =
+            self.report("looking after the flow table", outcome).map_or(RETRY, |()| FLOW_TICK);
         self.next_collection = Instant::now() + pause;
     }
 

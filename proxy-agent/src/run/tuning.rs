@@ -6,9 +6,13 @@ use nix::{
     sys::resource::{Resource, getrlimit, setrlimit},
     unistd::{SysconfVar, sysconf},
 };
+use proxy_common::nat::Engine;
 use tracing::{debug, info, warn};
 
-use crate::config::Conntrack;
+use crate::{
+    config::{Config, Conntrack},
+    dataplane::Switch,
+};
 
 const NETFILTER: &str = "/proc/sys/net/netfilter";
 const HASH_SIZE: &str = "/sys/module/nf_conntrack/parameters/hashsize";
@@ -28,9 +32,18 @@ pub fn tune_process(oom_score_adj: i32) {
     }
 }
 
-/// The agent has its own flow table, but the CNI's masquerade and NetworkPolicy still depend on
-/// the values that kube-proxy gave netfilter's.
-pub fn tune_conntrack(conntrack: &Conntrack) -> Result<(), ReadOnlySysFs> {
+/// Whatever the NAT engine, the CNI's masquerade and NetworkPolicy depend on the values that
+/// kube-proxy gave conntrack.
+pub fn tune_conntrack(config: &Config, engine: Engine) -> Result<(), ReadOnlySysFs> {
+    let (conntrack, offloads) = (&config.conntrack, config.dataplane.offload == Switch::On);
+    if offloads {
+        // An entry that has missed 2 GiB would take a reset for an old one, and drop it.
+        set(&Path::new(NETFILTER).join("nf_conntrack_tcp_ignore_invalid_rst"), 1, |old| old == 1);
+    }
+    // Conntrack leaves a segment beyond its window untranslated, and the reset that this draws
+    // ends the connection. kube-proxy's other cure is a rule that drops such packets.
+    let tcp_be_liberal = conntrack.tcp_be_liberal || engine == Engine::Conntrack || offloads;
+    let conntrack = &Conntrack { tcp_be_liberal, ..conntrack.clone() };
     // Online CPUs, not those that this container may use: the table serves the whole node.
     let cpus = sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1);
     tune(conntrack, cpus.unsigned_abs(), Path::new(NETFILTER), Path::new(HASH_SIZE))

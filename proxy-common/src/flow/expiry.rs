@@ -1,6 +1,6 @@
 //! When a flow is over.
 
-use super::{Ending, Flow, FlowKind, Progress};
+use super::{Close, Flow, FlowKind, Half, Progress, Segment, Tenure};
 use crate::{
     layout,
     net::{Protocol, Seconds},
@@ -38,6 +38,13 @@ impl Timeouts {
 
 /// No flow expires sooner than this.
 pub const SHORTEST_TIMEOUT: Seconds = Seconds::new(2);
+const CLOSED: Seconds = Seconds::new(10);
+const OPENING: Seconds = Seconds::new(60);
+/// Linux stays in TIME-WAIT for 60 s, on a coarse timer.
+const TIME_WAIT: Seconds = Seconds::new(65);
+/// These two are conntrack's. TCP pauses for at most 120 s between retransmissions.
+const UNACKNOWLEDGED_FIN: Seconds = Seconds::new(120);
+const UNACKNOWLEDGED_DATA: Seconds = Seconds::new(300);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -50,63 +57,99 @@ pub enum Phase {
     Closed,
 }
 
-impl Phase {
-    #[inline(always)]
-    pub fn of(request: &Flow, reply: &Flow) -> Self {
+/// Whether something is running out: room in the table, or source ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pressure {
+    Low,
+    /// Flows that carry nothing are given up early. Established ones never are.
+    High,
+}
+
+/// What a SYN with a flow's original tuple means for that flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Succession {
+    Stays,
+    /// It stays as long as its backend serves.
+    StaysIfServed,
+    Ends,
+}
+
+impl Flow {
+    pub fn phase(&self) -> Phase {
+        let Self { request, reply, .. } = self;
+        if request.has_reset || reply.has_reset {
+            return Phase::Closed;
+        }
         if request.progress != Progress::Open || reply.progress != Progress::Open {
-            let refused = reply.progress == Progress::Silent && reply.ending == Ending::Reset;
-            return if refused { Self::Closed } else { Self::Opening };
+            return Phase::Opening;
         }
-        if request.to.protocol == Protocol::Udp {
-            let lasted = request.last_seen.max(reply.last_seen).since(request.created);
-            return if lasted > SHORTEST_TIMEOUT { Self::Established } else { Self::Answered };
-        }
-        if request.has_reset(reply) || reply.has_reset(request) {
-            return Self::Closed;
+        if self.original.protocol == Protocol::Udp {
+            let lasted = request.last_seen.max(reply.last_seen).since(self.created);
+            return if lasted > SHORTEST_TIMEOUT { Phase::Established } else { Phase::Answered };
         }
         match (request.has_finished(reply), reply.has_finished(request)) {
-            (true, true) => Self::Closed,
-            (false, false) => Self::Established,
-            _ => Self::HalfClosed,
+            (true, true) => Phase::Closed,
+            (false, false) => Phase::Established,
+            _ => Phase::HalfClosed,
         }
     }
 
-    /// A `crowded` table gives up early on flows that carry nothing, never on established ones.
-    #[inline(always)]
-    pub fn timeout(self, protocol: Protocol, timeouts: &Timeouts, crowded: bool) -> Seconds {
-        match (self, protocol) {
-            (Self::Opening | Self::Closed, _) if crowded => SHORTEST_TIMEOUT,
-            (Self::Answered, _) if crowded => Seconds::new(10).min(timeouts.udp),
-            (Self::Established, Protocol::Udp) => timeouts.udp_stream,
-            (_, Protocol::Udp) => timeouts.udp,
-            (Self::Established, _) => timeouts.established,
-            (Self::HalfClosed, _) => timeouts.half_closed,
-            (Self::Closed, _) => Seconds::new(10),
-            (Self::Opening | Self::Answered, _) => Seconds::new(60),
-        }
+    /// Of a closed flow: whether the backend is left in TIME-WAIT, and may challenge the next SYN.
+    pub fn leaves_time_wait(&self) -> bool {
+        self.reply.close == Close::Active && !self.request.has_reset && !self.reply.has_reset
     }
-}
 
-/// How long a flow has been idle.
-#[inline(always)]
-pub fn idle(request: &Flow, reply: &Flow, now: Seconds) -> Seconds {
-    // Outsiders must not keep a UDP guard alive, and with it a hole in a NodePort.
-    let one_way = request.kind == FlowKind::Guard && request.to.protocol == Protocol::Udp;
-    now.since(if one_way { request.last_seen } else { request.last_seen.max(reply.last_seen) })
-}
+    pub fn timeout(&self, timeouts: &Timeouts, pressure: Pressure) -> Seconds {
+        let (is_udp, is_pressed) =
+            (self.original.protocol == Protocol::Udp, pressure == Pressure::High);
+        let usual = match self.phase() {
+            Phase::Opening | Phase::Closed if is_pressed => return SHORTEST_TIMEOUT,
+            Phase::Answered if is_pressed => return CLOSED.min(timeouts.udp),
+            Phase::Established if is_udp => return timeouts.udp_stream,
+            _ if is_udp => return timeouts.udp,
+            Phase::Opening | Phase::Answered => return OPENING,
+            Phase::Closed if self.leaves_time_wait() => return TIME_WAIT,
+            Phase::Closed => return CLOSED,
+            Phase::Established => timeouts.established,
+            Phase::HalfClosed => timeouts.half_closed,
+        };
+        let patience = |sender: &Half, peer| match sender.close {
+            _ if !sender.is_unacknowledged(peer) => usual,
+            Close::None => UNACKNOWLEDGED_DATA,
+            Close::Active | Close::Passive => UNACKNOWLEDGED_FIN,
+        };
+        // At most one end awaits an answer.
+        usual.min(match self.request.awaits_answer {
+            true => patience(&self.request, &self.reply),
+            false => patience(&self.reply, &self.request),
+        })
+    }
 
-/// How many keys one run of the collector takes: they must fit in a page.
-pub const COLLECT_BATCH: usize = 80;
+    pub fn idle(&self, now: Seconds) -> Seconds {
+        // Outsiders must not keep a UDP null binding alive, and with it a hole in a NodePort.
+        let one_way = self.kind == FlowKind::NullBinding && self.original.protocol == Protocol::Udp;
+        let (request, reply) = (self.request.last_seen, self.reply.last_seen);
+        now.since(if one_way { request } else { request.max(reply) })
+    }
 
-layout! {
-    /// The collector's input, followed by `count` flow keys. The agent hands it over as a packet.
-    pub struct CollectOrder [24] {
-        /// The kernel takes these bytes for an Ethernet header.
-        pub _ethernet: [u8; 16],
-        pub count: u32,
-        pub crowded: bool,
-        /// Whether the collector has now been given every key of the table.
-        pub ends_pass: bool,
-        pub _pad: [u8; 2],
+    pub fn has_expired(&self, timeouts: &Timeouts, pressure: Pressure, now: Seconds) -> bool {
+        let idle = self.idle(now);
+        idle >= SHORTEST_TIMEOUT && idle >= self.timeout(timeouts, pressure)
+    }
+
+    pub fn succession(&self, syn: &Segment, now: Seconds) -> Succession {
+        let Self { request, reply, .. } = self;
+        let is_repeat = request.progress == Progress::Silent
+            || (request.progress == Progress::SynSent && request.mark == syn.seq);
+        // Anyone can forge a SYN, but a live backend answers it, and sorts it out with the client.
+        let is_abandoned = request.last_seen.since(reply.last_seen) > UNACKNOWLEDGED_FIN
+            && now.since(request.last_seen) >= SHORTEST_TIMEOUT;
+        match self.phase() {
+            _ if self.tenure == Tenure::Collided => Succession::Ends,
+            Phase::Opening if is_repeat => Succession::StaysIfServed,
+            Phase::Opening | Phase::Closed => Succession::Ends,
+            _ if is_abandoned || request.close != Close::None => Succession::StaysIfServed,
+            _ => Succession::Stays,
+        }
     }
 }

@@ -1,51 +1,68 @@
-//! Tells most packets that they belong to no flow, without the cost of a hash map.
+//! Tells most packets, without a hash map, that they have no flow or which one they have.
+//!
+//! Each tuple in the table is added to one cell of an array, and subtracted when it goes. A cell
+//! with a single tuple therefore spells out that tuple's fingerprint and its flow's id.
 
-use super::FlowKey;
+use super::{FlowId, FlowKey};
 use crate::{hash::mix, net::Addr};
 
-const CELL_BITS: u32 = 19;
+const INDEX_BITS: u32 = 18;
+const COUNT_BITS: u32 = 24;
+const FINGERPRINT_BITS: u32 = 14;
+/// How many ids a cell can tell apart.
+pub const MOST_IDS: u32 = 1 << (u64::BITS - COUNT_BITS - FINGERPRINT_BITS);
 
-/// How many passes a mark outlasts. One would do, but for a program that is still writing an older
-/// mark over the collector's.
-const LIFETIME: u32 = 3;
-
-/// Each key marks a cell as it is added, and again in every pass of the collector. Nothing is ever
-/// cleared: marks lapse as passes end. So no race and no crash can hide a flow.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct FlowFilter {
-    passes: u32,
-    /// Keeps the count, which every packet reads, out of the marks' cache lines.
-    _pad: [u32; 31],
-    /// The count of passes at which each cell's mark lapses.
-    marks: [u32; 1 << CELL_BITS],
+    /// From the lowest bit: a count of tuples, the sum of their fingerprints, and that of their ids.
+    pub cells: [u64; 1 << INDEX_BITS],
 }
 
-impl FlowFilter {
-    /// False only if the table has no entry for this packet or its answer, at either hook.
-    #[inline(always)]
-    pub fn may_hold(&self, key: &FlowKey) -> bool {
-        self.marks[cell(key)] > self.passes
-    }
-
-    #[inline(always)]
-    pub fn mark(&mut self, key: &FlowKey) {
-        self.marks[cell(key)] = self.passes + LIFETIME;
-    }
-
-    /// Call it only when every key in the table has been marked since the last call.
-    #[inline(always)]
-    pub fn end_pass(&mut self) {
-        self.passes += 1;
-    }
+/// What a cell says of a packet and its answer, at either hook.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hint {
+    NoFlow,
+    /// This flow or none.
+    Only(FlowId),
+    Several,
 }
 
-/// The same for both directions, so that a connection touches few cells.
-#[inline(always)]
-fn cell(key: &FlowKey) -> usize {
-    let end = |addr: Addr, port: u16| addr.fold() ^ u64::from(port);
-    let ends = end(key.src, key.src_port.number).wrapping_add(end(key.dst, key.dst_port.number));
-    (mix(ends) >> (u64::BITS - CELL_BITS)) as usize
+/// The same for both directions, so that a reply's tuple also leads to its request's flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TupleHash(u32);
+
+impl TupleHash {
+    pub fn of(key: &FlowKey) -> Self {
+        let end = |addr: Addr, port: u16| addr.fold() ^ u64::from(port);
+        let ends =
+            end(key.src, key.src_port.number).wrapping_add(end(key.dst, key.dst_port.number));
+        Self((mix(ends) >> u32::BITS) as u32)
+    }
+
+    pub fn index(self) -> usize {
+        (self.0 >> FINGERPRINT_BITS) as usize
+    }
+
+    fn fingerprint(self) -> u64 {
+        u64::from(self.0) % (1 << FINGERPRINT_BITS)
+    }
+
+    /// What a tuple of this flow adds to its cell.
+    pub fn share(self, flow: FlowId) -> u64 {
+        (u64::from(flow.id) << FINGERPRINT_BITS | self.fingerprint()) << COUNT_BITS | 1
+    }
+
+    pub fn hint(self, cell: u64) -> Hint {
+        let flow = FlowId { id: (cell >> (COUNT_BITS + FINGERPRINT_BITS)) as u32 };
+        if cell % (1 << COUNT_BITS) > 1 {
+            Hint::Several
+        } else if cell == self.share(flow) {
+            Hint::Only(flow)
+        } else {
+            Hint::NoFlow
+        }
+    }
 }
 
 #[cfg(test)]
@@ -57,41 +74,36 @@ mod tests {
     use super::*;
     use crate::net::Port;
 
-    fn keys(client: &str, server: &str) -> impl Iterator<Item = FlowKey> + Clone {
+    fn keys(client: &str, server: &str) -> impl Iterator<Item = FlowKey> {
         let [src, dst] = [client, server].map(|ip| ip.parse::<IpAddr>().unwrap().into());
         let key = FlowKey { src, dst, dst_port: Port::new(80), ..FlowKey::default() };
-        (30_000..35_000).map(move |port| FlowKey { src_port: Port::new(port), ..key })
-    }
-
-    fn with_filter(test: impl FnOnce(&mut FlowFilter)) {
-        let mut words = std::vec![0u32; size_of::<FlowFilter>() / 4];
-        test(&mut bytemuck::cast_slice_mut(&mut words)[0]);
+        (30_000..50_000).map(move |port| FlowKey { src_port: Port::new(port), ..key })
     }
 
     #[test]
-    fn a_mark_covers_both_directions_until_it_lapses() {
-        with_filter(|filter| {
-            let key = keys("10.0.0.1", "10.0.0.2").next().unwrap();
-            assert!(!filter.may_hold(&key));
-            filter.mark(&key);
-            for _ in 0..LIFETIME {
-                assert!(filter.may_hold(&key) && filter.may_hold(&key.answer()));
-                filter.end_pass();
-            }
-            assert!(!filter.may_hold(&key));
-        });
+    fn a_cell_names_its_only_flow_in_both_directions() {
+        let key = keys("10.0.0.1", "10.0.0.2").next().unwrap();
+        let (hash, last) = (TupleHash::of(&key), FlowId { id: MOST_IDS - 1 });
+        assert_eq!(TupleHash::of(&key.answer()), hash);
+        assert_eq!(hash.hint(0), Hint::NoFlow);
+        let (own, other) = (hash.share(last), TupleHash(!hash.0).share(last));
+        assert_eq!(hash.hint(other), Hint::NoFlow);
+        assert_eq!(hash.hint(own.wrapping_add(other)), Hint::Several);
+        assert_eq!(hash.hint(own.wrapping_add(other).wrapping_sub(other)), Hint::Only(last));
     }
 
     #[test]
-    fn the_flows_of_a_neighbour_mark_few_of_a_clients_cells() {
+    fn the_flows_of_a_neighbour_cost_a_client_few_lookups() {
         for [client, neighbour, server] in
             [["10.0.0.1", "10.0.0.2", "10.1.0.1"], ["fd00::1", "fd00:0:0:1::1", "fd01::1"]]
         {
-            with_filter(|filter| {
-                keys(neighbour, server).for_each(|key| filter.mark(&key));
-                // Even spreading gives 48.
-                assert!(keys(client, server).filter(|key| filter.may_hold(key)).count() < 100);
-            });
+            let mut cells = std::vec![0u64; 1 << INDEX_BITS];
+            for hash in keys(neighbour, server).map(|key| TupleHash::of(&key)) {
+                cells[hash.index()] += hash.share(FlowId::default());
+            }
+            let hashes = keys(client, server).map(|key| TupleHash::of(&key));
+            // Even spreading gives 55.
+            assert!(hashes.filter(|it| it.hint(cells[it.index()]) != Hint::NoFlow).count() < 100);
         }
     }
 }

@@ -14,8 +14,14 @@ choice! {
     }
 }
 
+impl Hook {
+    pub fn other(self) -> Self {
+        if self == Self::Ingress { Self::Egress } else { Self::Ingress }
+    }
+}
+
 layout! {
-    /// A packet's addresses and ports, and the hook at which it is seen.
+    /// A tuple: a packet's addresses and ports, and the hook at which it is seen.
     pub struct FlowKey [40] {
         pub src: Addr,
         pub dst: Addr,
@@ -28,18 +34,15 @@ layout! {
 }
 
 impl FlowKey {
-    #[inline(always)]
     pub fn source(&self) -> Peer {
         Peer::new(self.src, self.src_port)
     }
 
-    #[inline(always)]
     pub fn destination(&self) -> Peer {
         Peer::new(self.dst, self.dst_port)
     }
 
     /// The key of this packet's answer, which crosses the other hook.
-    #[inline(always)]
     pub fn answer(&self) -> Self {
         let mut answer = Self::default();
         answer.set_to_answer(self);
@@ -47,13 +50,16 @@ impl FlowKey {
     }
 
     /// As [`Self::answer`], without a copy on a BPF program's small stack.
-    #[inline(always)]
     pub fn set_to_answer(&mut self, packet: &Self) {
         self.src = packet.dst;
         self.dst = packet.src;
         (self.src_port, self.dst_port) = (packet.dst_port, packet.src_port);
-        self.hook = if packet.hook == Hook::Ingress { Hook::Egress } else { Hook::Ingress };
-        (self.protocol, self._pad) = (packet.protocol, 0);
+        (self.protocol, self.hook, self._pad) = (packet.protocol, packet.hook.other(), 0);
+    }
+
+    /// Whether the packet goes from one address and port to another.
+    pub fn goes(&self, src: (&Addr, Port), dst: (&Addr, Port)) -> bool {
+        self.src_port == src.1 && self.dst_port == dst.1 && self.src == *src.0 && self.dst == *dst.0
     }
 }
 

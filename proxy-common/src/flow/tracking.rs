@@ -1,30 +1,13 @@
-//! What the packets of one direction say about their connection.
+//! The state machine: what a connection's packets say about it.
+//!
+//! Anyone can forge a packet, so a TCP segment counts only if its numbers fit what both ends have
+//! sent. One that does not is still translated: judging it is its receiver's job.
 
-use super::Flow;
+use super::{Flow, FlowKind, Step, Tenure};
 use crate::{
     choice, layout,
     net::{Protocol, Seconds},
 };
-
-choice! {
-    /// How far one direction has come.
-    pub enum Progress {
-        Silent,
-        Opening,
-        Open,
-        /// The backend answered from a connection that it already had with this tuple.
-        Clashed,
-    }
-}
-
-choice! {
-    /// How one direction claims to have ended. [`Phase::of`] decides whether to believe it.
-    pub enum Ending {
-        None,
-        Fin,
-        Reset,
-    }
-}
 
 layout! {
     /// A TCP sequence number, or an SCTP verification tag, in host byte order.
@@ -33,11 +16,33 @@ layout! {
     }
 }
 
+/// How far a reordered segment may lag behind: one GSO packet.
+const REORDERING: u32 = 1 << 16;
+/// How much data may have been lost on its way here, or have gone unseen.
+const UNSEEN: u32 = 1 << 26;
+
 impl Seq {
-    /// Within two offloaded aggregates, which is as much as a receiver leaves unacknowledged.
-    #[inline(always)]
-    fn closely_follows(self, earlier: Self) -> bool {
-        self.number.wrapping_sub(earlier.number) <= 1 << 17
+    fn plus(self, count: u32) -> Self {
+        Self { number: self.number.wrapping_add(count) }
+    }
+
+    fn minus(self, count: u32) -> Self {
+        Self { number: self.number.wrapping_sub(count) }
+    }
+
+    /// Both ends included.
+    fn is_within(self, first: Self, last: Self) -> bool {
+        self.number.wrapping_sub(first.number) <= last.number.wrapping_sub(first.number)
+    }
+
+    fn is_after(self, other: Self) -> bool {
+        self.number.wrapping_sub(other.number) as i32 > 0
+    }
+
+    fn advance_to(&mut self, other: Self) {
+        if other.is_after(*self) {
+            *self = other;
+        }
     }
 }
 
@@ -59,75 +64,268 @@ layout! {
     pub struct Segment [16] {
         pub seq: Seq,
         pub ack: Seq,
+        /// What follows it.
         pub next: Seq,
         pub signal: Signal,
         pub _pad: [u8; 3],
     }
 }
 
-impl Flow {
-    /// Notes a packet in this direction.
-    #[inline(always)]
-    pub fn observe(&mut self, segment: &Segment, now: Seconds) {
-        self.last_seen = now;
+layout! {
+    /// The sequence numbers that a SYN and its data take. Zeros stand for no SYN.
+    pub struct Syn [8] {
+        pub seq: Seq,
+        pub next: Seq,
+    }
+}
+
+impl Syn {
+    fn is_acknowledged_by(self, ack: Seq) -> bool {
+        self.seq != self.next && ack.is_within(self.seq.plus(1), self.next)
+    }
+}
+
+choice! {
+    /// How far one end has come in the handshake.
+    pub enum Progress {
+        Silent,
+        SynSent,
+        Open,
+    }
+}
+
+choice! {
+    /// Whether one end has sent a FIN.
+    pub enum Close {
+        None,
+        /// Before it had acknowledged the other end's, so it will go through TIME-WAIT.
+        Active,
+        Passive,
+    }
+}
+
+layout! {
+    /// What one end of a connection has sent.
+    pub struct Half [24] {
+        pub last_seen: Seconds,
+        /// What follows the last byte that it sent. For SCTP, the tag of its packets.
+        pub next: Seq,
+        /// What it has acknowledged. Until it does, the sequence number of the peer's SYN.
+        pub ack: Seq,
+        /// Its SYN's sequence number, and once it has closed what follows its FIN.
+        pub mark: Seq,
+        pub progress: Progress,
+        pub close: Close,
+        pub has_reset: bool,
+        /// Whether nothing has come back since it last sent data or a FIN.
+        pub awaits_answer: bool,
+        /// Whether `next` may be too low, because an earlier layout did not keep it.
+        pub is_loose: bool,
+        pub _pad: [u8; 3],
+    }
+}
+
+impl Half {
+    /// Whether its FIN is acknowledged.
+    pub(super) fn has_finished(&self, peer: &Self) -> bool {
+        self.close != Close::None && self.mark == peer.ack
+    }
+
+    /// Whether it is retransmitting to a peer that says nothing.
+    pub(super) fn is_unacknowledged(&self, peer: &Self) -> bool {
+        self.awaits_answer && self.next != peer.ack
+    }
+
+    /// Whether `ack` answers its SYN, with or without the data that came in it.
+    fn is_syn_acknowledged_by(&self, ack: Seq) -> bool {
+        self.progress != Progress::Silent && ack.is_within(self.mark.plus(1), self.sent(false))
+    }
+
+    /// How far it may have sent. We miss the tail of a fragmented segment, and now and then an
+    /// update that two processors make at once, so an end that `is_trusted` may know better.
+    fn sent(&self, is_trusted: bool) -> Seq {
+        self.next.plus(if is_trusted || self.is_loose { UNSEEN } else { 0 })
+    }
+
+    fn restart(&mut self, syn: Syn, ack: Seq) {
+        let (last_seen, progress) = (self.last_seen, Progress::Open);
+        *self = Self { last_seen, progress, mark: syn.seq, next: syn.next, ack, ..Self::default() };
+    }
+
+    fn send_tcp(&mut self, peer: &mut Self, segment: &Segment) {
+        peer.awaits_answer = false;
         match segment.signal {
-            Signal::None => {}
-            Signal::Datagram => self.progress = Progress::Open,
-            Signal::Syn => {
-                if self.progress == Progress::Silent {
-                    (self.progress, self.ack) = (Progress::Opening, segment.seq);
+            Signal::Ack | Signal::Fin if self.is_acceptable(peer, segment) => {
+                self.accept(peer, segment);
+            }
+            Signal::Syn if self.progress == Progress::Silent => {
+                (self.progress, self.mark, self.next) =
+                    (Progress::SynSent, segment.seq, segment.next);
+            }
+            Signal::SynAck if self.is_new_syn_ack(peer, segment) => {
+                (self.progress, self.mark) = (Progress::Open, segment.seq);
+                (self.next, self.ack) = (segment.next, segment.ack);
+                if peer.progress != Progress::Open {
+                    peer.ack = segment.seq;
                 }
             }
-            Signal::Reset => (self.ending, self.end) = (Ending::Reset, segment.seq),
-            Signal::SynAck | Signal::Ack | Signal::Fin => {
-                // An SCTP tag never changes, so a later one is a forger's.
-                if self.to.protocol != Protocol::Sctp || self.progress != Progress::Open {
-                    (self.ack, self.next) = (segment.ack, segment.next);
-                }
-                self.progress = Progress::Open;
-                if segment.signal == Signal::Fin {
-                    (self.ending, self.end) = (Ending::Fin, segment.next);
-                } else if segment.signal == Signal::Ack && self.ending == Ending::Reset {
-                    // It talks on, so the reset was not its own.
-                    self.ending = Ending::None;
-                }
-            }
+            Signal::Reset => self.has_reset |= self.is_genuine_reset(peer, segment),
+            _ => {}
         }
     }
 
-    /// Whether `segment` repeats the SYN that opened this direction.
-    #[inline(always)]
-    pub fn is_repeated_by(&self, segment: &Segment) -> bool {
-        self.progress == Progress::Opening && self.ack == segment.seq
+    /// A backend that sends SYN cookies may answer a repeated SYN with another number.
+    fn is_new_syn_ack(&self, peer: &Self, segment: &Segment) -> bool {
+        let is_repeat = peer.progress == Progress::Open || peer.ack == segment.seq;
+        !(self.progress == Progress::Open && is_repeat) && peer.is_syn_acknowledged_by(segment.ack)
     }
 
-    /// Whether `segment` acknowledges what this direction has sent, as only its receiver could.
-    #[inline(always)]
-    pub fn is_acknowledged_by(&self, segment: &Segment) -> bool {
-        self.progress == Progress::Open && self.next.closely_follows(segment.ack)
+    /// Whether a segment acknowledges only what the peer has sent, and stands where this end could.
+    fn is_acceptable(&self, peer: &Self, segment: &Segment) -> bool {
+        let (oldest, is_trusted) = match self.progress {
+            Progress::Open => (self.ack.minus(REORDERING), segment.seq == self.next),
+            // A spoofed flood cannot see the SYN-ACK, and so never gets further.
+            Progress::SynSent if peer.progress == Progress::Open => (self.ack.plus(1), false),
+            _ => return false,
+        };
+        segment.ack.is_within(oldest, peer.sent(is_trusted))
+            && segment.seq.is_within(peer.ack.minus(REORDERING), self.next.plus(UNSEEN))
     }
 
-    /// Whether this direction's ending, acknowledged or not, lies where the other end expects it.
-    #[inline(always)]
-    pub fn has_plausibly_ended(&self, other: &Self) -> bool {
-        self.ending != Ending::None
-            && match self.to.protocol {
-                Protocol::Sctp => self.end == self.next || self.end == other.ack,
-                _ => self.end.closely_follows(other.ack),
+    fn accept(&mut self, peer: &mut Self, segment: &Segment) {
+        self.progress = Progress::Open;
+        self.ack.advance_to(segment.ack);
+        self.next.advance_to(segment.next);
+        peer.next.advance_to(segment.ack);
+        self.awaits_answer |= segment.seq != segment.next;
+        // An end that talks on has sent no reset, and no FIN before this data.
+        self.has_reset = false;
+        if segment.signal == Signal::Fin {
+            if self.close == Close::None {
+                self.close = if peer.has_finished(self) { Close::Passive } else { Close::Active };
             }
+            self.mark = segment.next;
+        } else if self.close != Close::None && segment.next.is_after(self.mark) {
+            self.close = Close::None;
+        }
     }
 
-    /// Whether this direction's reset stands at what the other end acknowledged, or right behind
-    /// data that it has yet to.
-    #[inline(always)]
-    pub(super) fn has_reset(&self, other: &Self) -> bool {
-        self.ending == Ending::Reset
-            && self.has_plausibly_ended(other)
-            && (self.end == other.ack || self.end == self.next)
+    /// A real reset answers the SYN, or stands within the data that is outstanding, however much
+    /// that is. If its receiver has not got that far, a challenge ACK brings an exact one.
+    fn is_genuine_reset(&self, peer: &Self, segment: &Segment) -> bool {
+        match self.progress {
+            Progress::Silent => peer.is_syn_acknowledged_by(segment.ack),
+            Progress::SynSent => segment.seq.is_within(self.mark.plus(1), self.next),
+            Progress::Open => segment.seq.is_within(peer.ack, self.next),
+        }
     }
 
-    #[inline(always)]
-    pub(super) fn has_finished(&self, other: &Self) -> bool {
-        self.ending == Ending::Fin && self.end == other.ack
+    /// The verification tag stands in for sequence numbers: it is what a forger must guess.
+    fn send_sctp(&mut self, peer: &Self, segment: &Segment) {
+        let tag = segment.seq;
+        let is_own = self.progress == Progress::Open && tag == self.next;
+        match segment.signal {
+            Signal::Syn if self.progress == Progress::Silent => {
+                (self.progress, self.mark) = (Progress::SynSent, tag);
+            }
+            Signal::Ack if is_own || self.progress != Progress::Open => {
+                (self.progress, self.next, self.has_reset) = (Progress::Open, tag, false);
+            }
+            Signal::Reset => {
+                let is_reflected = peer.progress == Progress::Open && tag == peer.next;
+                let refuses = self.progress == Progress::Silent && tag == peer.mark;
+                self.has_reset |= is_own || is_reflected || refuses;
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Flow {
+    /// Notes a packet. Each direction counts at one step only, that of the DNAT.
+    pub fn track(&mut self, step: Step, segment: &Segment, now: Seconds) {
+        if step == Step::ReverseDnat && self.is_collision(segment) {
+            self.tenure = Tenure::Collided;
+            return;
+        }
+        if self.original.protocol == Protocol::Tcp
+            && (self.request.progress != Progress::Open
+                || matches!(segment.signal, Signal::Syn | Signal::SynAck))
+        {
+            self.follow_rival(step, segment);
+        }
+        let (sender, peer) = match step {
+            Step::Dnat => (&mut self.request, &mut self.reply),
+            Step::ReverseDnat => (&mut self.reply, &mut self.request),
+            _ => return,
+        };
+        sender.last_seen = now;
+        match self.original.protocol {
+            Protocol::Tcp => sender.send_tcp(peer, segment),
+            Protocol::Udp => sender.progress = Progress::Open,
+            Protocol::Sctp => sender.send_sctp(peer, segment),
+        }
+    }
+
+    /// As [`Self::track`], in far less code, for a datagram or the next segment of an established
+    /// flow. Returns false, and does nothing, for any other packet.
+    pub fn track_usual(&mut self, step: Step, segment: &Segment, now: Seconds) -> bool {
+        let (sender, peer) = match step {
+            Step::Dnat => (&mut self.request, &mut self.reply),
+            _ => (&mut self.reply, &mut self.request),
+        };
+        let is_next = segment.signal == Signal::Ack
+            && self.original.protocol == Protocol::Tcp
+            && (sender.close, segment.seq) == (Close::None, sender.next);
+        let is_usual = (sender.progress, peer.progress) == (Progress::Open, Progress::Open)
+            && (is_next || segment.signal == Signal::Datagram);
+        if is_usual {
+            sender.last_seen = now;
+        }
+        if is_usual && is_next {
+            sender.send_tcp(peer, &Segment { signal: Signal::Ack, ..*segment });
+        }
+        is_usual
+    }
+
+    /// Keeps a SYN that disagrees with the tracked handshake, and goes over to it if the other end
+    /// acknowledges it, as conntrack does.
+    fn follow_rival(&mut self, step: Step, segment: &Segment) {
+        let Self { request, reply, rival, .. } = self;
+        let is_acknowledged = rival.is_acknowledged_by(segment.ack);
+        match (step, segment.signal, request.progress) {
+            // The client has forgotten the connection, and opens another with the same tuple.
+            (Step::Dnat, Signal::Syn, Progress::Open) if segment.seq != request.mark => {
+                *rival = Syn { seq: segment.seq, next: segment.next };
+            }
+            (Step::ReverseDnat, Signal::SynAck, Progress::Open) if is_acknowledged => {
+                request.restart(*rival, segment.next);
+                reply.restart(Syn { seq: segment.seq, next: segment.next }, segment.ack);
+                *rival = Syn::default();
+            }
+            // A second SYN cookie is about to replace the first, which the client may yet take.
+            (Step::ReverseDnat, Signal::SynAck, Progress::SynSent)
+                if reply.progress == Progress::Open && *rival == Syn::default() =>
+            {
+                *rival = Syn { seq: request.ack, next: request.ack.plus(1) };
+            }
+            (Step::Dnat, Signal::Ack | Signal::Fin, Progress::SynSent)
+                if is_acknowledged && rival.seq != request.ack =>
+            {
+                (reply.mark, reply.next, request.ack) = (rival.seq, rival.next, rival.seq);
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether the first answer to a SYN comes from a connection that the backend has with someone
+    /// else. The client's reset to that challenge ACK would end it, so the flow must move instead.
+    /// On a tuple that was ours before, that reset ends only a TIME-WAIT, and the SYN then succeeds.
+    fn is_collision(&self, segment: &Segment) -> bool {
+        self.reply.progress == Progress::Silent
+            && matches!(segment.signal, Signal::Ack | Signal::Fin)
+            && self.original.protocol == Protocol::Tcp
+            && self.kind != FlowKind::NullBinding
+            && self.tenure == Tenure::New
     }
 }

@@ -1,126 +1,157 @@
 //! Map access.
 
-use core::ptr;
+use core::{ffi::c_void, ptr};
 
 use aya_ebpf::{
     bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
-    btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, PerCpuArray},
+    btf_maps::{Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray},
     helpers::{bpf_map_delete_elem, bpf_map_lookup_elem, bpf_map_update_elem},
 };
+use proxy_common::{flow::table::InsertError, platform::Shared};
+
+use super::Handle;
 
 /// Memory is taken for each entry as it is added.
-pub const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
+pub type Hash<K, V, const N: usize> = HashMap<K, V, N, { BPF_F_NO_PREALLOC as usize }>;
+pub type TableShape<K, V> = Hash<K, V, 1>;
 
 /// A hash map that the agent can replace with one of another size while programs run.
-pub type Table<K, V> = ArrayOfMaps<TableShape<K, V>, 2>;
-pub type TableShape<K, V> = HashMap<K, V, 1, ON_DEMAND>;
+#[repr(transparent)]
+pub struct Table<K: 'static, V: 'static>(pub &'static ArrayOfMaps<TableShape<K, V>, 2>);
 
-/// A table's slots. The second holds the old map while the agent moves flows out of it.
-const CURRENT: u32 = 0;
-const PREVIOUS: u32 = 1;
-
-#[inline(always)]
-fn lookup<'a, M, K, V>(map: &M, key: &K) -> Option<&'a mut V> {
-    // SAFETY: each caller's map has keys `K` and values `V`. A value's memory stays valid, and of
-    // its type, until the program ends.
-    unsafe {
-        bpf_map_lookup_elem(ptr::from_ref(map).cast_mut().cast(), ptr::from_ref(key).cast())
-            .cast::<V>()
-            .as_mut()
+impl<K, V> Table<K, V> {
+    pub fn current(&self) -> Option<&'static TableShape<K, V>> {
+        self.0.get(0)
     }
+
+    /// The old map, while flows move out of it.
+    pub fn previous(&self) -> Option<&'static TableShape<K, V>> {
+        self.0.get(1)
+    }
+}
+
+pub(super) fn raw<T>(value: &T) -> *mut c_void {
+    ptr::from_ref(value).cast_mut().cast()
+}
+
+/// # Safety
+/// `map` must have keys `K` and values `V`.
+unsafe fn lookup<K, V>(map: *mut c_void, key: &K) -> Option<Handle<V>> {
+    // SAFETY: the caller vouches for the types.
+    unsafe { Handle::new(bpf_map_lookup_elem(map, raw(key)).cast()) }
 }
 
 pub trait Lookup<K, V> {
-    fn find<'a>(&self, key: &K) -> Option<&'a mut V>;
+    fn find(&self, key: &K) -> Option<Handle<V>>;
+
+    fn copy_of(&self, key: &K) -> Option<V>
+    where
+        V: Copy,
+    {
+        Some(self.find(key)?.read(|value| *value))
+    }
 }
 
 impl<K, V, const N: usize> Lookup<K, V> for LruHashMap<K, V, N> {
-    #[inline(always)]
-    fn find<'a>(&self, key: &K) -> Option<&'a mut V> {
-        lookup(self, key)
+    fn find(&self, key: &K) -> Option<Handle<V>> {
+        // SAFETY: these are the map's types.
+        unsafe { lookup(raw(self), key) }
     }
 }
 
-impl<K, V, const N: usize> Lookup<K, V> for HashMap<K, V, N, ON_DEMAND> {
-    #[inline(always)]
-    fn find<'a>(&self, key: &K) -> Option<&'a mut V> {
-        lookup(self, key)
+impl<K, V, const N: usize> Lookup<K, V> for Hash<K, V, N> {
+    fn find(&self, key: &K) -> Option<Handle<V>> {
+        // SAFETY: these are the map's types.
+        unsafe { lookup(raw(self), key) }
     }
+}
+
+impl<V, const N: usize> Lookup<u32, V> for Array<V, N> {
+    fn find(&self, index: &u32) -> Option<Handle<V>> {
+        // SAFETY: these are the map's types.
+        unsafe { lookup(raw(self), index) }
+    }
+}
+
+/// Finds the longest prefix of a whole key. In words, since aya's packed key is copied by bytes.
+pub fn longest_match<P, V, const N: usize, const W: usize>(
+    trie: &LpmTrie<P, V, N>,
+    words: [u32; W],
+) -> Option<Handle<V>> {
+    #[repr(C)]
+    struct Key<const W: usize>(u32, [u32; W]);
+    const { assert!(size_of::<P>() == 4 * W) };
+    // SAFETY: the key has the trie's size, and `V` is its value.
+    unsafe { lookup(raw(trie), &Key(32 * W as u32, words)) }
 }
 
 /// For tables that only the agent writes: it fills a new map before it switches.
 impl<K, V> Lookup<K, V> for Table<K, V> {
-    #[inline(always)]
-    fn find<'a>(&self, key: &K) -> Option<&'a mut V> {
-        self.get(CURRENT)?.find(key)
+    fn find(&self, key: &K) -> Option<Handle<V>> {
+        self.current()?.find(key)
     }
 }
 
-pub enum InsertError {
-    Exists,
-    Full,
-}
-
-/// For tables that the programs write, whose entries may be in either slot during a resize.
-pub trait Tracked<K, V> {
-    fn entry<'a>(&self, key: &K) -> Option<&'a mut V>;
-    /// The caller has found no [`Self::entry`] for this key.
+pub trait Update<K, V> {
+    /// Never replaces an entry.
     fn add(&self, key: &K, value: &V) -> Result<(), InsertError>;
-    fn delete(&self, key: &K);
-    fn is_resizing(&self) -> bool;
+    /// Returns whether there was an entry.
+    fn delete(&self, key: &K) -> bool;
 }
 
-impl<K, V> Tracked<K, V> for Table<K, V> {
-    #[inline(always)]
-    fn entry<'a>(&self, key: &K) -> Option<&'a mut V> {
-        self.find(key).or_else(|| self.get(PREVIOUS)?.find(key))
-    }
-
-    #[inline(always)]
+impl<K, V, const N: usize> Update<K, V> for Hash<K, V, N> {
     fn add(&self, key: &K, value: &V) -> Result<(), InsertError> {
-        const EEXIST: i32 = 17;
-        let map = ptr::from_ref(self.get(CURRENT).ok_or(InsertError::Full)?).cast_mut().cast();
-        let (key, value) = (ptr::from_ref(key).cast(), ptr::from_ref(value).cast());
-        // SAFETY: the map has keys `K` and values `V`.
-        let result = unsafe { bpf_map_update_elem(map, key, value, BPF_NOEXIST.into()) };
+        const E2BIG: i32 = 7;
+        const ENOMEM: i32 = 12;
+        // SAFETY: these are the map's types.
+        let result =
+            unsafe { bpf_map_update_elem(raw(self), raw(key), raw(value), BPF_NOEXIST.into()) };
         // Before Linux 6.4 the upper half of the result is undefined.
-        match core::hint::black_box(result as i32) {
+        match core::hint::black_box(result as i32).wrapping_neg() {
             0 => Ok(()),
-            error if error == -EEXIST => Err(InsertError::Exists),
-            _ => Err(InsertError::Full),
+            E2BIG => Err(InsertError::Full),
+            ENOMEM => Err(InsertError::NoMemory),
+            _ => Err(InsertError::Exists),
         }
     }
 
-    #[inline(always)]
-    fn delete(&self, key: &K) {
-        for map in [PREVIOUS, CURRENT].into_iter().filter_map(|slot| self.get(slot)) {
-            let map = ptr::from_ref(map).cast_mut().cast();
-            // SAFETY: the map has keys `K`.
-            unsafe { bpf_map_delete_elem(map, ptr::from_ref(key).cast()) };
-        }
-    }
-
-    #[inline(always)]
-    fn is_resizing(&self) -> bool {
-        self.get(PREVIOUS).is_some()
+    fn delete(&self, key: &K) -> bool {
+        // SAFETY: the map has keys `K`.
+        unsafe { bpf_map_delete_elem(raw(self), raw(key)) as i32 == 0 }
     }
 }
 
 /// An array with one value.
 pub trait Single<V> {
-    fn value<'a>(&self) -> Option<&'a mut V>;
+    fn value(&self) -> Option<Handle<V>>;
 }
 
 impl<V> Single<V> for Array<V, 1> {
-    #[inline(always)]
-    fn value<'a>(&self) -> Option<&'a mut V> {
-        lookup(self, &0u32)
+    fn value(&self) -> Option<Handle<V>> {
+        self.find(&0)
     }
 }
 
 impl<V> Single<V> for PerCpuArray<V, 1> {
-    #[inline(always)]
-    fn value<'a>(&self) -> Option<&'a mut V> {
-        lookup(self, &0u32)
+    fn value(&self) -> Option<Handle<V>> {
+        // SAFETY: these are the map's types.
+        unsafe { lookup(raw(self), &0u32) }
+    }
+}
+
+/// Memory for a TC program's locals. They would not fit the stack, and since the verifier does not
+/// track values in maps, its paths merge again after each stage.
+pub struct Scratch<V>(Handle<V>);
+
+impl<V> Scratch<V> {
+    /// Hold only one at a time. Nothing else then uses this processor's value: TC programs run with
+    /// bottom halves disabled, and the agent refuses the real-time kernels that interrupt those.
+    pub fn take(map: &PerCpuArray<V, 1>) -> Option<Self> {
+        map.value().map(Self)
+    }
+
+    pub fn get(&mut self) -> &mut V {
+        // SAFETY: the memory is a `V`, and nothing else uses it while this program runs.
+        unsafe { self.0.pointer().as_mut() }
     }
 }

@@ -1,17 +1,19 @@
 //! A socket call at a cgroup hook.
 
-use core::ptr;
+use core::{ffi::c_void, ptr};
 
 use aya_ebpf::{
     bindings::{BPF_SK_STORAGE_GET_F_CREATE, bpf_sock, bpf_sock_addr, bpf_sock_tuple},
     btf_maps::SkStorage,
     helpers::generated as helpers,
-    programs::SockAddrContext,
 };
 use proxy_common::{
     net::{Addr, Family, Peer, Port, Protocol},
     node::NetnsCookie,
+    symbol::Symbol,
 };
+
+use super::{Handle, memory::Address, symbol::constant};
 
 pub(super) const CURRENT_NETNS: u64 = u64::MAX;
 
@@ -39,17 +41,16 @@ macro_rules! field {
 }
 
 impl Socket {
-    #[inline(always)]
-    pub fn new(ctx: &SockAddrContext, family: Family) -> Self {
-        Self { ctx: ctx.sock_addr, family }
+    /// # Safety
+    /// `context` must be that of a socket call of this family.
+    pub unsafe fn new(context: *mut c_void, family: Family) -> Self {
+        Self { ctx: context.cast(), family }
     }
 
-    #[inline(always)]
     fn sock(self) -> *mut bpf_sock {
         field!(self.ctx, __bindgen_anon_1.sk)
     }
 
-    #[inline(always)]
     pub fn protocol(self) -> Option<Protocol> {
         match field!(self.ctx, protocol) {
             6 => Some(Protocol::Tcp),
@@ -59,7 +60,6 @@ impl Socket {
     }
 
     /// The address that the call passes or returns.
-    #[inline(always)]
     pub fn address(self) -> Peer {
         let addr = match self.family {
             Family::V4 => Addr::from_v4_word(field!(self.ctx, user_ip4)),
@@ -73,7 +73,6 @@ impl Socket {
         Peer::new(addr, Port::new(u16::from_be(field!(self.ctx, user_port) as u16)))
     }
 
-    #[inline(always)]
     pub fn set_address(self, peer: &Peer) {
         let [a, b, c, d] = peer.addr.words();
         // SAFETY: the context is valid, and these hooks may write the address of their family.
@@ -93,19 +92,38 @@ impl Socket {
 
     /// Whether the socket is tied to an address or a device. An IPv6 socket that has an address
     /// has a placeholder in its IPv4 field.
-    #[inline(always)]
     pub fn is_bound(self) -> bool {
         field!(self.sock(), src_ip4) | field!(self.sock(), bound_dev_if) != 0
     }
 
-    #[inline(always)]
     pub fn netns(self) -> NetnsCookie {
         // SAFETY: the context is valid.
         NetnsCookie { cookie: unsafe { helpers::bpf_get_netns_cookie(self.ctx.cast()) } }
     }
 
+    /// Whether a TCP socket has a protocol on top of it. Before it connects, only MPTCP's have.
+    #[inline(never)]
+    pub fn has_upper_layer(self) -> bool {
+        self.follow(&[Symbol::UpperLayer])
+    }
+
+    /// Whether netfilter has a hook for what the socket's namespace sends in a family.
+    #[inline(never)]
+    pub fn has_output_hook(self, family: Family) -> bool {
+        match family {
+            Family::V4 => self.follow(&[Symbol::SocketNetns, Symbol::OutputHookV4]),
+            Family::V6 => self.follow(&[Symbol::SocketNetns, Symbol::OutputHookV6]),
+        }
+    }
+
+    /// Follows pointers from the kernel's `struct sock`, and returns whether the last is set. False
+    /// if the kernel does not let programs read its memory.
+    fn follow(self, members: &[Symbol]) -> bool {
+        constant(Symbol::ReadsSockets) != 0
+            && !members.iter().fold(Address::of(self.sock()), |base, &it| base.get(it)).is_null()
+    }
+
     /// Whether TCP to this address would find a listener in the socket's namespace.
-    #[inline(always)]
     pub fn can_reach_listener(self, listener: &Peer) -> bool {
         with_tuple(&Peer::new(listener.addr, Port::new(0)), listener, |tuple, len| {
             // SAFETY: `tuple` has `len` bytes.
@@ -114,29 +132,25 @@ impl Socket {
     }
 
     /// What is stored with this socket. It is freed with the socket, and never evicted.
-    #[inline(always)]
-    pub fn stored<'a, T>(self, map: &SkStorage<T>) -> Option<&'a mut T> {
+    pub fn stored<T>(self, map: &SkStorage<T>) -> Option<Handle<T>> {
         self.storage(map, 0)
     }
 
     /// As [`Self::stored`], but starts with zeros if there is nothing.
-    #[inline(always)]
-    pub fn store<'a, T>(self, map: &SkStorage<T>) -> Option<&'a mut T> {
+    pub fn store<T>(self, map: &SkStorage<T>) -> Option<Handle<T>> {
         self.storage(map, BPF_SK_STORAGE_GET_F_CREATE)
     }
 
-    #[inline(always)]
-    fn storage<'a, T>(self, map: &SkStorage<T>, flags: u32) -> Option<&'a mut T> {
+    fn storage<T>(self, map: &SkStorage<T>, flags: u32) -> Option<Handle<T>> {
         let (map, sock) = (ptr::from_ref(map).cast_mut().cast(), self.sock().cast());
         // SAFETY: the map's values are `T`s, all valid as zeros, that live as long as the socket.
         unsafe {
-            helpers::bpf_sk_storage_get(map, sock, ptr::null_mut(), flags.into())
-                .cast::<T>()
-                .as_mut()
+            Handle::new(
+                helpers::bpf_sk_storage_get(map, sock, ptr::null_mut(), flags.into()).cast(),
+            )
         }
     }
 
-    #[inline(always)]
     pub fn refuse(self) -> Permission {
         const ECONNREFUSED: i32 = 111;
         // SAFETY: the helper takes no pointers.
@@ -146,7 +160,6 @@ impl Socket {
 }
 
 /// Runs a socket lookup for a packet from `src` to `dst`, and says whether it found one.
-#[inline(always)]
 pub(super) fn with_tuple(
     src: &Peer,
     dst: &Peer,

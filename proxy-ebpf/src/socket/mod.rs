@@ -1,29 +1,29 @@
 //! The socket path: a call's address is translated once, and its packets need no rewriting.
 //!
 //! A socket is translated only if nobody can tell. Anything else goes on unchanged, and the packet
-//! path serves it.
+//! path serves it. These programs can be preempted, so all of their locals are on the stack.
 
 mod tcp;
 mod udp;
 
 use proxy_common::{
-    event::{DropReason, Path},
+    choose::{Caller, Choice, Target, is_frontend, refuses_in_socket, socket_path},
+    event::Path,
     flow::FlowKey,
     net::{Addr, Peer, Port, Protocol},
     node::Settings,
-    service::Client,
+    platform::Platform,
     socket::Binding,
 };
 pub use tcp::peer_name;
 pub use udp::{receive, send};
 
 use crate::{
-    kernel::{self, Permission, Socket},
-    report,
-    select::Selection,
+    choose::note_chosen,
+    kernel::{Kernel, Permission, Socket},
+    report::{self, Served},
 };
 
-#[inline(always)]
 pub fn connect(socket: Socket) -> Permission {
     match socket.protocol() {
         Some(Protocol::Tcp) => tcp::connect(socket),
@@ -32,90 +32,120 @@ pub fn connect(socket: Socket) -> Permission {
     }
 }
 
-/// A socket call that may be for a frontend.
+/// TCP's `connect` or UDP's `sendto`, which may be for a frontend.
 struct Call {
     to: Peer,
     protocol: Protocol,
-    selection: Selection,
+    target: Target,
+    choice: Choice,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Choice {
-    Made,
-    NoEndpoints,
-    /// Also for drops: a retransmission may yet find a backend.
+enum Outcome {
+    Chosen,
+    Refused,
     PacketPath,
 }
 
 impl Call {
-    #[inline(always)]
     fn to(socket: Socket, protocol: Protocol) -> Self {
-        Self { to: socket.address(), protocol, selection: Selection::default() }
+        Self {
+            to: socket.address(),
+            protocol,
+            target: Target::default(),
+            choice: Choice::default(),
+        }
     }
 
     /// Whether there is a frontend at the call's address.
-    #[inline(always)]
     fn find(&mut self) -> bool {
-        self.selection.find(&self.to.addr, self.to.port, self.protocol)
+        self.target.find(Kernel, &self.to.addr, self.to.port, self.protocol).is_ok()
     }
 
     /// Chooses a backend of the frontend that was found.
-    #[inline(never)]
-    fn choose(&mut self, socket: Socket, settings: &Settings) -> Choice {
-        let Some(client) = self.client(socket, settings) else { return Choice::PacketPath };
+    fn choose(&mut self, socket: Socket, settings: &Settings) -> Outcome {
+        let caller = Calling { socket, call: self, settings };
+        let Ok(client) = socket_path(&caller, &self.target.frontend, settings) else {
+            return Outcome::PacketPath;
+        };
         // The socket has no source yet for Maglev to hash.
-        self.selection.client.port = Port::new(kernel::random() as u16);
-        let result = self.selection.choose(client, settings);
-        self.selection.masquerade = false;
-        match result {
-            Ok(()) => Choice::Made,
-            Err(DropReason::NoEndpoints) => Choice::NoEndpoints,
-            Err(_) => Choice::PacketPath,
+        self.choice.client.port = Port::new(Kernel.random() as u16);
+        match self.target.choose(Kernel, &mut self.choice, client, settings) {
+            Ok(()) if is_frontend(Kernel, &self.choice.backend, self.protocol) => {
+                self.target.unchoose(Kernel);
+                Outcome::PacketPath
+            }
+            Ok(()) => Outcome::Chosen,
+            Err(failure) if refuses_in_socket(self.protocol, failure) => {
+                self.report(|key| {
+                    report::dropped(key, self.target.frontend.service, Path::Socket, failure);
+                });
+                Outcome::Refused
+            }
+            Err(_) => Outcome::PacketPath,
         }
-    }
-
-    /// What kind of client the socket is, if it may be translated.
-    #[inline(always)]
-    fn client(&self, socket: Socket, settings: &Settings) -> Option<Client> {
-        let frontend = &self.selection.frontend;
-        // A bound socket's source may not suit the backend, and only the packet path can change it.
-        if frontend.packet_path_only || socket.is_bound() {
-            return None;
-        }
-        if socket.netns() == settings.node_netns {
-            // Routing gives the node the very source address that masquerading would.
-            return settings.translate_node_sockets.then_some(Client::Node);
-        }
-        (settings.translates_pod_socket(frontend) && !self.has_sidecar(socket, settings))
-            .then_some(Client::Pod)
-    }
-
-    /// A mesh sidecar routes by the original destination, so its pod must keep the ClusterIP.
-    #[inline(never)]
-    fn has_sidecar(&self, socket: Socket, settings: &Settings) -> bool {
-        let loopback = Addr::loopback(self.to.addr.family());
-        let mut ports = settings.mesh_ports.iter().take_while(|port| port.number != 0);
-        ports.any(|&port| socket.can_reach_listener(&Peer::new(loopback, port)))
     }
 
     /// Sends the call to the chosen backend, and records that in `binding`.
-    #[inline(always)]
-    fn bind(&self, socket: Socket, binding: &mut Binding, settings: &Settings) {
-        binding.frontend = self.to;
-        binding.backend = self.selection.backend;
-        binding.service = self.selection.frontend.service;
-        binding.in_use = true;
-        socket.set_address(&self.selection.backend);
-        report::served(&self.key(), &self.selection, Path::Socket, settings);
+    fn bind(&self, socket: Socket, binding: &mut Binding) {
+        let (service, backend) = (self.target.frontend.service, &self.choice.backend);
+        (binding.frontend, binding.backend) = (self.to, *backend);
+        (binding.service, binding.in_use) = (service, true);
+        socket.set_address(backend);
     }
 
-    #[inline(always)]
-    fn key(&self) -> FlowKey {
-        FlowKey {
-            dst: self.to.addr,
-            dst_port: self.to.port,
-            protocol: self.protocol,
-            ..FlowKey::default()
-        }
+    fn report_served(&self) {
+        let (service, backend) = (self.target.frontend.service, &self.choice.backend);
+        note_chosen(backend, self.protocol, service);
+        self.report(|key| report::served(key, service, backend, Served::Socket));
     }
+
+    #[inline(never)]
+    fn report(&self, report: impl FnOnce(&FlowKey)) {
+        let (dst, dst_port) = (self.to.addr, self.to.port);
+        report(&FlowKey { dst, dst_port, protocol: self.protocol, ..FlowKey::default() });
+    }
+}
+
+struct Calling<'a> {
+    socket: Socket,
+    call: &'a Call,
+    settings: &'a Settings,
+}
+
+impl Caller for Calling<'_> {
+    fn protocol(&self) -> Protocol {
+        self.call.protocol
+    }
+
+    fn connects(&self) -> bool {
+        self.call.protocol == Protocol::Tcp
+    }
+
+    fn is_bound(&self) -> bool {
+        self.socket.is_bound()
+    }
+
+    fn is_on_node(&self) -> bool {
+        self.socket.netns() == self.settings.node_netns
+    }
+
+    fn is_multipath(&self) -> bool {
+        self.call.protocol == Protocol::Tcp && self.socket.has_upper_layer()
+    }
+
+    fn has_output_hook(&self) -> bool {
+        self.socket.has_output_hook(self.call.to.addr.family())
+    }
+
+    fn has_sidecar(&self) -> bool {
+        listens_on_mesh_port(self.socket, &self.call.to.addr, self.settings)
+    }
+}
+
+#[inline(never)]
+fn listens_on_mesh_port(socket: Socket, to: &Addr, settings: &Settings) -> bool {
+    let loopback = Addr::loopback(to.family());
+    let mut ports = settings.mesh_ports.iter().take_while(|port| port.number != 0);
+    ports.any(|&port| socket.can_reach_listener(&Peer::new(loopback, port)))
 }

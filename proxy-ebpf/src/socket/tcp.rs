@@ -1,53 +1,40 @@
 //! TCP sockets.
 
-use proxy_common::{
-    event::{DropReason, Path},
-    net::Protocol,
-};
+use proxy_common::{net::Protocol, platform::Shared};
 
-use super::{Call, Choice};
+use super::{Call, Outcome};
 use crate::{
     kernel::{Permission, Single, Socket},
     maps::{SETTINGS, TCP_SOCKETS},
-    report,
 };
 
-#[inline(always)]
 pub fn connect(socket: Socket) -> Permission {
     // A socket may connect again after a failure.
     if let Some(earlier) = socket.stored(&TCP_SOCKETS) {
-        earlier.in_use = false;
+        earlier.write(|binding| binding.in_use = false);
     }
     translate(socket).unwrap_or(Permission::Allow)
 }
 
-#[inline(always)]
 fn translate(socket: Socket) -> Option<Permission> {
     let mut call = Call::to(socket, Protocol::Tcp);
     if !call.find() {
         return None;
     }
-    let settings = SETTINGS.value()?;
-    match call.choose(socket, settings) {
-        Choice::Made => {
-            call.bind(socket, socket.store(&TCP_SOCKETS)?, settings);
+    match call.choose(socket, SETTINGS.value()?.view()) {
+        Outcome::Chosen => {
+            socket.store(&TCP_SOCKETS)?.write(|binding| call.bind(socket, binding));
+            call.report_served();
             Some(Permission::Allow)
         }
-        Choice::NoEndpoints => {
-            let service = call.selection.frontend.service;
-            report::dropped(&call.key(), service, Path::Socket, DropReason::NoEndpoints);
-            Some(socket.refuse())
-        }
-        Choice::PacketPath => None,
+        Outcome::Refused => Some(socket.refuse()),
+        Outcome::PacketPath => None,
     }
 }
 
-#[inline(always)]
 pub fn peer_name(socket: Socket) -> Permission {
-    if let Some(binding) = socket.stored(&TCP_SOCKETS)
-        && binding.in_use
-    {
-        socket.set_address(&binding.frontend);
+    if let Some(binding) = socket.stored(&TCP_SOCKETS) {
+        binding.read(|binding| binding.in_use.then(|| socket.set_address(&binding.frontend)));
     }
     Permission::Allow
 }

@@ -3,15 +3,16 @@
 use std::{process::ExitCode, time::Duration};
 
 use clap::Parser;
-use tests::faults::soak::Soak;
+use tests::{Proxy, faults::soak::Soak};
 
 /// Runs every kind of fault at random under load, and fails if any traffic is lost.
 ///
-/// From six minutes on, it also fails if the agent's memory or the flow table keeps growing.
+/// For the last two fifths of the time one agent lives through churn, and must not leak. From six
+/// minutes on, the soak also fails if the flow table keeps growing.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask soak")]
 struct Options {
-    /// How long to go on starting faults
+    /// How long to run
     #[arg(long, value_name = "N", default_value = "20", value_parser = minutes)]
     minutes: Duration,
 
@@ -23,6 +24,10 @@ struct Options {
     #[arg(long, value_name = "N", default_value_t = 1100)]
     #[arg(value_parser = clap::value_parser!(u32).range(10..=1500))]
     rate: u32,
+
+    /// The agent's NAT engine
+    #[arg(long, value_name = "ENGINE", default_value = "conntrack", value_parser = ["conntrack", "bpf"])]
+    nat: String,
 }
 
 fn minutes(text: &str) -> anyhow::Result<Duration> {
@@ -30,8 +35,10 @@ fn minutes(text: &str) -> anyhow::Result<Duration> {
 }
 
 fn main() -> ExitCode {
-    let Options { minutes, seed, rate } = Options::parse();
+    let Options { minutes, seed, rate, nat } = Options::parse();
     let seed = seed.unwrap_or_else(|| fastrand::u32(..).into());
-    let report = Soak { length: minutes, seed, rate }.run();
+    let report =
+        Soak { proxy: Proxy::agent().flag(format!("--nat={nat}")), length: minutes, seed, rate }
+            .run();
     if report.losses.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -1,8 +1,10 @@
 //! A real etcd and kube-apiserver, on the router.
 
 use std::{
-    net::SocketAddr,
+    fs,
+    net::{IpAddr, SocketAddr},
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use nix::sys::signal::Signal;
@@ -19,6 +21,20 @@ use crate::{
 
 const PORT: u16 = 6443;
 const ETCD: &str = "http://127.0.0.1:2379";
+
+const AUDIT_LOG: &str = "/run/audit.log";
+const AUDIT_POLICY: &str = "
+apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [ResponseStarted, ResponseComplete]
+rules: [{level: Metadata, users: ['system:kube-proxy']}]";
+
+/// A request that a node's proxy has made.
+pub struct ProxyRequest {
+    pub source: IpAddr,
+    /// After how long the server was asked to end it, if it is a watch.
+    pub watch: Option<Duration>,
+}
 
 pub struct ApiServer {
     server: Mutex<Daemon>,
@@ -38,6 +54,7 @@ impl ApiServer {
         let (admin, proxy) = (Self::ADMIN_TOKEN, Self::PROXY_TOKEN);
         let tokens = format!("{admin},admin,1,system:masters\n{proxy},system:kube-proxy,2\n");
         host.write("/run/tokens.csv", tokens);
+        host.write("/run/audit.yaml", AUDIT_POLICY);
         host.sh("openssl ecparam -name prime256v1 -genkey -noout -out /run/accounts.key");
         let mut etcd = host.command(kubernetes_binary("etcd"));
         etcd.args(["--data-dir=/run/etcd", "--logger=zap", "--log-level=error"]);
@@ -93,6 +110,22 @@ impl ApiServer {
         self.server.lock().unwrap().end(Signal::SIGKILL);
     }
 
+    pub fn signal(&self, signal: Signal) {
+        self.server.lock().unwrap().signal(signal);
+    }
+
+    /// In the order in which they came.
+    pub fn proxy_requests(&self) -> Vec<ProxyRequest> {
+        let request = |event: Value| {
+            let seconds = event["requestURI"].as_str()?.split_once("timeoutSeconds=");
+            let seconds = seconds.and_then(|(_, rest)| rest.split('&').next()?.parse().ok());
+            let source = event["sourceIPs"][0].as_str()?.parse().ok()?;
+            Some(ProxyRequest { source, watch: seconds.map(Duration::from_secs) })
+        };
+        let log = fs::read_to_string(self.host.path(AUDIT_LOG)).expect("reading the audit log");
+        log.lines().filter_map(|line| request(serde_json::from_str(line).ok()?)).collect()
+    }
+
     pub fn restart(&self) {
         self.kill();
         *self.server.lock().unwrap() = spawn_server(&self.host);
@@ -136,6 +169,8 @@ fn spawn_server(host: &Host) -> Daemon {
         &format!("--advertise-address={}", host.ip(Family::V4)),
         &format!("--secure-port={PORT}"),
         &format!("--service-cluster-ip-range={SERVICE_RANGE}"),
+        &format!("--audit-log-path={AUDIT_LOG}"),
+        "--audit-policy-file=/run/audit.yaml",
         "--cert-dir=/run/certificates",
         "--token-auth-file=/run/tokens.csv",
         "--authorization-mode=RBAC",

@@ -1,40 +1,10 @@
-//! The agent crashes, is replaced, or must not start.
-
-use std::{thread, time::Duration};
+//! The agent is replaced, or must not start.
 
 use super::{
     Scene,
-    crowd::Crowd,
-    inspect::{PIN_DIR, capacity, links},
+    inspect::{PIN_DIR, capacity, filters, links},
 };
 use crate::{Daemon, Node, Proxy, load::Running, wait_until};
-
-pub fn kill_during_start(scene: &Scene) {
-    scene.kill();
-    scene.change_cluster();
-    // Most of a start is the verifier's. Links and maps are written at the end.
-    for percent in [0..80, 80..110] {
-        start_and_kill(scene, &scene.proxy, scene.pick(percent));
-    }
-    scene.restart(&scene.proxy);
-}
-
-/// The kill comes after `percent` of the time that the last start took.
-fn start_and_kill(scene: &Scene, proxy: &Proxy, percent: u32) {
-    scene.node().spawn(proxy);
-    thread::sleep(scene.start_up.get() * percent / 100);
-    scene.kill();
-}
-
-pub fn kill_during_sync(scene: &Scene) {
-    scene.change_cluster();
-    // The sync is long enough to hit, and the load runs on whatever it leaves.
-    scene.lab.apply(&scene.crowd.behind(scene.elastic.clone(), 1..Crowd::SIZE));
-    thread::sleep(Duration::from_micros(100 << scene.pick(0..10)) * scene.pick(10..20) / 5);
-    scene.kill();
-    scene.lab.apply(&scene.elastic);
-    scene.restart(&scene.proxy);
-}
 
 /// The flag changes the code that the kernel runs.
 pub fn change_programs(scene: &Scene, load: &Running) {
@@ -44,20 +14,31 @@ pub fn change_programs(scene: &Scene, load: &Running) {
 /// Replaces the scene's agent with what `upgrade` makes of it, and then goes back.
 pub fn upgrade_and_roll_back(scene: &Scene, load: &Running, upgrade: impl FnOnce(Proxy) -> Proxy) {
     for proxy in [&upgrade(scene.proxy.clone()), &scene.proxy] {
-        let before = links(scene.node());
-        scene.kill();
-        scene.change_cluster();
-        scene.restart(proxy);
-        let after = links(scene.node());
-        for old in before {
-            let new = after.iter().find(|new| new.id == old.id);
-            let swapped = new.is_some_and(|new| new.prog_id != old.prog_id);
-            assert!(swapped, "{old:?} should have got a new program in place: {after:?}");
-        }
+        assert_programs_swapped(scene.node(), || {
+            scene.kill();
+            scene.change_cluster();
+            scene.restart(proxy);
+        });
         scene.wait_until_change_is_served();
         load.wait_for_traffic();
     }
     scene.wait_until_maps_equal_cluster();
+}
+
+/// Every link and `clsact` filter must outlast `restart`, with a new program in place of its old.
+pub fn assert_programs_swapped(node: &Node, restart: impl FnOnce()) {
+    let (old_links, old_filters) = (links(node), filters(node));
+    restart();
+    let (new_links, new_filters) = (links(node), filters(node));
+    for old in old_links {
+        let new = new_links.iter().find(|new| new.id == old.id);
+        let swapped = new.is_some_and(|new| new.prog_id != old.prog_id);
+        assert!(swapped, "{old:?} should have got a new program in place: {new_links:?}");
+    }
+    for (hook, old) in old_filters {
+        let swapped = new_filters.get(&hook).is_some_and(|new| new.len() == 1 && *new != old);
+        assert!(swapped, "{hook:?} should have one program in place of {old:?}: {new_filters:?}");
+    }
 }
 
 pub fn change_map_sizes(scene: &Scene, load: &Running) {
@@ -65,10 +46,6 @@ pub fn change_map_sizes(scene: &Scene, load: &Running) {
     let smaller = scene.pick(200_000..400_000).into();
     let limited = scene.proxy.clone().flag("--max-frontends=50000").flag("--max-endpoints=50000");
     for (proxy, flows) in [(&limited, smaller), (&scene.proxy, usual)] {
-        // The move of the flows follows the first sync, and this may interrupt it.
-        scene.kill();
-        let interrupted = proxy.clone().flag(format!("--max-flows={flows}"));
-        start_and_kill(scene, &interrupted, scene.pick(90..130));
         resize_flow_table(scene, proxy, flows);
         load.wait_for_traffic();
     }

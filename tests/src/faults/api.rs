@@ -65,6 +65,10 @@ fn assert_last_state_is_served(scene: &Scene, load: &Running) {
 fn recover(scene: &Scene) {
     scene.relay().set(None);
     scene.wait_until_maps_equal_cluster();
+    wait_until_healthy(scene);
+}
+
+pub fn wait_until_healthy(scene: &Scene) {
     eventually("the health report to name no problem", || {
         let response = scene.node().health("/readyz")?;
         let healthy = response.status == 200 && !response.body.contains("problems");

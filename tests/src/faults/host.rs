@@ -56,8 +56,7 @@ fn add_newcomers(scene: &Scene) -> Pod {
 
 /// Checks that what `disturb` adds last is served, and that no link outlives its device.
 fn serve_newcomers(scene: &Scene, disturb: impl FnOnce() -> Pod) {
-    let pinned = || scene.node().sh(&format!("ls {PIN_DIR}/links"));
-    let before = pinned();
+    let before = scene.pinned_links();
     let pod = disturb();
     for family in Family::BOTH {
         pod.wait_for_answer(Protocol::Udp, scene.twin().cluster_ip(family));
@@ -65,7 +64,7 @@ fn serve_newcomers(scene: &Scene, disturb: impl FnOnce() -> Pod) {
     let node_port = scene.twin().node_port(EXTERNAL_IP_RANGE.nth(FIRST_ADDRESS).v4);
     scene.lab.outside().wait_for_answer(Protocol::Tcp, node_port);
     drop(pod);
-    wait_until("the links of deleted devices to go", || pinned() == before);
+    wait_until("the links of deleted devices to go", || scene.pinned_links() == before);
 }
 
 /// Breaks only what the load can do without: the packet path stands in for `connect`.

@@ -1,6 +1,9 @@
 //! Reads the state of a node's agent and of its dataplane.
 
-use std::{collections::BTreeSet, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use serde::{Deserialize, de::DeserializeOwned};
 
@@ -62,6 +65,27 @@ pub struct Link {
 
 pub fn links(node: &Node) -> Vec<Link> {
     pinned(node, "link show", "links/*")
+}
+
+/// The ids of the programs in the `clsact` filters of each device and hook. With TCX there are none.
+pub fn filters(node: &Node) -> BTreeMap<(String, String), Vec<u32>> {
+    #[derive(Deserialize)]
+    struct Attachments {
+        tc: Vec<Filter>,
+    }
+    #[derive(Deserialize)]
+    struct Filter {
+        devname: String,
+        kind: String,
+        id: Option<u32>,
+    }
+    let [shown]: [Attachments; 1] =
+        serde_json::from_str(&node.sh("bpftool -j net show")).expect("reading bpftool net show");
+    let mut filters = BTreeMap::<_, Vec<_>>::new();
+    for filter in shown.tc.into_iter().filter(|filter| filter.kind.starts_with("clsact")) {
+        filters.entry((filter.devname, filter.kind)).or_default().extend(filter.id);
+    }
+    filters
 }
 
 /// The first sample whose name and labels start with `series`.

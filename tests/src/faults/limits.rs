@@ -1,7 +1,5 @@
 //! Tables grow, and run out of room.
 
-use std::net::UdpSocket;
-
 use super::{
     Scene,
     agent::resize_flow_table,
@@ -9,7 +7,8 @@ use super::{
     inspect::{capacity, drops, entries, flow_entries, metric},
 };
 use crate::{
-    Connection, Family, Outcome, Protocol, SILENCE, Service, ServicePort, load::Running, wait_until,
+    Connection, Family, Outcome, Protocol, SILENCE, Service, ServicePort, load::Running,
+    stress::flood, wait_until,
 };
 
 /// The Service tables start with room for this many entries.
@@ -42,12 +41,15 @@ pub fn fill_flow_table(scene: &Scene, load: &Running) {
         resize_flow_table(scene, &scene.proxy, flows);
         for _ in 0..2 {
             let dropped = drops(node, "flow_table_full");
-            // A running agent would clear the flood away as fast as a busy machine can send it.
             scene.while_agent_is_stopped(|| {
-                flood(scene, flows);
+                // The node's own flows go to the agent's table with either engine. The collector
+                // clears them after two seconds, so a busy machine may need several tries.
+                wait_until("the flood to fill the table", || {
+                    flood(node, &scene.sink, flows as usize);
+                    crate::flows::drops(node, "flow_table_full") > dropped
+                });
                 load.wait_for_traffic();
             });
-            assert!(drops(node, "flow_table_full") > dropped, "the flood did not fill the table");
             scene.wait_for_full_sync();
             wait_until("the flood to be cleared", || entries(node, "flows") < flows * 2 * 3 / 4);
             scene.wait_until_change_is_served();
@@ -55,19 +57,6 @@ pub fn fill_flow_table(scene: &Scene, load: &Running) {
         assert_eq!(capacity(node, "flows"), 2 * flows);
         assert_logged_once(scene, "raise --max-flows");
         resize_flow_table(scene, &scene.proxy, usual);
-    });
-}
-
-/// Opens flows that get no answer, each from a port of its own.
-fn flood(scene: &Scene, flows: u64) {
-    let (pod, sink) = (&scene.bystander, &scene.sink);
-    let sources = (1024..=u16::MAX).flat_map(|port| Family::BOTH.map(|family| (family, port)));
-    pod.in_netns(|| {
-        for (family, port) in sources.take(flows as usize) {
-            // A port may be in use, and the sender hears of a drop.
-            let _ = UdpSocket::bind(pod.ips().at(family, port))
-                .and_then(|socket| socket.send_to(b"flood", sink.cluster_ip(family)));
-        }
     });
 }
 
@@ -116,9 +105,15 @@ pub fn fill_service_map(scene: &Scene) {
 }
 
 /// Tables never shrink, so afterwards [`super::Fault::FullServiceMap`] cannot fill them.
-pub fn tables_grow(scene: &Scene) {
+/// The first agent to try dies with the larger table filled and not yet in use.
+pub fn tables_grow(scene: &Scene, load: &Running) {
     let services = large_services(scene);
-    scene.lab.apply_all(&services);
+    scene.run_until_killed_at(&scene.proxy, "grow-copied", || {
+        scene.node().wait_until_ready();
+        scene.lab.apply_all(&services);
+    });
+    load.wait_for_traffic();
+    scene.restart(&scene.proxy);
     services.iter().for_each(|service| wait_until_served(scene, service));
     wait_until("more endpoints than fitted at first", || {
         entries(scene.node(), "endpoints") > FIRST_CAPACITY.into()

@@ -5,6 +5,8 @@ mod api;
 mod crowd;
 mod host;
 pub mod inspect;
+mod kills;
+mod leaks;
 mod limits;
 mod relay;
 mod scene;
@@ -15,6 +17,7 @@ use std::fmt;
 pub use self::{
     agent::{refusal, upgrade_and_roll_back},
     api::silent_cut,
+    kills::KillPoint,
     limits::tables_grow,
     relay::Outage,
     scene::Scene,
@@ -23,6 +26,7 @@ use crate::load::Running;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
+    KillAt(KillPoint),
     KillDuringStart,
     KillDuringSync,
     ChangedPrograms,
@@ -44,8 +48,9 @@ impl Fault {
     /// Panics if a guarantee is broken. What the load loses is for the caller to judge.
     pub fn inject(self, scene: &Scene, load: &Running) {
         match self {
-            Self::KillDuringStart => agent::kill_during_start(scene),
-            Self::KillDuringSync => agent::kill_during_sync(scene),
+            Self::KillAt(point) => kills::kill_at(scene, load, point),
+            Self::KillDuringStart => kills::at_random_in_start(scene),
+            Self::KillDuringSync => kills::at_random_in_sync(scene),
             Self::ChangedPrograms => agent::change_programs(scene, load),
             Self::ChangedMapSizes => agent::change_map_sizes(scene, load),
             Self::UnknownLayout => agent::unknown_layout(scene, load),
@@ -66,6 +71,7 @@ impl Fault {
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.pad(match self {
+            Self::KillAt(point) => return f.pad(&format!("kill at {point}")),
             Self::KillDuringStart => "kills during start-up",
             Self::KillDuringSync => "kill during a sync",
             Self::ChangedPrograms => "changed programs",

@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 
 use super::{
     crowd::Crowd,
-    inspect::{Entries, metric, service_maps},
+    inspect::{Entries, PIN_DIR, metric, service_maps},
     relay::Relay,
 };
 use crate::{
@@ -52,10 +52,10 @@ impl Scene {
         Self::new(Lab::builder().no_proxy().start(), None, proxy, seed)
     }
 
-    pub fn with_api_server(seed: u64) -> Self {
+    pub fn with_api_server(proxy: Proxy, seed: u64) -> Self {
         let lab = Lab::builder().no_proxy().api_server().start();
         let relay = Relay::start(&lab);
-        let proxy = Proxy::agent().flag(format!("--master=http://{}", relay.address));
+        let proxy = proxy.flag(format!("--master=http://{}", relay.address));
         Self::new(lab, Some(relay), proxy, seed)
     }
 
@@ -76,7 +76,7 @@ impl Scene {
             steady: service("steady", &[&near, &far]).with_node_port(),
             sticky: service("sticky", &[&near]).affinity(86400),
             elastic: crowd.behind(lab.service("elastic").with_node_port(), 0..1),
-            sink: service("sink", &[&Endpoint::new(b.pod_range().nth(4000))]),
+            sink: crate::stress::sink(&lab),
             spares: ["spare-a", "spare-b"].map(|name| lab.service(name)),
             twins: [twin("twin-a", &near), twin("twin-b", &far)],
             state: Cell::default(),
@@ -120,6 +120,11 @@ impl Scene {
         &self.lab.nodes()[0]
     }
 
+    /// How the agent runs between faults.
+    pub fn proxy(&self) -> &Proxy {
+        &self.proxy
+    }
+
     /// From a pod, the node and outside, to ClusterIPs and node ports, in both families.
     pub fn load(&self) -> Load<'_> {
         let (node, clients) = (self.node(), self.clients());
@@ -127,6 +132,12 @@ impl Scene {
             .service(&self.steady, node, &clients, &["local", "remote"])
             .service(&self.sticky, node, &clients, &["local"])
             .service(&self.elastic, node, &clients, &[Crowd::NAME])
+    }
+
+    /// To one Service over IPv4, and slow enough for an emulated machine.
+    pub fn light_load(&self) -> Load<'_> {
+        let (load, service) = (Load::default().rate(6), self.steady.clone().only(Family::V4));
+        load.service(&service, self.node(), &self.clients(), &["local", "remote"])
     }
 
     /// Runs `work` under a load that must lose nothing.
@@ -155,8 +166,19 @@ impl Scene {
         self.kills.update(|kills| kills + 1);
     }
 
+    /// Kills the agent if it runs, and starts one that must die at a named point of its code.
+    /// `provoke` runs while that agent starts, and does whatever else leads it there.
+    pub fn run_until_killed_at(&self, proxy: &Proxy, point: &str, provoke: impl FnOnce()) {
+        let node = self.node();
+        if node.proxy_is_running() {
+            self.kill();
+        }
+        node.run_until_killed_at(proxy, point, provoke);
+        self.kills.update(|kills| kills + 1);
+    }
+
     /// Kills the agent if it runs, starts one, and waits for its first sync.
-    pub(super) fn restart(&self, proxy: &Proxy) {
+    pub fn restart(&self, proxy: &Proxy) {
         if self.node().proxy_is_running() {
             self.kill();
         }
@@ -170,6 +192,10 @@ impl Scene {
         let result = work();
         self.node().with_daemon(|agent| agent.signal(Signal::SIGCONT));
         result
+    }
+
+    pub(super) fn pinned_links(&self) -> String {
+        self.node().sh(&format!("ls {PIN_DIR}/links"))
     }
 
     /// The twin that exists.
@@ -195,7 +221,7 @@ impl Scene {
         }
     }
 
-    pub(super) fn wait_until_maps_equal_cluster(&self) {
+    pub fn wait_until_maps_equal_cluster(&self) {
         eventually("the maps to equal the cluster", || self.compare_maps(self.recorded_maps()[0]));
     }
 

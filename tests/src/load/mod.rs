@@ -11,6 +11,7 @@
 //! ```
 
 mod client;
+pub(crate) mod pulse;
 mod report;
 
 use std::{
@@ -23,8 +24,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use self::client::Client;
 pub use self::report::{Loss, Report, Traffic};
+use self::{
+    client::{Client, OnPort},
+    pulse::Pulse,
+};
 use crate::{Family, Host, Node, Service, ServiceType, wait_until};
 
 #[derive(Clone)]
@@ -94,11 +98,13 @@ impl<'a> Load<'a> {
             report: Mutex::default(),
             rounds: self.routes.iter().map(|_| AtomicU64::new(0)).collect(),
             new_flows: RwLock::default(),
+            pulse: Pulse::new(),
             stopped: AtomicBool::new(false),
         };
         thread::scope(|scope| {
             let running = &running;
             let _stop_even_on_panic = Stop(running);
+            running.pulse.start(self.routes[0].client, scope, &running.stopped);
             for (route, rounds) in self.routes.iter().zip(&running.rounds) {
                 scope.spawn(move || self.drive(route, rounds, running));
             }
@@ -127,15 +133,7 @@ impl<'a> Load<'a> {
                     else {
                         continue;
                     };
-                    let began = Instant::now();
-                    let loss = client.exchange(traffic).err().map(|error| Loss {
-                        at: began - running.began,
-                        traffic,
-                        client: route.client.name().into(),
-                        to: route.to,
-                        cause: format!("{error:#}"),
-                    });
-                    running.report.lock().unwrap().count(traffic, began.elapsed(), loss);
+                    running.exchange(&mut client, route, traffic);
                 }
                 due = (due + interval).max(Instant::now() - BACKLOG);
             }
@@ -159,6 +157,7 @@ pub struct Running {
     rounds: Vec<AtomicU64>,
     /// Held for reading by each exchange that opens a flow.
     new_flows: RwLock<()>,
+    pulse: Pulse,
     stopped: AtomicBool,
 }
 
@@ -183,6 +182,28 @@ impl Running {
     pub fn wait_for_traffic(&self) {
         // The first round to end may have begun earlier.
         self.wait_for_rounds(2);
+    }
+
+    fn exchange(&self, client: &mut Client, route: &Route, traffic: Traffic) {
+        let began = Instant::now();
+        let result = client.exchange(traffic);
+        let took = began.elapsed();
+        let mut report = self.report.lock().unwrap();
+        let port = result.as_ref().err().and_then(|error| error.downcast_ref::<OnPort>());
+        let port = port.map(|port| port.0);
+        let cause = match result {
+            Ok(resent) => {
+                report.count_answer(traffic, took, resent.syns);
+                if resent.during_stall == 0 || self.pulse.paused_since(began) {
+                    return;
+                }
+                let (all, syns) = (resent.during_stall, resent.syns);
+                format!("stalled for {took:.2?}; segments resent: {all}, SYNs among them: {syns}")
+            }
+            Err(error) => format!("{error:#}"),
+        };
+        let (at, client) = (began - self.began, route.client.name().into());
+        report.losses.push(Loss { at, traffic, client, to: route.to, port, cause });
     }
 
     fn wait_for_rounds(&self, count: u64) {

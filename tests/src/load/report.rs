@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, fmt, net::SocketAddr, time::Duration};
 
+use super::client::STALL;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Traffic {
     /// A connection that is opened, used once and closed.
@@ -33,7 +35,8 @@ impl fmt::Display for Traffic {
     }
 }
 
-/// A reset, a refusal, an answer from the wrong backend, or none at all.
+/// A reset, a refusal, an answer from the wrong backend or none at all, or a stall of a second
+/// that a dropped packet caused.
 #[derive(Clone, Debug)]
 pub struct Loss {
     /// When the exchange began, since the start of the load.
@@ -41,51 +44,76 @@ pub struct Loss {
     pub traffic: Traffic,
     pub client: String,
     pub to: SocketAddr,
+    /// The client's, if the exchange failed on a connected socket.
+    pub port: Option<u16>,
     pub cause: String,
 }
 
 impl fmt::Display for Loss {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { at, traffic, client, to, cause } = self;
+        let Self { at, traffic, client, to, cause, .. } = self;
         write!(f, "at {at:.2?}, {traffic} from {client} to {to}: {cause}")
     }
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+struct Counts {
+    answered: u64,
+    syns_resent: u64,
+    stalls: u64,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Report {
-    answered: BTreeMap<Traffic, u64>,
+    counts: BTreeMap<Traffic, Counts>,
     /// The longest wait for an answer that came.
     pub slowest: Duration,
     pub losses: Vec<Loss>,
 }
 
 impl Report {
-    pub(super) fn count(&mut self, traffic: Traffic, took: Duration, loss: Option<Loss>) {
-        if let Some(loss) = loss {
-            return self.losses.push(loss);
-        }
-        *self.answered.entry(traffic).or_default() += 1;
+    pub(super) fn count_answer(&mut self, traffic: Traffic, took: Duration, syns_resent: u32) {
+        let counts = self.counts.entry(traffic).or_default();
+        counts.answered += 1;
+        counts.syns_resent += u64::from(syns_resent);
+        counts.stalls += u64::from(took >= STALL);
         self.slowest = self.slowest.max(took);
     }
 
-    /// How many exchanges of a kind succeeded.
-    pub fn answered(&self, traffic: Traffic) -> u64 {
-        self.answered.get(&traffic).copied().unwrap_or(0)
+    fn counts(&self, traffic: Traffic) -> Counts {
+        self.counts.get(&traffic).copied().unwrap_or_default()
     }
 
+    /// How many exchanges of a kind got the right answer.
+    pub fn answered(&self, traffic: Traffic) -> u64 {
+        self.counts(traffic).answered
+    }
+
+    pub fn syns_resent(&self) -> u64 {
+        self.counts.values().map(|counts| counts.syns_resent).sum()
+    }
+
+    /// Answers that took a second or more, for whatever reason.
+    pub fn stalls(&self) -> u64 {
+        self.counts.values().map(|counts| counts.stalls).sum()
+    }
+
+    /// Prints the report, too.
     #[track_caller]
     pub fn assert_nothing_lost(&self) {
         assert!(self.losses.is_empty(), "traffic was lost:\n{self}");
+        println!("{self}");
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         const LOSSES_SHOWN: usize = 30;
-        writeln!(f, "{:<16} {:>10} {:>6}", "traffic", "answered", "lost")?;
+        writeln!(f, "traffic            answered  SYNs resent  stalls    lost")?;
         for traffic in Traffic::ALL {
+            let Counts { answered, syns_resent, stalls } = self.counts(traffic);
             let lost = self.losses.iter().filter(|loss| loss.traffic == traffic).count();
-            writeln!(f, "{traffic:<16} {:>10} {lost:>6}", self.answered(traffic))?;
+            writeln!(f, "{traffic:<16} {answered:>10} {syns_resent:>12} {stalls:>7} {lost:>7}")?;
         }
         write!(f, "the slowest answer took {:.2?}", self.slowest)?;
         self.losses.iter().take(LOSSES_SHOWN).try_for_each(|loss| write!(f, "\nlost {loss}"))

@@ -1,13 +1,14 @@
 //! The clients and backends of every scenario, and the ways of dialling a Service.
 
 use std::{
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
     sync::atomic::{AtomicU32, Ordering},
     time::Duration,
 };
 
+use super::socket_path;
 use crate::{
-    Dual, Echo, Endpoint, Family, Host, Lab, Node, Outcome, Pod, Protocol, Service,
+    Dual, ECHO_PORT, Echo, Endpoint, Family, Host, Lab, Node, Outcome, Pod, Protocol, Service,
     addresses::EXTERNAL_IP_RANGE,
 };
 
@@ -204,6 +205,22 @@ impl<'a> Cast<'a> {
             Transport::UnconnectedUdp => host.probe_unconnected(dial.to, timeout),
             transport => host.probe(transport.protocol(), dial.to, timeout),
         }
+    }
+
+    /// Whether the agent translates this connection at its socket.
+    pub(super) fn takes_socket_path(&self, service: &Service, dial: &Dial) -> bool {
+        let [a, b] = self.lab.two_nodes();
+        let node =
+            if matches!(dial.client, Client::RemotePod | Client::RemoteNode) { b } else { a };
+        node.proxy().is_some_and(|proxy| socket_path::is_taken(&proxy, service, dial))
+    }
+
+    /// The address that a masquerade on `node-a` gives to packets for a backend: routing's choice.
+    pub(super) fn masquerade_source(&self, backend: &str, family: Family) -> IpAddr {
+        let scout = UdpSocket::from(self.lab.nodes()[0].socket(Protocol::Udp, family));
+        let to = self.endpoint(backend).ips.at(family, ECHO_PORT);
+        let source = scout.connect(to).and_then(|()| scout.local_addr());
+        source.unwrap_or_else(|error| panic!("routing to {to}: {error}")).ip()
     }
 
     /// For a client that is a node, any address of that node counts as the client's.

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     ops::Range,
     time::Duration,
 };
@@ -26,7 +27,7 @@ const THOROUGH: Effort = (SILENCE.saturating_mul(6), 20, 200);
 #[derive(Debug, Default)]
 struct Sample {
     /// The sources that each backend saw.
-    answers: BTreeMap<String, BTreeSet<Seen>>,
+    answers: BTreeMap<String, BTreeSet<IpAddr>>,
     failures: BTreeSet<String>,
 }
 
@@ -37,8 +38,7 @@ impl Sample {
         }
         match cast.probe(dial, timeout) {
             Outcome::Answered(answer) => {
-                let seen = cast.whose(answer.source.ip(), dial.client);
-                self.answers.entry(answer.backend).or_default().insert(seen);
+                self.answers.entry(answer.backend).or_default().insert(answer.source.ip());
             }
             failure => drop(self.failures.insert(format!("{failure:?}"))),
         }
@@ -48,13 +48,11 @@ impl Sample {
         self.answers.is_empty() && self.failures.contains(&format!("{failure:?}"))
     }
 
-    /// A backend may see the client where the oracle shows a node. Under affinity the two choose
-    /// their backends by chance, so only those that both chose are compared.
-    fn agrees_with(&self, oracle: &Self, affinity: bool) -> bool {
+    /// A backend must see the source that the oracle shows it, or one that is `excused`. Under
+    /// affinity the two choose their backends by chance, so only those that both chose are compared.
+    fn agrees_with(&self, oracle: &Self, affinity: bool, excused: impl Fn(IpAddr) -> bool) -> bool {
         let same_source = |(backend, ours): (_, &BTreeSet<_>)| {
-            let allowed = |theirs: &BTreeSet<_>| {
-                ours.iter().all(|seen| *seen == Seen::Client || theirs.contains(seen))
-            };
+            let allowed = |theirs| ours.difference(theirs).copied().all(&excused);
             oracle.answers.get(backend).is_none_or(allowed)
         };
         self.failures == oracle.failures
@@ -125,10 +123,14 @@ impl<'a> Comparison<'a> {
     fn compare(&self, service: &Service, dial: &Dial, effort: Effort) -> Option<String> {
         let (timeout, fewest, most) = effort;
         let (mut ours, mut theirs) = (Sample::default(), Sample::default());
+        let on_socket_path = self.subject.takes_socket_path(service, dial);
+        let needs_no_masquerade =
+            |source| on_socket_path && self.subject.whose(source, dial.client) == Seen::Client;
         for tries in 1..=most {
             ours.extend(&self.subject, dial, timeout);
             theirs.extend(&self.oracle, dial, timeout);
-            let agree = ours.agrees_with(&theirs, service.affinity_seconds.is_some());
+            let agree =
+                ours.agrees_with(&theirs, service.affinity_seconds.is_some(), needs_no_masquerade);
             let excused = ours.is_only(&Outcome::Refused)
                 && theirs.is_only(&Outcome::Dropped)
                 && kube_proxy_may_fail_to_refuse(service, dial);

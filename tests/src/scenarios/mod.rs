@@ -4,6 +4,8 @@ mod cases;
 mod cast;
 mod comparison;
 mod generator;
+mod lasting;
+mod socket_path;
 mod table;
 
 pub use self::{

@@ -73,7 +73,7 @@ impl Setting {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
     Client,
-    /// One of `node-a`'s. The agent may show the client's instead, except under `masqueradeAll`.
+    /// One of `node-a`'s. On the agent's socket path it may be the client's instead.
     Masqueraded,
 }
 
@@ -219,7 +219,7 @@ impl<'a> Table<'a> {
     fn check_source(&self, row: &Row, source: Source, answer: &Answer) -> Result<(), String> {
         let (client, backend) = (row.dial.client, answer.backend.as_str());
         let seen = self.cast.whose(answer.source.ip(), client);
-        let by_cni = self.cast.lab.shape().is_bridged();
+        let by_cni = self.cast.lab.has_rules();
         let expected = match (client, backend, source) {
             (Client::Node, ..) => Seen::Client,
             // Hairpin.
@@ -231,12 +231,20 @@ impl<'a> Table<'a> {
             (_, NODE_A, _) | (_, _, Source::Client) => Seen::Client,
             (_, _, Source::Masqueraded) => Seen::NodeA,
         };
-        let may_skip_masquerade = self.proxy.is_agent() && row.setting != Setting::MasqueradeAll;
-        let unmasqueraded = match client {
-            Client::RemotePod if by_cni => Seen::NodeB,
-            _ => Seen::Client,
-        };
-        if seen == expected || (may_skip_masquerade && seen == unmasqueraded) {
+        let service = self.services.iter().find(|service| service.name == row.service);
+        let service = service.expect("every row has a Service");
+        if seen == Seen::Client && self.cast.takes_socket_path(service, &row.dial) {
+            return Ok(());
+        }
+        // The node's own masquerade shows only in which of its addresses the backend sees.
+        if client == Client::Node && source == Source::Masqueraded && backend != NODE_A {
+            let ip = answer.source.ip();
+            let wanted = self.cast.masquerade_source(backend, Family::of(ip));
+            if ip != wanted {
+                return Err(format!("{backend} saw {ip}, not {wanted}"));
+            }
+        }
+        if seen == expected {
             return Ok(());
         }
         Err(format!("{backend} saw the address of {seen:?}, not of {expected:?}"))

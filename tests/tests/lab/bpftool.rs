@@ -1,7 +1,7 @@
 //! The page about the maps, run as it is written.
 
 use serde_json::Value;
-use tests::{Family, Lab, Protocol, Proxy, faults::inspect::PIN_DIR};
+use tests::{Endpoint, Family, Lab, Protocol, Proxy, faults::inspect::PIN_DIR};
 
 use crate::manual;
 
@@ -9,8 +9,11 @@ const PAGE: &str = include_str!("../../../docs/maps.md");
 
 #[test]
 fn every_map_is_documented_and_dumps_with_named_fields() {
-    let lab = Lab::builder().nodes(1).proxy(Proxy::agent().flag("--count-connections")).start();
+    let lab = Lab::builder().nodes(1).no_proxy().start();
     let node = &lab.nodes()[0];
+    node.sh("ip link add spare type bridge; ip route add local 198.18.9.0/24 dev lo
+             ip xfrm policy add dir out dst 198.18.8.0/24 action block");
+    node.start(&Proxy::own_table().flag("--count-connections"));
     let server = node.pod("server");
     // Between them they put an entry into every map. The page looks up the first.
     let services = ["maglev", "round-robin"].map(|algorithm| {
@@ -18,14 +21,15 @@ fn every_map_is_documented_and_dumps_with_named_fields() {
             .source_ranges(["192.0.2.0/24".parse().unwrap()])
             .endpoints([server.endpoint(), node.endpoint()])
     });
-    lab.apply_all(&services);
+    let many = (1000..1300).map(|n| Endpoint::new(node.pod_range().nth(n)));
+    lab.apply_all(services.iter().chain([&lab.service("sharded").endpoints(many)]));
     lab.settle();
     node.stop();
     let frontend = services[1].cluster_ip(Family::V4);
     lab.outside().connect(Protocol::Udp, frontend).unwrap().exchange(&[b'x'; 4000]).unwrap();
 
     for name in node.sh(&format!("ls {PIN_DIR}/maps; ls {PIN_DIR}/internal")).lines() {
-        let name = name.trim_end_matches("_slots");
+        let name = name.split("-v").next().unwrap().trim_end_matches("_slots");
         assert!(PAGE.contains(&format!("| `{name}` |")), "the page lacks {name}");
     }
     for name in node.sh(&format!("ls {PIN_DIR}/maps")).lines() {

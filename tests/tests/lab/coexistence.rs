@@ -4,7 +4,9 @@ use ipnet::IpNet;
 use tests::{
     ECHO_PORT, Echo, Family, Lab, Outcome,
     Protocol::{self, Tcp, Udp},
-    Proxy, SILENCE, Shape, concurrently, wait_until,
+    Proxy, SILENCE, Shape, concurrently,
+    held::Held,
+    offload, wait_until,
 };
 
 const TOOLS: [(Family, &str); 2] = [(Family::V4, "iptables -w"), (Family::V6, "ip6tables -w")];
@@ -46,7 +48,9 @@ fn a_network_policy_sees_backends_in_both_directions_and_is_enforced() {
             for (client, to) in
                 [&*allowed, lab.outside()].into_iter().flat_map(|it| frontends.map(|to| (it, to)))
             {
-                assert_eq!(client.ask(protocol, to).backend, service.name);
+                let mut held = Held::connected(client, protocol, to);
+                assert_eq!(held.answer().unwrap().backend, service.name);
+                offload::use_until_offloaded(a, [&mut held]);
             }
             for to in frontends {
                 assert_eq!(denied.probe(protocol, to, SILENCE), Outcome::Dropped, "{shape:?} {to}");
@@ -97,7 +101,7 @@ fn a_node_local_cache_gets_the_queries_for_a_cluster_ip_while_it_holds_it() {
 fn flows_and_host_sockets_never_take_each_others_answers() {
     let lab = Lab::builder().no_proxy().start();
     let [a, b] = lab.two_nodes();
-    let (client, server) = (a.pod("client"), b.pod("server"));
+    let server = b.pod("server");
     let web = lab.service("web").with_node_port().endpoints([server.endpoint()]);
     lab.apply(&web);
     let direct = |family| server.ips().at(family, ECHO_PORT);
@@ -106,7 +110,7 @@ fn flows_and_host_sockets_never_take_each_others_answers() {
         (20000..20003).map(move |port| a.connect_from(port, protocol, direct(family)))
     };
     let mut connections: Vec<_> = dials().flat_map(older).collect();
-    a.start(&Proxy::agent().flag("--snat-port-range=20000-20005"));
+    a.start(&Proxy::own_table().flag("--snat-port-range=20000-20005"));
 
     for (protocol, family) in dials() {
         for _ in 0..2 {
@@ -122,13 +126,26 @@ fn flows_and_host_sockets_never_take_each_others_answers() {
     for (number, connection) in connections.iter_mut().enumerate() {
         connection.exchange(format!("connection {number}").as_bytes()).unwrap();
     }
+}
 
-    // Netfilter's masquerade keeps a pod's source port, even if that is a node port.
+/// Unless it is told to pick at random, netfilter's masquerade keeps a pod's source port.
+#[test]
+fn a_masqueraded_pod_may_use_the_number_of_a_node_port() {
+    [Proxy::agent(), Proxy::own_table()].into_iter().for_each(masquerade_from_a_node_port);
+}
+
+fn masquerade_from_a_node_port(proxy: Proxy) {
+    let lab = Lab::builder().nodes(1).proxy(proxy).start();
+    let a = &lab.nodes()[0];
+    let (client, server) = (a.pod("client"), a.pod("server"));
+    let web = lab.service("web").with_node_port().endpoints([server.endpoint()]);
+    lab.apply(&web);
+    lab.settle();
     for (family, tool) in TOOLS {
         let (outside, node_port) =
             (lab.outside().ips().at(family, ECHO_PORT), web.node_port(a.ip(family)));
         a.sh(&format!(
-            "{tool} -t nat -A POSTROUTING -s {} -d {} -j MASQUERADE",
+            "{tool} -t nat -I POSTROUTING -s {} -d {} -j MASQUERADE",
             client.ip(family),
             outside.ip()
         ));
@@ -173,7 +190,7 @@ fn a_virtual_address_is_served_wherever_it_moves() {
 
 #[test]
 fn other_tc_programs_still_run_and_see_the_backend() {
-    let lab = Lab::builder().nodes(1).proxy(Proxy::agent().flag("--socket-lb=off")).start();
+    let lab = Lab::builder().nodes(1).proxy(Proxy::own_table().flag("--socket-lb=off")).start();
     let node = &lab.nodes()[0];
     let [client, open, barred] = ["client", "open", "barred"].map(|name| node.pod(name));
     let services = [&open, &barred].map(|pod| lab.service(pod.name()).endpoints([pod.endpoint()]));

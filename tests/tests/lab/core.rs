@@ -32,8 +32,8 @@ fn services_answer_and_flows_follow_changes() {
 }
 
 #[test]
-fn the_packet_path_alone_serves_an_overlay() {
-    let proxy = Proxy::agent().flag("--socket-lb=off");
+fn our_own_table_alone_serves_an_overlay() {
+    let proxy = Proxy::own_table().flag("--socket-lb=off");
     let lab = Lab::builder().shape(Shape::Overlay).proxy(proxy).start();
     Table::new(&lab).check_rows(is_core);
 }

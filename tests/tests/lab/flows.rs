@@ -1,6 +1,7 @@
 //! What becomes of flows and of affinity when the cluster changes.
 //!
-//! Each behaviour is a test of the agent, and all of them together are one test of kube-proxy.
+//! Each behaviour is a test of the agent, and all of them together are one test of kube-proxy, and
+//! one of the agent's own table.
 
 use std::{
     collections::BTreeSet,
@@ -24,13 +25,22 @@ macro_rules! behaviours {
             })*
         }
 
-        #[test]
-        fn kube_proxy_behaves_alike() {
-            let lab = Lab::builder().proxy(Proxy::oracle()).start();
+        fn behaves_alike(proxy: Proxy) {
+            let lab = Lab::builder().proxy(proxy).start();
             let scene = Scene::new(&lab);
             $($name(&scene);)*
         }
     };
+}
+
+#[test]
+fn kube_proxy_behaves_alike() {
+    behaves_alike(Proxy::oracle());
+}
+
+#[test]
+fn our_own_table_behaves_alike() {
+    behaves_alike(Proxy::own_table());
 }
 
 behaviours![

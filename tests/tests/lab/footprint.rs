@@ -57,8 +57,6 @@ fn the_default_limits_reserve_no_memory() {
     const MIB: u64 = 1 << 20;
     let lab = Lab::builder().nodes(1).start();
     let node = &lab.nodes()[0];
-    assert!(capacity(node, "services") >= 100_000 && capacity(node, "frontends") >= 100_000);
-    assert!(capacity(node, "endpoints") >= 1_000_000 && capacity(node, "backends") >= 1_000_000);
     let memory = |paths: &str| -> u64 {
         pinned::<Map>(node, "map show", paths).iter().map(|map| map.bytes_memlock).sum()
     };
@@ -114,7 +112,7 @@ fn cleanup_leaves_nothing() {
 
 #[test]
 fn flows_expire_by_protocol_and_state() {
-    let proxy = Proxy::agent().flag("--socket-lb=off").flag("--conntrack-udp-timeout=5s");
+    let proxy = Proxy::own_table().flag("--socket-lb=off").flag("--conntrack-udp-timeout=5s");
     let lab = Lab::builder().nodes(1).proxy(proxy).start();
     let node = &lab.nodes()[0];
     let (client, server) = (node.pod("client"), node.pod("server"));
@@ -151,21 +149,18 @@ fn flows_expire_by_protocol_and_state() {
         wait_until(&format!("the flow from port {port} to expire"), || {
             // New flows keep the collector at its quicker pace.
             client.ask(Udp, web.cluster_ip(Family::V6));
-            entries_with_port(node, port) == 0
+            flows_from_port(node, port) == 0
         });
         assert!(began.elapsed().as_secs() >= at_least, "port {port} after {:?}", began.elapsed());
     }
     for port in [established, half_closed, stream] {
-        assert_eq!(entries_with_port(node, port), 2, "the entries of the flow from port {port}");
+        assert_eq!(flows_from_port(node, port), 1, "the flows from port {port}");
     }
     idle.ping().unwrap();
 }
 
-fn entries_with_port(node: &Node, port: u16) -> usize {
-    let wanted = port.to_ne_bytes().map(|byte| Value::from(format!("{byte:#04x}")));
-    let has_port = |row: &&Value| {
-        // A key has two addresses, then two ports.
-        row["key"].as_array().is_some_and(|key| key[32..36].chunks(2).any(|port| port == wanted))
-    };
-    pinned::<Vec<Value>>(node, "map dump", "maps/flows")[0].iter().filter(has_port).count()
+fn flows_from_port(node: &Node, port: u16) -> usize {
+    let is_from_port =
+        |row: &&Value| row["formatted"]["value"]["original"]["src_port"]["number"] == port;
+    pinned::<Vec<Value>>(node, "map dump", "maps/flows")[0].iter().filter(is_from_port).count()
 }

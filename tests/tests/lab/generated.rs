@@ -14,11 +14,20 @@ fn seeds() -> Range<u64> {
     }
 }
 
-#[test]
-fn the_agent_agrees_with_kube_proxy() {
+fn agrees_with_kube_proxy(agent: Proxy) {
     let oracle = Lab::builder().proxy(Proxy::oracle()).start();
-    let subject = Lab::builder().start();
+    let subject = Lab::builder().proxy(agent).start();
     let compared = Comparison::new(&subject, &oracle).check(seeds());
     assert!(compared > 0, "LAB_SEEDS names no seed");
     println!("seeds {:?}: {compared} outcomes agree", seeds());
+}
+
+#[test]
+fn the_agent_agrees_with_kube_proxy() {
+    agrees_with_kube_proxy(Proxy::agent());
+}
+
+#[test]
+fn its_own_table_agrees_with_kube_proxy() {
+    agrees_with_kube_proxy(Proxy::own_table());
 }

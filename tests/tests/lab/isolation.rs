@@ -16,7 +16,7 @@ fn every_shape_joins_pods_without_a_proxy() {
                 assert_eq!((&*answer.backend, answer.source.ip()), ("server", client.ip(family)));
 
                 let seen = client.ask(protocol, lab.outside().ips().at(family, ECHO_PORT)).source;
-                assert_eq!(a.owns(seen.ip()), shape.is_bridged(), "{shape:?}: {seen}");
+                assert!(a.owns(seen.ip()), "{shape:?}: {seen}");
             }
         }
     });

@@ -1,6 +1,8 @@
 //! The integration tests, in one binary to save link time. They need root.
 
 mod algorithms;
+mod api_load;
+mod attachments;
 mod bpftool;
 mod cni;
 mod coexistence;
@@ -8,6 +10,7 @@ mod commands;
 mod core;
 mod deploy;
 mod devices;
+mod engines;
 mod fast_path;
 mod faults;
 mod firewall;
@@ -22,7 +25,13 @@ mod load;
 mod manual;
 mod migration;
 mod monitoring;
+mod nat;
+mod neighbours;
+mod offload;
 mod sockets;
+mod stress;
 mod table;
 mod tuples;
+mod upgrade;
 mod vm_only;
+mod writer;

@@ -47,8 +47,8 @@ impl<'a> Migrant<'a> {
         });
     }
 
-    fn start_agent(&self) {
-        self.node.spawn(&Proxy::agent());
+    fn start_agent(&self, agent: &Proxy) {
+        self.node.spawn(agent);
         wait_until("the agent to serve, and to see kube-proxy", || {
             let log = self.node.log();
             ["ready: serving", "cannot listen", LEFTOVERS].iter().all(|part| log.contains(part))
@@ -63,7 +63,9 @@ impl<'a> Migrant<'a> {
     fn remove_rules(&self) {
         follow_guide(self.node, "kube-proxy --cleanup");
         let rules = self.node.sh("iptables-save; ip6tables-save; nft list tables");
-        let mut left = rules.lines().filter(|line| !line.contains("KUBE-FIREWALL"));
+        let mut left = rules
+            .lines()
+            .filter(|line| !line.contains("KUBE-FIREWALL") && !line.contains("kube-ebpf-proxy"));
         assert!(!left.any(|line| line.to_lowercase().contains("kube")), "{rules}");
     }
 
@@ -100,8 +102,19 @@ fn connections(client: &Host, protocol: Protocol, service: &Service) -> [Connect
 }
 
 #[test]
-fn nodes_leave_kube_proxy_without_loss_and_go_back() {
-    let lab = Lab::builder().api_server().no_proxy().start();
+fn nodes_leave_kube_proxy_and_go_back_without_a_broken_connection() {
+    migrate(&Proxy::agent());
+}
+
+#[test]
+fn with_our_own_table_going_back_costs_what_the_guide_says() {
+    migrate(&Proxy::own_table());
+}
+
+/// The nodes have no other rules, which would keep netfilter's NAT running by themselves.
+fn migrate(agent: &Proxy) {
+    let has_own_table = *agent == Proxy::own_table();
+    let lab = Lab::builder().bare().api_server().no_proxy().start();
     let [a, b] = lab.two_nodes();
     let clients = [a.pod("client-a"), b.pod("client-b")];
     let servers = [a.pod("server-a"), b.pod("server-b")];
@@ -126,7 +139,7 @@ fn nodes_leave_kube_proxy_without_loss_and_go_back() {
     let mut old_udp = [a, b].map(|node| connections(node, Protocol::Udp, &moving));
 
     let way_in = load.during(|load| {
-        on_each(&mut migrants, |migrant| migrant.start_agent());
+        on_each(&mut migrants, |migrant| migrant.start_agent(agent));
         load.wait_for_traffic();
         on_each(&mut migrants, |migrant| migrant.stop_kube_proxy());
         load.wait_for_traffic();
@@ -143,7 +156,9 @@ fn nodes_leave_kube_proxy_without_loss_and_go_back() {
         follow_guide(node, "conntrack -D");
         assert_eq!(backends(), ["server-b"; 2]);
     }
-    old_connections_depend_on_the_kept_table(b, old_tcp);
+    if has_own_table {
+        old_connections_depend_on_the_kept_table(b, old_tcp);
+    }
 
     let mut removed = Duration::ZERO;
     let way_back = load.during(|load| {
@@ -159,6 +174,9 @@ fn nodes_leave_kube_proxy_without_loss_and_go_back() {
     };
     for loss in &way_back.losses {
         let is_stated_cost = match loss.traffic {
+            _ if !has_own_table => {
+                loss.traffic != Traffic::LongTcp && !took_packet_path(loss) && loss.at < removed
+            }
             Traffic::LongTcp => took_packet_path(loss),
             _ => loss.at < removed,
         };

@@ -1,14 +1,21 @@
 //! The scenario table, against kube-proxy and against the agent on every network.
 
 use tests::{
-    Builder, Lab, Proxy, Shape,
+    Builder, Iptables, Lab, Proxy, Shape,
     scenarios::{Setting, Table},
 };
 
 const DEFAULT: &[Setting] = &[Setting::Default];
 
 fn check(lab: Builder, settings: &[Setting]) {
-    Table::new(&lab.start()).check(settings);
+    let lab = lab.start();
+    let table = Table::new(&lab);
+    table.check(settings);
+    if lab.nodes()[0].proxy().is_some_and(|proxy| proxy.is_agent()) {
+        table.switch_to(Setting::Default);
+        table.cast.use_fresh_ports();
+        table.check_offload(|row| row.setting == Setting::Default);
+    }
 }
 
 fn kube_proxy(shape: Shape) -> Builder {
@@ -21,6 +28,10 @@ fn agent(shape: Shape) -> Builder {
 
 fn packets_only(shape: Shape) -> Builder {
     agent(shape).proxy(Proxy::agent().flag("--socket-lb=off"))
+}
+
+fn own_table(shape: Shape) -> Builder {
+    agent(shape).proxy(Proxy::own_table().flag("--socket-lb=off"))
 }
 
 /// Everything that makes a network harder to serve.
@@ -42,7 +53,8 @@ runs! {
     kube_proxy_strict_overlay: strict(kube_proxy(Shape::Overlay)), &Setting::ALL;
 
     agent_routed: agent(Shape::Routed).api_server(), &Setting::ALL;
-    agent_unnumbered: agent(Shape::Unnumbered), DEFAULT;
+    agent_bare: agent(Shape::Routed).bare(), DEFAULT;
+    agent_unnumbered: agent(Shape::Unnumbered).iptables(Iptables::Nft), DEFAULT;
     agent_bridge: agent(Shape::Bridge), DEFAULT;
     agent_overlay: agent(Shape::Overlay), DEFAULT;
     agent_strict_routed: strict(agent(Shape::Routed)), DEFAULT;
@@ -52,4 +64,9 @@ runs! {
     packets_only_bridge: packets_only(Shape::Bridge), &Setting::ALL;
     packets_only_overlay: packets_only(Shape::Overlay), DEFAULT;
     packets_only_strict_overlay: strict(packets_only(Shape::Overlay)), DEFAULT;
+
+    own_table_routed: own_table(Shape::Routed), &Setting::ALL;
+    own_table_unnumbered: own_table(Shape::Unnumbered), DEFAULT;
+    own_table_bridge: own_table(Shape::Bridge), &Setting::ALL;
+    own_table_strict_overlay: strict(own_table(Shape::Overlay)), DEFAULT;
 }

@@ -2,7 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use tests::{Family, Protocol};
+use serde_json::{Value, json};
+use tests::{Daemon, Family, Protocol, eventually, wait_until};
 
 use crate::{
     connection::Connection,
@@ -38,6 +39,10 @@ fn resets_and_fins_out_of_the_window_close_nothing() {
         open.client_sends(FIN | ACK, 9000, 501);
         open.backend_sends(FIN | ACK, 7000, 101);
     });
+    assert_harmless(|_, open| {
+        open.client_sends(FIN | ACK, 9000, 7001);
+        open.backend_sends(FIN | ACK, 7000, 9001);
+    });
 }
 
 #[test]
@@ -56,6 +61,34 @@ fn forged_icmp_errors_close_nothing_and_reach_no_third_party() {
             port.expect(Verdict::Drop, Hook::Arriving, &redirect);
         }
     });
+}
+
+#[test]
+fn a_drop_without_ports_of_its_own_is_counted_and_traced_as_what_it_is() {
+    let rig = Rig::take();
+    let trace = Daemon::spawn("trace", rig.node.cli().args(["trace", "--drops", "-o", "json"]));
+    wait_until("the trace to listen", || trace.log().contains("Listening"));
+    let open = Connection::open(&rig, pod(Family::V4), SERVICES.web.cluster_ip(Family::V4));
+    let reply = open.request.answer();
+    let redirect = icmp(REDIRECT, (tunnel_ips().v4, reply.src.ip()), &reply.bytes());
+    let (client, node_port) = (outsider(Family::V6), rig.node_port(&SERVICES.web, Family::V6));
+    let opaque = Packet { options: 9, ..Packet::new(Protocol::Tcp, client, node_port) }.bytes();
+    let portless = |end: SocketAddr| SocketAddr::new(end.ip(), 0);
+    for (line, (packet, reason, ends, protocol)) in (1..).zip([
+        (redirect, "icmp_redirect", open.request.ends(), "TCP"),
+        (opaque, "malformed", (portless(client), portless(node_port)), "unknown"),
+    ]) {
+        // Its ports must not be taken for the next packet's.
+        rig.assert_untouched(
+            &Packet::new(Protocol::Udp, pod(Family::V4), backend(Family::V4)).bytes(),
+        );
+        rig.counting(&[(reason, 1)], || rig.expect(Verdict::Drop, Hook::Arriving, &packet));
+        let event: Value = eventually("an event", || {
+            serde_json::from_str(trace.log().lines().nth(line).unwrap_or_default())
+        });
+        let seen = ["dropReason", "client", "frontend", "protocol"].map(|it| event[it].clone());
+        assert_eq!(seen, [json!(reason), json!(ends.0), json!(ends.1), json!(protocol)]);
+    }
 }
 
 #[test]

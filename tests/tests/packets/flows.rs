@@ -8,7 +8,7 @@ use crate::{
     connection::Connection,
     rig::{FEW_PORTS, Hook, Rig, SERVICES, backend, families_and_protocols, outsider, pod},
     test_run::Verdict,
-    wire::{ACK, Packet, RST, SYN, addresses},
+    wire::{ACK, FIN, Packet, RST, SYN, addresses},
 };
 
 #[test]
@@ -113,7 +113,7 @@ fn source_ports_run_out_and_are_reused_right_after_a_close() {
         let late = Packet::new(Protocol::Tcp, outsider(family), frontend);
         let stranger = Packet { src: LAN.nth(101).at(family, 5000), ..late.clone() };
         node.counting(&[("source_ports_exhausted", 2)], || {
-            // The first leg runs out for one client's address, and the second for all.
+            // The DNAT's ports run out for one client's address, and the SNAT's for all.
             node.expect(Verdict::Drop, Hook::Arriving, &late.bytes());
             let routed = node.expect(Verdict::Redirect, Hook::Arriving, &stranger.bytes());
             node.expect(Verdict::Drop, Hook::Forwarded, &routed);
@@ -124,6 +124,24 @@ fn source_ports_run_out_and_are_reused_right_after_a_close() {
         assert_eq!(node.exchange(&late).src, held[0].served.src);
         held[1..].iter().for_each(Connection::assert_carries_on);
     }
+}
+
+#[test]
+fn a_reset_passes_to_a_backend_that_has_a_reused_port_in_time_wait() {
+    let rig = Rig::take();
+    let (node, family) = (&rig.tuned, Family::V4);
+    let frontend = node.node_port(&SERVICES.waiting, family);
+    for _ in 0..FEW_PORTS {
+        let open = Connection::open(node, outsider(family), frontend);
+        open.backend_sends(FIN | ACK, 501, 101);
+        open.client_sends(FIN | ACK, 101, 502);
+        open.backend_sends(ACK, 502, 102);
+    }
+    let syn = Packet::new(Protocol::Tcp, outsider(family), frontend).segment(SYN, 50, 0);
+    let served = node.forward(&syn);
+    assert_eq!(node.forward(&served.answer().segment(ACK, 502, 102)).ends(), syn.answer().ends());
+    assert_eq!(node.forward(&syn.segment(RST, 102, 0)).ends(), served.ends());
+    assert_eq!(node.exchange(&syn), served);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::{
         tunnel_ips,
     },
     test_run::Verdict,
-    wire::Packet,
+    wire::{ACK, Packet},
 };
 
 #[test]
@@ -70,5 +70,26 @@ fn a_device_without_ethernet_headers_is_served() {
         let served = rig.tunnel().forward(&request);
         assert_eq!((served.src.ip(), served.dst), (tunnel_ips().get(family), backend(family)));
         assert_eq!(rig.forward(&served.answer()), request.answer());
+    }
+}
+
+#[test]
+fn a_gso_packet_must_fit_the_mtu_with_its_tcp_options() {
+    const MTU: usize = 1500;
+    const OPTIONS: usize = 12;
+    let mut rig = Rig::take();
+    for family in Family::BOTH {
+        let open = Connection::open(&rig.tuned, pod(family), SERVICES.web.cluster_ip(family));
+        let data = open.request.segment(ACK, 101, 501).carrying(2900);
+        let (mut bytes, header) = (data.bytes(), data.header_length());
+        // The first bytes of the payload become options.
+        bytes[header + 12] += (OPTIONS as u8 / 4) << 4;
+        let largest = MTU - header - 20 - OPTIONS;
+        // What is too big goes to the stack, which answers it.
+        for (size, verdict) in [(largest, Verdict::Redirect), (largest + 1, Verdict::Pass)] {
+            rig.tuned.segment_size = size as u32;
+            assert_eq!(rig.tuned.run(Hook::Arriving, &bytes).0, verdict, "segments of {size}");
+        }
+        rig.tuned.segment_size = 0;
     }
 }

@@ -47,6 +47,7 @@ pub static SERVICES: LazyLock<Services> = LazyLock::new(|| {
         alternating: service("alternating", 14, 2).annotation(algorithm, "round-robin"),
         hashed: service("hashed", 15, 8).annotation(algorithm, "maglev"),
         scarce: service("scarce", 16, 1).target_port(9090),
+        waiting: service("waiting", 17, 1).target_port(9091),
     }
 });
 
@@ -61,12 +62,14 @@ pub struct Services {
     pub hashed: Service,
     /// With a backend of its own, whose source ports can be used up.
     pub scarce: Service,
+    /// The same, for ports in the backend's TIME-WAIT.
+    pub waiting: Service,
 }
 
 fn start() -> Lab {
-    let lab = Lab::builder().no_proxy().start();
-    let Services { web, twin, empty, pods_only, alternating, hashed, scarce } = &*SERVICES;
-    lab.apply_all([web, twin, empty, pods_only, alternating, hashed, scarce]);
+    let lab = Lab::builder().bare().no_proxy().start();
+    let Services { web, twin, empty, pods_only, alternating, hashed, scarce, waiting } = &*SERVICES;
+    lab.apply_all([web, twin, empty, pods_only, alternating, hashed, scarce, waiting]);
     let plain = Proxy::agent().flag(format!("--nodeport-addresses={LAN},127.0.0.0/8"));
     let tuned = (plain.clone().flag("--fast-path").flag("--bpf-log"))
         .flag(format!("--snat-port-range=10000-{}", 9999 + FEW_PORTS));
@@ -138,6 +141,8 @@ pub struct Port {
     /// Empty on a device without Ethernet headers.
     mac: Vec<u8>,
     flags: u32,
+    /// Makes each packet a GSO packet, with segments of this size.
+    pub segment_size: u32,
 }
 
 /// Holds the lab for one test, so that the counters are its own. It derefs to `plain`.
@@ -194,6 +199,7 @@ impl Port {
             index: read("ifindex").trim().parse().unwrap(),
             mac: read("address").trim().split_terminator(':').map(octet).collect(),
             flags: 0,
+            segment_size: 0,
         }
     }
 
@@ -216,7 +222,12 @@ impl Port {
         setns(&self.netns, CloneFlags::CLONE_NEWNET).expect("entering the node");
         let program = if hook == Hook::Arriving { &self.ingress } else { &self.egress };
         let ingress_ifindex = if hook == Hook::Sent { 0 } else { self.index };
-        let context = Context { ifindex: self.index, ingress_ifindex, ..Context::default() };
+        let context = Context {
+            ifindex: self.index,
+            ingress_ifindex,
+            gso_size: self.segment_size,
+            ..Context::default()
+        };
         test_run::run(program.as_fd(), &context, self.flags, frame)
             .unwrap_or_else(|error| panic!("{error}, for the frame {hook:?} {frame:02x?}"))
     }

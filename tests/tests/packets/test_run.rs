@@ -15,13 +15,16 @@ pub enum Verdict {
     Redirect,
 }
 
-/// The start of `struct __sk_buff`.
+/// `struct __sk_buff`, as far as `gso_size`.
 #[repr(C)]
 #[derive(Default)]
 pub struct Context {
     pub before: [u32; 9],
     pub ingress_ifindex: u32,
     pub ifindex: u32,
+    pub tc_index: u32,
+    pub between: [u32; 32],
+    pub gso_size: u32,
 }
 
 /// The `test` member of `union bpf_attr`.

@@ -46,8 +46,8 @@ fn a_cluster_ip_keeps_the_source_of_a_pod() {
 #[test]
 fn a_node_port_masquerades() {
     let rig = Rig::take();
-    // Each flow has two legs, and each leg a port of its own.
-    rig.counting(&[("flows_opened", 12), ("source_ports_allocated", 12)], || {
+    // Each flow gets a port for its DNAT, and one for its SNAT.
+    rig.counting(&[("flows_opened", 6), ("source_ports_allocated", 12)], || {
         for (family, protocol) in families_and_protocols() {
             let [_, request] = requests(&rig, family, protocol);
             let source = assert_served(&rig, &request).src;

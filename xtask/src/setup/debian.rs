@@ -31,15 +31,38 @@ pub fn get(packages: &[&str], method: Method) -> Result<()> {
         }),
         Method::Unpack => {
             step(format!("Unpacking Debian's {names} into {}", root.display()), || {
-                let staging = host::staging()?;
-                download(&with_missing_dependencies(packages)?, staging.path())?
-                    .iter()
-                    .try_for_each(|file| {
-                        command("dpkg-deb").arg("--extract").arg(file).arg(&root).run()
-                    })
+                unpack(packages, &root)
             })
         }
     }
+}
+
+/// Makes `root` a tree with only `etc` and `usr`, unless it exists.
+pub fn unpack_apart(package: &str, root: &Path) -> Result<()> {
+    if root.exists() {
+        return Ok(());
+    }
+    refresh_lists(package)?;
+    step(format!("Unpacking Debian's {package} into {}", root.display()), || {
+        let staging = host::staging()?;
+        let tree = staging.path().join("tree");
+        unpack(&[package], &tree)?;
+        // On an installed system these are links into `usr`.
+        for folder in ["bin", "lib", "sbin"].into_iter().filter(|it| tree.join(it).exists()) {
+            command("cp")
+                .args(["--archive", "--link", "--force", folder, "usr"])
+                .current_dir(&tree)
+                .run()?;
+        }
+        fs::create_dir_all(root.parent().unwrap_or(root))?;
+        Ok(fs::rename(tree, root)?)
+    })
+}
+
+fn unpack(packages: &[&str], root: &Path) -> Result<()> {
+    let staging = host::staging()?;
+    let files = download(&with_missing_dependencies(packages)?, staging.path())?;
+    files.iter().try_for_each(|file| command("dpkg-deb").arg("--extract").arg(file).arg(root).run())
 }
 
 /// Where the libraries of unpacked programs are.

@@ -20,10 +20,12 @@ pub enum Need {
     Lab,
     /// A real API server and kube-proxy
     Cluster,
-    /// The integration tests' other tools: a real node, CNI plugins, Helm
+    /// The integration tests' other tools: a real node, CNI plugins, Helm, firewalls
     Test,
     /// Other kernels under QEMU
     Vm,
+    /// The servers that the benchmark measures
+    Bench,
 }
 
 /// Who needs a program, the program, its Debian package, and how to get that.
@@ -46,6 +48,17 @@ const DEBIAN: &[(Need, &str, &str, Method)] = &[
     (Need::Vm, "modprobe", "kmod", Install),
     (Need::Vm, QEMU, "qemu-system-x86", Unpack),
     (Need::Vm, "wg", "wireguard-tools", Install),
+    (Need::Bench, "dnsmasq", "dnsmasq-base", Unpack),
+    (Need::Bench, "nginx", "nginx", Unpack),
+    (Need::Bench, "redis-server", "redis-server", Unpack),
+];
+
+/// The packages that tests run on a lab's nodes. Each is unpacked into a folder of its own.
+const NEIGHBOURS: &[(Need, &str)] = &[
+    (Need::Test, "firewalld"),
+    (Need::Test, "keepalived"),
+    (Need::Test, "ufw"),
+    (Need::Vm, "openvswitch-switch"),
 ];
 
 /// Who needs a program, the program, and its conda-forge package.
@@ -83,6 +96,9 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
         if let Some(packages) = distinct(missing.map(|tool| tool.2)) {
             debian::get(&packages, method)?;
         }
+    }
+    for (_, package) in NEIGHBOURS.iter().filter(|(need, _)| needs.contains(need)) {
+        debian::unpack_apart(package, &host::cache("neighbours").join(package))?;
     }
     let missing = KUBERNETES.iter().filter(|tool| lacks(&tool.0, tool.1));
     if let Some(packages) = distinct(missing.map(|tool| tool.2)) {

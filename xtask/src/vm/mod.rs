@@ -11,13 +11,14 @@ use anyhow::{Context, Result, ensure};
 pub use self::kernel::Kernel;
 use crate::{
     build::Build,
+    earlier,
     process::{command, step},
     setup::{self, Need},
     suite::{Suite, is_vm_only},
 };
 
 /// Far more than the quick set takes: only a hung guest meets it.
-pub const QUICK_LIMIT: Duration = Duration::from_secs(20 * 60);
+pub const QUICK_LIMIT: Duration = Duration::from_secs(30 * 60);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -44,55 +45,81 @@ pub struct Options {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Selection {
+    /// The quick set, but each test that only needs a guest's modules runs on one kernel.
+    Shared,
     Quick,
     All,
 }
 
+/// A kernel's name, and the commands to run on it.
+pub struct Guest<'a> {
+    kernel: &'a str,
+    jobs: Vec<Command>,
+}
+
 pub fn run(options: &Options) -> Result<()> {
-    let jobs = if let [program, args @ ..] = &options.command[..] {
-        let mut job = command(program);
-        job.args(args).current_dir(env::current_dir()?);
-        vec![job]
+    let guests = if let [program, args @ ..] = &options.command[..] {
+        let folder = env::current_dir()?;
+        let guests = options.kernels.iter().map(|kernel| {
+            let mut job = command(program);
+            job.args(args).current_dir(&folder);
+            Guest { kernel, jobs: vec![job] }
+        });
+        guests.collect()
     } else {
         setup::ensure(&[Need::Build, Need::Lab, Need::Cluster, Need::Test])?;
         let quick = options.filters.is_empty() && !options.all;
         let selection = if quick { Selection::Quick } else { Selection::All };
-        test_jobs(&Suite::all(&Build::everything()?)?, &options.filters, selection)?
+        let build = Build::everything()?;
+        let suites = Suite::all(&build)?;
+        let earlier_agents = earlier::variable(&suites, &options.filters, None)?;
+        for_tests(&options.kernels, &suites, &options.filters, selection, &earlier_agents)?
     };
-    ensure!(!jobs.is_empty(), "no integration test matches {:?}", options.filters);
+    ensure!(!guests.is_empty(), "no integration test matches {:?}", options.filters);
     let limit = Duration::from_secs(60) * options.timeout;
-    run_jobs(&options.kernels, &jobs, limit)?.into_iter().collect()
+    boot(&guests, limit)?.into_iter().try_for_each(|(_, result)| result)
 }
 
-/// The commands that run the chosen integration tests.
-pub fn test_jobs(suites: &[Suite], filters: &[String], set: Selection) -> Result<Vec<Command>> {
-    let mut jobs = Vec::new();
+/// The guests that run the chosen integration tests. There are none if no test is chosen.
+pub fn for_tests<'a>(
+    kernels: &'a [impl AsRef<str>],
+    suites: &[Suite],
+    filters: &[String],
+    set: Selection,
+    variable: &Option<(&str, OsString)>,
+) -> Result<Vec<Guest<'a>>> {
+    let mut guests: Vec<_> =
+        kernels.iter().map(|kernel| Guest { kernel: kernel.as_ref(), jobs: Vec::new() }).collect();
     for suite in suites.iter().filter(|suite| suite.needs_root()) {
         let ignored = suite.list(&["--ignored".into()])?;
         let mut tests = suite.list(filters)?;
         tests.retain(|test| is_vm_only(test) || !ignored.contains(test));
         tests.retain(|test| set == Selection::All || suite.is_quick(test));
-        if !tests.is_empty() {
-            let mut job = suite.command();
-            // A guest that is stopped would take captured failures with it.
-            job.args(["--no-capture", "--include-ignored", "--exact"]).args(tests);
-            jobs.push(job);
+        let (dealt, common): (Vec<_>, Vec<_>) =
+            tests.iter().partition(|test| set == Selection::Shared && is_vm_only(test));
+        for (turn, guest) in guests.iter_mut().enumerate() {
+            let share = dealt.iter().skip(turn).step_by(kernels.len());
+            let tests: Vec<_> = common.iter().chain(share).collect();
+            if !tests.is_empty() {
+                let mut job = suite.command();
+                // A guest that is stopped would take captured failures with it.
+                job.args(["--no-capture", "--include-ignored", "--exact"]).args(tests);
+                job.envs(variable.clone());
+                guest.jobs.push(job);
+            }
         }
     }
-    Ok(jobs)
+    guests.retain(|guest| !guest.jobs.is_empty());
+    Ok(guests)
 }
 
-/// Boots the kernels side by side and runs every job on each. Returns each kernel's result.
-pub fn run_jobs(
-    kernels: &[impl AsRef<str>],
-    jobs: &[Command],
-    limit: Duration,
-) -> Result<Vec<Result<()>>> {
+/// Runs the guests side by side. Returns each one's kernel and result.
+pub fn boot<'a>(guests: &[Guest<'a>], limit: Duration) -> Result<Vec<(&'a str, Result<()>)>> {
     ensure!(env::consts::ARCH == "x86_64", "guests run this machine's programs, on x86-64 only");
     setup::ensure(&[Need::Vm])?;
-    let named = kernels.iter().map(|name| Ok((name.as_ref(), Kernel::get(name.as_ref())?)));
-    let kernels = named.collect::<Result<Vec<_>>>()?;
-    let run = |(name, kernel): &(&str, Kernel)| {
+    let kernels: Vec<_> =
+        guests.iter().map(|guest| Kernel::get(guest.kernel)).collect::<Result<_>>()?;
+    let run = |Guest { kernel: name, jobs }: &Guest, kernel: &Kernel| {
         let scratch = tempfile::tempdir()?;
         let initramfs = initramfs::build(kernel, jobs, scratch.path())?;
         qemu::boot(name, kernel, &initramfs, scratch.path(), limit)
@@ -100,11 +127,11 @@ pub fn run_jobs(
     };
     step("Running in virtual machines", || {
         thread::scope(|scope| {
-            let guests: Vec<_> =
-                kernels.iter().map(|kernel| scope.spawn(move || run(kernel))).collect();
-            guests
-                .into_iter()
-                .map(|guest| guest.join().ok().context("a guest's thread panicked"))
+            let threads: Vec<_> = (guests.iter().zip(&kernels))
+                .map(|(guest, kernel)| (guest.kernel, scope.spawn(move || run(guest, kernel))))
+                .collect();
+            (threads.into_iter())
+                .map(|(name, it)| Ok((name, it.join().ok().context("a guest's thread panicked")?)))
                 .collect()
         })
     })

@@ -7,13 +7,14 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use proxy_common::catalog::{Call, Role};
 
 use super::ensure_link;
 use crate::dataplane::{
     Options, SocketLb,
     pins::{Folder, Pins},
     preflight,
-    programs::Programs,
+    programs::{CATALOG, Programs},
     sys::{
         self,
         AttachType::{self, *},
@@ -21,17 +22,19 @@ use crate::dataplane::{
     },
 };
 
-/// Those that hide a translation come before those that make one.
-pub(super) const HOOKS: [(&str, AttachType); 8] = [
-    ("kep_peername4", BPF_CGROUP_INET4_GETPEERNAME),
-    ("kep_peername6", BPF_CGROUP_INET6_GETPEERNAME),
-    ("kep_recvmsg4", BPF_CGROUP_UDP4_RECVMSG),
-    ("kep_recvmsg6", BPF_CGROUP_UDP6_RECVMSG),
-    ("kep_connect4", BPF_CGROUP_INET4_CONNECT),
-    ("kep_connect6", BPF_CGROUP_INET6_CONNECT),
-    ("kep_sendmsg4", BPF_CGROUP_UDP4_SENDMSG),
-    ("kep_sendmsg6", BPF_CGROUP_UDP6_SENDMSG),
-];
+/// Each socket program with its name and its hook, in the order in which they are attached.
+pub(super) fn hooks() -> impl Iterator<Item = (Role, &'static str, AttachType)> {
+    CATALOG.iter().filter_map(|&(role, name)| {
+        let Role::Socket(call, family) = role else { return None };
+        let by_family = match call {
+            Call::PeerName => [BPF_CGROUP_INET4_GETPEERNAME, BPF_CGROUP_INET6_GETPEERNAME],
+            Call::Receive => [BPF_CGROUP_UDP4_RECVMSG, BPF_CGROUP_UDP6_RECVMSG],
+            Call::Connect => [BPF_CGROUP_INET4_CONNECT, BPF_CGROUP_INET6_CONNECT],
+            Call::Send => [BPF_CGROUP_UDP4_SENDMSG, BPF_CGROUP_UDP6_SENDMSG],
+        };
+        Some((role, name, by_family[family as usize]))
+    })
+}
 
 pub struct Sockets {
     /// `None` with `--socket-lb=off`.
@@ -39,22 +42,18 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    /// Finds the cgroup and loads the programs, but attaches nothing.
-    pub fn prepare(options: &Options, programs: &mut Programs) -> Result<Self> {
-        if options.socket_lb == SocketLb::Off {
-            return Ok(Self { cgroup: None });
-        }
-        let cgroup = preflight::cgroup_root(options.cgroup_root.as_deref())?;
-        programs.load(&HOOKS.map(|(name, _)| name))?;
-        Ok(Self { cgroup: Some(cgroup) })
+    /// Finds the cgroup, but attaches nothing.
+    pub fn prepare(options: &Options) -> Result<Self> {
+        let find = || preflight::cgroup_root(options.cgroup_root.as_deref());
+        Ok(Self { cgroup: (options.socket_lb != SocketLb::Off).then(find).transpose()? })
     }
 
     pub fn attach(&self, pins: &Pins, programs: &mut Programs) -> Result<()> {
         let Some(path) = &self.cgroup else { return keep_earlier_links(pins, programs) };
         let cgroup = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
         let target = (Target::Cgroup(cgroup.as_fd()), cgroup.metadata()?.ino());
-        for (name, hook) in HOOKS {
-            ensure_link(pins, name, programs.get(name)?, target, hook).with_context(|| {
+        for (role, name, hook) in hooks() {
+            ensure_link(pins, name, programs.get(role)?, target, hook).with_context(|| {
                 format!(
                     "cannot attach {name} to the cgroup {}; --socket-lb=off does without it",
                     path.display()
@@ -67,9 +66,9 @@ impl Sockets {
 
 /// Sockets that an earlier agent translated must go on seeing their Service's address.
 fn keep_earlier_links(pins: &Pins, programs: &mut Programs) -> Result<()> {
-    for (name, _) in HOOKS {
+    for (role, name, _) in hooks() {
         if let Ok(link) = sys::open_pin(&pins.path(Folder::Links, name)) {
-            let (info, program) = (sys::link_info(link.as_fd())?, programs.get(name)?);
+            let (info, program) = (sys::link_info(link.as_fd())?, programs.get(role)?);
             if info.target != 0 && info.program_id != program.id {
                 sys::update_link(link.as_fd(), program.fd())?;
             }

@@ -12,7 +12,7 @@ use crate::{
         programs::Loaded,
     },
     host::{
-        Inventory,
+        FILTER_HANDLE as HANDLE, Inventory,
         netlink::{self, Attributes, attribute},
     },
 };
@@ -28,8 +28,6 @@ struct Header {
     info: u32,
 }
 
-/// Tells our filters from those of others: "kep" in ASCII.
-const HANDLE: u32 = 0x006b_6570;
 const NOTE_PREFIX: &str = "clsact-";
 
 fn qdisc(device: IfIndex) -> Header {
@@ -52,13 +50,24 @@ fn note(device: IfIndex) -> String {
     format!("{NOTE_PREFIX}{}", device.index)
 }
 
-pub fn attach(pins: &Pins, device: IfIndex, hook: Hook, program: &Loaded) -> io::Result<()> {
+/// Returns whether that changed anything.
+pub fn attach(pins: &Pins, device: IfIndex, hook: Hook, program: &Loaded) -> io::Result<bool> {
     const TCA_BPF_FD: u16 = 6;
     const TCA_BPF_NAME: u16 = 7;
     const TCA_BPF_FLAGS: u16 = 8;
     const DIRECT_ACTION: u32 = 1;
-    if filters(device, hook)?.contains(&(HANDLE, Some(program.id))) {
-        return Ok(());
+    let filters = filters(device, hook)?;
+    match filters.iter().position(|&(handle, _)| handle == HANDLE) {
+        Some(0) if filters[0].1 == Some(program.id) => return Ok(false),
+        // The latest filter of a priority runs first, and it may end the chain.
+        Some(1..) => {
+            tracing::info!(
+                "another TC filter came before ours on device {}; moving ours first",
+                device.index
+            );
+            request(libc::RTM_DELTFILTER, 0, filter(device, hook), b"bpf\0", &[])?;
+        }
+        _ => {}
     }
     add_qdisc(pins, device)?;
     let options = [
@@ -73,7 +82,8 @@ pub fn attach(pins: &Pins, device: IfIndex, hook: Hook, program: &Loaded) -> io:
         filter(device, hook),
         b"bpf\0",
         &options,
-    )
+    )?;
+    Ok(true)
 }
 
 fn add_qdisc(pins: &Pins, device: IfIndex) -> io::Result<()> {
@@ -90,13 +100,18 @@ fn add_qdisc(pins: &Pins, device: IfIndex) -> io::Result<()> {
     }
 }
 
-/// The handle and BPF program of each filter at a hook.
+/// The handle and BPF program of each filter at a hook, in the order in which they run.
 fn filters(device: IfIndex, hook: Hook) -> io::Result<Vec<(u32, Option<u32>)>> {
     const TCA_BPF_ID: u16 = 11;
+    const TCA_CHAIN: u16 = 11;
+    let is_in_first_chain =
+        |rest: &[u8]| Attributes(rest).get::<u32>(TCA_CHAIN).is_none_or(|it| it == 0);
     let query = Header { handle: 0, info: 0, ..filter(device, hook) };
     let bodies = netlink::dump(NETLINK_ROUTE, libc::RTM_GETTFILTER, bytes_of(&query))?;
     let filters = bodies.iter().filter_map(|body| netlink::split::<Header>(body));
+    // Each priority has a heading without a handle.
     Ok(filters
+        .filter(|(header, rest)| header.handle != 0 && is_in_first_chain(rest))
         .map(|(header, rest)| (header.handle, Attributes(rest).nested(TCA_OPTIONS).get(TCA_BPF_ID)))
         .collect())
 }
@@ -119,6 +134,10 @@ pub fn detach(pins: &Pins, device: IfIndex) -> io::Result<()> {
         // It fails only if someone has removed or replaced the discipline already.
         let _ = request(libc::RTM_DELQDISC, 0, qdisc(device), b"clsact\0", &[]);
     }
+    forget(pins, device)
+}
+
+pub fn forget(pins: &Pins, device: IfIndex) -> io::Result<()> {
     pins.remove(Folder::Undo, &note(device))
 }
 

@@ -1,18 +1,22 @@
-//! The packet programs, on network devices.
+//! The packet programs, on the devices at the node's edge.
 
-use std::{collections::BTreeSet, fmt, io};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt, io,
+};
 
 use anyhow::{Result, ensure};
-use proxy_common::{flow::Hook, net::IfIndex};
+use proxy_common::{catalog::Link, flow::Hook, net::IfIndex};
 
 use super::{clsact, ensure_link, remove_link};
 use crate::{
     dataplane::{
         pins::{Folder, Pins},
         programs::{Loaded, Programs},
-        sys::{AttachType, Target},
+        sys::{self, AttachType, Target},
     },
     host::{Device, Framing, Inventory},
+    kill_point,
 };
 
 /// Egress first, so that no request is translated whose reply could not be.
@@ -20,24 +24,8 @@ const HOOKS: [Hook; 2] = [Hook::Egress, Hook::Ingress];
 
 const LINK_PREFIX: &str = "device-";
 
-/// Each packet must meet the programs once on its way in and once on its way out. So of stacked
-/// devices only one layer gets them: a bridge's ports, because they see bridged replies too, but a
-/// bond instead of its slaves. A VLAN device has its own, and its parent ignores tagged frames.
-pub(super) fn needs_programs(device: &Device) -> bool {
-    const SEEN_ELSEWHERE: [&str; 7] =
-        ["bridge", "ifb", "vrf", "macvlan", "macvtap", "ipvlan", "ipvtap"];
-    device.framing != Framing::Other
-        && !device.is_slave
-        && !SEEN_ELSEWHERE.contains(&device.kind.as_str())
-}
-
-fn program_name(framing: Framing, hook: Hook) -> &'static str {
-    match (framing, hook) {
-        (Framing::Ip, Hook::Ingress) => "kep_ingress_ip",
-        (Framing::Ip, Hook::Egress) => "kep_egress_ip",
-        (_, Hook::Ingress) => "kep_ingress",
-        (_, Hook::Egress) => "kep_egress",
-    }
+fn link(framing: Framing) -> Link {
+    if framing == Framing::Ip { Link::Ip } else { Link::Ethernet }
 }
 
 pub(super) fn link_name(device: IfIndex, hook: Hook) -> String {
@@ -61,76 +49,172 @@ impl fmt::Display for UnservedDevices {
 impl std::error::Error for UnservedDevices {}
 
 pub struct Devices {
-    /// Cleared when the kernel turns out to lack TCX, as before Linux 6.6.
+    /// False before Linux 6.6.
     has_tcx: bool,
+    /// How each device was when its hooks were last compared.
+    seen: BTreeMap<IfIndex, Seen>,
+    /// The devices that refused the programs then, each with its name and the cause.
+    refusals: BTreeMap<IfIndex, String>,
+}
+
+/// All that a device's hooks depend on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Seen {
+    generation: u64,
+    /// `None` if it needs no programs.
+    framing: Option<Framing>,
+}
+
+impl Seen {
+    fn of(device: &Device, inventory: &Inventory) -> Self {
+        Self {
+            generation: device.generation,
+            framing: inventory.is_edge(device).then_some(device.framing),
+        }
+    }
 }
 
 impl Devices {
-    /// Loads the programs that every node needs, but attaches nothing.
+    /// Finds out how the kernel attaches programs, but attaches nothing.
     pub fn prepare(programs: &mut Programs) -> Result<Self> {
-        programs.load(&HOOKS.map(|hook| program_name(Framing::Ethernet, hook)))?;
-        Ok(Self { has_tcx: true })
+        let has_tcx = has_tcx(programs.for_device(Hook::Ingress, Link::Ethernet)?);
+        Ok(Self { has_tcx, seen: BTreeMap::new(), refusals: BTreeMap::new() })
     }
 
-    /// A device that fails does not keep the others from being served.
-    pub fn attach(
+    pub fn refused(&self) -> impl Iterator<Item = IfIndex> {
+        self.refusals.keys().copied()
+    }
+
+    /// Compares the hooks of every device, and removes the links of devices that are gone.
+    pub fn attach_all(
         &mut self,
         inventory: &Inventory,
         pins: &Pins,
         programs: &mut Programs,
     ) -> Result<()> {
-        let (mut wanted, mut failures) = (BTreeSet::new(), Vec::new());
-        for hook in HOOKS {
-            for (&index, device) in inventory.devices.iter().filter(|(_, it)| needs_programs(it)) {
-                wanted.insert(link_name(index, hook));
-                let program = programs.get(program_name(device.framing, hook))?;
-                match self.attach_one(pins, index, hook, program) {
-                    Err(error) if error.raw_os_error() != Some(libc::ENODEV) => {
-                        failures.push(format!("{:?} ({error})", device.name));
-                    }
-                    _ => {}
-                }
-            }
-        }
+        self.seen.clear();
+        self.refusals.clear();
+        let attached = self.attach_changed(inventory, pins, programs);
+        let known =
+            inventory.devices.keys().flat_map(|&index| HOOKS.map(|it| link_name(index, it)));
+        let known: BTreeSet<_> = known.collect();
         for name in pins.names(Folder::Links)? {
-            if name.starts_with(LINK_PREFIX) && !wanted.contains(&name) {
+            if name.starts_with(LINK_PREFIX) && !known.contains(&name) {
                 remove_link(pins, &name)?;
             }
         }
-        if !self.has_tcx {
-            let unwanted = inventory.devices.iter().filter(|(_, device)| !needs_programs(device));
-            unwanted.into_iter().try_for_each(|(&index, _)| clsact::detach(pins, index))?;
-            clsact::forget_missing(pins, inventory)?;
-        }
-        let Some(first) = failures.first() else { return Ok(()) };
-        ensure!(
-            failures.len() < wanted.len(),
-            "cannot attach to any device, such as {first}; the kernel needs CONFIG_NET_CLS_BPF and \
-             CONFIG_NET_SCH_INGRESS"
-        );
-        failures.sort();
-        failures.dedup();
-        Err(UnservedDevices(failures).into())
+        clsact::forget_missing(pins, inventory)?;
+        attached
     }
 
-    fn attach_one(
+    /// Looks only at the devices that are new, changed or gone since the last call. A device that
+    /// fails does not keep the others from being served.
+    pub fn attach_changed(
         &mut self,
+        inventory: &Inventory,
+        pins: &Pins,
+        programs: &mut Programs,
+    ) -> Result<()> {
+        // The newest first: they are the least likely to have an earlier agent's programs.
+        let devices = inventory.devices.iter().rev().map(|(&index, device)| (index, device));
+        let changed =
+            devices.filter(|(index, it)| self.seen.get(index) != Some(&Seen::of(it, inventory)));
+        let changed: Vec<_> = changed.collect();
+        let (wanted, unwanted): (Vec<_>, Vec<_>) =
+            changed.iter().partition(|(_, it)| inventory.is_edge(it));
+        changed.iter().for_each(|(index, _)| _ = self.refusals.remove(index));
+        self.attach(&wanted, pins, programs)?;
+        for (index, _) in unwanted {
+            remove_links(pins, index)?;
+            clsact::detach(pins, index)?;
+        }
+        self.seen
+            .extend(changed.iter().map(|&(index, device)| (index, Seen::of(device, inventory))));
+        for (index, _) in self.seen.extract_if(.., |it, _| !inventory.devices.contains_key(it)) {
+            self.refusals.remove(&index);
+            remove_links(pins, index)?;
+            clsact::forget(pins, index)?;
+        }
+        if !changed.is_empty() {
+            tracing::debug!("compared the hooks of {} devices", changed.len());
+        }
+        self.verdict()
+    }
+
+    fn attach(
+        &mut self,
+        devices: &[(IfIndex, &Device)],
+        pins: &Pins,
+        programs: &mut Programs,
+    ) -> Result<()> {
+        let mut attached = BTreeSet::new();
+        for hook in HOOKS {
+            for &(index, device) in devices {
+                let program = programs.for_device(hook, link(device.framing))?;
+                match self.attach_one(pins, index, hook, program) {
+                    Ok(true) => _ = attached.insert(index),
+                    Ok(false) => {}
+                    Err(error) => self.note_refusal(index, device, error),
+                }
+            }
+            if hook == Hook::Egress && !attached.is_empty() {
+                kill_point::reached("attach-egress-done");
+            }
+        }
+        // An earlier release may have left filters beside the links, where packets would meet both.
+        for &(index, device) in devices.iter().filter(|(index, _)| attached.contains(index)) {
+            if self.has_tcx
+                && !self.refusals.contains_key(&index)
+                && let Err(error) = clsact::detach(pins, index)
+            {
+                self.note_refusal(index, device, error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether that changed anything.
+    fn attach_one(
+        &self,
         pins: &Pins,
         device: IfIndex,
         hook: Hook,
         program: &Loaded,
-    ) -> io::Result<()> {
-        if self.has_tcx {
-            let target = (Target::Device(device.index), device.index.into());
-            let kind = match hook {
-                Hook::Ingress => AttachType::BPF_TCX_INGRESS,
-                Hook::Egress => AttachType::BPF_TCX_EGRESS,
-            };
-            match ensure_link(pins, &link_name(device, hook), program, target, kind) {
-                Err(error) if error.raw_os_error() == Some(libc::EINVAL) => self.has_tcx = false,
-                result => return result,
-            }
+    ) -> io::Result<bool> {
+        if !self.has_tcx {
+            return clsact::attach(pins, device, hook, program);
         }
-        clsact::attach(pins, device, hook, program)
+        let target = (Target::Device(device.index), device.index.into());
+        let kind = match hook {
+            Hook::Ingress => AttachType::BPF_TCX_INGRESS,
+            Hook::Egress => AttachType::BPF_TCX_EGRESS,
+        };
+        ensure_link(pins, &link_name(device, hook), program, target, kind)
     }
+
+    fn note_refusal(&mut self, index: IfIndex, device: &Device, error: io::Error) {
+        if error.raw_os_error() != Some(libc::ENODEV) {
+            self.refusals.insert(index, format!("{:?} ({error})", device.name));
+        }
+    }
+
+    fn verdict(&self) -> Result<()> {
+        let Some(first) = self.refusals.values().next() else { return Ok(()) };
+        ensure!(
+            self.refusals.len() < self.seen.values().filter(|it| it.framing.is_some()).count(),
+            "cannot attach to any device, such as {first}; the kernel needs CONFIG_NET_CLS_BPF and \
+             CONFIG_NET_SCH_INGRESS"
+        );
+        Err(UnservedDevices(self.refusals.values().cloned().collect()).into())
+    }
+}
+
+/// No device has the index 0. A kernel with TCX says so, and one without rejects the hook.
+fn has_tcx(program: &Loaded) -> bool {
+    let probe = sys::create_link(program.fd(), Target::Device(0), AttachType::BPF_TCX_INGRESS);
+    !probe.is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
+}
+
+fn remove_links(pins: &Pins, device: IfIndex) -> io::Result<()> {
+    HOOKS.into_iter().try_for_each(|hook| remove_link(pins, &link_name(device, hook)))
 }

@@ -1,18 +1,18 @@
 //! Attaches the programs, replacing an earlier agent's atomically.
 //!
-//! Nothing is remembered: each pass compares the pinned links with what should be. So the same
-//! code attaches, adopts, upgrades and repairs.
+//! Each hook is compared with what should be on it. So the same code
+//! attaches, adopts, upgrades and repairs.
 
 mod cgroup;
 mod clsact;
 mod devices;
-mod survey;
+mod listing;
 
 use std::{io, os::fd::AsFd};
 
 pub use cgroup::Sockets;
 pub use devices::{Devices, UnservedDevices};
-pub use survey::{Attachment, Mechanism, survey};
+pub use listing::{Attachment, Mechanism, list};
 
 use super::{
     pins::{Folder, Pins},
@@ -21,25 +21,30 @@ use super::{
 };
 use crate::host::Inventory;
 
-/// Makes the link pinned as `name` attach `program` to `target`, whose id is `target_id`.
+/// Makes the link pinned as `name` attach `program` to `target`, whose id is `target_id`. Returns
+/// whether that changed anything.
 fn ensure_link(
     pins: &Pins,
     name: &str,
     program: &Loaded,
     (target, target_id): (Target, u64),
     hook: AttachType,
-) -> io::Result<()> {
+) -> io::Result<bool> {
     if let Ok(link) = sys::open_pin(&pins.path(Folder::Links, name)) {
         let info = sys::link_info(link.as_fd())?;
         if info.target == target_id {
-            let current = info.program_id == program.id;
-            return if current { Ok(()) } else { sys::update_link(link.as_fd(), program.fd()) };
+            let is_outdated = info.program_id != program.id;
+            if is_outdated {
+                sys::update_link(link.as_fd(), program.fd())?;
+            }
+            return Ok(is_outdated);
         }
     }
     // Pinned under its own name at once: a link left under another would stay attached.
     let link = sys::create_link(program.fd(), target, hook)?;
     remove_link(pins, name)?;
-    sys::pin(link.as_fd(), &pins.path(Folder::Links, name))
+    sys::pin(link.as_fd(), &pins.path(Folder::Links, name))?;
+    Ok(true)
 }
 
 fn remove_link(pins: &Pins, name: &str) -> io::Result<()> {

@@ -22,7 +22,7 @@ use super::Reader;
 use crate::dataplane::{
     kernel_time,
     map::{self, Map},
-    pins::{Folder, Lock},
+    pins::Lock,
 };
 
 const LEASE: Seconds = Seconds::new(5);
@@ -42,7 +42,7 @@ pub struct Listener {
 impl Reader {
     pub(crate) fn listen(&self) -> Result<Listener> {
         let lock = self.pins.lock_events()?;
-        let mut ring = MapData::from_pin(self.pins.path(Folder::Internal, "events"))
+        let mut ring = MapData::from_pin(self.pins.path_of(&map::EVENTS))
             .and_then(|data| RingBuf::try_from(AyaMap::RingBuf(data)))
             .context("cannot open the event ring")?;
         // These were for an earlier listener.

@@ -1,25 +1,35 @@
-//! Tracked flows, each put together from its two or four map entries.
+//! The flows of Services.
 
-use anyhow::Result;
+use std::ops::ControlFlow;
+
+use anyhow::{Context, Result};
 use proxy_common::{
-    flow::{self, Direction, FlowKey, FlowKind, Hook, Phase},
-    net::{Peer, Seconds},
+    choose::Target,
+    flow::{FlowKind, Phase, Token},
+    nat::Engine,
+    net::{Peer, Protocol, Seconds},
     service::ServiceId,
 };
 
 use super::Reader;
-use crate::dataplane::{kernel_time, map};
+use crate::{
+    dataplane::{kernel_time, map},
+    host::netfilter::conntrack,
+};
 
 /// A client's connection to a frontend, on the packet path.
 #[derive(Clone, Copy, Debug)]
 pub struct TrackedFlow {
     pub service: ServiceId,
-    /// The client's packets as they come.
-    pub request: FlowKey,
+    pub engine: Engine,
+    pub protocol: Protocol,
+    pub client: Peer,
+    pub frontend: Peer,
     pub backend: Peer,
     /// The client as the backend sees it.
     pub source: Peer,
     pub phase: Phase,
+    /// Conntrack keeps no times, so for its flows these two are lower bounds.
     pub age: Seconds,
     pub idle: Seconds,
 }
@@ -31,28 +41,56 @@ impl Reader {
         mut visit: impl FnMut(TrackedFlow),
     ) -> Result<()> {
         let (flows, now) = (self.pins.map(&map::FLOWS)?, kernel_time()?);
-        let entry = |key: FlowKey| flows.get(&key).ok().flatten();
-        Ok(flows.scan(|key, request| {
-            // Without its reply entry, a flow is being opened or removed at this moment.
-            if request.direction == Direction::Request
-                && matches!(request.kind, FlowKind::Service | FlowKind::FromNode)
-                && wanted(request.service)
-                && let Some(reply) = entry(request.to.answer())
-                && reply.token == request.token
+        flows.scan(|_, flow| {
+            if flow.kind != FlowKind::NullBinding
+                && flow.token != Token::RETIRED
+                && wanted(flow.service)
             {
-                let second_leg = (request.kind == FlowKind::Service && request.masquerade)
-                    .then(|| entry(FlowKey { hook: Hook::Egress, ..request.to }))
-                    .flatten();
                 visit(TrackedFlow {
-                    service: request.service,
-                    request: key,
-                    backend: request.to.destination(),
-                    source: second_leg.unwrap_or(request).to.source(),
-                    phase: Phase::of(&request, &reply),
-                    age: now.since(request.created),
-                    idle: flow::idle(&request, &reply, now),
+                    service: flow.service,
+                    engine: Engine::Bpf,
+                    protocol: flow.original.protocol,
+                    client: flow.original.source(),
+                    frontend: flow.original.destination(),
+                    backend: flow.translated.destination(),
+                    source: flow.source_at_backend(),
+                    phase: flow.phase(),
+                    age: now.since(flow.created),
+                    idle: flow.idle(now),
                 });
             }
-        })?)
+        })?;
+        if self.nat()?.consults_conntrack { self.conntrack_flows(wanted, visit) } else { Ok(()) }
+    }
+
+    /// An entry is known for ours only by its frontend.
+    fn conntrack_flows(
+        &self,
+        wanted: impl Fn(ServiceId) -> bool,
+        mut visit: impl FnMut(TrackedFlow),
+    ) -> Result<()> {
+        self.ensure_on_node()?;
+        let (tables, mut timeouts) = (self.tables()?, conntrack::timeouts());
+        let scanned = conntrack::scan(|entry| {
+            let (frontend, mut target) = (Peer::from(entry.frontend), Target::default());
+            let found = target.find(&tables, &frontend.addr, frontend.port, entry.protocol);
+            if found.is_ok() && wanted(target.frontend.service) {
+                let idle = entry.idle(&mut timeouts);
+                visit(TrackedFlow {
+                    service: target.frontend.service,
+                    engine: Engine::Conntrack,
+                    protocol: entry.protocol,
+                    client: entry.client.into(),
+                    frontend,
+                    backend: entry.backend.into(),
+                    source: entry.source.into(),
+                    phase: entry.phase(),
+                    age: idle,
+                    idle,
+                });
+            }
+            ControlFlow::Continue(())
+        });
+        scanned.context("cannot list conntrack's entries").and(tables.check())
     }
 }

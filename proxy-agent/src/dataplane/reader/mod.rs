@@ -2,20 +2,26 @@
 
 mod events;
 mod flows;
+mod leases;
 mod node;
 mod services;
+mod tables;
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use proxy_common::{
+    LAYOUT_VERSION,
     event::{Counters, DropReason},
+    nat::Engine,
     node::{Occupancy, Status},
+    offload::Obstacle,
     service::ServiceLabel,
 };
 
-pub use self::flows::TrackedFlow;
+pub use self::{flows::TrackedFlow, leases::OffloadedFlow, tables::PinnedTables};
 use super::{map, pins::Pins};
+use crate::host::netfilter::conntrack;
 
 pub struct Reader {
     pins: Pins,
@@ -25,8 +31,13 @@ pub struct Reader {
 #[derive(Clone, Debug, Default)]
 pub struct Stats {
     pub counters: Counters,
-    /// As the agent last recorded it.
+    /// As the agent last recorded it, but for the flows, which the programs count.
     pub status: Status,
+    /// The engine of new flows.
+    pub engine: Engine,
+    pub offloads: bool,
+    /// Of the whole table, while it may hold flows of ours.
+    pub conntrack: Option<Occupancy>,
     /// New connections for each Service port and family, under `--count-connections`.
     pub connections: Vec<(ServiceLabel, u64)>,
 }
@@ -34,7 +45,13 @@ pub struct Stats {
 impl Reader {
     pub fn open(pin_dir: &Path) -> Result<Self> {
         let pins = Pins::at(pin_dir);
-        pins.check_layout()?;
+        let layout = pins.check_layout()?;
+        ensure!(
+            layout == LAYOUT_VERSION,
+            "the maps in {} still have layout {layout}; use the proxy-agent that made them, or start \
+             this one, which upgrades them",
+            pin_dir.display()
+        );
         Ok(Self { pins })
     }
 
@@ -49,14 +66,22 @@ impl Reader {
                 connections.push((label, count));
             }
         })?;
-        let counters = self.counters()?;
-        Ok(Stats { counters, status: self.pins.map(&map::STATUS)?.read()?, connections })
+        let mut status = self.pins.map(&map::STATUS)?.read()?;
+        status.flows.used = self.pins.map(&map::FLOW_CENSUS)?.read()?.tuples as u32;
+        let nat = self.nat()?;
+        let conntrack = nat.consults_conntrack.then(conntrack::occupancy).flatten();
+        let (counters, offloads) = (self.counters()?, self.offload()?.is_on);
+        Ok(Stats { counters, status, engine: nat.engine, offloads, conntrack, connections })
     }
 }
 
 impl Stats {
     pub fn drops(&self) -> [(DropReason, u64); DropReason::ALL.len()] {
         DropReason::ALL.map(|reason| (reason, self.counters.drops[reason as usize]))
+    }
+
+    pub fn leases_refused(&self) -> [(Obstacle, u64); Obstacle::ALL.len()] {
+        Obstacle::ALL.map(|obstacle| (obstacle, self.counters.leases_refused[obstacle as usize]))
     }
 
     /// How full each map is, by its name.

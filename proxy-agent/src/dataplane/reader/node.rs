@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use proxy_common::{
-    net::{Addr, IfIndex},
-    node::{Device, LocalAddress, Settings},
+    nat::NatSettings,
+    net::IfIndex,
+    node::{Device, Settings},
 };
 
 use super::Reader;
@@ -19,6 +20,10 @@ impl Reader {
         Ok(self.pins.map(&map::SETTINGS)?.read()?)
     }
 
+    pub(crate) fn nat(&self) -> Result<NatSettings> {
+        Ok(self.pins.map(&map::NAT)?.read()?)
+    }
+
     /// The maps name devices by index, which means nothing in another network namespace.
     pub(crate) fn ensure_on_node(&self) -> Result<()> {
         let node = self.settings()?.node_netns;
@@ -27,10 +32,6 @@ impl Reader {
             "these maps serve another network namespace; run this on the node, or in the agent's pod"
         );
         Ok(())
-    }
-
-    pub(crate) fn local_address(&self, addr: Addr) -> Result<Option<LocalAddress>> {
-        Ok(self.pins.map(&map::ADDRESSES)?.get(&LocalAddress::key(&addr))?)
     }
 
     pub(crate) fn devices(&self) -> Result<BTreeMap<IfIndex, Device>> {
@@ -42,6 +43,6 @@ impl Reader {
     pub(crate) fn attachments(&self) -> Result<Vec<Attachment>> {
         self.ensure_on_node()?;
         let inventory = Inventory::read().context("cannot list the devices")?;
-        attach::survey(&self.pins, &inventory).context("cannot list the attached programs")
+        attach::list(&self.pins, &inventory).context("cannot list the attached programs")
     }
 }

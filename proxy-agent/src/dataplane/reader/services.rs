@@ -1,22 +1,16 @@
 //! Services: their names, frontends, endpoints and source ranges.
 
-use std::{
-    collections::{HashMap, HashSet},
-    net::IpAddr,
-};
+use std::{collections::HashMap, net::IpAddr};
 
 use anyhow::Result;
 use ipnet::IpNet;
 use proxy_common::{
     net::{Addr, Peer},
-    service::{
-        Affinity, AffinityKey, BackendSet, EndpointState, Frontend, FrontendKey, ServiceId,
-        ServiceLabel, SetId, SlotKey, SourceRange,
-    },
+    service::{EndpointState, Frontend, FrontendKey, ServiceId, ServiceLabel, SetId, SourceRange},
 };
 
 use super::Reader;
-use crate::dataplane::map::{self, SourceRangeKey};
+use crate::dataplane::map;
 
 type Endpoints = Vec<(Peer, EndpointState)>;
 
@@ -29,10 +23,6 @@ impl Reader {
         let mut labels = Vec::new();
         self.pins.map(&map::SERVICES)?.scan(|service, label| labels.push((service, label)))?;
         Ok(labels)
-    }
-
-    pub(crate) fn frontend(&self, key: &FrontendKey) -> Result<Option<Frontend>> {
-        Ok(self.pins.map(&map::FRONTENDS)?.get(key)?)
     }
 
     pub(crate) fn frontends(&self) -> Result<Vec<(FrontendKey, Frontend)>> {
@@ -54,23 +44,6 @@ impl Reader {
         })?;
         endpoints.values_mut().for_each(|endpoints| endpoints.sort_unstable());
         Ok(endpoints)
-    }
-
-    /// The backends among which the programs choose.
-    pub(crate) fn backends(&self, set: &BackendSet) -> Result<HashSet<Peer>> {
-        let backends = self.pins.map(&map::BACKENDS)?;
-        let slots = (0..set.count).map(|slot| backends.get(&SlotKey::new(set.set, slot)));
-        Ok(slots.map_while(Result::transpose).collect::<Result<_, _>>()?)
-    }
-
-    pub(crate) fn affinity(&self, service: ServiceId, client: Addr) -> Result<Option<Affinity>> {
-        Ok(self.pins.map(&map::AFFINITY)?.get(&AffinityKey { service, client })?)
-    }
-
-    pub(crate) fn is_in_source_ranges(&self, set: SetId, source: Addr) -> Result<bool> {
-        let range = SourceRange::new(set, source);
-        let key = SourceRangeKey { prefix_len: SourceRange::BITS, range };
-        Ok(self.pins.map(&map::SOURCE_RANGES)?.get(&key)?.is_some())
     }
 
     pub(crate) fn source_ranges(&self) -> Result<HashMap<SetId, Vec<IpNet>>> {

@@ -1,24 +1,23 @@
-//! From a Service's plan to its map entries.
+//! From a Service's plan to its map entries, and from two plans to their difference.
 //!
 //! Every identifier is a digest of what it names. So entries depend on the plan alone: there is no
 //! allocator to recover after a crash, and any history ends in the maps that a fresh start gives.
 
 use std::collections::BTreeMap;
 
-use bytemuck::{bytes_of, cast_slice};
-use ipnet::IpNet;
 use proxy_common::{
     net::Peer,
     service::{
-        Algorithm, BackendSet, EndpointKey, Frontend, FrontendKey, Label, MAGLEV_CHUNK,
-        MaglevChunk, ServiceId, ServiceLabel, SetId, SlotKey, SourceRange, TrafficPolicy,
+        BackendSet, EndpointKey, EndpointState, Frontend, FrontendKey, Label, ServiceId,
+        ServiceLabel, TrafficPolicy,
     },
 };
-use sha2::{Digest, Sha256};
 
-use super::{maglev, store::Kind};
+use super::{
+    sets::{Sets, digest},
+    store::Row,
+};
 use crate::{
-    dataplane::map::{Layout, SourceRangeKey},
     model::ObjectName,
     plan::{PortPlan, ServicePlan},
 };
@@ -26,54 +25,95 @@ use crate::{
 /// Kernel clients of NFS and SMB reconnect to the address that a connect hook gave them.
 const STORAGE_PORTS: [u16; 2] = [2049, 445];
 
-pub type Rows = BTreeMap<Vec<u8>, Vec<u8>>;
-
 #[derive(Default)]
 pub struct ServiceRows {
     pub frontends: BTreeMap<FrontendKey, Frontend>,
-    /// What the frontends refer to, by [`Kind::SUPPORTING`].
-    supporting: [Rows; Kind::SUPPORTING.len()],
+    pub labels: BTreeMap<ServiceId, ServiceLabel>,
+    sets: Sets,
+    /// Sorted by key.
+    endpoints: Vec<(EndpointKey, EndpointState)>,
 }
 
-/// Cryptographic, so that no tenant can craft a Service that takes another's identifier.
-pub fn digest(parts: &[&[u8]]) -> u64 {
-    let mut hasher = Sha256::new();
-    for part in parts {
-        hasher.update((part.len() as u64).to_be_bytes());
-        hasher.update(part);
+/// How two versions of a Service differ, but for their frontends.
+#[derive(Default)]
+pub struct Diff {
+    pub created: Vec<Row>,
+    /// The old and the new value of a key.
+    pub updated: Vec<(Row, Row)>,
+    pub deleted: Vec<Row>,
+}
+
+impl Diff {
+    pub fn old_rows(&self) -> impl Iterator<Item = &Row> {
+        self.deleted.iter().chain(self.updated.iter().map(|(old, _)| old))
     }
-    u64::from_be_bytes(bytemuck::pod_read_unaligned(&hasher.finalize()[..8])).max(1)
+
+    pub fn new_rows(&self) -> impl Iterator<Item = &Row> {
+        self.created.iter().chain(self.updated.iter().map(|(_, new)| new))
+    }
+}
+
+pub fn service_id(name: &ObjectName, port: &PortPlan) -> ServiceId {
+    let [namespace, name, port_name] =
+        [&*name.namespace, &*name.name, &*port.name].map(str::as_bytes);
+    ServiceId {
+        id: digest(&[namespace, name, port_name, &[port.protocol as u8, port.family as u8]]),
+    }
 }
 
 impl ServiceRows {
     pub fn of(name: &ObjectName, plan: Option<&ServicePlan>) -> Self {
         let mut rows = Self::default();
         plan.into_iter().flat_map(|plan| &plan.ports).for_each(|port| rows.add_port(name, port));
+        // Each port's are in order already, which this sort makes use of.
+        rows.endpoints.sort_by_key(|(key, _)| *key);
+        rows.endpoints.dedup_by_key(|(key, _)| *key);
         rows
     }
 
-    pub fn supporting(&self, kind: Kind) -> &Rows {
-        &self.supporting[kind as usize]
+    pub fn diff(&self, new: &Self) -> Diff {
+        let mut diff = Diff {
+            created: new.immutable_rows_without(self),
+            deleted: self.immutable_rows_without(new),
+            updated: Vec::new(),
+        };
+        let row = |&(key, state): &(EndpointKey, EndpointState)| Row::Endpoint(key, state);
+        let mut olds = self.endpoints.iter().peekable();
+        for new in &new.endpoints {
+            while let Some(old) = olds.next_if(|old| old.0 < new.0) {
+                diff.deleted.push(row(old));
+            }
+            match olds.next_if(|old| old.0 == new.0) {
+                Some(old) if old == new => {}
+                Some(old) => diff.updated.push((row(old), row(new))),
+                None => diff.created.push(row(new)),
+            }
+        }
+        diff.deleted.extend(olds.map(row));
+        diff
     }
 
-    fn add(&mut self, kind: Kind, key: impl Layout, value: impl Layout) {
-        self.supporting[kind as usize].insert(bytes_of(&key).to_vec(), bytes_of(&value).to_vec());
+    /// The sets and labels that `other` lacks. Their ids say so, without a look at their rows.
+    fn immutable_rows_without(&self, other: &Self) -> Vec<Row> {
+        let labels = self.labels.iter().filter(|(id, _)| !other.labels.contains_key(id));
+        let labels = labels.map(|(&id, &label)| Row::Service(id, label.into()));
+        self.sets.without(&other.sets).cloned().chain(labels).collect()
     }
 
     fn add_port(&mut self, name: &ObjectName, port: &PortPlan) {
-        let [namespace, name, port_name] = [&*name.namespace, &*name.name, &*port.name];
-        let variant = [port.protocol as u8, port.family as u8];
-        let id = digest(&[namespace.as_bytes(), name.as_bytes(), port_name.as_bytes(), &variant]);
-        let service = ServiceId { id };
-        let [namespace, name, port_name] = [namespace, name, port_name].map(Label::new);
-        self.add(Kind::Services, service, ServiceLabel { namespace, name, port_name });
-        for endpoint in &port.endpoints {
-            let key = EndpointKey { service, backend: endpoint.address.into() };
-            self.add(Kind::Endpoints, key, endpoint.state);
-        }
+        let service = service_id(name, port);
+        let [namespace, name, port_name] =
+            [&*name.namespace, &*name.name, &*port.name].map(Label::new);
+        self.labels.insert(service, ServiceLabel { namespace, name, port_name });
+        self.endpoints.extend(port.endpoints.iter().map(|endpoint| {
+            (EndpointKey { service, backend: endpoint.address.into() }, endpoint.state)
+        }));
 
-        let cluster = self.add_backends(service, port, TrafficPolicy::Cluster);
-        let local = self.add_backends(service, port, TrafficPolicy::Local);
+        let [cluster, local] = [TrafficPolicy::Cluster, TrafficPolicy::Local].map(|policy| {
+            let members = port.endpoints.iter().filter(|endpoint| endpoint.state.is_in(policy));
+            let backends: Vec<Peer> = members.map(|endpoint| endpoint.address.into()).collect();
+            self.sets.add_backends(service, &backends, port.algorithm)
+        });
         for plan in &port.frontends {
             let address = Peer::from(plan.address);
             let frontend = Frontend {
@@ -84,13 +124,14 @@ impl ServiceRows {
                 } else {
                     BackendSet::default()
                 },
-                source_ranges: self.add_source_ranges(service, &plan.source_ranges),
+                source_ranges: self.sets.add_source_ranges(service, &plan.source_ranges),
                 affinity: port.affinity.unwrap_or_default(),
                 kind: plan.kind,
                 policy: plan.policy,
                 algorithm: port.algorithm,
                 // A socket that connects has no source address yet to match or to remember.
-                packet_path_only: port.affinity.is_some()
+                packet_path_only: !port.socket_lb
+                    || port.affinity.is_some()
                     || !plan.source_ranges.is_empty()
                     || STORAGE_PORTS.contains(&address.port.number),
             };
@@ -98,47 +139,5 @@ impl ServiceRows {
                 .entry(FrontendKey::new(address.addr, address.port, port.protocol))
                 .or_insert(frontend);
         }
-    }
-
-    fn add_backends(
-        &mut self,
-        service: ServiceId,
-        port: &PortPlan,
-        policy: TrafficPolicy,
-    ) -> BackendSet {
-        let members = port.endpoints.iter().filter(|endpoint| endpoint.state.is_in(policy));
-        let backends: Vec<Peer> = members.map(|endpoint| endpoint.address.into()).collect();
-        if backends.is_empty() {
-            return BackendSet::default();
-        }
-        let set = SetId { id: digest(&[bytes_of(&service), cast_slice(&backends)]) };
-        for (slot, &backend) in (0..).zip(&backends) {
-            self.add(Kind::Backends, SlotKey::new(set, slot), backend);
-        }
-        let table =
-            if port.algorithm == Algorithm::Maglev { maglev::table(&backends) } else { Vec::new() };
-        for (index, part) in (0..).zip(table.chunks(MAGLEV_CHUNK)) {
-            let mut slots = [0; MAGLEV_CHUNK];
-            slots[..part.len()].copy_from_slice(part);
-            self.add(Kind::Maglev, SlotKey::new(set, index), MaglevChunk { slots });
-        }
-        BackendSet { set, count: backends.len() as u32, maglev_size: table.len() as u32 }
-    }
-
-    fn add_source_ranges(&mut self, service: ServiceId, ranges: &[IpNet]) -> SetId {
-        if ranges.is_empty() {
-            return SetId::default();
-        }
-        let keys = |set| {
-            ranges.iter().map(move |range| SourceRangeKey {
-                prefix_len: SourceRange::BITS
-                    - u32::from(range.max_prefix_len() - range.prefix_len()),
-                range: SourceRange::new(set, range.network().into()),
-            })
-        };
-        let content: Vec<_> = keys(SetId::default()).collect();
-        let set = SetId { id: digest(&[bytes_of(&service), cast_slice(&content)]) };
-        keys(set).for_each(|key| self.add(Kind::SourceRanges, key, true));
-        set
     }
 }

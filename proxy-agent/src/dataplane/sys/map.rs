@@ -1,12 +1,15 @@
 //! Maps, whatever their types.
 
 use std::{
-    io,
+    io, iter,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     ptr,
 };
 
-use aya_obj::generated::{BPF_NOEXIST, bpf_attr, bpf_cmd, bpf_cmd::*, bpf_map_info};
+use aya_obj::{
+    Map,
+    generated::{BPF_NOEXIST, bpf_attr, bpf_cmd, bpf_cmd::*, bpf_map_info, bpf_map_type::*},
+};
 
 use super::{bpf, bpf_fd, info, open_id, raw, zeroed};
 
@@ -32,6 +35,39 @@ impl RawMap {
 
     pub fn with_id(id: u32) -> io::Result<Self> {
         Self::new(open_id(BPF_MAP_GET_FD_BY_ID, id)?)
+    }
+
+    /// `inner` shows a map of maps what its slots are to hold.
+    pub fn create(
+        name: &str,
+        definition: &Map,
+        btf: BorrowedFd,
+        inner: Option<&Self>,
+    ) -> io::Result<Self> {
+        let mut attr = zeroed::<bpf_attr>();
+        // SAFETY: all of the union is zero, which is valid for each member.
+        let map = unsafe { &mut attr.__bindgen_anon_1 };
+        iter::zip(&mut map.map_name[..15], name.bytes()).for_each(|(to, it)| *to = it as _);
+        (map.map_type, map.map_flags) = (definition.map_type(), definition.map_flags());
+        (map.key_size, map.value_size) = (definition.key_size(), definition.value_size());
+        map.max_entries = definition.max_entries();
+        map.inner_map_fd = inner.map_or(0, |inner| raw(inner.fd()));
+        let takes_types = inner.is_none() && map.map_type != BPF_MAP_TYPE_RINGBUF as u32;
+        if let (Map::Btf(typed), true) = (definition, takes_types) {
+            map.btf_fd = raw(btf);
+            map.btf_key_type_id = typed.def.btf_key_type_id;
+            map.btf_value_type_id = typed.def.btf_value_type_id;
+        }
+        // SAFETY: there are no pointers.
+        Self::new(unsafe { bpf_fd(BPF_MAP_CREATE, &mut attr) }?)
+    }
+
+    /// Ends all writing to it.
+    pub fn freeze(&self) -> io::Result<()> {
+        let mut attr = zeroed::<bpf_attr>();
+        attr.__bindgen_anon_2.map_fd = raw(self.fd());
+        // SAFETY: there are no pointers.
+        unsafe { bpf(BPF_MAP_FREEZE, &mut attr) }.map(drop)
     }
 
     /// An empty map with this one's name and types.
@@ -151,7 +187,14 @@ impl RawMap {
         }
     }
 
-    /// Empties a slot of a map of maps, whose kind has no batch deletion.
+    /// Puts a map or a program into an array of those. For maps it returns only once every program
+    /// that was running has ended.
+    pub fn fill_slot(&self, slot: u32, fd: BorrowedFd) -> io::Result<()> {
+        let value = &mut fd.as_raw_fd().to_ne_bytes();
+        self.element(BPF_MAP_UPDATE_ELEM, &slot.to_ne_bytes(), value, 0)
+    }
+
+    /// Empties a slot of such an array, which has no batch deletion.
     pub fn clear_slot(&self, slot: u32) -> io::Result<()> {
         let (key, mut attr) = (slot.to_ne_bytes(), zeroed::<bpf_attr>());
         if self.count(&key, None)? != 1 {
@@ -160,7 +203,10 @@ impl RawMap {
         attr.__bindgen_anon_2.map_fd = raw(self.fd());
         attr.__bindgen_anon_2.key = key.as_ptr() as u64;
         // SAFETY: the key has the map's size.
-        unsafe { bpf(BPF_MAP_DELETE_ELEM, &mut attr) }.map(drop)
+        match unsafe { bpf(BPF_MAP_DELETE_ELEM, &mut attr) } {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Visits every entry, holding only a few in memory at a time.

@@ -1,9 +1,11 @@
-//! The `bpf` calls that aya lacks: batches, maps that copy another's types, and links by index.
+//! The `bpf` calls that aya lacks: batches, maps of our own making, links by index, and
+//! programs that call kernel functions.
 
 #![allow(unsafe_code)]
 
 mod link;
 mod map;
+mod program;
 
 use std::{
     ffi::CString,
@@ -19,6 +21,7 @@ use std::{
 use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_cmd::*, bpf_prog_info};
 pub use link::{AttachType, LinkInfo, Target, create_link, detach_link, link_info, update_link};
 pub use map::RawMap;
+pub use program::{Image, Rejection, load_btf, load_program, module_btf, program_id};
 use proxy_common::node::NetnsCookie;
 
 /// For the kernel's plain C structures.

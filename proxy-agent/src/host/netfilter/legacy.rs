@@ -2,43 +2,55 @@
 
 #![allow(unsafe_code)]
 
-use std::{ffi::CStr, fs, io, iter, os::fd::AsRawFd};
+use std::{collections::HashMap, ffi::CStr, fs, io, iter, os::fd::AsRawFd};
 
 use bytemuck::{Pod, Zeroable};
 use proxy_common::net::Family;
 use socket2::{Domain, Socket, Type};
 
-use super::{Chain, Tool};
+use super::ruleset::{Base, Chain, Condition, Field, Hook, Rule, Tool, Verdict};
 use crate::host::netlink::split;
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
-const FORWARD: usize = libc::NF_INET_FORWARD as usize;
-const VERDICT_DROP: i32 = -libc::NF_DROP - 1;
+// A standard target is a negative verdict, or the offset to jump to.
+const DROP: i32 = -libc::NF_DROP - 1;
+const ACCEPT: i32 = -libc::NF_ACCEPT - 1;
 
 /// How the families differ.
 struct Dialect {
-    program: &'static str,
+    tool: Tool,
     table_names: &'static str,
     domain: Domain,
     level: i32,
     /// Where a rule holds the offsets of its target and of the next rule.
     offsets_at: usize,
+    /// Its addresses and devices come before this.
+    protocol_at: usize,
+    /// The byte and the bit that make a jump a goto. The next byte says what is inverted.
+    goto: (usize, u8),
+    matches_at: usize,
 }
 
 const IPV4: Dialect = Dialect {
-    program: "iptables-legacy",
+    tool: Tool::Iptables { program: "iptables-legacy", family: Family::V4 },
     table_names: "/proc/net/ip_tables_names",
     domain: Domain::IPV4,
     level: libc::SOL_IP,
     offsets_at: 88,
+    protocol_at: 80,
+    goto: (82, 2),
+    matches_at: 112,
 };
 const IPV6: Dialect = Dialect {
-    program: "ip6tables-legacy",
+    tool: Tool::Iptables { program: "ip6tables-legacy", family: Family::V6 },
     table_names: "/proc/net/ip6_tables_names",
     domain: Domain::IPV6,
     level: libc::SOL_IPV6,
     offsets_at: 140,
+    protocol_at: 128,
+    goto: (131, 4),
+    matches_at: 168,
 };
 
 #[repr(C)]
@@ -63,20 +75,38 @@ struct EntriesHeader {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct TargetHeader {
+struct ExtensionHeader {
     size: u16,
-    name: [u8; 30],
+    name: [u8; 29],
+    revision: u8,
+}
+
+/// One rule of a table's block.
+struct Entry<'a> {
+    offset: usize,
+    /// All but its target.
+    head: &'a [u8],
+    /// Empty for a verdict or a jump.
+    target: String,
+    data: &'a [u8],
+}
+
+fn dialect(family: Family) -> Dialect {
+    if family == Family::V4 { IPV4 } else { IPV6 }
+}
+
+/// Asking for a table that is not listed would create it, and slow every packet.
+pub fn tables(family: Family) -> io::Result<Vec<String>> {
+    match fs::read_to_string(dialect(family).table_names) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        names => Ok(names?.lines().map(String::from).collect()),
+    }
 }
 
 pub fn chains(family: Family) -> io::Result<Vec<Chain>> {
-    let dialect = if family == Family::V4 { IPV4 } else { IPV6 };
-    // Asking for a table that is not listed would create it, and slow every packet.
-    let tables = match fs::read_to_string(dialect.table_names) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        tables => tables?,
-    };
+    let dialect = dialect(family);
     let mut chains = Vec::new();
-    for table in tables.lines() {
+    for table in &tables(family)? {
         // A table that changes size between the two calls is refused.
         let mut attempts = iter::repeat_with(|| dialect.chains(table)).take(20);
         let changed = io::ErrorKind::WouldBlock;
@@ -97,34 +127,100 @@ impl Dialect {
         reply.resize(size_of::<EntriesHeader>() + info.size as usize, 0);
         self.get(&socket, GET_ENTRIES, &mut reply)?;
 
-        let chain = |name: &str, drops_forwarded| Chain {
-            tool: Tool::Iptables { program: self.program },
-            table: table.into(),
-            name: name.into(),
-            drops_forwarded,
-        };
-        let forward_policy = (info.hooks & 1 << FORWARD != 0).then_some(info.policies[FORWARD]);
-        let targets = self.targets(&reply[size_of::<EntriesHeader>()..]);
-        let chains = targets.filter_map(|(offset, target)| {
-            let (TargetHeader { name, .. }, data) = split(target)?;
-            if forward_policy == Some(offset as u32) {
-                return Some(chain("FORWARD", split::<i32>(data)?.0 == VERDICT_DROP));
-            }
-            // A chain that is not built in starts with a rule that holds its name.
-            let name = name.starts_with(b"ERROR\0").then(|| CStr::from_bytes_until_nul(data))?;
-            Some(chain(&name.ok()?.to_string_lossy(), false))
-        });
-        Ok(chains.collect())
+        let entries = Vec::from_iter(self.entries(&reply[size_of::<EntriesHeader>()..]));
+        Ok(self.cut_into_chains(table, &info, &entries))
     }
 
-    /// Each rule's offset and target.
-    fn targets<'a>(&self, rules: &'a [u8]) -> impl Iterator<Item = (usize, &'a [u8])> {
+    /// A built-in chain ends with its policy. Any other starts with an entry that holds its name.
+    fn cut_into_chains(&self, table: &str, info: &Info, entries: &[Entry]) -> Vec<Chain> {
+        const BUILT_IN: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
+        let hook_with = |offsets: [u32; 5], entry: &Entry| {
+            (0..5)
+                .find(|hook| info.hooks & 1 << hook != 0 && offsets[*hook] as usize == entry.offset)
+        };
+        let heads = entries.windows(2).filter(|pair| pair[0].target == "ERROR");
+        let names: HashMap<_, _> = heads.map(|pair| (pair[1].offset, name(pair[0].data))).collect();
+        let mut chains = Vec::new();
+        for entry in entries.iter().filter(|entry| entry.target != "ERROR") {
+            let hook = hook_with(info.first_rules, entry);
+            let name = hook.map(|hook| BUILT_IN[hook].into()).or(names.get(&entry.offset).cloned());
+            chains.extend(name.map(|name| {
+                let (is_nat, drops_by_policy) = (table == "nat", false);
+                let base = hook.map(|hook| Base { hook: Hook::ALL[hook], is_nat, drops_by_policy });
+                Chain { tool: self.tool, table: table.into(), name, base, rules: Vec::new() }
+            }));
+            let (Some(chain), rule) = (chains.last_mut(), self.rule(entry, &names)) else {
+                continue;
+            };
+            match &mut chain.base {
+                Some(base) if hook_with(info.policies, entry).is_some() => {
+                    base.drops_by_policy = rule.verdict == Verdict::Deny;
+                }
+                _ => chain.rules.push(rule),
+            }
+        }
+        chains
+    }
+
+    fn rule(
+        &self,
+        Entry { head, target, data, .. }: &Entry,
+        names: &HashMap<usize, String>,
+    ) -> Rule {
+        let (mut rule, (flags_at, goto)) = (Rule::default(), self.goto);
+        // Addresses, and then the names of two devices and their masks.
+        let (addresses, devices) = head[..self.protocol_at].split_at(self.protocol_at - 64);
+        let is_set = |bytes: &[u8]| bytes.iter().any(|&byte| byte != 0);
+        if is_set(addresses) || is_set(&devices[16..32]) || head[flags_at + 1] != 0 {
+            rule.conditions.push(Condition::Other);
+        } else if is_set(devices) {
+            let is_loopback = devices.starts_with(b"lo\0");
+            rule.conditions.push(if is_loopback {
+                Condition::FromLoopback
+            } else {
+                Condition::Other
+            });
+        }
+        if let protocol @ 1.. = u32::from(head[self.protocol_at] | head[self.protocol_at + 1]) {
+            rule.conditions.push(Condition::within(
+                Field::Protocol,
+                vec![protocol..=protocol],
+                false,
+            ));
+        }
+        let mut matches = &head[self.matches_at..];
+        while let Some((header, data)) = split::<ExtensionHeader>(matches) {
+            rule.add_match(&name(&header.name), data);
+            matches = matches.get(usize::from(header.size.max(1))..).unwrap_or_default();
+        }
+        rule.set_target(target, data);
+        if let Some((code, _)) = split::<i32>(data).filter(|_| target.is_empty()) {
+            rule.verdict = match (code, names.get(&(code as usize)).cloned()) {
+                (ACCEPT, _) => Verdict::Accept,
+                (DROP, _) => Verdict::Deny,
+                (..0, _) => Verdict::Return,
+                (_, Some(chain)) if head[flags_at] & goto != 0 => Verdict::Goto(chain),
+                (_, Some(chain)) => Verdict::Jump(chain),
+                (_, None) => Verdict::Continue,
+            };
+        }
+        rule
+    }
+
+    fn entries<'a>(&self, block: &'a [u8]) -> impl Iterator<Item = Entry<'a>> {
         let mut next = 0;
         iter::from_fn(move || {
-            let (offset, rule) = (next, rules.get(next..)?);
-            let ([target, length], _) = split::<[u16; 2]>(rule.get(self.offsets_at..)?)?;
+            let (offset, rule) = (next, block.get(next..)?);
+            let ([target_at, length], _) = split::<[u16; 2]>(rule.get(self.offsets_at..)?)?;
             next += usize::from(length.max(1));
-            Some((offset, rule.get(target.into()..length.into())?))
+            let (head, target) = rule.get(..length.into())?.split_at_checked(target_at.into())?;
+            let (header, data) = split::<ExtensionHeader>(target)?;
+            (head.len() >= self.matches_at).then(|| Entry {
+                offset,
+                head,
+                target: name(&header.name),
+                data,
+            })
         })
     }
 
@@ -135,4 +231,8 @@ impl Dialect {
             unsafe { libc::getsockopt(socket.as_raw_fd(), self.level, option, start, &mut length) };
         Ok(nix::Error::result(result).map(drop)?)
     }
+}
+
+fn name(padded: &[u8]) -> String {
+    CStr::from_bytes_until_nul(padded).unwrap_or_default().to_string_lossy().into_owned()
 }

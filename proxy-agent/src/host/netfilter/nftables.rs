@@ -1,50 +1,278 @@
 //! The chains of nf_tables, which also holds those of iptables-nft.
 
-use std::io;
+use std::{collections::HashMap, io, ops::RangeInclusive};
 
-use super::{Chain, Tool};
-use crate::host::netlink::{self, Attributes};
+use proxy_common::{net::Family, node::LOOPBACK};
 
-/// The family, a version and a generation. All zero asks for every family.
+use super::{
+    ruleset::{Base, Chain, Condition, Effect, Field, Hook, NftFamily, Rule, Tool, Verdict},
+    table,
+};
+use crate::host::netlink::{self, Attributes, text};
+
+/// The family, a version and a generation.
 type Header = [u8; 4];
 
-const GET_CHAINS: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_GETCHAIN) as u16;
-const NFTA_CHAIN_TABLE: u16 = 1;
-const NFTA_CHAIN_NAME: u16 = 3;
-const NFTA_CHAIN_HOOK: u16 = 4;
-const NFTA_CHAIN_POLICY: u16 = 5;
-const NFTA_HOOK_HOOKNUM: u16 = 1;
+// The attributes of the kernel's `nf_tables.h`, without their prefixes.
+pub(super) const TABLE: u16 = 1;
+pub(super) const CHAIN_NAME: u16 = 3;
+pub(super) const CHAIN_HOOK: u16 = 4;
+pub(super) const CHAIN_POLICY: u16 = 5;
+pub(super) const CHAIN_TYPE: u16 = 7;
+pub(super) const HOOK_NUMBER: u16 = 1;
+pub(super) const RULE_CHAIN: u16 = 2;
+const RULE_HANDLE: u16 = 3;
+pub(super) const RULE_EXPRESSIONS: u16 = 4;
+pub(super) const EXPRESSION_NAME: u16 = 1;
+pub(super) const EXPRESSION_DATA: u16 = 2;
+pub(super) const VALUE: u16 = 1;
 
-pub fn chains() -> io::Result<Vec<Chain>> {
-    match netlink::dump(libc::NETLINK_NETFILTER, GET_CHAINS, &Header::default()) {
-        Ok(bodies) => Ok(bodies.iter().filter_map(|body| chain(body)).collect()),
-        // The kernel has no nfnetlink, or no nf_tables.
+pub(super) const INET_INGRESS: i32 = 5;
+
+pub(super) fn kind(message: i32) -> u16 {
+    (libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16
+}
+
+pub(super) fn body(family: i32, attributes: &[Vec<u8>]) -> Vec<u8> {
+    [vec![family as u8, 0, 0, 0], attributes.concat()].concat()
+}
+
+/// What has gone meanwhile is empty, and so is everything in a kernel without nf_tables.
+pub(super) fn dump(message: i32, family: i32, filter: &[Vec<u8>]) -> io::Result<Vec<Vec<u8>>> {
+    match netlink::dump(libc::NETLINK_NETFILTER, kind(message), &body(family, filter)) {
         Err(error)
-            if matches!(error.raw_os_error(), Some(libc::EPROTONOSUPPORT | libc::EINVAL)) =>
+            if netlink::is_unsupported(&error) || error.kind() == io::ErrorKind::NotFound =>
         {
             Ok(Vec::new())
         }
-        Err(error) => Err(error),
+        bodies => bodies,
     }
 }
 
+pub(super) fn attributes(body: &[u8]) -> Attributes<'_> {
+    Attributes(body.get(size_of::<Header>()..).unwrap_or_default())
+}
+
+/// Without their rules.
+pub fn chains() -> io::Result<Vec<Chain>> {
+    let bodies = dump(libc::NFT_MSG_GETCHAIN, libc::NFPROTO_UNSPEC, &[])?;
+    Ok(bodies.iter().filter_map(|body| chain(body)).filter(|it| it.table != table::NAME).collect())
+}
+
 fn chain(body: &[u8]) -> Option<Chain> {
-    let ([family, ..], attributes) = netlink::split::<Header>(body)?;
-    let attributes = Attributes(attributes);
-    let (table, name) = (attributes.text(NFTA_CHAIN_TABLE)?, attributes.text(NFTA_CHAIN_NAME)?);
-    let hook = attributes.nested(NFTA_CHAIN_HOOK).get(NFTA_HOOK_HOOKNUM).map(i32::from_be_bytes);
-    let policy = attributes.get(NFTA_CHAIN_POLICY).map(i32::from_be_bytes);
-    // Only the names tell a chain of iptables-nft from a native one.
-    let is_iptables = matches!(&*table, "filter" | "nat" | "mangle" | "security")
-        && (name == "FORWARD" || hook.is_none());
-    let tool = match family.into() {
-        libc::NFPROTO_IPV4 if is_iptables => Tool::Iptables { program: "iptables-nft" },
-        libc::NFPROTO_IPV6 if is_iptables => Tool::Iptables { program: "ip6tables-nft" },
-        libc::NFPROTO_IPV4 => Tool::Nft { family: "ip" },
-        libc::NFPROTO_IPV6 => Tool::Nft { family: "ip6" },
-        libc::NFPROTO_INET => Tool::Nft { family: "inet" },
-        _ => return None,
+    let (family, attributes) = (i32::from(*body.first()?), attributes(body));
+    let (table, name) = (attributes.text(TABLE)?, attributes.text(CHAIN_NAME)?);
+    let hook = attributes.nested(CHAIN_HOOK).number(HOOK_NUMBER);
+    let hook = match (family, hook.map(|hook| hook as i32)) {
+        (libc::NFPROTO_NETDEV | libc::NFPROTO_BRIDGE, Some(0)) | (_, Some(INET_INGRESS)) => {
+            Some(Hook::Prerouting)
+        }
+        (libc::NFPROTO_NETDEV | libc::NFPROTO_BRIDGE, _) => None,
+        (_, hook) => hook.and_then(|hook| Hook::ALL.get(hook as usize).copied()),
     };
-    let drops_forwarded = hook == Some(libc::NF_INET_FORWARD) && policy == Some(libc::NF_DROP);
-    Some(Chain { tool, table, name, drops_forwarded })
+    let base = hook.map(|hook| Base {
+        hook,
+        is_nat: attributes.text(CHAIN_TYPE).is_some_and(|kind| kind == "nat"),
+        drops_by_policy: attributes.number(CHAIN_POLICY) == Some(libc::NF_DROP as u32),
+    });
+    // Only the names tell a chain of iptables-nft from a native one.
+    let is_iptables = matches!(&*table, "filter" | "nat" | "mangle" | "raw" | "security")
+        && (base.is_none() || name == name.to_uppercase());
+    let iptables = |program, family| Tool::Iptables { program, family };
+    let tool = match family {
+        libc::NFPROTO_IPV4 if is_iptables => iptables("iptables-nft", Family::V4),
+        libc::NFPROTO_IPV6 if is_iptables => iptables("ip6tables-nft", Family::V6),
+        libc::NFPROTO_ARP => return None,
+        _ => Tool::Nft { family: NftFamily(family) },
+    };
+    Some(Chain { tool, table, name, base, rules: Vec::new() })
+}
+
+pub(super) fn number_of(family: Family) -> i32 {
+    if family == Family::V4 { libc::NFPROTO_IPV4 } else { libc::NFPROTO_IPV6 }
+}
+
+fn family_of(chain: &Chain) -> i32 {
+    match chain.tool {
+        Tool::Nft { family } => family.0,
+        Tool::Iptables { family, .. } => number_of(family),
+    }
+}
+
+/// Reads the chains that packets can reach, but for those that translate destinations: kube-proxy
+/// may have left a hundred thousand rules there.
+pub fn read_rules(chains: &mut [Chain]) -> io::Result<()> {
+    let key = |chain: &Chain, name: &str| (family_of(chain), chain.table.clone(), name.to_owned());
+    let mut unread: HashMap<_, _> = chains.iter().map(|it| key(it, &it.name)).zip(0..).collect();
+    let is_start = |base: Base| !base.is_nat || base.hook == Hook::Postrouting;
+    let starts = chains.iter().enumerate().filter(|(_, it)| it.base.is_some_and(is_start));
+    let mut pending = Vec::from_iter(starts.map(|(place, chain)| (place, chain.tool)));
+    while let Some((place, tool)) = pending.pop() {
+        let chain = &mut chains[place];
+        // A chain belongs to the tool of its base chain, whatever its own name suggests.
+        chain.tool = tool;
+        let filter = [text(TABLE, &chain.table), text(RULE_CHAIN, &chain.name)];
+        for body in dump(libc::NFT_MSG_GETRULE, family_of(chain), &filter)? {
+            let rule = rule(chain, attributes(&body))?;
+            if let Verdict::Jump(name) | Verdict::Goto(name) = &rule.verdict {
+                pending.extend(unread.remove(&key(chain, name)).map(|place| (place, tool)));
+            }
+            chain.rules.push(rule);
+        }
+    }
+    Ok(())
+}
+
+/// A rule is a row of expressions: one loads a field, and those after it mask and compare that.
+fn rule(chain: &Chain, attributes: Attributes) -> io::Result<Rule> {
+    let handle = attributes.get(RULE_HANDLE).map_or(0, u64::from_be_bytes);
+    let (mut rule, mut field, mut mask) = (Rule { handle, ..Rule::default() }, None, u32::MAX);
+    let mut names_device = false;
+    for (_, expression) in attributes.nested(RULE_EXPRESSIONS).all() {
+        let name = Attributes(expression).text(EXPRESSION_NAME).unwrap_or_default();
+        let data = Attributes(expression).nested(EXPRESSION_DATA);
+        rule.effects.extend(effects(&name, data));
+        let is_device =
+            std::mem::replace(&mut names_device, name == "meta" && is_input_device(data));
+        match &*name {
+            "cmp" if is_device && is_loopback(data) => {
+                rule.conditions.push(Condition::FromLoopback)
+            }
+            "meta" | "payload" | "ct" | "fib" => {
+                (field, mask) = (load(chain, &name, data), u32::MAX)
+            }
+            "bitwise" => mask = field.and_then(|it| value(it, data.nested(4))).unwrap_or(u32::MAX),
+            "cmp" | "range" | "lookup" => {
+                let test = field.map(|field| comparison(chain, &name, data, field)).transpose()?;
+                rule.conditions.push(match field.zip(test.flatten()) {
+                    Some((field, (ranges, is_negated))) => {
+                        Condition::Test { field, mask, ranges, is_negated }
+                    }
+                    None => Condition::Other,
+                });
+            }
+            "match" | "target" => {
+                let (extension, info) = (data.text(1).unwrap_or_default(), data.nested(3).0);
+                let add = if name == "match" { Rule::add_match } else { Rule::set_target };
+                add(&mut rule, &extension, info);
+            }
+            "immediate" => rule.verdict = verdict(data.nested(2).nested(2)),
+            "notrack" => rule.untrack(),
+            "reject" => rule.verdict = Verdict::Deny,
+            "limit" | "quota" | "connlimit" | "dynset" => rule.conditions.push(Condition::Other),
+            "counter" | "log" => {}
+            _ => field = None,
+        }
+    }
+    Ok(rule)
+}
+
+fn is_input_device(meta: Attributes) -> bool {
+    matches!(
+        meta.number(2).map(|key| key as i32),
+        Some(libc::NFT_META_IIF | libc::NFT_META_IIFNAME)
+    )
+}
+
+/// By its index, or by its name.
+fn is_loopback(comparison: Attributes) -> bool {
+    let value = comparison.nested(3).bytes(VALUE).unwrap_or_default();
+    comparison.number(2) == Some(libc::NFT_CMP_EQ as u32)
+        && (value == LOOPBACK.index.to_ne_bytes() || value.starts_with(b"lo\0"))
+}
+
+fn effects(expression: &str, data: Attributes) -> Vec<Effect> {
+    const ZONE: u32 = 17;
+    const HELPER: u32 = 3;
+    match expression {
+        "ct" if data.number(2) == Some(ZONE) && data.bytes(4).is_some() => vec![Effect::SetsZone],
+        "objref" if data.number(1) == Some(HELPER) => vec![Effect::SetsHelper],
+        "ct" | "nat" | "masq" | "redir" => vec![Effect::UsesConntrack],
+        _ => Vec::new(),
+    }
+}
+
+fn load(chain: &Chain, expression: &str, data: Attributes) -> Option<Field> {
+    const ADDRESS_TYPE: i32 = 3;
+    const OF_DESTINATION: i32 = 2;
+    // A key, a header with an offset and a length, or a result with flags.
+    let [key, offset, length] = [2, 3, 4].map(|kind| data.number(kind).map(|it| it as i32));
+    match (expression, key?, offset.zip(length)) {
+        ("meta", libc::NFT_META_L4PROTO, _) => Some(Field::Protocol),
+        ("fib", ADDRESS_TYPE, _) if offset == Some(OF_DESTINATION) => Some(Field::DestinationType),
+        ("ct", libc::NFT_CT_STATE, _) => Some(Field::State),
+        ("ct", libc::NFT_CT_STATUS, _) => Some(Field::Status),
+        ("payload", libc::NFT_PAYLOAD_TRANSPORT_HEADER, Some((2, 2))) => {
+            Some(Field::DestinationPort)
+        }
+        ("payload", libc::NFT_PAYLOAD_NETWORK_HEADER, Some((9, 1))) => {
+            (family_of(chain) == libc::NFPROTO_IPV4).then_some(Field::Protocol)
+        }
+        _ => None,
+    }
+}
+
+fn value(field: Field, data: Attributes) -> Option<u32> {
+    match field {
+        Field::Protocol => data.get::<u8>(VALUE).map(u32::from),
+        Field::DestinationPort => data.get(VALUE).map(u16::from_be_bytes).map(u32::from),
+        Field::State | Field::Status | Field::DestinationType => data.get(VALUE),
+    }
+}
+
+type Ranges = Vec<RangeInclusive<u32>>;
+
+/// The values that an expression names, and whether it holds for all others instead.
+fn comparison(
+    chain: &Chain,
+    expression: &str,
+    data: Attributes,
+    field: Field,
+) -> io::Result<Option<(Ranges, bool)>> {
+    let [first, last] = [3, 4].map(|kind| value(field, data.nested(kind)));
+    let operator = data.number(2).map(|it| it as i32);
+    Ok(match (expression, operator, first, last) {
+        ("cmp", Some(libc::NFT_CMP_EQ), Some(it), _) => Some((vec![it..=it], false)),
+        ("cmp", Some(libc::NFT_CMP_NEQ), Some(it), _) => Some((vec![it..=it], true)),
+        ("cmp", Some(libc::NFT_CMP_LTE), Some(it), _) => Some((vec![0..=it], false)),
+        ("cmp", Some(libc::NFT_CMP_GT), Some(it), _) => Some((vec![0..=it], true)),
+        ("cmp", Some(libc::NFT_CMP_GTE), Some(it), _) => Some((vec![it..=u32::MAX], false)),
+        ("cmp", Some(libc::NFT_CMP_LT), Some(it), _) => Some((vec![it..=u32::MAX], true)),
+        ("range", _, Some(first), Some(last)) => Some((vec![first..=last], operator != Some(0))),
+        // With a register to write, it is a map.
+        ("lookup", ..) if data.bytes(3).is_none() => {
+            let members = members(chain, &data.text(1).unwrap_or_default(), field)?;
+            Some((members, data.number(5).is_some_and(|flags| flags != 0)))
+        }
+        _ => None,
+    })
+}
+
+/// An interval is stored as its first value, and the one past its last with a flag.
+fn members(chain: &Chain, set: &str, field: Field) -> io::Result<Ranges> {
+    let mut bounds = Vec::new();
+    let filter = [text(TABLE, &chain.table), text(2, set)];
+    for body in dump(libc::NFT_MSG_GETSETELEM, family_of(chain), &filter)? {
+        for element in attributes(&body).nested(3).all().map(|(_, it)| Attributes(it)) {
+            let is_start = element.number(3).is_none_or(|flags| flags == 0);
+            bounds.extend(value(field, element.nested(1)).map(|value| (value, is_start)));
+        }
+    }
+    bounds.sort_unstable();
+    let range = |(place, &(first, is_start)): (usize, &(u32, bool))| {
+        let end = bounds.get(place + 1).filter(|(_, is_start)| !is_start);
+        is_start.then(|| first..=end.map_or(first, |(end, _)| end - 1))
+    };
+    Ok(bounds.iter().enumerate().filter_map(range).collect())
+}
+
+fn verdict(data: Attributes) -> Verdict {
+    match (data.number(1).map(|code| code as i32), data.text(2)) {
+        (Some(libc::NF_ACCEPT), _) => Verdict::Accept,
+        (Some(libc::NF_DROP), _) => Verdict::Deny,
+        (Some(libc::NFT_RETURN), _) => Verdict::Return,
+        (Some(libc::NFT_JUMP), Some(chain)) => Verdict::Jump(chain),
+        (Some(libc::NFT_GOTO), Some(chain)) => Verdict::Goto(chain),
+        _ => Verdict::Continue,
+    }
 }

@@ -1,6 +1,7 @@
 //! What `explain` says.
 
 use std::{
+    collections::BTreeSet,
     io::{self, Write},
     net::{IpAddr, SocketAddr},
 };
@@ -36,11 +37,22 @@ pub struct Answer {
     pub frontend: Option<Frontend>,
     pub path: Option<&'static str>,
     pub path_message: Option<&'static str>,
+    pub offload: Option<Offload>,
     pub backends: Vec<Candidate>,
     pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
+pub struct Offload {
+    /// Whether the connection can be offloaded on this node, if it lasts.
+    pub possible: bool,
+    pub message: &'static str,
+    /// How many of this client's flows to the Service are at this moment.
+    pub flows: usize,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Candidate {
     #[serde(flatten)]
     pub backend: Backend,
@@ -48,6 +60,9 @@ pub struct Candidate {
     pub source: Option<IpAddr>,
     /// Why it sees that source, or why it is not eligible.
     pub message: &'static str,
+    /// Who would record the flow, and why. On the socket path nobody does.
+    pub engine: Option<&'static str>,
+    pub engine_message: Option<&'static str>,
 }
 
 impl Answer {
@@ -64,6 +79,13 @@ impl Answer {
         }));
         let path = self.path.zip(self.path_message);
         facts.extend(path.map(|(path, message)| ("Path:", format!("{path}: {message}"))));
+        let engines = self.backends.iter().filter_map(|it| it.engine.zip(it.engine_message));
+        let engines = BTreeSet::from_iter(engines).into_iter();
+        facts.extend(engines.map(|(engine, message)| ("Engine:", format!("{engine}: {message}"))));
+        facts.extend(self.offload.iter().map(|&Offload { possible, message, flows }| {
+            let now = format!("{message}; flows of this client now: {flows}");
+            ("Offload:", if possible { now } else { format!("no: {message}") })
+        }));
         facts.push(("Verdict:", format!("{:?}: {}", self.verdict, self.verdict_message)));
         facts.extend(self.warnings.iter().map(|warning| ("Warning:", warning.clone())));
         aligned(out, facts.into_iter().map(|(name, text)| [name.into(), text]))?;
@@ -72,11 +94,22 @@ impl Answer {
         }
 
         writeln!(out)?;
-        let rows = self.backends.iter().map(|Candidate { backend, source, message }| {
-            let (address, eligible) = (backend.address.to_string(), backend.eligible.to_string());
-            [&address, backend.condition(), backend.place(), &eligible, &or_none(*source), message]
+        let rows =
+            self.backends.iter().map(|Candidate { backend, source, message, engine, .. }| {
+                let (source, engine) = (or_none(*source), or_none(*engine));
+                let (address, eligible) =
+                    (backend.address.to_string(), backend.eligible.to_string());
+                [
+                    &address,
+                    backend.condition(),
+                    backend.place(),
+                    &eligible,
+                    &source,
+                    &engine,
+                    message,
+                ]
                 .map(String::from)
-        });
-        table(out, ["BACKEND", "STATE", "NODE", "ELIGIBLE", "SEES", "BECAUSE"], rows)
+            });
+        table(out, ["BACKEND", "STATE", "NODE", "ELIGIBLE", "SEES", "ENGINE", "BECAUSE"], rows)
     }
 }

@@ -1,6 +1,7 @@
 //! `explain`: what this node does with a new connection, and why.
 
 mod answer;
+mod reasons;
 mod simulate;
 
 use std::{

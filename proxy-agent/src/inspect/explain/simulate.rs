@@ -1,4 +1,4 @@
-//! Follows a connection through the maps. The decisions are the programs' own, from `proxy_common`.
+//! Follows a connection through the maps, with the code that the programs run.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -8,18 +8,20 @@ use std::{
 use anyhow::Result;
 use ipnet::IpNet;
 use proxy_common::{
+    choose::{self, Choice, Crossing, NoFrontend, PacketPath, Passage, Source, Tables, Target},
     event::{DropReason, Path},
+    nat::NatSettings,
     net::{Addr, Family, IfIndex, Peer, Protocol},
     node::{Device, LOOPBACK, Settings},
-    service::{
-        Client, EndpointState, Frontend, FrontendKey, FrontendKind, ServiceId, SetId,
-        TrafficPolicy, Treatment,
-    },
+    service::{Client, EndpointState, FrontendKey, ServiceId, SetId, Treatment},
 };
 
-use super::answer::{Answer, Candidate, Verdict};
+use super::{
+    answer::{Answer, Candidate, Offload, Verdict},
+    reasons,
+};
 use crate::{
-    dataplane::{Reader, kernel_time},
+    dataplane::{OffloadedFlow, PinnedTables, Reader, kernel_time},
     host::Route,
     inspect::view::{self, Backend, path_name},
 };
@@ -34,7 +36,11 @@ pub struct Question {
 /// What several questions share, read once.
 pub struct Node {
     reader: Reader,
+    tables: PinnedTables,
     settings: Settings,
+    nat: NatSettings,
+    offloads: bool,
+    offloaded: Vec<OffloadedFlow>,
     devices: BTreeMap<IfIndex, Device>,
     endpoints: HashMap<ServiceId, Vec<(Peer, EndpointState)>>,
     source_ranges: HashMap<SetId, Vec<IpNet>>,
@@ -47,36 +53,70 @@ struct Caller {
     ip: IpAddr,
     /// Whether it sits right behind a veth device of the node, as its pods do.
     is_adjacent: bool,
+    /// Where its packets arrive, or where the node's first try to leave.
+    entry: IfIndex,
 }
 
 /// A connection that has found a frontend.
 struct Call<'a> {
     question: &'a Question,
     caller: Caller,
-    frontend: Frontend,
+    target: Target,
     treatment: Treatment,
 }
 
-type Lookup = Result<(FrontendKey, Frontend), &'static str>;
+/// A question cannot tell whether the socket is bound or its pod has rules, so the answer names those.
+impl choose::Caller for Call<'_> {
+    fn protocol(&self) -> Protocol {
+        self.question.protocol
+    }
+
+    fn connects(&self) -> bool {
+        !self.question.unconnected
+    }
+
+    fn is_bound(&self) -> bool {
+        false
+    }
+
+    fn is_on_node(&self) -> bool {
+        self.caller.kind == Client::Node
+    }
+
+    fn is_multipath(&self) -> bool {
+        false
+    }
+
+    fn has_output_hook(&self) -> bool {
+        false
+    }
+
+    fn has_sidecar(&self) -> bool {
+        false
+    }
+}
 
 impl Node {
     pub fn read(reader: Reader, questions: &[Question]) -> Result<Self> {
         reader.ensure_on_node()?;
-        let mut services = HashSet::new();
-        for question in questions {
-            services.extend(find(&reader, question)?.map(|(_, frontend)| frontend.service));
-        }
+        let tables = reader.tables()?;
+        let targets = questions.iter().filter_map(|question| find(&tables, question).ok());
+        let services: HashSet<_> = targets.map(|target| target.frontend.service).collect();
         Ok(Self {
             settings: reader.settings()?,
+            nat: reader.nat()?,
+            offloads: reader.offload()?.is_on,
+            offloaded: reader.offloaded()?.into_values().collect(),
             devices: reader.devices()?,
             endpoints: reader.endpoints(|service| services.contains(&service))?,
             source_ranges: reader.source_ranges()?,
             reader,
+            tables,
         })
     }
 
     pub fn answer(&self, question: &Question) -> Result<Answer> {
-        let caller = self.caller(question)?;
+        let caller = self.caller(question);
         let detects_pods = self.settings.pod_test(Family::of(caller.ip)).exists();
         let (client_type, client_message) = match caller.kind {
             Client::Node => ("Node", "the client runs in this node's network"),
@@ -97,35 +137,39 @@ impl Node {
             frontend: None,
             path: None,
             path_message: None,
+            offload: None,
             backends: Vec::new(),
             warnings: Vec::new(),
         };
         let found = if question.to.ip().is_loopback() && caller.kind != Client::Node {
             Err("a loopback address never leaves the client")
         } else {
-            find(&self.reader, question)?
+            find(&self.tables, question)
         };
         match found {
             Err(reason) => answer.verdict_message = reason,
-            Ok((key, frontend)) => {
+            Ok(target) => {
+                let Target { key, frontend } = &target;
                 answer.service = self.reader.label(frontend.service)?.map(Into::into);
-                answer.frontend = Some(view::Frontend::new(&key, &frontend, &self.source_ranges));
-                let masquerade_all = self.settings.masquerade_all;
-                let treatment = frontend.treatment(caller.kind, detects_pods, masquerade_all);
-                self.follow(&Call { question, caller, frontend, treatment }, &mut answer)?;
+                answer.frontend = Some(view::Frontend::new(key, frontend, &self.source_ranges));
+                let treatment = target.treatment(caller.kind, &self.settings);
+                self.follow(&Call { question, caller, target, treatment }, &mut answer)?;
             }
         }
+        self.tables.check()?;
         Ok(answer)
     }
 
-    fn caller(&self, question: &Question) -> Result<Caller> {
+    fn caller(&self, question: &Question) -> Caller {
         let family = Family::of(question.to.ip());
-        let node = |ip| Ok(Caller { kind: Client::Node, ip, is_adjacent: false });
+        let to_frontend = Route::to(question.to.ip());
+        let entry = to_frontend.map_or(LOOPBACK, |route| route.device);
+        let node = |ip| Caller { kind: Client::Node, ip, is_adjacent: false, entry };
         let Some(ip) = question.from else {
-            let source = Route::to(question.to.ip()).and_then(|route| route.source);
+            let source = to_frontend.and_then(|route| route.source);
             return node(source.unwrap_or(family.unspecified()));
         };
-        if self.reader.local_address(ip.into())?.is_some() {
+        if choose::local_address(&self.tables, &ip.into()).is_some() {
             return node(ip);
         }
         // Its packets are taken to arrive by the device that leads back to it.
@@ -134,20 +178,22 @@ impl Node {
         let kind =
             self.settings.pod_test(family).client(ip.into(), device.unwrap_or(&Device::default()));
         let is_adjacent = route.is_some_and(|route| {
-            !route.has_gateway
+            route.gateway.is_none()
                 && self.devices.values().any(|it| it.routed == route.device && it.has_peer)
         });
-        Ok(Caller { kind, ip, is_adjacent })
+        Caller { kind, ip, is_adjacent, entry: route.map(|it| it.device).unwrap_or_default() }
     }
 
     fn follow(&self, call: &Call, answer: &mut Answer) -> Result<()> {
-        let Call { frontend, treatment, caller, question } = call;
-        let in_ranges =
-            self.reader.is_in_source_ranges(frontend.source_ranges, caller.ip.into())?;
-        let members = self.reader.backends(frontend.backends(treatment.policy))?;
-        let failure = (frontend.admit(|| in_ranges).err())
-            .or(members.is_empty().then_some(DropReason::NoLocalEndpoints));
-        let held = self.held_backend(call)?.filter(|backend| members.contains(backend));
+        let (Call { target, treatment, caller, question }, tables) = (call, &self.tables);
+        let (frontend, set) = (&target.frontend, target.frontend.backends(treatment.policy));
+        let members: HashSet<_> =
+            (0..set.count).map_while(|slot| choose::backend_at(tables, set, slot)).collect();
+        let mut choice = caller.choice(Peer::default());
+        let failure = target.admit(tables, &choice.client.addr, treatment.policy).err();
+        let is_held = frontend.has_affinity()
+            && target.recall(tables, &mut choice, treatment.policy, kernel_time()?);
+        let held = is_held.then_some(choice.backend);
 
         let (path, path_message) = self.path(call, failure);
         let on_socket_path = path == Some(Path::Socket);
@@ -155,10 +201,11 @@ impl Node {
         answer.path_message = Some(path_message);
         answer.drop_reason = failure.map(DropReason::name);
         (answer.verdict, answer.verdict_message) = match (failure, held) {
-            (Some(reason), _) => failed(reason),
+            (Some(reason), _) => reasons::failure(reason),
             (None, Some(_)) => (Verdict::Forwarded, "to the backend that affinity holds"),
             (None, None) => (Verdict::Forwarded, "to one of the eligible backends"),
         };
+        answer.offload = failure.is_none().then(|| self.offload(call));
         if caller.kind == Client::Node && !on_socket_path && Route::to(question.to.ip()).is_none() {
             let warning = "the node has no route to this address, so its packets never reach the \
                            programs; add any route that covers it";
@@ -167,143 +214,128 @@ impl Node {
 
         for &(address, state) in self.endpoints.get(&frontend.service).into_iter().flatten() {
             let excluded = if !members.contains(&address) {
-                Some(why_not_a_member(state, treatment.policy))
+                Some(reasons::not_a_member(state, treatment.policy))
             } else if failure.is_some() {
                 Some("the client is not admitted")
             } else {
                 held.filter(|&held| held != address).map(|_| "affinity holds another backend")
             };
-            let (source, message) = match excluded {
-                Some(reason) => (None, reason),
-                None => self.source(call, on_socket_path, address.addr)?,
+            let (source, message, passage) = match excluded {
+                Some(reason) => (None, reason, None),
+                None => self.reach(call, on_socket_path, address),
             };
-            let backend = Backend::new(address, state, excluded.is_none());
-            answer.backends.push(Candidate { backend, source, message });
+            answer.backends.push(Candidate {
+                backend: Backend::new(address, state, excluded.is_none()),
+                source,
+                message,
+                engine: passage.map(|passage| passage.engine().name()),
+                engine_message: passage.map(reasons::passage),
+            });
         }
         Ok(())
     }
 
-    fn held_backend(&self, Call { frontend, caller, .. }: &Call) -> Result<Option<Peer>> {
-        if frontend.affinity.seconds == 0 {
-            return Ok(None);
-        }
-        let (last, now) =
-            (self.reader.affinity(frontend.service, caller.ip.into())?, kernel_time()?);
-        Ok(last.filter(|last| frontend.remembers(last, now)).map(|last| last.backend))
+    fn offload(&self, Call { question, caller, target, .. }: &Call) -> Offload {
+        let (possible, message) = reasons::offload(self.offloads, question.protocol, caller.kind);
+        let is_clients = |flow: &&OffloadedFlow| {
+            flow.service == target.frontend.service && flow.client.addr == caller.ip.into()
+        };
+        Offload { possible, message, flows: self.offloaded.iter().filter(is_clients).count() }
     }
 
     /// The path, and why. It is `None` if it hangs on whether the client is a pod, and nothing tells.
     fn path(&self, call: &Call, failure: Option<DropReason>) -> (Option<Path>, &'static str) {
-        let (Call { question, caller, frontend, .. }, settings) = (call, &self.settings);
+        let Call { question, caller, target: Target { frontend, .. }, .. } = call;
         let is_node = caller.kind == Client::Node;
-        let detects_pods = settings.pod_test(Family::of(caller.ip)).exists();
-        let mut endpoints = self.endpoints.get(&frontend.service).into_iter().flatten();
+        let detects_pods = self.settings.pod_test(Family::of(caller.ip)).exists();
+        let endpoints = self.endpoints.get(&frontend.service).into_iter().flatten();
+        let mut backends =
+            endpoints.clone().filter(|(_, state)| state.is_in(call.treatment.policy));
         let is_pod = caller.kind == Client::Pod
-            || endpoints.any(|(backend, state)| state.local && backend.addr == caller.ip.into());
+            || endpoints
+                .clone()
+                .any(|(backend, state)| state.local && backend.addr == caller.ip.into());
         let may_be_pod = caller.is_adjacent && (is_pod || !detects_pods);
-        let socket_refuses =
-            failure == Some(DropReason::NoEndpoints) && question.protocol == Protocol::Tcp;
-
-        let obstacle = if !is_node && !may_be_pod {
-            "the client's socket is not on this node"
-        } else if question.protocol != Protocol::Tcp && !question.unconnected {
-            "only TCP and unconnected UDP are translated in the socket"
-        } else if frontend.packet_path_only {
-            "affinity, source ranges and the NFS and SMB ports need it"
-        } else if !(if is_node {
-            settings.translate_node_sockets
-        } else {
-            settings.translate_pod_sockets
-        }) {
-            "--socket-lb leaves this client out"
-        } else if !is_node && !settings.translates_pod_socket(frontend) {
-            match frontend.kind {
-                FrontendKind::ClusterIp => "masqueradeAll is set",
-                _ => "a pod's socket is translated only for a ClusterIP",
+        let packet = |reason| (Some(Path::Packet), reason);
+        if !is_node && !may_be_pod {
+            return packet("the client's socket is not on this node");
+        }
+        match choose::socket_path(call, frontend, &self.settings) {
+            Err(obstacle) => packet(reasons::packet_path(obstacle)),
+            Ok(_)
+                if failure.is_some_and(|it| !choose::refuses_in_socket(question.protocol, it)) =>
+            {
+                packet("the socket path leaves this failure to it")
             }
-        } else if failure.is_some() && !socket_refuses {
-            "the socket path leaves this failure to it"
-        } else if !is_node && !is_pod {
-            return (None, "socket for a pod of this node, packet for any other client");
-        } else if is_node {
-            return (Some(Path::Socket), "translated once, unless the socket is bound");
-        } else {
-            let reason =
-                "translated once, unless the socket is bound or its pod has a mesh sidecar";
-            return (Some(Path::Socket), reason);
-        };
-        (Some(Path::Packet), obstacle)
+            Ok(_) if failure.is_none() && backends.all(|(it, _)| self.is_frontend(call, it)) => {
+                packet(reasons::packet_path(PacketPath::BackendIsFrontend))
+            }
+            Ok(Client::Node) => (Some(Path::Socket), "translated once, unless the socket is bound"),
+            Ok(_) if is_pod => (
+                Some(Path::Socket),
+                "translated once, unless the socket is bound or its pod has a mesh sidecar or netfilter rules",
+            ),
+            Ok(_) => (None, "socket for a pod of this node, packet for any other client"),
+        }
     }
 
-    /// The address that a backend sees, and why.
-    fn source(
+    fn is_frontend(&self, call: &Call, backend: &Peer) -> bool {
+        choose::is_frontend(&self.tables, backend, call.question.protocol)
+    }
+
+    /// The address that a backend sees and why, and who would carry a flow to it.
+    fn reach(
         &self,
-        Call { question, caller, treatment, .. }: &Call,
+        call: &Call,
         on_socket_path: bool,
-        backend: Addr,
-    ) -> Result<(Option<IpAddr>, &'static str)> {
-        let (is_node, kept) = (caller.kind == Client::Node, Some(caller.ip));
-        let backend_is_node = self.reader.local_address(backend)?.is_some();
-        let Some(route) = Route::to(backend.into()) else {
-            return Ok((None, "the node has no route to it, so connections to it fail"));
+        backend: Peer,
+    ) -> (Option<IpAddr>, &'static str, Option<Passage>) {
+        let (Call { question, caller, target, treatment }, tables) = (call, &self.tables);
+        let Some(route) = Route::to(backend.addr.into()) else {
+            return (None, "the node has no route to it, so connections to it fail", None);
         };
-        let way_out = self.devices.get(if backend_is_node { &LOOPBACK } else { &route.device });
-        let masqueraded = way_out.map(|device| IpAddr::from(*device.source(backend.family())));
-        Ok(match on_socket_path {
-            true if is_node => (route.source, "the node connects to it directly"),
-            true => (kept, "the pod connects to it directly"),
-            _ if backend_is_node && !is_node => (kept, "it runs in this node's network"),
-            _ if treatment.masquerade => {
-                (masqueraded, "masqueraded, so that replies come back here")
-            }
-            _ if Addr::from(caller.ip) == backend => (masqueraded, "masqueraded: it is the client"),
-            _ if is_node && (caller.ip == question.to.ip() || caller.ip.is_loopback()) => {
-                (masqueraded, "masqueraded: it could not answer the client's address")
-            }
-            _ => (kept, "the client's address is kept"),
-        })
+        if on_socket_path && !self.is_frontend(call, &backend) {
+            return match caller.kind {
+                Client::Node => (route.source, "the node connects to it directly", None),
+                _ => (Some(caller.ip), "the pod connects to it directly", None),
+            };
+        }
+        let route = choose::Route {
+            next_hop: route.gateway.map_or(backend.addr, Addr::from),
+            entry: caller.entry,
+            exit: route.device,
+            is_switched: (self.devices.iter())
+                .any(|(index, it)| it.routed == caller.entry && *index != it.routed),
+        };
+        let (choice, client) = (caller.choice(backend), caller.kind);
+        let source =
+            Source::of(tables, &choice, &question.to.ip().into(), &route, (client, *treatment));
+        let seen = match source.is_masqueraded() {
+            true => route.masquerade_address(tables, &backend.addr),
+            false => Some(choice.client.addr),
+        };
+        let passage = Crossing { choice, route, client, source }.passage(
+            tables,
+            target,
+            &self.settings,
+            &self.nat,
+        );
+        (seen.map(IpAddr::from), reasons::source(source), Some(passage))
+    }
+}
+
+impl Caller {
+    fn choice(&self, backend: Peer) -> Choice {
+        Choice { client: SocketAddr::new(self.ip, 0).into(), backend }
     }
 }
 
 /// The frontend at an address, or why there is none.
-fn find(reader: &Reader, question: &Question) -> Result<Lookup> {
-    let Peer { addr, port, .. } = question.to.into();
-    let at = |addr| {
-        let key = FrontendKey::new(addr, port, question.protocol);
-        anyhow::Ok(reader.frontend(&key)?.map(|frontend| (key, frontend)))
-    };
-    let (local, exact) = (reader.local_address(addr)?, at(addr)?);
-    let node_port = at(Addr::unspecified(addr.family()))?;
-    Ok(match (exact, node_port, local) {
-        (Some(found), _, local) if !local.is_some_and(|local| local.hides(&found.1)) => Ok(found),
-        (_, Some(found), Some(local)) if local.serves_node_ports => Ok(found),
-        (Some(_), ..) => Err("this ClusterIP is assigned to the node, which serves it itself"),
-        (_, Some(_), Some(_)) => Err(
-            "NodePorts are not served on this address; see nodePortAddresses and localhostNodePorts",
-        ),
-        (_, Some(_), None) => Err("this is a NodePort, but not an address of this node"),
-        _ => Err("no Service has this address, port and protocol; see `proxy-agent services`"),
+fn find(tables: &PinnedTables, question: &Question) -> Result<Target, &'static str> {
+    let (Peer { addr, port, .. }, mut target) = (question.to.into(), Target::default());
+    let found = target.find(tables, &addr, port, question.protocol);
+    found.map(|()| target).map_err(|miss: NoFrontend| {
+        let node_port = FrontendKey::new(Addr::unspecified(addr.family()), port, question.protocol);
+        reasons::no_frontend(miss, tables.frontend(&node_port).is_some())
     })
-}
-
-fn failed(reason: DropReason) -> (Verdict, &'static str) {
-    match reason {
-        DropReason::NoEndpoints => (Verdict::Refused, "no node has a usable endpoint"),
-        DropReason::SourceNotAllowed => {
-            (Verdict::Dropped, "the client is outside loadBalancerSourceRanges")
-        }
-        _ => (Verdict::Dropped, "the policy is Local, and no usable endpoint is here"),
-    }
-}
-
-fn why_not_a_member(state: EndpointState, policy: TrafficPolicy) -> &'static str {
-    if policy == TrafficPolicy::Local && !state.local {
-        "the policy is Local, and it is not on this node"
-    } else if state.ready {
-        "topology hints prefer other endpoints"
-    } else if state.terminating && state.serving {
-        "it is terminating, and others are ready"
-    } else {
-        "it is not ready"
-    }
 }

@@ -148,6 +148,8 @@ struct Labels {
 struct Annotations {
     #[serde(rename = "kube-ebpf-proxy.io/algorithm")]
     algorithm: Option<String>,
+    #[serde(rename = "kube-ebpf-proxy.io/socket-lb")]
+    socket_lb: Option<serde_json::Value>,
     #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")]
     trigger_time: Option<String>,
 }

@@ -8,6 +8,7 @@ use proxy_common::{
     service::{Algorithm, FrontendKind, TrafficPolicy},
 };
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::{Flaw, Metadata, Wire, address, choose, each, nullable, port, protocol};
 use crate::model::{self, Object, intern::NAMES};
@@ -122,9 +123,21 @@ impl Wire for Service {
             external_policy,
             affinity: spec.affinity()?,
             algorithm: algorithm(&metadata.annotations.algorithm, skipped),
+            socket_lb: socket_lb(&metadata.annotations.socket_lb, skipped),
             health_check_port: port(spec.health_check_node_port).filter(|_| health_checked),
         }))))
     }
+}
+
+/// YAML reads a bare `off` as false.
+fn socket_lb(annotation: &Option<Value>, skipped: &mut Vec<Flaw>) -> bool {
+    const CHOICES: [(&str, bool); 4] =
+        [("on", true), ("off", false), ("true", true), ("false", false)];
+    let text = annotation.as_ref().map(|it| it.as_str().map_or(it.to_string(), str::to_lowercase));
+    choose(&text, &CHOICES).unwrap_or_else(|cause| {
+        skipped.push(Flaw::new("metadata.annotations.kube-ebpf-proxy.io/socket-lb", cause));
+        true
+    })
 }
 
 fn algorithm(annotation: &Option<String>, skipped: &mut Vec<Flaw>) -> Option<Algorithm> {

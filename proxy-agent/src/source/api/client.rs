@@ -9,10 +9,12 @@ use anyhow::{Context, Result};
 use http::{HeaderValue, Request, header::AUTHORIZATION};
 use kube::{
     Client, Config,
-    client::{Body, ClientBuilder},
+    client::Body,
     config::{KubeConfigOptions, Kubeconfig},
 };
 use tower::util::MapRequestLayer;
+
+use super::transport;
 
 /// A client for the kubeconfig's cluster, or else for the cluster that this pod runs in. `master`
 /// overrides the server's address. The client makes no retries of its own.
@@ -47,7 +49,7 @@ pub async fn client(kubeconfig: Option<&Path>, master: Option<&str>) -> Result<C
         }
         request
     });
-    let builder = ClientBuilder::try_from(config).context("cannot set up the API client")?;
+    let builder = transport::builder(config).context("cannot set up the API client")?;
     Ok(builder.with_layer(&authorize).build())
 }
 

@@ -8,6 +8,7 @@ mod request;
 mod split;
 #[cfg(test)]
 mod tests;
+mod transport;
 mod watcher;
 
 use std::sync::Arc;

@@ -3,7 +3,7 @@
 use std::{error::Error, fmt, time::Duration};
 
 use bytes::{Buf, Bytes};
-use http::{Request, StatusCode, header};
+use http::{Request, StatusCode, Version, header};
 use http_body_util::{BodyExt, Limited};
 use kube::{Client, client::Body};
 use serde::Deserialize;
@@ -18,24 +18,37 @@ use crate::{
     printable::Printable,
 };
 
-/// The server is asked to end a watch after about this long. Only that tells a quiet cluster from
-/// a connection that was cut without a word.
-const WATCH_LENGTH: Duration = Duration::from_secs(40);
+/// The server is asked to end a watch after this long, or up to half as long again.
+const WATCH_LENGTH: Duration = Duration::from_secs(400);
+/// HTTP/1 has no pings, so only this tells a quiet cluster from a connection that was cut.
+const WATCH_LENGTH_WITHOUT_PINGS: Duration = Duration::from_secs(40);
 /// How long the server may take over a list, by its own default.
 const LIST_LENGTH: Duration = Duration::from_secs(60);
 /// How long after those we still wait.
 const GRACE: Duration = Duration::from_secs(10);
+/// A server accepts a watch at once, but may first keep it in a queue for 15 s.
+const WATCH_ANSWER: Duration = Duration::from_secs(20);
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
 
 /// A point in the cluster's history.
 #[derive(Deserialize)]
 pub struct ResourceVersion(pub String);
 
+/// How recent a list must be. The server answers the first two from its cache.
+pub enum Freshness {
+    Any,
+    /// A list must not go back in time, as another server's cache could.
+    NotOlderThan(ResourceVersion),
+    Latest,
+}
+
 /// The objects of one kind that a proxy selects.
 pub struct Resource {
     client: Client,
     pub kind: Kind,
     url: String,
+    /// Of the last response.
+    version: Version,
 }
 
 impl Resource {
@@ -51,30 +64,39 @@ impl Resource {
                 format!("/api/v1/services?{labels}&{}", fields("spec.clusterIP!=None"))
             }
         };
-        Self { client, kind, url }
+        Self { client, kind, url, version: Version::HTTP_11 }
     }
 
     /// Lists in one response, which is quicker than pages and, unlike a watch's initial events,
-    /// works on every server. `cached` accepts whatever the server's cache holds, however old.
-    pub async fn list(&self, cached: bool) -> Result<Objects, Failure> {
-        let query = if cached { "&resourceVersion=0" } else { "" };
-        self.get(query, Splitter::list(), LIST_LENGTH + GRACE).await
+    /// works on every server.
+    pub async fn list(&mut self, freshness: &Freshness) -> Result<Objects, Failure> {
+        let query = match freshness {
+            Freshness::Any => "&resourceVersion=0".into(),
+            Freshness::NotOlderThan(version) => {
+                format!("&{}", parameter("resourceVersion", &version.0))
+            }
+            Freshness::Latest => String::new(),
+        };
+        self.get(&query, Splitter::list(), LIST_LENGTH + GRACE, LIST_LENGTH + GRACE).await
     }
 
-    pub async fn watch(&self, after: &ResourceVersion) -> Result<Objects, Failure> {
-        let length = jittered(WATCH_LENGTH);
+    pub async fn watch(&mut self, after: &ResourceVersion) -> Result<Objects, Failure> {
+        let has_pings = self.version == Version::HTTP_2;
+        let length = jittered(if has_pings { WATCH_LENGTH } else { WATCH_LENGTH_WITHOUT_PINGS });
         let query = format!(
             "&watch=true&allowWatchBookmarks=true&timeoutSeconds={}&{}",
             length.as_secs(),
             parameter("resourceVersion", &after.0),
         );
-        self.get(&query, Splitter::watch(), length + GRACE).await
+        self.get(&query, Splitter::watch(), WATCH_ANSWER, length + GRACE).await
     }
 
+    /// Waits up to `answer` for the response to begin, and then up to `patience` for each part.
     async fn get(
-        &self,
+        &mut self,
         query: &str,
         splitter: Splitter,
+        answer: Duration,
         patience: Duration,
     ) -> Result<Objects, Failure> {
         let request = Request::get(format!("{}{query}", self.url))
@@ -82,8 +104,9 @@ impl Resource {
             .header(header::USER_AGENT, concat!("kube-ebpf-proxy/", env!("CARGO_PKG_VERSION")))
             .body(Body::empty())
             .map_err(Failure::transport)?;
-        let response = within(patience, self.client.send(request)).await?;
+        let response = within(answer, self.client.send(request)).await?;
         let (head, body) = response.map_err(Failure::transport)?.into_parts();
+        self.version = head.version;
         if head.status == StatusCode::OK {
             return Ok(Objects { body, chunk: Bytes::new(), splitter, patience });
         }
@@ -162,11 +185,21 @@ pub struct Status {
 #[serde(default, rename_all = "camelCase")]
 struct Details {
     retry_after_seconds: u64,
+    causes: Vec<Cause>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Cause {
+    reason: String,
 }
 
 impl Failure {
     fn transport(error: impl Error + 'static) -> Self {
         let chain = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
+        if chain.clone().filter_map(|it| it.downcast_ref()).any(hyper::Error::is_timeout) {
+            return Self::Silent;
+        }
         Self::Transport(chain.last().unwrap_or(&error).to_string())
     }
 
@@ -176,8 +209,13 @@ impl Failure {
 
     /// Whether the server no longer has, or after a restore never had, the version asked for.
     pub fn is_version_lost(&self) -> bool {
-        matches!(self, Self::Refused(status)
-            if status.code == StatusCode::GONE || status.message.contains("Too large resource version"))
+        self.is_version_ahead()
+            || matches!(self, Self::Refused(status) if status.code == StatusCode::GONE)
+    }
+
+    pub fn is_version_ahead(&self) -> bool {
+        let Self::Refused(Status { details, .. }) = self else { return false };
+        details.causes.iter().any(|cause| cause.reason == "ResourceVersionTooLarge")
     }
 
     /// The pause that the server asked for.

@@ -85,9 +85,11 @@ impl Scene {
         call
     }
 
-    async fn relist(&mut self) -> Call {
+    /// Without a version, it asks for the latest.
+    async fn relist(&mut self, since: Option<&str>) -> Call {
         let call = self.call().await;
-        assert_eq!((call.parameter("watch"), call.parameter("resourceVersion")), (None, None));
+        assert_eq!(call.parameter("watch"), None);
+        assert_eq!(call.parameter("resourceVersion").as_deref(), since);
         call
     }
 
@@ -182,7 +184,7 @@ async fn a_bad_object_keeps_its_last_version_and_stops_no_other() {
     watch.event("MODIFIED", "2", bad.clone()).await;
     drop(watch);
     scene.watch_from("2").await.event("ERROR", "", json!({"code": 410})).await;
-    scene.relist().await.list("5", &[json!({"metadata": 7}), bad, service("c", "")]).await;
+    scene.relist(Some("2")).await.list("5", &[json!({"metadata": 7}), bad, service("c", "")]).await;
     scene.watch_from("5").await;
     assert_eq!((scene.served(), scene.failure()), ("ac".into(), "".into()));
 }
@@ -194,12 +196,12 @@ async fn what_was_deleted_during_an_outage_goes_only_after_a_whole_list() {
     scene.call().await.refuse("410 Gone").await;
     assert!(scene.failure().contains("connection to the API server failed"), "{}", scene.failure());
 
-    let mut cut = scene.relist().await;
+    let mut cut = scene.relist(Some("1")).await;
     cut.begin("200 OK").await;
     let whole = list("7", &[service("c", ""), service("a", "")]);
     cut.write(&whole[..whole.len() - 80]).await;
     drop(cut);
-    let retry = scene.relist().await;
+    let retry = scene.relist(Some("1")).await;
     assert_eq!(scene.served(), "abc");
 
     retry.list("7", &[service("c", ""), service("a", "")]).await;
@@ -210,14 +212,18 @@ async fn what_was_deleted_during_an_outage_goes_only_after_a_whole_list() {
 
 #[tokio::test(start_paused = true)]
 async fn a_restored_server_or_a_garbled_watch_causes_a_list() {
-    let too_new =
-        json!({"code": 504, "message": "Timeout: Too large resource version: 9, current: 2"});
-    for answer in [json!({"type": "ERROR", "object": too_new}), json!({"type": 7}), json!("<html>")]
-    {
+    let causes = json!([{"reason": "ResourceVersionTooLarge"}]);
+    let too_new = json!({"code": 504, "message": "Timeout", "details": {"causes": causes}});
+    for (answer, since) in [
+        (json!({"type": "ERROR", "object": too_new}), None),
+        (json!({"type": 7}), Some("1")),
+        (json!("<html>"), Some("1")),
+    ] {
         let (mut scene, mut watch) = Scene::watching().await;
         watch.write(&answer.to_string()).await;
         drop(watch);
-        scene.relist().await;
+        scene.relist(since).await.refuse("410 Gone").await;
+        scene.relist(None).await;
     }
 }
 

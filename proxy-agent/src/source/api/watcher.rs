@@ -12,7 +12,7 @@ use tracing::{debug, info, warn};
 
 use super::{
     backoff::Backoff,
-    request::{Failure, Resource, ResourceVersion},
+    request::{Failure, Freshness, Resource, ResourceVersion},
 };
 use crate::{
     model::decode::{Decoded, decode, identify},
@@ -29,7 +29,7 @@ pub struct Watcher {
     backoff: Backoff,
     /// Where a watch can resume. Without it, the next step is a list.
     position: Option<ResourceVersion>,
-    listed: bool,
+    next_list: Freshness,
     /// The failure that was reported last, while it lasts.
     failure: Option<String>,
 }
@@ -65,7 +65,7 @@ enum Change {
 impl Watcher {
     pub fn new(resource: Resource, events: mpsc::Sender<Event>) -> Self {
         let backoff = Backoff::default();
-        Self { resource, events, backoff, position: None, listed: false, failure: None }
+        Self { resource, events, backoff, position: None, next_list: Freshness::Any, failure: None }
     }
 
     pub async fn run(mut self) {
@@ -106,8 +106,7 @@ impl Watcher {
 
     async fn list(&mut self) -> Result<ResourceVersion, Failure> {
         let kind = self.resource.kind;
-        // Later lists must not go back in time, as another server's cache could.
-        let mut items = self.resource.list(!self.listed).await?;
+        let mut items = self.resource.list(&self.next_list).await?;
         send(&self.events, Event::ListStarted(kind)).await;
         while let Some(json) = items.next().await? {
             self.pass_on(decode(kind, parse::<&RawValue>(&json)?)).await;
@@ -115,7 +114,6 @@ impl Watcher {
         // A list that was cut short fails here.
         let list: List = parse(items.envelope())?;
         send(&self.events, Event::ListFinished(kind)).await;
-        self.listed = true;
         Ok(list.metadata.resource_version)
     }
 
@@ -164,7 +162,13 @@ impl Watcher {
     async fn fail(&mut self, failure: Failure) -> Duration {
         // To resume after a garbled change would only bring it again.
         let must_list = failure.is_version_lost() || matches!(failure, Failure::Garbled(_));
-        let was_watching = self.position.take_if(|_| must_list).is_some();
+        let position = self.position.take_if(|_| must_list);
+        let was_watching = position.is_some();
+        match position.filter(|_| !failure.is_version_ahead()) {
+            Some(position) => self.next_list = Freshness::NotOlderThan(position),
+            None if failure.is_version_lost() => self.next_list = Freshness::Latest,
+            None => {}
+        }
         let cause = failure.to_string();
         if was_watching && failure.is_version_lost() {
             debug!("{} lists again: {cause}", self.origin());

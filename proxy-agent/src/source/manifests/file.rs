@@ -10,11 +10,11 @@ use serde::{
     Deserialize, Deserializer,
     de::{MapAccess, SeqAccess, Visitor, value::SeqAccessDeserializer},
 };
-use serde_json::{Map, Value};
 use tracing::{info, warn};
 
 use super::{
     admit::admit,
+    compact::Append,
     lines::{self, Place},
 };
 use crate::{
@@ -55,7 +55,7 @@ pub fn read(path: &Path, node_name: &str) -> Result<Content, Error> {
         let lines = lines::find(document.text(), &places);
         lines.into_iter().zip(texts).map(|(line, text)| document.error(line, text))
     };
-    if let Some(error) = locate(anonymous).next() {
+    if let Some(error) = locate(Vec::from_iter(anonymous)).next() {
         return Err(error);
     }
     let mut errors = locate(errors);
@@ -73,29 +73,43 @@ pub fn read(path: &Path, node_name: &str) -> Result<Content, Error> {
 /// is never held as a tree.
 enum Manifest {
     Object(Box<Decoded>),
-    /// The items may leave their kind to the list, as those of a `ServiceList` do.
-    List {
-        field: &'static str,
-        kind: Option<String>,
-        items: Vec<Manifest>,
-    },
-    WithoutKind(Map<String, Value>),
-    OtherKind(String),
-    Malformed(String),
+    List(Box<List>),
+    WithoutKind(Fields),
+    OtherKind(Box<str>),
+    Malformed(Box<str>),
+}
+
+/// The items may leave their kind to the list, as those of a `ServiceList` do.
+struct List {
+    field: &'static str,
+    kind: Option<String>,
+    items: Vec<Manifest>,
+}
+
+/// The fields of an object, whose kind may come last or be its list's.
+struct Fields {
+    /// The members of a JSON object, each followed by a comma.
+    members: Box<[u8]>,
+    /// Other API groups have kinds of the same names as ours.
+    in_our_group: bool,
 }
 
 impl Manifest {
-    fn of_kind(kind: &str, fields: Map<String, Value>) -> Self {
-        // Other API groups have kinds of the same names.
-        let version = fields.get("apiVersion").and_then(Value::as_str).unwrap_or_default();
-        let group = version.split_once('/').map_or("", |(group, _)| group);
-        let ours = !group.contains('.') || group == "discovery.k8s.io";
-        match Kind::ALL.into_iter().find(|it| ours && it.name().eq_ignore_ascii_case(kind)) {
-            Some(kind) => Self::Object(admit(kind, fields).into()),
+    fn of_kind(kind: &str, Fields { members, in_our_group }: Fields) -> Self {
+        let is_named = |it: &Kind| in_our_group && it.name().eq_ignore_ascii_case(kind);
+        match Kind::ALL.into_iter().find(is_named) {
+            Some(kind) => {
+                let mut json = [b"{", &*members].concat();
+                Append(&mut json).close(b'}');
+                match serde_json::from_slice(&json) {
+                    Ok(fields) => Self::Object(admit(kind, fields).into()),
+                    Err(error) => Self::Malformed(error.to_string().into()),
+                }
+            }
             None if kind.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') => {
                 Self::OtherKind(kind.into())
             }
-            None => Self::Malformed(format!("{kind:?} is not a kind")),
+            None => Self::Malformed(format!("{kind:?} is not a kind").into()),
         }
     }
 }
@@ -122,21 +136,34 @@ impl<'de> Visitor<'de> for ManifestVisitor {
 
     fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Manifest, A::Error> {
         let items = Vec::deserialize(SeqAccessDeserializer::new(items))?;
-        Ok(Manifest::List { field: "", kind: None, items })
+        Ok(Manifest::List(List { field: "", kind: None, items }.into()))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Manifest, A::Error> {
-        let (mut fields, mut items) = (Map::new(), None);
+        let (mut members, mut items, mut kind, mut version) = (Vec::new(), None, None, None);
         while let Some(key) = map.next_key::<String>()? {
             if key == "items" {
                 items = Some(map.next_value::<Option<_>>()?.unwrap_or_default());
-            } else {
-                fields.insert(key, map.next_value()?);
+                continue;
             }
+            Append(&mut members).key(&key)?;
+            let start = members.len();
+            map.next_value_seed(Append(&mut members))?;
+            let text = || serde_json::from_slice::<String>(&members[start..]).ok();
+            match &*key {
+                "kind" => kind = text(),
+                "apiVersion" => version = text(),
+                _ => {}
+            }
+            members.push(b',');
         }
-        let kind = fields.get("kind").and_then(Value::as_str).map(str::to_owned);
+        let group = version.as_deref().and_then(|it| it.split_once('/')).map_or("", |it| it.0);
+        let in_our_group = !group.contains('.') || group == "discovery.k8s.io";
+        let fields = Fields { members: members.into(), in_our_group };
         Ok(match (kind, items) {
-            (kind @ Some(_), Some(items)) => Manifest::List { field: "items", kind, items },
+            (kind @ Some(_), Some(items)) => {
+                Manifest::List(List { field: "items", kind, items }.into())
+            }
             (Some(kind), None) => Manifest::of_kind(&kind, fields),
             (None, _) => Manifest::WithoutKind(fields),
         })
@@ -149,16 +176,18 @@ struct Gathered<'a> {
     objects: HashMap<ObjectId, Option<Object>>,
     errors: Vec<(Place, String)>,
     warnings: Vec<(Place, String)>,
-    /// Errors in objects that have no kind or no name.
-    anonymous: Vec<(Place, String)>,
-    other_kinds: BTreeSet<String>,
+    /// The first error in an object that has no kind or no name. It makes the whole file fail.
+    anonymous: Option<(Place, String)>,
+    other_kinds: BTreeSet<Box<str>>,
 }
 
 impl Gathered<'_> {
     fn add(&mut self, manifest: Manifest, place: Place, implied_kind: Option<&str>) {
         match (manifest, implied_kind) {
+            _ if self.anonymous.is_some() => {}
             (Manifest::Object(decoded), _) => self.add_object(*decoded, &place),
-            (Manifest::List { field, kind, items }, _) => {
+            (Manifest::List(list), _) => {
+                let List { field, kind, items } = *list;
                 let kind = kind.as_deref().and_then(|kind| kind.strip_suffix("List"));
                 for (index, item) in items.into_iter().enumerate() {
                     let place = place.join(&format!("{field}[{index}]"));
@@ -169,9 +198,9 @@ impl Gathered<'_> {
                 self.add(Manifest::of_kind(kind, fields), place, None);
             }
             (Manifest::WithoutKind(_), None) => {
-                self.anonymous.push((place, "the object has no kind".into()));
+                self.anonymous = Some((place, "the object has no kind".into()));
             }
-            (Manifest::Malformed(cause), _) => self.anonymous.push((place, cause)),
+            (Manifest::Malformed(cause), _) => self.anonymous = Some((place, cause.into())),
             (Manifest::OtherKind(kind), _) => drop(self.other_kinds.insert(kind)),
         }
     }
@@ -181,7 +210,8 @@ impl Gathered<'_> {
             (place.join(&flaw.field), format!("{lead}{flaw}"))
         };
         let Some(id) = id else {
-            return self.anonymous.extend(object.err().map(|flaw| note(format_args!(""), flaw)));
+            self.anonymous = object.err().map(|flaw| note(format_args!(""), flaw));
+            return;
         };
         if id.kind == Kind::Node && !id.name.name.eq_ignore_ascii_case(self.node_name) {
             return;

@@ -1,6 +1,7 @@
 //! Follows a file or a folder of manifests, in place of an API server.
 
 mod admit;
+mod compact;
 mod file;
 #[cfg(test)]
 mod fuzz;

@@ -29,7 +29,7 @@ impl Skb {
 
     /// Whether a socket of the node would take a packet with this key.
     #[inline(never)]
-    pub fn has_socket_for(self, key: &FlowKey) -> bool {
+    pub fn finds_socket(self, key: &FlowKey) -> bool {
         with_tuple(&key.source(), &key.destination(), |tuple, len| {
             let ctx = self.0.cast();
             // SAFETY: `tuple` has `len` bytes.
@@ -74,47 +74,47 @@ impl Skb {
         }
     }
 
-    #[inline(always)]
-    pub fn send_out_of(self, device: IfIndex) -> Verdict {
+    pub fn send_out_of(self, device: IfIndex) -> Result<Verdict, DropReason> {
         // SAFETY: the helper takes no pointers.
         redirected(unsafe { helpers::bpf_redirect(device.index, 0) })
     }
 
     /// Makes the packet arrive on `device`.
-    #[inline(always)]
-    pub fn receive_on(self, device: IfIndex) -> Verdict {
+    pub fn receive_on(self, device: IfIndex) -> Result<Verdict, DropReason> {
         // SAFETY: the helper takes no pointers.
         redirected(unsafe { helpers::bpf_redirect(device.index, BPF_F_INGRESS.into()) })
     }
 
+    /// Has the next device take a frame for its own, though this one did not.
+    pub fn claim_for_device(self) -> Result<(), DropReason> {
+        const PACKET_HOST: u32 = 0;
+        if self.is_for_device() {
+            return Ok(());
+        }
+        // SAFETY: the helper takes no pointers.
+        written(unsafe { helpers::bpf_skb_change_type(self.0, PACKET_HOST) })
+    }
+
     /// Makes the packet arrive on the other end of a veth, without a queue. For ingress only.
-    #[inline(always)]
-    pub fn receive_on_peer_of(self, device: IfIndex) -> Verdict {
+    pub fn receive_on_peer_of(self, device: IfIndex) -> Result<Verdict, DropReason> {
         // SAFETY: the helper takes no pointers.
         redirected(unsafe { helpers::bpf_redirect_peer(device.index, 0) })
     }
 
-    /// Sends an Ethernet frame's packet along a route. The kernel resolves the neighbour.
-    #[inline(always)]
-    pub fn send_to_next_hop(self, route: &RouteQuery) -> Verdict {
-        let [a, b, c, d] = route.dst;
-        let mut hop = [route.family.into(), a, b, c, d];
-        let (hop, len) = (hop.as_mut_ptr().cast(), size_of_val(&hop) as i32);
-        // SAFETY: `hop` has the layout of `struct bpf_redir_neigh`.
-        redirected(unsafe { helpers::bpf_redirect_neigh(route.device.index, hop, len, 0) })
-    }
-
-    /// As [`Self::send_to_next_hop`], but the kernel also finds the next hop on `device`.
-    #[inline(always)]
-    pub fn route_out_of(self, device: IfIndex) -> Verdict {
+    /// Has the kernel route an Ethernet frame's packet out of `device`, and resolve the neighbour.
+    /// The packet then carries that route, from which a tunnel takes its far end.
+    pub fn route_out_of(self, device: IfIndex) -> Result<Verdict, DropReason> {
         // SAFETY: the helper takes a null pointer for "no next hop".
         redirected(unsafe { helpers::bpf_redirect_neigh(device.index, ptr::null_mut(), 0, 0) })
     }
 }
 
-#[inline(always)]
-fn redirected(result: i64) -> Verdict {
-    if result == Verdict::Redirect as i64 { Verdict::Redirect } else { Verdict::Drop }
+fn redirected(result: i64) -> Result<Verdict, DropReason> {
+    if result == Verdict::Redirect as i64 {
+        Ok(Verdict::Redirect)
+    } else {
+        Err(DropReason::RewriteFailed)
+    }
 }
 
 const AF_INET: u8 = 2;
@@ -132,7 +132,6 @@ pub enum Routing {
 }
 
 impl Routing {
-    #[inline(always)]
     pub fn found_next_hop(self) -> bool {
         self == Self::Resolved || self == Self::NeighbourUnknown
     }
@@ -152,6 +151,16 @@ pub struct RouteQuery {
     _vlan: u32,
     pub src_mac: Mac,
     pub dst_mac: Mac,
+}
+
+impl RouteQuery {
+    pub fn next_hop(&self) -> Addr {
+        if self.family == AF_INET {
+            Addr::from_v4_word(self.dst[0])
+        } else {
+            Addr::from_words(self.dst)
+        }
+    }
 }
 
 const _: () = assert!(size_of::<RouteQuery>() == 64);

@@ -15,7 +15,7 @@ use nix::{sys::signal::Signal, time::ClockId, unistd::Pid};
 use tests::{Answer, Daemon, Echo, Family, Node, PATIENCE, Protocol, Proxy, SILENCE};
 
 use crate::{
-    Options,
+    Options, api_load,
     figures::{Figures, Measure},
     kernel,
     scene::{Contender, Part},
@@ -36,8 +36,11 @@ pub fn measure(stage: &Stage, options: &Options, figures: &mut Figures) -> Resul
         let any = (Ipv4Addr::UNSPECIFIED, port).into();
         Echo::start(&stage.remote.pod, &port.to_string(), Protocol::Tcp, any)
     });
-    let proxies: Vec<_> =
-        stage.sites.iter().filter_map(|site| Some((site, site.contender.proxy()?))).collect();
+    let proxies: Vec<_> = stage
+        .sites
+        .iter()
+        .filter_map(|site| Some((site, site.contender.proxy(options)?)))
+        .collect();
 
     for start in 1..=options.starts {
         for (site, proxy) in &proxies {
@@ -73,10 +76,16 @@ fn take_turn(stage: &Stage, site: &Site, proxy: &Proxy, figures: &mut Figures) -
     let mut add = |measure, value| figures.add(stage.scene, measure, site.contender, value);
     stage.lab.apply(&stage.changing(PORTS[0]));
 
+    let meter = stage.scene.has_api_server().then(|| api_load::Meter::start(&stage.lab, node));
     let began = Instant::now();
     node.spawn(proxy);
     add(Measure::Start, first_answer(stage, site, PORTS[0], began)?);
     node.wait_until_ready();
+    if let Some(meter) = meter {
+        sleep(REST);
+        add(Measure::ApiBytes, meter.bytes()? / 1024.0);
+        add(Measure::ApiWatches, meter.renewals_an_hour());
+    }
 
     for port in PORTS.into_iter().cycle().skip(1).take(CHANGES) {
         let service = stage.changing(port);
@@ -154,11 +163,16 @@ fn watch_idle(stage: &Stage, sites: &[&Site], time: Duration, figures: &mut Figu
         sites.iter().copied().map(used).collect()
     };
     sleep(REST);
+    let meter = |site| api_load::Meter::start(&stage.lab, stage.node(site));
+    let meters: Vec<_> = sites.iter().copied().map(meter).collect();
     let before = used()?;
     sleep(time);
     for ((site, after), before) in sites.iter().zip(used()?).zip(before) {
         let percent = 100.0 * (after - before).div_duration_f64(time);
         figures.add(stage.scene, Measure::Idle, site.contender, percent);
+    }
+    for (site, meter) in sites.iter().zip(meters) {
+        figures.add(stage.scene, Measure::ApiOtherRequests, site.contender, meter.others_an_hour());
     }
     Ok(())
 }

@@ -14,17 +14,35 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "name", rename_all = "kebab-case")]
 pub enum Measure {
-    Traffic { route: Route, workload: Workload },
+    Traffic {
+        route: Route,
+        workload: Workload,
+    },
+    /// The processor time of the same samples.
+    Processor {
+        route: Route,
+        workload: Workload,
+    },
     Start,
     BareList,
     Change,
     PeakRss,
     RssAndMaps,
+    Endpoints,
     Idle,
-    Command { command: Command },
+    ApiBytes,
+    ApiWatches,
+    ApiOtherRequests,
+    Command {
+        command: Command,
+    },
 }
 
 impl Measure {
+    pub const fn traffic(route: Route, workload: Workload) -> Self {
+        Self::Traffic { route, workload }
+    }
+
     pub const fn connection(route: Route) -> Self {
         Self::Traffic { route, workload: Workload::Connection }
     }
@@ -35,10 +53,12 @@ impl Measure {
 
     pub fn unit(self) -> &'static str {
         match self {
-            Self::Traffic { workload: Workload::Throughput, .. } => "Gbit/s",
-            Self::Traffic { .. } => "µs",
+            Self::Traffic { .. } | Self::Processor { .. } => "µs",
+            Self::ApiBytes => "KiB",
+            Self::ApiWatches | Self::ApiOtherRequests => "an hour",
             Self::Start | Self::BareList | Self::Change | Self::Command { .. } => "ms",
             Self::PeakRss | Self::RssAndMaps => "MiB",
+            Self::Endpoints => "entries",
             Self::Idle => "% of a core",
         }
     }
@@ -46,19 +66,22 @@ impl Measure {
 
 impl fmt::Display for Measure {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        if let Self::Traffic { route, .. } = self {
-            write!(f, "{}, ", route.name())?;
-        }
-        f.write_str(match self {
-            Self::Traffic { workload: Workload::Connection, .. } => "new connection",
-            Self::Traffic { workload: Workload::RoundTrip, .. } => "round trip",
-            Self::Traffic { workload: Workload::UdpRoundTrip, .. } => "UDP round trip",
-            Self::Traffic { workload: Workload::Throughput, .. } => "throughput",
+        f.write_str(match *self {
+            Self::Traffic { route, workload } => {
+                return write!(f, "{}, {}", route.name(), workload.name());
+            }
+            Self::Processor { route, workload } => {
+                return write!(f, "{}, processor", Self::Traffic { route, workload });
+            }
+            Self::ApiBytes => "From the API server at start",
+            Self::ApiWatches => "Watches renewed",
+            Self::ApiOtherRequests => "Other requests while idle",
             Self::Start => "Start to first answer",
             Self::BareList => "Bare list of the objects",
             Self::Change => "Endpoint change to first answer",
             Self::PeakRss => "Peak RSS",
             Self::RssAndMaps => "Peak RSS and maps",
+            Self::Endpoints => "Endpoints in the kernel",
             Self::Idle => "Idle",
             Self::Command { command } => return write!(f, "The command {}", command.name()),
         })
@@ -79,7 +102,7 @@ impl Figure {
 
     /// Traffic is compared round by round, which cancels the machine's changes of pace.
     pub fn ratio_to(&self, base: &Self) -> f64 {
-        if !matches!(self.measure, Measure::Traffic { .. }) {
+        if !matches!(self.measure, Measure::Traffic { .. } | Measure::Processor { .. }) {
             return self.median() / base.median();
         }
         let rounds = self.samples.iter().zip(&base.samples);
@@ -128,6 +151,13 @@ impl Figures {
 
     pub fn measures(&self, scene: Scene) -> Vec<Measure> {
         distinct(self.all.iter().filter(|one| one.scene == scene).map(|figure| figure.measure))
+    }
+
+    pub fn contenders(&self, scene: Scene) -> Vec<Contender> {
+        let mut all =
+            distinct(self.all.iter().filter(|one| one.scene == scene).map(|one| one.contender));
+        all.sort();
+        all
     }
 
     fn place(&self, scene: Scene, measure: Measure, contender: Contender) -> Option<usize> {

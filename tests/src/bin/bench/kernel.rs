@@ -50,6 +50,13 @@ pub fn map_bytes(node: &Node) -> Result<f64> {
     Ok(maps.map(|map| map.bytes_memlock).sum::<u64>() as f64)
 }
 
+/// Counts the keys of a pinned hash map.
+pub fn entries(node: &Node, map: &str) -> Result<usize> {
+    let dump = format!("bpftool -j map dump pinned {PIN_DIR}/maps/{map}");
+    // With BTF, each row has its key twice, and only the raw one is a list.
+    Ok(node.sh(&format!(r#"{dump} | tr , '\n' | grep -c '"key":\['"#)).trim().parse()?)
+}
+
 /// The number after `name:` in a file of `/proc`.
 pub fn field(text: &str, name: &str) -> Option<u64> {
     let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;

@@ -1,20 +1,24 @@
 //! `cargo xtask bench`: the agent beside kube-proxy and no proxy. `docs/performance.md` has the method.
 
+mod api_load;
 mod commands;
 mod control;
 mod figures;
 mod kernel;
+mod limits;
 mod plot;
 mod report;
 mod scene;
+mod servers;
 mod stage;
+mod stopwatch;
 mod targets;
 mod traffic;
 mod workload;
 
 use std::{fs, path::PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, value_parser};
 
 use crate::{figures::Figures, scene::Scene, stage::Stage};
@@ -44,6 +48,10 @@ struct Options {
     #[arg(value_parser = value_parser!(u32).range(1..=8000))]
     endpoints: u32,
 
+    /// Also measure this other build of the agent, and give the ratios of the two
+    #[arg(long, value_name = "PATH", value_parser = program)]
+    baseline: Option<PathBuf>,
+
     /// Run only these parts
     #[arg(long, value_name = "PART,...", value_delimiter = ',', value_enum)]
     only: Vec<scene::Part>,
@@ -51,6 +59,10 @@ struct Options {
     /// Measure traffic on these routes only
     #[arg(long, value_name = "ROUTE,...", value_delimiter = ',', value_enum)]
     routes: Vec<traffic::Route>,
+
+    /// Measure these kinds of traffic only
+    #[arg(long, value_name = "WORKLOAD,...", value_delimiter = ',', value_enum)]
+    workloads: Vec<workload::Workload>,
 
     /// Rounds of each measure of traffic [--full: 101]
     #[arg(long, value_name = "N", default_value = "21", default_value_if("full", "true", "101"))]
@@ -73,6 +85,13 @@ struct Options {
     output: PathBuf,
 }
 
+/// Absolute, because the nodes run programs from `/`.
+fn program(path: &str) -> Result<PathBuf> {
+    let path = fs::canonicalize(path)?;
+    ensure!(path.is_file(), "it is not a file");
+    Ok(path)
+}
+
 fn main() -> Result<()> {
     let options = Options::parse();
     let output = &options.output;
@@ -81,8 +100,9 @@ fn main() -> Result<()> {
     let mut figures = Figures::default();
     for scene in Scene::all(&options) {
         eprintln!("{scene}");
-        let stage = Stage::new(scene);
+        let stage = Stage::new(scene, scene.contenders(&options));
         control::measure(&stage, &options, &mut figures)?;
+        limits::measure(&stage, &mut figures)?;
         traffic::measure(&stage, &options, &mut figures)?;
         commands::measure(&stage, &mut figures);
         // After every scene, so that a long run that fails leaves what it had.

@@ -6,8 +6,8 @@ use crate::{
 };
 
 const WIDTH: f64 = 720.0;
-const LABELS: f64 = 140.0;
-const LONGEST_BAR: f64 = 510.0;
+const LABELS: f64 = 160.0;
+const LONGEST_BAR: f64 = 490.0;
 const ROW: f64 = 20.0;
 
 /// A group of bars for each size at which the proxies are compared, all on one scale from zero.
@@ -47,7 +47,10 @@ fn bar(figure: &Figure, y: f64, scale: f64) -> String {
         Contender::Iptables => "#d55e00",
         Contender::Nftables => "#e69f00",
         Contender::Agent => "#0072b2",
+        Contender::AgentNoOffload => "#cc79a7",
         Contender::AgentFastPath => "#56b4e9",
+        Contender::Baseline => "#009e73",
+        Contender::BaselineFastPath => "#7fceb9",
     };
     let (name, value) = (figure.contender.name(), rounded(figure.median()));
     let [low, high] = figure.quartiles().map(|value| LABELS + value * scale);

@@ -12,7 +12,7 @@ use crate::{
     figures::{Figure, Figures, Measure, rounded},
     plot,
     scene::{Contender, Scene},
-    targets::{Verdict, verdicts},
+    targets::{Base, Verdict, verdicts},
     traffic::Route,
 };
 
@@ -88,6 +88,7 @@ pub fn tables(environment: &Environment, figures: &Figures) -> String {
     text += "Each figure is a median, ± half the distance between its quartiles.\n\n";
     for scene in figures.scenes() {
         text += &scene_table(figures, scene);
+        text += &baseline_table(figures, scene);
     }
     text += &program_table(figures);
     let head = ["Target", "Cluster", "Measured", "At most", ""];
@@ -99,14 +100,43 @@ fn scene_table(figures: &Figures, scene: Scene) -> String {
         (median, _) if figure.samples.len() == 1 => median,
         (median, [low, high]) => format!("{median} ±{:.0}%", 50.0 * (high - low) / figure.median()),
     };
+    let contenders = figures.contenders(scene);
     let row = |measure: Measure| {
-        let figures = scene.contenders().iter().map(|&who| figures.get(scene, measure, who));
-        let cells = figures.map(|figure| figure.map(cell).unwrap_or_default());
-        [format!("{measure}, {}", measure.unit())].into_iter().chain(cells).collect()
+        let agent = figures.get(scene, measure, Contender::Agent);
+        let all = contenders.iter().map(|&who| figures.get(scene, measure, who));
+        let cells = all.map(|figure| figure.map(cell).unwrap_or_default());
+        let ratios = [Base::NoProxy, Base::Best].map(|base| {
+            let ratio = agent.and_then(|agent| base.ratio(figures, agent).1);
+            ratio.filter(|it| it.is_finite()).map(|it| format!("{it:.3}")).unwrap_or_default()
+        });
+        [format!("{measure}, {}", measure.unit())].into_iter().chain(cells).chain(ratios).collect()
     };
-    let names = scene.contenders().iter().map(|contender| contender.name());
-    let head: Vec<_> = [""].into_iter().chain(names).collect();
+    let names = contenders.iter().map(|contender| contender.name());
+    let head: Vec<_> =
+        [""].into_iter().chain(names).chain(["agent ÷ no proxy", "÷ best"]).collect();
     table(&scene.to_string(), &head, figures.measures(scene).into_iter().map(row))
+}
+
+/// Empty without `--baseline`.
+fn baseline_table(figures: &Figures, scene: Scene) -> String {
+    let ratio = |measure, who: Contender| {
+        let baseline = figures.get(scene, measure, who.baseline()?)?;
+        Some(format!("{:.3}", figures.get(scene, measure, who)?.ratio_to(baseline)))
+    };
+    let row = |measure: Measure| {
+        let fast = ratio(measure, Contender::AgentFastPath).unwrap_or_default();
+        Some(vec![
+            format!("{measure}, {}", measure.unit()),
+            ratio(measure, Contender::Agent)?,
+            fast,
+        ])
+    };
+    let rows: Vec<_> = figures.measures(scene).into_iter().filter_map(row).collect();
+    if rows.is_empty() {
+        return String::new();
+    }
+    let head = ["", "agent ÷ baseline", "with --fast-path"];
+    table(&format!("{scene}, against the baseline"), &head, rows.into_iter())
 }
 
 /// Of the first scene. The JSON has all.
@@ -127,20 +157,15 @@ fn program_table(figures: &Figures) -> String {
 }
 
 fn verdict_row(verdict: &Verdict) -> Vec<String> {
-    let flag = if verdict.contender == Contender::AgentFastPath { ", --fast-path" } else { "" };
-    let unit = match verdict.relative_to {
-        "" => verdict.measure.unit().into(),
-        base => format!("× {base}"),
-    };
     let outcome = match verdict.met {
         Some(true) => "met",
         Some(false) => "MISSED",
-        None => "set for a larger cluster",
+        None => "set for another size",
     };
     vec![
-        format!("{}{flag}", verdict.measure),
+        verdict.measure.to_string(),
         verdict.scene.to_string(),
-        format!("{:.3} {unit}", verdict.value),
+        format!("{:.3} × {}", verdict.value, verdict.relative_to),
         verdict.limit.to_string(),
         outcome.into(),
     ]

@@ -8,28 +8,53 @@ use tests::{KubeProxyMode, Proxy, Shape};
 use crate::Options;
 
 pub const USUAL_ENDPOINTS: u32 = 5;
+/// The default limits promise a million endpoints to 100,000 Services.
+const ENDPOINTS_AT_THE_LIMITS: u32 = 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Contender {
     NoProxy,
     Iptables,
     Nftables,
     Agent,
+    AgentNoOffload,
     AgentFastPath,
+    /// The build that `--baseline` names.
+    Baseline,
+    BaselineFastPath,
 }
 
 impl Contender {
-    pub const ALL: [Self; 5] =
-        [Self::NoProxy, Self::Iptables, Self::Nftables, Self::Agent, Self::AgentFastPath];
+    const USUAL: [Self; 6] = [
+        Self::NoProxy,
+        Self::Iptables,
+        Self::Nftables,
+        Self::Agent,
+        Self::AgentNoOffload,
+        Self::AgentFastPath,
+    ];
 
-    pub fn proxy(self) -> Option<Proxy> {
+    pub fn proxy(self, options: &Options) -> Option<Proxy> {
+        let other_build = |of: Self| Some(of.proxy(options)?.binary(options.baseline.as_ref()?));
         match self {
             Self::NoProxy => None,
             Self::Iptables => Some(Proxy::kube_proxy(KubeProxyMode::Iptables)),
             Self::Nftables => Some(Proxy::kube_proxy(KubeProxyMode::Nftables)),
             Self::Agent => Some(Proxy::agent()),
+            Self::AgentNoOffload => Some(Proxy::agent().flag("--offload=off")),
             Self::AgentFastPath => Some(Proxy::agent().flag("--fast-path")),
+            Self::Baseline => other_build(Self::Agent),
+            Self::BaselineFastPath => other_build(Self::AgentFastPath),
+        }
+    }
+
+    /// The other build with the same flags.
+    pub fn baseline(self) -> Option<Self> {
+        match self {
+            Self::Agent => Some(Self::Baseline),
+            Self::AgentFastPath => Some(Self::BaselineFastPath),
+            _ => None,
         }
     }
 
@@ -39,7 +64,10 @@ impl Contender {
             Self::Iptables => "iptables",
             Self::Nftables => "nftables",
             Self::Agent => "agent",
+            Self::AgentNoOffload => "agent --offload=off",
             Self::AgentFastPath => "agent --fast-path",
+            Self::Baseline => "baseline",
+            Self::BaselineFastPath => "baseline --fast-path",
         }
     }
 }
@@ -47,14 +75,21 @@ impl Contender {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Part {
-    /// Every proxy, at each number of Services
+    /// Every proxy, at each number of Services, on routed veths with a CNI's netfilter rules
     Compare,
-    /// Every proxy, on nodes with a bridge and netfilter masquerade
-    Masquerade,
+    /// Every proxy, on a bridge with those rules
+    #[value(alias = "masquerade")]
+    Bridge,
+    /// The same, with VXLAN between the nodes
+    Vxlan,
+    /// Every proxy, on routed veths with no netfilter rule
+    Bare,
     /// The agent alone, with very many Services in manifests
     Manifests,
     /// The agent alone, with one large Service
     Endpoints,
+    /// The agent alone, with as many Services in manifests and ten endpoints in each
+    Limits,
 }
 
 /// One cluster.
@@ -62,7 +97,7 @@ pub enum Part {
 pub struct Scene {
     pub part: Part,
     pub services: u32,
-    /// Of the Service that changes. All others have the usual number.
+    /// Of the Service that changes.
     pub endpoints: u32,
 }
 
@@ -74,28 +109,42 @@ impl Scene {
         sizes.dedup();
         let mut scenes: Vec<_> = sizes.iter().map(|&size| scene(Part::Compare, size)).collect();
         scenes.extend([
-            scene(Part::Masquerade, sizes[0]),
+            scene(Part::Bridge, sizes[0]),
+            scene(Part::Vxlan, sizes[0]),
+            scene(Part::Bare, sizes[0]),
             scene(Part::Manifests, options.manifest_services / 10),
             scene(Part::Manifests, options.manifest_services),
             Self { endpoints: options.endpoints, ..scene(Part::Endpoints, sizes[0]) },
+            scene(Part::Limits, options.manifest_services),
         ]);
         scenes.retain(|scene| options.only.is_empty() || options.only.contains(&scene.part));
         scenes
     }
 
-    pub fn contenders(self) -> &'static [Contender] {
-        match self.part {
-            Part::Compare | Part::Masquerade => &Contender::ALL,
-            Part::Manifests | Part::Endpoints => &[Contender::NoProxy, Contender::Agent],
-        }
+    pub fn contenders(self, options: &Options) -> Vec<Contender> {
+        let usual: &[_] = match self.part {
+            Part::Compare | Part::Bridge | Part::Vxlan | Part::Bare => &Contender::USUAL,
+            _ => &[Contender::NoProxy, Contender::Agent],
+        };
+        let baselines = usual.iter().filter_map(|contender| contender.baseline());
+        usual.iter().copied().chain(baselines.filter(|_| options.baseline.is_some())).collect()
+    }
+
+    /// Of each Service that only fills the tables.
+    pub fn filler_endpoints(self) -> u32 {
+        if self.part == Part::Limits { ENDPOINTS_AT_THE_LIMITS } else { USUAL_ENDPOINTS }
     }
 
     pub fn shape(self) -> Shape {
-        if self.part == Part::Masquerade { Shape::Bridge } else { Shape::Routed }
+        match self.part {
+            Part::Bridge => Shape::Bridge,
+            Part::Vxlan => Shape::Overlay,
+            _ => Shape::Routed,
+        }
     }
 
     pub fn has_api_server(self) -> bool {
-        self.part != Part::Manifests
+        !matches!(self.part, Part::Manifests | Part::Limits)
     }
 }
 
@@ -104,9 +153,12 @@ impl fmt::Display for Scene {
         write!(f, "{} Services", self.services)?;
         match self.part {
             Part::Compare => Ok(()),
-            Part::Masquerade => write!(f, ", bridge with masquerade"),
+            Part::Bridge => write!(f, ", bridge"),
+            Part::Vxlan => write!(f, ", bridge and VXLAN"),
+            Part::Bare => write!(f, ", no netfilter rule"),
             Part::Manifests => write!(f, " in manifests"),
             Part::Endpoints => write!(f, ", one with {} endpoints", self.endpoints),
+            Part::Limits => write!(f, " of {} endpoints in manifests", self.filler_endpoints()),
         }
     }
 }

@@ -1,15 +1,20 @@
 //! Builds a scene: a node for each contender, one for remote backends, and the Services.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    ops::Range,
+};
 
 use ipnet::Ipv4Net;
 use serde_json::json;
 use tests::{Dual, Endpoint, Family, Lab, MANIFESTS, Node, Pod, Protocol, Service, concurrently};
 
-use crate::scene::{Contender, Scene, USUAL_ENDPOINTS};
+use crate::scene::{Contender, Part, Scene, USUAL_ENDPOINTS};
 
 /// Where backends serve the measured traffic.
 pub const PORT: u16 = 9000;
+/// A port of the backends that no Service names.
+pub const OTHER_PORT: u16 = 8000;
 /// The endpoints of the Service that changes. The remote pod answers on all of them.
 const CHANGING_ENDPOINTS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 19, 224, 0), 19);
 /// Addresses that only fill tables. Nothing is ever sent to them.
@@ -44,10 +49,10 @@ pub struct Backend {
 }
 
 impl Stage {
-    pub fn new(scene: Scene) -> Self {
-        let contenders = scene.contenders();
+    pub fn new(scene: Scene, contenders: Vec<Contender>) -> Self {
         let nodes = contenders.len() as u8 + 1;
         let builder = Lab::builder().no_proxy().nodes(nodes).shape(scene.shape());
+        let builder = if scene.part == Part::Bare { builder.bare() } else { builder };
         let lab = if scene.has_api_server() { builder.api_server() } else { builder }.start();
 
         let sample = (scene.services / 100).clamp(1, 100);
@@ -76,24 +81,46 @@ impl Stage {
         self.changing.clone().endpoints(endpoints)
     }
 
+    /// Counted as the agent's limit does: once for each port and family.
+    pub fn endpoints(&self) -> usize {
+        let count = |one: &Service| one.endpoints.len() * one.ports.len() * one.families.len();
+        let served: usize = self.measured().chain([&self.changing]).map(count).sum();
+        served + self.fillers().len() * self.scene.filler_endpoints() as usize
+    }
+
+    fn measured(&self) -> impl Iterator<Item = &Service> {
+        let backends = self.sites.iter().map(|site| &site.backend).chain([&self.remote]);
+        backends.flat_map(|backend| &backend.services)
+    }
+
+    fn fillers(&self) -> Range<u32> {
+        self.measured().count() as u32 + 1..self.scene.services
+    }
+
     /// Writes every Service but the one that changes.
     fn fill(&self) {
-        let backends = self.sites.iter().map(|site| &site.backend).chain([&self.remote]);
-        let measured: Vec<_> = backends.flat_map(|backend| &backend.services).collect();
-        self.lab.apply_all(measured.iter().copied());
-        let fillers: Vec<_> = (measured.len() as u32 + 1..self.scene.services).collect();
+        self.lab.apply_all(self.measured());
+        let fillers: Vec<_> = self.fillers().collect();
         if self.scene.has_api_server() {
             let number = |place| self.changing.number + u16::try_from(place).expect("a valid size");
-            concurrently(8, fillers, |place| self.lab.apply(&filler(place, number(place))));
+            concurrently(8, fillers, |place| self.lab.apply(&self.filler(place, number(place))));
         } else {
             fillers.chunks(SERVICES_IN_A_FILE).for_each(|places| self.write_fillers(places));
         }
     }
 
+    fn filler(&self, place: u32, number: u16) -> Service {
+        let count = self.scene.filler_endpoints();
+        let endpoint = |n| endpoint(offset(FILLER_ENDPOINTS, n)).on(&format!("other-{}", n % 1000));
+        Service::new(&format!("filler-{place}"), number, &[Protocol::Tcp])
+            .only(Family::V4)
+            .endpoints((place * count..(place + 1) * count).map(endpoint))
+    }
+
     fn write_fillers(&self, places: &[u32]) {
         let mut items = Vec::new();
         for &place in places {
-            let mut objects = filler(place, 0).objects();
+            let mut objects = self.filler(place, 0).objects();
             // The lab's own range is too small.
             let ip = offset(FILLER_CLUSTER_IPS, place);
             let spec = &mut objects.last_mut().expect("the Service comes last")["spec"];
@@ -138,14 +165,6 @@ fn changing_service(lab: &Lab, home: &Node, pod: &Pod, endpoints: u32) -> Servic
     let mut service = lab.service("zz-changing").only(Family::V4);
     service.ports.retain(|port| port.protocol == Protocol::Tcp);
     service.endpoints((0..endpoints).map(endpoint))
-}
-
-fn filler(place: u32, number: u16) -> Service {
-    let endpoints = (place * USUAL_ENDPOINTS..).take(USUAL_ENDPOINTS as usize);
-    let endpoint = |n| endpoint(offset(FILLER_ENDPOINTS, n)).on(&format!("other-{}", n % 1000));
-    Service::new(&format!("filler-{place}"), number, &[Protocol::Tcp])
-        .only(Family::V4)
-        .endpoints(endpoints.map(endpoint))
 }
 
 fn endpoint(ip: Ipv4Addr) -> Endpoint {

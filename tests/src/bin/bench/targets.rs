@@ -1,23 +1,22 @@
 //! The project's performance targets, as ratios within one run.
 
+use std::ops::RangeInclusive;
+
 use serde::Serialize;
 
 use crate::{
     figures::{Figure, Figures, Measure},
     scene::{
-        Contender::{self, Agent, AgentFastPath, Iptables, Nftables, NoProxy},
+        Contender::{self, Agent, Iptables, Nftables, NoProxy},
         Part, Scene,
     },
     traffic::Route::{ClusterIp, NoService, NodePort},
-    workload::Workload::UdpRoundTrip,
+    workload::Workload::{Dns, Stream, UdpRoundTrip},
 };
-
-/// The size at which the targets for the agent's process are set.
-const LARGE: u32 = 10_000;
 
 /// What a figure is divided by.
 #[derive(Clone, Copy)]
-enum Base {
+pub enum Base {
     NoProxy,
     /// The better mode of kube-proxy.
     Best,
@@ -26,31 +25,42 @@ enum Base {
     Smallest,
     /// The same contender in a cluster of a tenth the size.
     Tenth,
-    /// The figure stands as it is.
-    Nothing,
 }
 
-/// The least number of Services at which a target holds, whose it is, and its terms.
-const TARGETS: &[(u32, Contender, Measure, Base, f64)] = &[
-    (0, Agent, Measure::connection(ClusterIp), Base::NoProxy, 1.05),
-    (0, Agent, Measure::round_trip(ClusterIp), Base::NoProxy, 1.03),
-    (0, Agent, Measure::connection(NodePort), Base::Best, 0.87),
-    (0, Agent, Measure::round_trip(NodePort), Base::Best, 0.92),
-    (0, AgentFastPath, Measure::connection(NodePort), Base::NoProxy, 1.0),
-    (0, AgentFastPath, Measure::round_trip(NodePort), Base::NoProxy, 1.0),
-    (0, Agent, Measure::connection(NoService), Base::NoProxy, 1.02),
-    (0, Agent, Measure::round_trip(NoService), Base::NoProxy, 1.02),
-    (0, Agent, Measure::Traffic { route: NoService, workload: UdpRoundTrip }, Base::NoProxy, 1.02),
-    (LARGE, Agent, Measure::Start, Base::Best, 0.3),
-    (LARGE, Agent, Measure::Change, Base::Best, 0.01),
-    (LARGE, Agent, Measure::Change, Base::Smallest, 1.0),
-    (LARGE, Agent, Measure::PeakRss, Base::Best, 0.15),
-    (LARGE, Agent, Measure::RssAndMaps, Base::BestRss, 0.4),
-    (0, Agent, Measure::Start, Base::Tenth, 11.0),
-    (0, Agent, Measure::RssAndMaps, Base::Tenth, 11.0),
-    (0, Agent, Measure::connection(ClusterIp), Base::Tenth, 1.0),
-    (0, Agent, Measure::connection(NodePort), Base::Tenth, 1.0),
-    (0, Agent, Measure::Idle, Base::Nothing, 0.1),
+/// The numbers of Services at which a target holds.
+type Sizes = RangeInclusive<u32>;
+const ANY: Sizes = 0..=u32::MAX;
+const SMALL: Sizes = 0..=10;
+const LARGE: Sizes = 10_000..=u32::MAX;
+
+/// For the agent with its default settings, on nodes with a CNI's rules.
+const TARGETS: &[(Sizes, Measure, Base, f64)] = &[
+    (ANY, Measure::round_trip(ClusterIp), Base::NoProxy, 0.85),
+    (ANY, Measure::traffic(ClusterIp, Stream), Base::NoProxy, 0.88),
+    (ANY, Measure::traffic(ClusterIp, UdpRoundTrip), Base::NoProxy, 0.97),
+    (ANY, Measure::connection(ClusterIp), Base::Best, 1.0),
+    (ANY, Measure::round_trip(NodePort), Base::NoProxy, 0.92),
+    (ANY, Measure::traffic(NodePort, Stream), Base::NoProxy, 0.93),
+    (ANY, Measure::connection(NodePort), Base::Best, 1.03),
+    (ANY, Measure::traffic(ClusterIp, Dns), Base::Best, 1.03),
+    (ANY, Measure::traffic(NodePort, Dns), Base::Best, 1.03),
+    (ANY, Measure::connection(NoService), Base::Best, 1.02),
+    (ANY, Measure::round_trip(NoService), Base::Best, 1.02),
+    (ANY, Measure::traffic(NoService, UdpRoundTrip), Base::Best, 1.02),
+    (ANY, Measure::traffic(NoService, Stream), Base::Best, 1.02),
+    (LARGE, Measure::Start, Base::Best, 0.3),
+    (LARGE, Measure::Change, Base::Best, 0.01),
+    (LARGE, Measure::Change, Base::Smallest, 1.0),
+    (LARGE, Measure::PeakRss, Base::Best, 0.15),
+    (LARGE, Measure::RssAndMaps, Base::BestRss, 0.4),
+    (SMALL, Measure::RssAndMaps, Base::BestRss, 0.9),
+    (ANY, Measure::Start, Base::Tenth, 11.0),
+    (ANY, Measure::RssAndMaps, Base::Tenth, 11.0),
+    (ANY, Measure::connection(ClusterIp), Base::Tenth, 1.0),
+    (ANY, Measure::connection(NodePort), Base::Tenth, 1.0),
+    (ANY, Measure::Idle, Base::Best, 1.0),
+    (ANY, Measure::ApiBytes, Base::Best, 1.2),
+    (ANY, Measure::ApiWatches, Base::Best, 1.2),
 ];
 
 #[derive(Serialize)]
@@ -61,19 +71,20 @@ pub struct Verdict {
     pub relative_to: &'static str,
     pub value: f64,
     pub limit: f64,
-    /// `None` in a cluster smaller than the target is set for.
+    /// `None` in a cluster of another size than the target is set for.
     pub met: Option<bool>,
 }
 
 pub fn verdicts(figures: &Figures) -> Vec<Verdict> {
     let mut scenes = figures.scenes();
-    scenes.retain(|scene| matches!(scene.part, Part::Compare | Part::Manifests));
+    scenes.retain(|scene| matches!(scene.part, Part::Compare | Part::Bridge | Part::Manifests));
     let mut verdicts = Vec::new();
-    for &(least, contender, measure, base, limit) in TARGETS {
+    let contender = Agent;
+    for &(ref sizes, measure, base, limit) in TARGETS {
         verdicts.extend(scenes.iter().filter_map(|&scene| {
             let (relative_to, value) = base.ratio(figures, figures.get(scene, measure, contender)?);
             let value = value?;
-            let met = (scene.services >= least).then_some(value <= limit);
+            let met = sizes.contains(&scene.services).then_some(value <= limit);
             Some(Verdict { scene, measure, contender, relative_to, value, limit, met })
         }));
     }
@@ -81,7 +92,7 @@ pub fn verdicts(figures: &Figures) -> Vec<Verdict> {
 }
 
 impl Base {
-    fn ratio(self, figures: &Figures, own: &Figure) -> (&'static str, Option<f64>) {
+    pub fn ratio(self, figures: &Figures, own: &Figure) -> (&'static str, Option<f64>) {
         let &Figure { scene, measure, contender, .. } = own;
         let to = |measure, who| Some(own.ratio_to(figures.get(scene, measure, who)?));
         let to_best = |measure| Some(to(measure, Iptables)?.max(to(measure, Nftables)?));
@@ -106,7 +117,6 @@ impl Base {
             Self::Tenth => {
                 ("a tenth the size", to_scene(Scene { services: scene.services / 10, ..scene }))
             }
-            Self::Nothing => ("", Some(own.median())),
         }
     }
 }
@@ -132,7 +142,7 @@ mod tests {
             let times = [(Iptables, 8.0), (Nftables, 100.0), (Agent, 4.0)];
             outcomes(&times.map(|(contender, time)| (size, Measure::Start, contender, time)))
         };
-        assert_eq!(starts(LARGE), [("best", 0.5, Some(false))]);
+        assert_eq!(starts(10_000), [("best", 0.5, Some(false))]);
         assert_eq!(starts(10), [("best", 0.5, None)]);
     }
 

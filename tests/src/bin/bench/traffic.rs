@@ -12,8 +12,10 @@ use crate::{
     figures::{Figures, Measure, ProgramCost},
     kernel,
     scene::{Contender, Part},
-    stage::{PORT, Site, Stage},
-    workload::{Path, Server, Workload},
+    servers::Server,
+    stage::{OTHER_PORT, PORT, Site, Stage},
+    stopwatch::Pinned,
+    workload::{Path, Workload},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
@@ -21,7 +23,7 @@ use crate::{
 pub enum Route {
     ClusterIp,
     NodePort,
-    // From a pod to a pod's own address.
+    // From a pod to a port of another that no Service names.
     NoService,
     ClusterIpRemote,
     NodePortRemote,
@@ -31,6 +33,14 @@ pub enum Route {
 }
 
 impl Route {
+    fn is_remote(self) -> bool {
+        matches!(self, Self::ClusterIpRemote | Self::NodePortRemote | Self::LargeService)
+    }
+
+    fn port(self) -> u16 {
+        if self == Self::NoService { OTHER_PORT } else { PORT }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::ClusterIp => "ClusterIP",
@@ -48,18 +58,24 @@ impl Route {
 fn cases(part: Part) -> Vec<(Route, Workload)> {
     use {Route::*, Workload::*};
     let basic = &[Connection, RoundTrip][..];
-    let all = &[Connection, RoundTrip, UdpRoundTrip, Throughput][..];
+    let all = &[Connection, RoundTrip, UdpRoundTrip, Stream][..];
+    let programs = &[HttpKeepAlive, HttpClose, Redis, Dns][..];
     let routes = match part {
-        Part::Compare | Part::Masquerade => vec![
+        Part::Compare | Part::Bridge | Part::Bare => vec![
             (ClusterIp, all),
+            (ClusterIp, programs),
             (NodePort, all),
+            (NodePort, programs),
             (NoService, all),
             (ClusterIpRemote, basic),
             (NodePortRemote, basic),
             (ClusterIpV6, basic),
             (NodePortV6, basic),
         ],
-        Part::Manifests => vec![(ClusterIp, basic), (NodePort, basic)],
+        Part::Vxlan => {
+            vec![(ClusterIpRemote, all), (ClusterIpRemote, programs), (NodePortRemote, all)]
+        }
+        Part::Manifests | Part::Limits => vec![(ClusterIp, basic), (NodePort, basic)],
         Part::Endpoints => vec![(ClusterIpRemote, basic), (LargeService, basic)],
     };
     routes
@@ -70,15 +86,20 @@ fn cases(part: Part) -> Vec<(Route, Workload)> {
 
 pub fn measure(stage: &Stage, options: &Options, figures: &mut Figures) -> Result<()> {
     eprintln!("  measuring traffic");
-    let remote = Server::new(&stage.remote)?;
-    let servers = stage.sites.iter().map(|site| Server::new(&site.backend));
-    let servers = servers.collect::<Result<Vec<_>, _>>()?;
+    let _pinned = Pinned::to_this_processor()?;
     let mut cases = cases(stage.scene.part);
     cases.retain(|(route, _)| options.routes.is_empty() || options.routes.contains(route));
+    cases.retain(|(_, load)| options.workloads.is_empty() || options.workloads.contains(load));
     for (route, workload) in cases {
         let measure = Measure::Traffic { route, workload };
-        let mut paths: Vec<_> = (stage.sites.iter().zip(&servers))
-            .filter_map(|(site, local)| Some((site, path(stage, site, route, local, &remote)?)))
+        let backends: Vec<_> = match route.is_remote() {
+            true => vec![&stage.remote],
+            false => stage.sites.iter().map(|site| &site.backend).collect(),
+        };
+        let servers = backends.iter().map(|it| Server::start(it, workload, route.port()));
+        let servers = servers.collect::<Result<Vec<_>>>()?;
+        let mut paths: Vec<_> = (stage.sites.iter().zip(servers.iter().cycle()))
+            .filter_map(|(site, server)| Some((site, path(stage, site, route, server)?)))
             .collect();
         paths.iter().for_each(|(_, path)| path.warm_up(workload));
         for round in 0..options.rounds as usize {
@@ -86,7 +107,9 @@ pub fn measure(stage: &Stage, options: &Options, figures: &mut Figures) -> Resul
                 let sample = path.run(workload, round);
                 let sample =
                     sample.with_context(|| format!("{}: {measure}", site.contender.name()))?;
-                figures.add(stage.scene, measure, site.contender, sample);
+                figures.add(stage.scene, measure, site.contender, sample.wall);
+                let processor = Measure::Processor { route, workload };
+                figures.add(stage.scene, processor, site.contender, sample.processor);
             }
             // So that none is always first, on cold caches.
             paths.rotate_left(1);
@@ -102,21 +125,18 @@ fn path<'a>(
     stage: &'a Stage,
     site: &'a Site,
     route: Route,
-    local: &'a Server,
-    remote: &'a Server,
+    server: &'a Server,
 ) -> Option<Path<'a>> {
     use Route::*;
     let family = if matches!(route, ClusterIpV6 | NodePortV6) { Family::V6 } else { Family::V4 };
-    let is_remote = matches!(route, ClusterIpRemote | NodePortRemote | LargeService);
     let is_node_port = matches!(route, NodePort | NodePortRemote | NodePortV6);
-    let (backend, server) =
-        if is_remote { (&stage.remote, remote) } else { (&site.backend, local) };
+    let backend = if route.is_remote() { &stage.remote } else { &site.backend };
     let services = backend.services.iter();
     let destinations: Vec<SocketAddr> = match (site.contender, route) {
         // Without a proxy, no traffic from outside crosses one node to reach another.
         (Contender::NoProxy, NodePortRemote) => return None,
         (Contender::NoProxy, _) | (_, NoService) => {
-            backend.addresses.iter().map(|ips| ips.at(family, PORT)).collect()
+            backend.addresses.iter().map(|ips| ips.at(family, route.port())).collect()
         }
         (_, LargeService) => vec![stage.changing(PORT).cluster_ip(family)],
         _ if is_node_port => services.map(|s| s.node_port(stage.node(site).ip(family))).collect(),

@@ -1,80 +1,64 @@
-//! The timed loops. One thread plays client and server, so no time goes to waking another.
+//! The timed loops. Without a real program, one thread plays client and server.
 
 use std::{
     io::{self, ErrorKind, Read, Write},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    net::{SocketAddr, UdpSocket},
     time::{Duration, Instant},
 };
 
 use serde::Serialize;
 use socket2::Socket;
-use tests::{Dual, Family, Host, Protocol, eventually};
+use tests::{Family, Host, Protocol, eventually};
 
-use crate::stage::{Backend, PORT};
+use crate::{
+    servers::Server,
+    stopwatch::{Sample, Stopwatch},
+};
 
 const CONNECTIONS: usize = 200;
 const ROUND_TRIPS: usize = 1000;
-const STREAM_BYTES: usize = 64 << 20;
+const MEBIBYTE: usize = 1 << 20;
+const STREAM_BYTES: usize = 64 * MEBIBYTE;
 const MESSAGE: [u8; 64] = [0; 64];
 /// A lost packet ends the run, instead of becoming a slow sample.
-const TIMEOUT: Duration = Duration::from_millis(900);
+pub const TIMEOUT: Duration = Duration::from_millis(900);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+/// A request to a real program, and how its answer must end.
+struct Exchange(&'static [u8], &'static [u8]);
+
+const HTTP: Exchange = Exchange(b"GET / HTTP/1.1\r\nHost: test\r\n\r\n", b"\r\n\r\nhello");
+const HTTP_CLOSE: Exchange = Exchange(b"GET / HTTP/1.0\r\n\r\n", HTTP.1);
+const REDIS: Exchange = Exchange(b"*3\r\n$3\r\nSET\r\n$3\r\nkey\r\n$5\r\nvalue\r\n", b"+OK\r\n");
+/// For the address of `web.test`.
+const DNS: Exchange =
+    Exchange(b"\0\x07\x01\0\0\x01\0\0\0\0\0\0\x03web\x04test\0\0\x01\0\x01", &[192, 0, 2, 1]);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Workload {
-    /// Connect, one echo, and reset.
+    // Connect, one echo, and reset.
     Connection,
     RoundTrip,
     UdpRoundTrip,
-    Throughput,
+    Stream,
+    HttpKeepAlive,
+    HttpClose,
+    Redis,
+    Dns,
 }
 
-/// The sockets behind a backend's Services.
-pub struct Server {
-    listeners: Dual<Socket>,
-    /// One for each address, so that a reply comes from where its request went.
-    datagrams: Vec<UdpSocket>,
-}
-
-impl Server {
-    pub fn new(backend: &Backend) -> io::Result<Self> {
-        let bind = |protocol, ip: IpAddr| -> io::Result<Socket> {
-            let socket = socket(&backend.pod, protocol, Family::of(ip))?;
-            socket.set_reuse_address(true)?;
-            if ip.is_ipv6() {
-                socket.set_only_v6(true)?;
-            }
-            socket.bind(&SocketAddr::new(ip, PORT).into())?;
-            if protocol == Protocol::Tcp {
-                socket.listen(16)?;
-            }
-            Ok(socket)
-        };
-        let addresses = backend.addresses.iter().flat_map(|ips| ips.both());
-        Ok(Self {
-            listeners: Dual {
-                v4: bind(Protocol::Tcp, Ipv4Addr::UNSPECIFIED.into())?,
-                v6: bind(Protocol::Tcp, Ipv6Addr::UNSPECIFIED.into())?,
-            },
-            datagrams: addresses
-                .map(|ip| bind(Protocol::Udp, ip).map(Into::into))
-                .collect::<Result<_, _>>()?,
-        })
-    }
-
-    /// The socket at which a datagram is waiting.
-    fn reached(&self) -> io::Result<&UdpSocket> {
-        let has_datagram = |socket: &&UdpSocket| {
-            let flags = libc::MSG_PEEK | libc::MSG_DONTWAIT;
-            socket2::SockRef::from(*socket).recv_with_flags(&mut [], flags).is_ok()
-        };
-        let began = Instant::now();
-        while began.elapsed() < TIMEOUT {
-            if let Some(socket) = self.datagrams.iter().find(has_datagram) {
-                return Ok(socket);
-            }
+impl Workload {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Connection => "new connection",
+            Self::RoundTrip => "round trip",
+            Self::UdpRoundTrip => "UDP round trip",
+            Self::Stream => "a MiB of a stream",
+            Self::HttpKeepAlive => "nginx with keep-alive",
+            Self::HttpClose => "nginx without keep-alive",
+            Self::Redis => "Redis",
+            Self::Dns => "DNS query on a new socket",
         }
-        Err(ErrorKind::TimedOut.into())
     }
 }
 
@@ -91,41 +75,62 @@ impl Path<'_> {
         eventually(&format!("{} to answer", self.destinations[0]), || self.run(workload, 0));
     }
 
-    /// One sample: microseconds for each operation, or gigabits a second.
-    pub fn run(&self, workload: Workload, round: usize) -> io::Result<f64> {
+    pub fn run(&self, workload: Workload, round: usize) -> io::Result<Sample> {
         let to = self.destinations[round % self.destinations.len()];
         match workload {
-            Workload::Connection => self.connections(),
+            Workload::Connection => self.on_new_sockets(Protocol::Tcp, |client| {
+                let server = self.accept()?;
+                echo(&client, &server)?;
+                // The client goes first. Its reset leaves the server nothing to send.
+                drop(client);
+                Ok(())
+            }),
             Workload::RoundTrip => {
-                let (client, server) = self.open(self.socket(Protocol::Tcp)?, to)?;
-                time_each(0..ROUND_TRIPS, |_| echo(&client, &server))
+                let (client, server) = (self.connect(Protocol::Tcp, to)?, self.accept()?);
+                self.time_each(0..ROUND_TRIPS, |_| echo(&client, &server))
             }
             Workload::UdpRoundTrip => self.datagrams(to),
-            Workload::Throughput => self.stream(to),
+            Workload::Stream => self.stream(to),
+            Workload::HttpKeepAlive => self.on_one_connection(to, &HTTP),
+            Workload::HttpClose => self.on_new_sockets(Protocol::Tcp, |mut client| {
+                HTTP_CLOSE.perform(&client)?;
+                client.read_to_end(&mut Vec::new()).map(drop)
+            }),
+            Workload::Redis => self.on_one_connection(to, &REDIS),
+            Workload::Dns => self.on_new_sockets(Protocol::Udp, |client| DNS.perform(&client)),
         }
     }
 
-    fn connections(&self) -> io::Result<f64> {
+    /// Times connecting, `work` and closing.
+    fn on_new_sockets(
+        &self,
+        protocol: Protocol,
+        work: impl Fn(Socket) -> io::Result<()>,
+    ) -> io::Result<Sample> {
         // Made beforehand: a socket of another host comes by way of another process.
-        let sockets = (0..CONNECTIONS).map(|_| self.socket(Protocol::Tcp));
+        let sockets = (0..CONNECTIONS).map(|_| socket(self.client, protocol, self.family()));
         let sockets = sockets.collect::<io::Result<Vec<_>>>()?;
-        time_each(sockets.into_iter().zip(self.destinations.iter().cycle()), |(socket, &to)| {
-            let (client, server) = self.open(socket, to)?;
-            echo(&client, &server)?;
-            // The client goes first. Its reset leaves the server nothing to send.
-            drop(client);
-            Ok(())
-        })
+        self.time_each(
+            sockets.into_iter().zip(self.destinations.iter().cycle()),
+            |(socket, &to)| {
+                socket.connect(&to.into())?;
+                work(socket)
+            },
+        )
     }
 
-    fn datagrams(&self, to: SocketAddr) -> io::Result<f64> {
-        let client = UdpSocket::from(self.socket(Protocol::Udp)?);
-        client.connect(to)?;
+    fn on_one_connection(&self, to: SocketAddr, exchange: &Exchange) -> io::Result<Sample> {
+        let client = self.connect(Protocol::Tcp, to)?;
+        self.time_each(0..ROUND_TRIPS, |_| exchange.perform(&client))
+    }
+
+    fn datagrams(&self, to: SocketAddr) -> io::Result<Sample> {
+        let client = UdpSocket::from(self.connect(Protocol::Udp, to)?);
         client.send(&MESSAGE)?;
-        let server = self.server.reached()?;
+        let server = self.server.sockets().reached()?;
         let mut message = MESSAGE;
         server.recv(&mut message)?;
-        time_each(0..ROUND_TRIPS, |_| {
+        self.time_each(0..ROUND_TRIPS, |_| {
             client.send(&message)?;
             let (_, source) = server.recv_from(&mut message)?;
             server.send_to(&message, source)?;
@@ -133,12 +138,12 @@ impl Path<'_> {
         })
     }
 
-    fn stream(&self, to: SocketAddr) -> io::Result<f64> {
-        let (mut client, mut server) = self.open(self.socket(Protocol::Tcp)?, to)?;
+    fn stream(&self, to: SocketAddr) -> io::Result<Sample> {
+        let (mut client, mut server) = (self.connect(Protocol::Tcp, to)?, self.accept()?);
         let (mut buffer, mut sent) = (vec![0; 1 << 18], 0);
         // A blocking write could wait for this very thread to read.
         client.set_nonblocking(true)?;
-        let began = Instant::now();
+        let (began, watch) = (Instant::now(), Stopwatch::start(None)?);
         while sent < STREAM_BYTES {
             match client.write(&buffer) {
                 Ok(length) => sent += server.read_exact(&mut buffer[..length]).map(|()| length)?,
@@ -147,23 +152,52 @@ impl Path<'_> {
                 Err(error) => return Err(error),
             }
         }
-        Ok(sent as f64 * 8e-9 / began.elapsed().as_secs_f64())
+        watch.stop(sent as f64 / MEBIBYTE as f64)
     }
 
-    fn socket(&self, protocol: Protocol) -> io::Result<Socket> {
-        socket(self.client, protocol, Family::of(self.destinations[0].ip()))
+    fn family(&self) -> Family {
+        Family::of(self.destinations[0].ip())
     }
 
-    fn open(&self, client: Socket, to: SocketAddr) -> io::Result<(Socket, Socket)> {
+    fn connect(&self, protocol: Protocol, to: SocketAddr) -> io::Result<Socket> {
+        let client = socket(self.client, protocol, self.family())?;
         client.connect(&to.into())?;
-        let listeners = &self.server.listeners;
-        let (server, _) = if to.is_ipv4() { &listeners.v4 } else { &listeners.v6 }.accept()?;
-        Ok((client, server))
+        Ok(client)
+    }
+
+    fn accept(&self) -> io::Result<Socket> {
+        self.server.sockets().accept(self.family())
+    }
+
+    fn time_each<T>(
+        &self,
+        items: impl Iterator<Item = T>,
+        mut work: impl FnMut(T) -> io::Result<()>,
+    ) -> io::Result<Sample> {
+        let (watch, mut count) = (Stopwatch::start(self.server.pid())?, 0.0);
+        for item in items {
+            work(item)?;
+            count += 1.0;
+        }
+        watch.stop(count)
+    }
+}
+
+impl Exchange {
+    /// Each answer is small, and comes in one piece.
+    fn perform(&self, mut client: &Socket) -> io::Result<()> {
+        let mut answer = [0; 512];
+        client.write_all(self.0)?;
+        let length = client.read(&mut answer)?;
+        if answer[..length].ends_with(self.1) {
+            return Ok(());
+        }
+        Err(io::Error::other(format!("a wrong answer: {}", answer[..length].escape_ascii())))
     }
 }
 
 /// An accepted socket inherits these options from its listener.
-fn socket(host: &Host, protocol: Protocol, family: Family) -> io::Result<Socket> {
+pub fn socket(host: &Host, protocol: Protocol, family: Family) -> io::Result<Socket> {
     let socket = host.socket(protocol, family);
     socket.set_read_timeout(Some(TIMEOUT))?;
     socket.set_write_timeout(Some(TIMEOUT))?;
@@ -181,17 +215,4 @@ fn echo(mut client: &Socket, mut server: &Socket) -> io::Result<()> {
     server.read_exact(&mut message)?;
     server.write_all(&message)?;
     client.read_exact(&mut message)
-}
-
-/// The mean microseconds that `work` takes on an item.
-fn time_each<T>(
-    items: impl Iterator<Item = T>,
-    mut work: impl FnMut(T) -> io::Result<()>,
-) -> io::Result<f64> {
-    let (began, mut count) = (Instant::now(), 0.0);
-    for item in items {
-        work(item)?;
-        count += 1.0;
-    }
-    Ok(began.elapsed().as_secs_f64() * 1e6 / count)
 }

@@ -88,7 +88,7 @@ fn flags(cast: &Cast, dial: &Dial) -> String {
     }
     let sender = match dial.client {
         // Its node's CNI has masqueraded it on the way here.
-        Client::RemotePod if cast.lab.shape().is_bridged() => Client::RemoteNode,
+        Client::RemotePod if cast.lab.has_rules() => Client::RemoteNode,
         client => client,
     };
     if sender != Client::Node {
@@ -138,11 +138,12 @@ fn verify_backends(cast: &Cast, row: &Row, said: &Said) -> Result<(), String> {
     if agrees { Ok(()) } else { Err(format!("saw {seen:?}")) }
 }
 
-/// The rules of a bridged `node-a`, of which `explain` knows nothing.
+/// The rules of `node-a`, of which `explain` knows nothing.
 fn cni_masquerades(lab: &Lab, from: IpAddr, to: IpAddr) -> bool {
     let node = &lab.nodes()[0];
     let leaves_node = !node.owns(to) && !node.pod_range().contains(to);
-    lab.shape().is_bridged() && leaves_node && POD_RANGE.contains(from) != POD_RANGE.contains(to)
+    let (from_pods, to_pods) = (POD_RANGE.contains(from), POD_RANGE.contains(to));
+    leaves_node && from_pods != to_pods && (from_pods || lab.shape().is_bridged())
 }
 
 #[test]
@@ -168,11 +169,12 @@ fn explain_gives_its_reasons() {
         "Service: default/web:tcp",
         "Frontend: NodePort, policy Local",
         "Path: packet",
+        "Engine: conntrack",
         "Verdict: Forwarded",
-        &format!("{}:8080 Ready local true {outside}", ready.ip(Family::V4)),
-        "Terminating local false <none> it is terminating",
-        "NotReady local false <none> it is not ready",
-        "Ready remote false <none> the policy is Local",
+        &format!("{}:8080 Ready local true {outside} conntrack", ready.ip(Family::V4)),
+        "Terminating local false <none> <none> it is terminating",
+        "NotReady local false <none> <none> it is not ready",
+        "Ready remote false <none> <none> the policy is Local",
     ] {
         assert_row(&text, row);
     }
@@ -181,9 +183,10 @@ fn explain_gives_its_reasons() {
     assert_fields(
         &answer,
         "to from protocol clientType clientMessage verdict verdictMessage dropReason service \
-         frontend path pathMessage backends warnings",
+         frontend path pathMessage offload backends warnings",
     );
-    let fields = "address ready serving terminating local eligible source message";
+    let fields =
+        "address ready serving terminating local eligible source message engine engineMessage";
     assert_fields(&answer["backends"][0], fields);
     assert_eq!([&answer["clientType"], &answer["path"]], ["Outside", "packet"]);
 

@@ -96,8 +96,14 @@ fn flows_shows_each_translation_and_its_state() {
             assert_eq!((flows.len(), &flows[0]["source"]), (1, &json!(source)));
             assert_fields(
                 &flows[0],
-                "service protocol client frontend backend source state ageSeconds idleSeconds",
+                "service protocol client frontend backend source state ageSeconds idleSeconds engine \
+                 offloaded",
             );
+            assert_eq!(
+                flows[0]["engine"],
+                if host.name() == "outside" { "conntrack" } else { "bpf" }
+            );
+            assert!(flows[0]["idleSeconds"].as_u64() < Some(120), "{flows:?}");
             assert!(flows[0]["ageSeconds"].as_u64() >= flows[0]["idleSeconds"].as_u64());
         }
     }
@@ -125,6 +131,7 @@ fn status_shows_maps_and_attachments_of_every_kind() {
     assert_row(&text, &format!("frontends {} 2097152 0%", items(node, "services").len()));
     for row in [
         "connect4 kep_connect4",
+        "NAT engine: conntrack",
         "eth0 ingress kep_ingress",
         "lo egress kep_egress",
         "clsact late ingress kep_ingress",
@@ -133,7 +140,10 @@ fn status_shows_maps_and_attachments_of_every_kind() {
         assert_row(&text, row);
     }
     let status = json(node, "status");
-    assert_fields(&status, "lastSync servicesWaiting drops maps attachments");
+    assert_fields(
+        &status,
+        "lastSync servicesWaiting engine conntrack drops offload maps attachments",
+    );
     assert_fields(&status["maps"][0], "name entries maxEntries");
     assert_fields(&status["attachments"][0], "target hook mechanism program programId");
     assert!(status["lastSync"].as_str().unwrap().ends_with('Z'));

@@ -51,12 +51,20 @@ fn trace_shows_choices_and_drops_on_the_path_that_explain_names() {
             let event: Value = eventually("an event", || {
                 serde_json::from_str(trace.log().lines().nth(events).unwrap_or_default())
             });
-            let fields = "time path service protocol client frontend backend masquerade dropReason";
+            let fields =
+                "time path service protocol client frontend backend masquerade dropReason engine";
             assert_fields(&event, fields);
-            let seen =
-                ["service", "frontend", "path", "backend", "dropReason"].map(|it| &event[it]);
+            let seen = ["service", "frontend", "path", "backend", "dropReason", "engine"]
+                .map(|it| &event[it]);
             let (path, backend) = (&said["path"], &said["backends"][0]["address"]);
-            let expected = [&said["service"], &json!(to), path, backend, &said["dropReason"]];
+            let expected = [
+                &said["service"],
+                &json!(to),
+                path,
+                backend,
+                &said["dropReason"],
+                &said["backends"][0]["engine"],
+            ];
             assert_eq!(seen, expected, "{protocol} from {} to {to}", host.name());
         }
     }

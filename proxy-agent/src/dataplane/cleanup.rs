@@ -1,0 +1,36 @@
+//! `--cleanup`.
+
+use anyhow::{Context, Result};
+
+use super::{Options, attach, loopback, map, nat, offload, pins::Pins, preflight};
+use crate::host::{Inventory, netfilter};
+
+/// Removes everything that any agent attached, pinned or changed, of whatever layout. Only the
+/// nftables table stays while connections need it.
+pub fn cleanup(options: &Options) -> Result<()> {
+    preflight::privileges()?;
+    let pins = Pins::at(&options.pins.pin_dir);
+    let lock = pins.exist().then(|| pins.lock()).transpose()?;
+    // Filters outlive their pins, as when the BPF file system was a container's own.
+    let inventory = Inventory::read().context("cannot list the devices")?;
+    attach::detach_all(&pins, &inventory).context("cannot detach the programs")?;
+    if lock.is_some() {
+        // An earlier layout has no such map.
+        if let Ok(settings) = pins.map(&map::OFFLOAD) {
+            offload::hand_back(&settings.read()?)?;
+        }
+        loopback::restore(&pins).context("cannot restore the loopback device's sysctls")?;
+        pins.remove_all()
+            .with_context(|| format!("cannot remove {}", options.pins.pin_dir.display()))?;
+    }
+    if nat::cleanup().context("cannot remove the agent's nftables table")? {
+        tracing::info!(
+            "only the nftables table inet {} is left, because connections would lose their \
+             translation without it; run --cleanup again once they have ended, or once kube-proxy runs",
+            netfilter::table::NAME
+        );
+    } else {
+        tracing::info!("nothing of the agent is left in the kernel");
+    }
+    Ok(())
+}

@@ -1,0 +1,94 @@
+//! The programs on their hooks: first taken over from an earlier agent, and then kept in order.
+
+use anyhow::Result;
+use proxy_common::net::IfIndex;
+
+use super::{Options, UnservedDevices, attach, pins::Pins, programs::Programs, upgrade};
+use crate::host::Inventory;
+
+pub struct Hooks {
+    pins: Pins,
+    programs: Programs,
+    sockets: attach::Sockets,
+    devices: attach::Devices,
+    owner: Owner,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Owner {
+    /// A derived map has a new version. The earlier programs go on with theirs until it is filled.
+    EarlierUntilFilled,
+    /// Whatever is attached is an earlier agent's.
+    Earlier,
+    Us,
+}
+
+impl Hooks {
+    /// It attaches nothing.
+    pub fn prepare(options: &Options, pins: &Pins, mut programs: Programs) -> Result<Self> {
+        let awaits_maps = upgrade::awaits_derived_maps(pins);
+        Ok(Self {
+            sockets: attach::Sockets::prepare(options)?,
+            devices: attach::Devices::prepare(&mut programs)?,
+            owner: if awaits_maps { Owner::EarlierUntilFilled } else { Owner::Earlier },
+            pins: pins.clone(),
+            programs,
+        })
+    }
+
+    pub fn are_ours(&self) -> bool {
+        self.owner == Owner::Us
+    }
+
+    pub fn programs(&mut self) -> &mut Programs {
+        &mut self.programs
+    }
+
+    pub fn refused(&self) -> impl Iterator<Item = IfIndex> {
+        self.devices.refused()
+    }
+
+    pub fn note_maps_filled(&mut self) {
+        if self.owner == Owner::EarlierUntilFilled {
+            self.owner = Owner::Earlier;
+        }
+    }
+
+    /// Looks only at the devices that are new, changed or gone.
+    pub fn attach_changed(&mut self, inventory: &Inventory) -> Result<()> {
+        if !self.are_ours() {
+            return self.attach_all(inventory);
+        }
+        let attached = self.devices.attach_changed(inventory, &self.pins, &mut self.programs);
+        self.programs.publish(&self.pins)?;
+        attached
+    }
+
+    /// Compares every hook with what should be on it, and mends what differs.
+    pub fn attach_all(&mut self, inventory: &Inventory) -> Result<()> {
+        let Self { pins, programs, sockets, devices, owner } = self;
+        match owner {
+            Owner::EarlierUntilFilled => return Ok(()),
+            Owner::Earlier => upgrade::migrate(pins, programs, |programs| {
+                tolerate_refusals(devices.attach_all(inventory, pins, programs))?.or(Ok(()))
+            })?,
+            Owner::Us => {}
+        }
+        let refusals = tolerate_refusals(devices.attach_all(inventory, pins, programs))?;
+        sockets.attach(pins, programs)?;
+        if *owner == Owner::Earlier {
+            upgrade::finish(pins)?;
+            *owner = Owner::Us;
+        }
+        programs.publish(pins)?;
+        refusals
+    }
+}
+
+/// A device that refuses the programs holds up nothing else. The inner result names those that do.
+fn tolerate_refusals(outcome: Result<()>) -> Result<Result<()>> {
+    match outcome {
+        Err(error) if !error.is::<UnservedDevices>() => Err(error),
+        outcome => Ok(outcome),
+    }
+}

@@ -1,0 +1,181 @@
+//! Chooses the NAT engine, and keeps up what conntrack needs to be it.
+
+mod orphans;
+
+use std::io;
+
+use anyhow::{Context, Result, bail};
+pub use orphans::Orphans;
+use proxy_common::{
+    nat::{Engine, NatSettings},
+    net::Family,
+    symbol::Feature,
+};
+use tracing::{info, warn};
+
+use super::{
+    NatMode, Options,
+    programs::{Programs, Symbols},
+};
+use crate::host::{
+    Device, Inventory,
+    netfilter::{self, Ruleset, conntrack, table},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum State {
+    Bpf,
+    /// New flows go to our table, and conntrack keeps those that it has.
+    Draining,
+    /// Under `auto` it stays so: rules that are flushed tend to come back.
+    Conntrack,
+    /// Conntrack is wanted, and the kernel cannot do it, for this reason.
+    Unable(String),
+}
+
+pub struct Nat {
+    mode: NatMode,
+    state: State,
+}
+
+impl Nat {
+    /// Finds the engine that the node calls for. It may load modules, and changes nothing else.
+    pub fn assess(mode: NatMode) -> Result<(Self, Symbols)> {
+        let mut nat = Self { mode, state: State::Bpf };
+        let symbols = if nat.wants_conntrack()? { nat.try_conntrack() } else { Symbols::resolve() };
+        Ok((nat, symbols))
+    }
+
+    /// Takes over from an earlier agent, whose flows conntrack may hold.
+    pub fn start(&mut self, earlier: &NatSettings) -> Result<()> {
+        if self.state == State::Bpf && (earlier.consults_conntrack || table::exists()?) {
+            self.state = State::Draining;
+        }
+        if self.needs_table() {
+            table::ensure().context(CANNOT_WRITE)?;
+        }
+        info!("new flows of the packet path go to the NAT engine {}", self.engine().name());
+        Ok(())
+    }
+
+    pub fn engine(&self) -> Engine {
+        if self.state == State::Conntrack { Engine::Conntrack } else { Engine::Bpf }
+    }
+
+    pub fn needs_table(&self) -> bool {
+        matches!(self.state, State::Conntrack | State::Draining)
+    }
+
+    /// Whether rules have appeared in legacy iptables, which announces nothing.
+    pub fn has_news(&self) -> bool {
+        self.awaits_rules() && netfilter::has_legacy_tables().unwrap_or(false)
+    }
+
+    /// Decides again if rules have appeared, and repairs the table. Returns whether the programs
+    /// must be attached anew.
+    pub fn review(&mut self, programs: &mut Programs) -> Result<bool> {
+        let is_new = self.awaits_rules() && self.wants_conntrack()?;
+        let must_relink = is_new && programs.symbols().lack(Feature::Conntrack).is_some();
+        if is_new {
+            let symbols = self.try_conntrack();
+            info!("the node has netfilter chains now; the NAT engine is {}", self.engine().name());
+            if must_relink {
+                programs.relink(symbols);
+            }
+        }
+        if self.needs_table() && table::ensure().context(CANNOT_WRITE)? && !is_new {
+            warn!("the nftables table inet {} was removed or changed; it is back", table::NAME);
+        }
+        Ok(must_relink)
+    }
+
+    /// Removes the table once conntrack has nothing left to translate. Call it only after the
+    /// programs have stopped handing flows over.
+    pub fn finish_draining(&mut self) -> Result<()> {
+        if self.state == State::Draining
+            && !conntrack::has_live_entry(|_| true).context(CANNOT_LIST)?
+        {
+            table::remove().context(CANNOT_WRITE)?;
+            self.state = State::Bpf;
+        }
+        Ok(())
+    }
+
+    /// Fails if conntrack is out of reach, and our own table is not what the operator may expect.
+    pub fn verdict(&self) -> Result<()> {
+        let State::Unable(cause) = &self.state else { return Ok(()) };
+        let consequence = if self.mode == NatMode::Conntrack {
+            "--nat=conntrack asks for it".to_owned()
+        } else {
+            let rules = Ruleset::read().context("cannot read netfilter's rules")?;
+            let Some(chain) = rules.chain_that_relies_on_nat() else { return Ok(()) };
+            format!(
+                "without it {chain} sees Service traffic already translated, so a NodePort that it \
+                 closes may be open"
+            )
+        };
+        bail!(
+            "this kernel cannot hand flows to conntrack ({cause}), and {consequence}; use a kernel \
+             with nf_tables, nf_nat and BTF for them, or accept the difference with --nat=bpf"
+        )
+    }
+
+    pub fn settings(
+        &self,
+        options: &Options,
+        inventory: &Inventory,
+        has_ipsec: bool,
+    ) -> NatSettings {
+        let filters = |family| netfilter::filters_bridges(family) && !inventory.has_open_vswitch();
+        NatSettings {
+            conntrack_ports: options.snat_port_range.unwrap_or_default(),
+            engine: self.engine(),
+            consults_conntrack: self.needs_table(),
+            fast_path: options.fast_path,
+            has_ipsec,
+            filters_switched_v4: filters(Family::V4),
+            filters_switched_v6: filters(Family::V6),
+            has_veth_gateway: inventory.has_veth_gateway(),
+            has_second_subnet: inventory.devices.values().any(Device::has_second_subnet),
+        }
+    }
+
+    pub fn awaits_rules(&self) -> bool {
+        self.mode == NatMode::Auto && matches!(self.state, State::Bpf | State::Draining)
+    }
+
+    fn wants_conntrack(&self) -> Result<bool> {
+        Ok(match self.mode {
+            NatMode::Auto => netfilter::is_in_use().context("cannot list netfilter's chains")?,
+            mode => mode == NatMode::Conntrack,
+        })
+    }
+
+    fn try_conntrack(&mut self) -> Symbols {
+        // The table comes first, because it loads the modules that have the symbols.
+        let refusal =
+            table::try_out().err().map(|error| format!("it refuses our nftables table: {error}"));
+        let symbols = Symbols::resolve();
+        let cause = refusal.or(symbols.lack(Feature::Conntrack).map(Into::into));
+        self.state = cause.map_or(State::Conntrack, State::Unable);
+        symbols
+    }
+}
+
+const CANNOT_WRITE: &str = "cannot write the agent's nftables table";
+const CANNOT_LIST: &str = "cannot list conntrack's entries; the kernel needs CONFIG_NF_CT_NETLINK";
+
+/// Removes the table, unless connections would lose their translation. Returns whether it stays.
+pub fn cleanup() -> io::Result<bool> {
+    if !table::exists()? {
+        return Ok(false);
+    }
+    let others = Ruleset::read()?;
+    let depends = Family::ALL.map(|family| !others.keeps_nat_running(family));
+    let stays =
+        depends.contains(&true) && conntrack::has_live_entry(|family| depends[family as usize])?;
+    if !stays {
+        table::remove()?;
+    }
+    Ok(stays)
+}

@@ -1,0 +1,123 @@
+//! The sets that frontends refer to.
+//!
+//! A set's id is a digest of its Service and its content, so its rows never change.
+
+use std::{array, collections::BTreeMap};
+
+use bytemuck::{bytes_of, cast_slice};
+use ipnet::IpNet;
+use proxy_common::{
+    net::Peer,
+    service::{Algorithm, BackendSet, ServiceId, SetId, SlotKey, SourceRange},
+    shards::{MAX_FLAT_SET, SHARDS, ShardDirectory, shard_of},
+};
+use sha2::{Digest, Sha256};
+
+use super::{maglev::Lookup, store::Row};
+use crate::dataplane::map::SourceRangeKey;
+
+/// Cryptographic, so that no tenant can craft a Service that takes another's identifier.
+pub fn digest(parts: &[&[u8]]) -> u64 {
+    let mut hasher = Sha256::new();
+    for part in parts {
+        hasher.update((part.len() as u64).to_be_bytes());
+        hasher.update(part);
+    }
+    u64::from_be_bytes(bytemuck::pod_read_unaligned(&hasher.finalize()[..8])).max(1)
+}
+
+#[derive(Default)]
+pub struct Sets(BTreeMap<SetId, Vec<Row>>);
+
+impl Sets {
+    /// The rows of the sets that `other` lacks.
+    pub fn without<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a Row> {
+        self.0.iter().filter(|(set, _)| !other.0.contains_key(set)).flat_map(|(_, rows)| rows)
+    }
+
+    /// Takes backends that are sorted by address.
+    pub fn add_backends(
+        &mut self,
+        service: ServiceId,
+        backends: &[Peer],
+        algorithm: Algorithm,
+    ) -> BackendSet {
+        if backends.is_empty() {
+            return BackendSet::default();
+        }
+        let mut maglev = if algorithm == Algorithm::Maglev { Lookup::of(backends) } else { None };
+        // With Maglev's rows it is another set, so that a change of algorithm is one switch too.
+        let id = |content: &[u8], has_maglev: bool| {
+            let parts = [bytes_of(&service), content, b"maglev"];
+            SetId { id: digest(&parts[..2 + usize::from(has_maglev)]) }
+        };
+        let (set, mut rows) = if backends.len() <= MAX_FLAT_SET {
+            let set = id(cast_slice(backends), maglev.is_some());
+            (set, slots(set, backends))
+        } else {
+            let directory = self.add_shards(backends, |shard| id(cast_slice(shard), false));
+            if let Some(maglev) = &mut maglev {
+                maglev.renumber(&sharded_slots(backends, &directory));
+            }
+            let set = id(bytes_of(&directory), maglev.is_some());
+            (set, vec![Row::Shards(set, directory.into())])
+        };
+        let chunks = (0..).zip(maglev.iter().flat_map(Lookup::chunks));
+        rows.extend(chunks.map(|(at, chunk)| Row::Maglev(SlotKey::new(set, at), chunk.into())));
+        self.0.insert(set, rows);
+        let maglev_size = maglev.map_or(0, |maglev| maglev.table_size());
+        BackendSet { set, count: backends.len() as u32, maglev_size }
+    }
+
+    fn add_shards(&mut self, backends: &[Peer], id: impl Fn(&[Peer]) -> SetId) -> ShardDirectory {
+        let mut shards: [Vec<Peer>; SHARDS] = array::from_fn(|_| Vec::new());
+        backends.iter().for_each(|backend| shards[shard_of(backend)].push(*backend));
+        let mut directory = ShardDirectory { sets: [0; SHARDS], starts: [0; SHARDS] };
+        let mut start = 0;
+        for (index, shard) in shards.iter().enumerate() {
+            directory.starts[index] = start;
+            start += shard.len() as u32;
+            if !shard.is_empty() {
+                let set = id(shard);
+                directory.sets[index] = set.id;
+                self.0.insert(set, slots(set, shard));
+            }
+        }
+        directory
+    }
+
+    pub fn add_source_ranges(&mut self, service: ServiceId, ranges: &[IpNet]) -> SetId {
+        if ranges.is_empty() {
+            return SetId::default();
+        }
+        let key = |set, range: &IpNet| SourceRangeKey {
+            prefix_len: SourceRange::BITS - u32::from(range.max_prefix_len() - range.prefix_len()),
+            range: SourceRange::new(set, range.network().into()),
+        };
+        let content: Vec<_> = ranges.iter().map(|range| key(SetId::default(), range)).collect();
+        let set = SetId { id: digest(&[bytes_of(&service), cast_slice(&content)]) };
+        let mut keys: Vec<_> = ranges.iter().map(|range| key(set, range)).collect();
+        keys.sort_unstable_by_key(|key| (key.range.source, key.prefix_len));
+        keys.dedup_by_key(|key| (key.range.source, key.prefix_len));
+        self.0.insert(set, keys.into_iter().map(Row::SourceRange).collect());
+        set
+    }
+}
+
+fn slots(set: SetId, backends: &[Peer]) -> Vec<Row> {
+    (0..)
+        .zip(backends)
+        .map(|(slot, &backend)| Row::Backend(SlotKey::new(set, slot), backend))
+        .collect()
+}
+
+/// The slot that each backend has in its sharded set.
+fn sharded_slots(backends: &[Peer], directory: &ShardDirectory) -> Vec<u32> {
+    let mut next = directory.starts;
+    let take = |backend| {
+        let next = &mut next[shard_of(backend)];
+        *next += 1;
+        *next - 1
+    };
+    backends.iter().map(take).collect()
+}

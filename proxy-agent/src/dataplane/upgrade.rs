@@ -1,0 +1,156 @@
+//! Takes over from a release with earlier versions of some maps.
+//!
+//! Each step can be repeated, and traffic goes on between any two. What has been done is read off
+//! the pins, so a successor finishes what a killed agent began.
+
+use std::{fmt, os::fd::AsFd, thread, time::Duration};
+
+use anyhow::{Context, Result};
+use bytemuck::bytes_of;
+use proxy_common::{
+    catalog::{Class, Role, handover_slot},
+    flow::{FlowKey, v1},
+};
+
+use super::{
+    map::{self, Map},
+    pins::{Folder, Pins},
+    programs::{self, Loaded, Programs},
+    sys::{self, RawMap},
+    table,
+};
+use crate::kill_point;
+
+/// The keys of one run of the importer must fit in a page.
+const BATCH: usize = 80;
+
+/// Whether a derived map has a new version, which no program may use before it is filled.
+pub fn awaits_derived_maps(pins: &Pins) -> bool {
+    map::ALL.iter().any(|map| map.class == Class::Derived && pins.has_earlier_version(map))
+}
+
+/// Some flows have found no room in the new table. Traffic goes on, and a later try may succeed.
+#[derive(Debug)]
+pub struct WaitingFlows(u32);
+
+impl fmt::Display for WaitingFlows {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} flows of the earlier release wait for room or memory in the new table; they move \
+             as others expire, or once the agent's memory limit is raised",
+            self.0
+        )
+    }
+}
+
+impl std::error::Error for WaitingFlows {}
+
+/// Room for twice the flows that an earlier version of the table holds now.
+pub fn room_for_inherited_flows(pins: &Pins) -> Result<u32> {
+    let Some(slots) = inherited_table(pins)? else { return Ok(0) };
+    let (mut entries, mut capacity) = (0, 0);
+    for map in table::contents(&slots)? {
+        capacity = capacity.max(map.capacity() / 2);
+        Map::new(&map::V1_FLOWS, map).scan(|_, _| entries += 1)?;
+    }
+    Ok(capacity.min(entries))
+}
+
+fn inherited_table(pins: &Pins) -> Result<Option<RawMap>> {
+    pins.path_of(&map::V1_FLOWS).exists().then(|| pins.open(&map::V1_FLOWS)).transpose()
+}
+
+/// Migrates the live maps. `attach` puts the programs that it is given on every device. Afterwards
+/// the devices have hand-over programs, which work, and the caller replaces them with the real ones.
+pub fn migrate(
+    pins: &Pins,
+    programs: &mut Programs,
+    attach: impl FnOnce(&mut Programs) -> Result<()>,
+) -> Result<()> {
+    let Some(inherited) = inherited_table(pins)? else { return Ok(pins.raise_layout()?) };
+    let (slots, is_handed_over) = (pins.open(&map::HANDOVER)?, pins.map(&map::HANDED_OVER)?);
+    programs.load(|role| matches!(role, Role::Packet(..) | Role::Handover(..) | Role::Importer))?;
+    for &(role, name) in programs::CATALOG {
+        let Role::Packet(hook, link) = role else { continue };
+        slots.fill_slot(handover_slot(hook, link, true), programs.get(role)?.fd())?;
+        // Ours are pinned only after the hand-over. The earlier release loaded some only on demand.
+        if !is_handed_over.read()?
+            && let Ok(earlier) = sys::open_pin(&pins.path(Folder::Programs, name))
+        {
+            slots.fill_slot(handover_slot(hook, link, false), earlier.as_fd())?;
+        }
+    }
+    kill_point::reached("upgrade-loaded");
+
+    programs.is_handing_over = true;
+    let attached = attach(programs);
+    programs.is_handing_over = false;
+    attached?;
+    kill_point::reached("upgrade-attached");
+
+    // The new table must expire its flows from the first, in case this agent gets no further.
+    programs.start_collector()?;
+    pins.raise_layout()?;
+    is_handed_over.write(&true)?;
+    kill_point::reached("upgrade-switched");
+
+    let maps = table::contents(&inherited)?;
+    if let Some(current) = maps.first() {
+        // This waits for the earlier programs that are still opening flows.
+        inherited.fill_slot(0, current.fd())?;
+    }
+    let mut count = 0;
+    for map in maps {
+        count += import(&Map::new(&map::V1_FLOWS, map), programs.get(Role::Importer)?)?;
+    }
+    kill_point::reached("upgrade-imported");
+    tracing::info!("took over {count} flows of layout 1");
+    Ok(())
+}
+
+/// Returns how many flows were left for it. Those with traffic have imported themselves.
+fn import(entries: &Map<FlowKey, v1::Entry>, importer: &Loaded) -> Result<usize> {
+    /// The kernel's allocator may fail a burst, and then refills its caches.
+    const PASSES: usize = 20;
+    let (mut total, mut failures) = (None, 0);
+    for _ in 0..PASSES {
+        let mut keys = Vec::new();
+        entries.scan(|key, entry| keys.extend(entry.is_first().then_some(key)))?;
+        let total = *total.get_or_insert(keys.len());
+        failures = 0;
+        for batch in keys.chunks(BATCH) {
+            let mut packet = vec![0; v1::BATCH_HEADER as usize];
+            batch.iter().for_each(|key| packet.extend(bytes_of(key)));
+            failures += sys::run(importer.fd(), &packet).context("cannot run the importer")?;
+            kill_point::reached("upgrade-importing");
+        }
+        if failures == 0 {
+            return Ok(total);
+        }
+        thread::sleep(Duration::from_millis(50));
+    }
+    Err(WaitingFlows(failures).into())
+}
+
+/// Drops the earlier versions, once no attached program needs them.
+pub fn finish(pins: &Pins) -> Result<()> {
+    if let Some(inherited) = inherited_table(pins)? {
+        // Our programs keep the slots alive, and so would keep what is in them.
+        (0..inherited.capacity()).try_for_each(|slot| inherited.clear_slot(slot))?;
+    }
+    for map in map::ALL {
+        for earlier in map.earlier_versions() {
+            let (folder, name) = earlier.pin();
+            pins.remove(folder, &name)?;
+        }
+        if map.folder == Folder::Maps && map.version > 1 {
+            let pinned = pins.open(map)?;
+            let maps = if map.is_table { table::contents(&pinned)? } else { vec![pinned] };
+            maps.iter().take(1).try_for_each(|it| pins.pin(Folder::Maps, map.name, it.fd()))?;
+        }
+    }
+    let slots = pins.open(&map::HANDOVER)?;
+    (0..slots.capacity()).try_for_each(|slot| slots.clear_slot(slot))?;
+    Ok(())
+}

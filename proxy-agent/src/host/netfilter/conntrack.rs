@@ -1,0 +1,170 @@
+//! The entries of netfilter's conntrack.
+
+use std::{io, net::SocketAddr, ops::ControlFlow};
+
+use proxy_common::{
+    conntrack::{Status, TcpState},
+    flow::Phase,
+    net::{Family, Protocol, Seconds},
+    node::Occupancy,
+};
+
+use super::sysctl;
+use crate::host::netlink::{self, Attributes, attribute, nested, number};
+
+const UPDATE: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8) as u16;
+const GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8 | 1) as u16;
+const DELETE: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8 | 2) as u16;
+
+// The attributes of the kernel's `nfnetlink_conntrack.h`.
+const ORIGINAL: u16 = 1;
+const REPLY: u16 = 2;
+const STATUS: u16 = 3;
+const PROTOCOL_INFO: u16 = 4;
+const TIMEOUT: u16 = 7;
+const STATUS_MASK: u16 = 26;
+const TCP_FLAGS: [u16; 2] = [4, 5];
+/// One of those flags.
+const UNACKNOWLEDGED: u8 = 0x10;
+
+pub struct Entry {
+    pub protocol: Protocol,
+    pub client: SocketAddr,
+    pub frontend: SocketAddr,
+    pub backend: SocketAddr,
+    /// The client as the backend sees it.
+    pub source: SocketAddr,
+    status: Status,
+    tcp: Option<TcpState>,
+    awaits_ack: bool,
+    expires_in: Seconds,
+    /// The start of a message about it.
+    key: Vec<u8>,
+}
+
+/// Visits those that translate a destination.
+pub fn scan(visit: impl FnMut(Entry) -> ControlFlow<()>) -> io::Result<()> {
+    scan_with(Status::DNAT, visit)
+}
+
+fn scan_with(status: Status, mut visit: impl FnMut(Entry) -> ControlFlow<()>) -> io::Result<()> {
+    let filter = [vec![0; 4], number(STATUS, status.0), number(STATUS_MASK, status.0)].concat();
+    netlink::scan(libc::NETLINK_NETFILTER, GET, &filter, |body| {
+        Entry::decode(body).map_or(ControlFlow::Continue(()), &mut visit)
+    })
+}
+
+/// Whether any connection would break without its translation.
+pub fn has_live_entry(is_relevant: impl Fn(Family) -> bool) -> io::Result<bool> {
+    let mut found = false;
+    scan(|entry| {
+        found = entry.phase() != Phase::Closed && is_relevant(Family::of(entry.client.ip()));
+        if found { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    })?;
+    Ok(found)
+}
+
+/// Has TCP's entries take all data for acknowledged, and gives them the timeout of their state.
+/// One that has missed no segment goes back to what it was at its next.
+pub fn forget_unacknowledged(timeout: impl Fn(TcpState) -> Option<Seconds>) -> io::Result<()> {
+    let flags = TCP_FLAGS.map(|side| attribute(side, &[0, UNACKNOWLEDGED]));
+    let (change, mut outcome) = (nested(PROTOCOL_INFO, &[nested(1, &flags)]), Ok(()));
+    scan_with(Status::ASSURED, |entry| {
+        if let Some(left) = entry.tcp.filter(|_| entry.awaits_ack).and_then(&timeout) {
+            outcome = entry.request(UPDATE, &[change.clone(), number(TIMEOUT, left.seconds)]);
+        }
+        if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    })?;
+    outcome
+}
+
+/// One of the `nf_conntrack_*` sysctls.
+pub fn setting(name: &str) -> Option<u32> {
+    sysctl(&format!("netfilter/nf_conntrack_{name}"))
+}
+
+/// Of all entries, translated or not.
+pub fn occupancy() -> Option<Occupancy> {
+    let used = setting("count")?;
+    Some(Occupancy { used, limit: setting("max")? })
+}
+
+impl Entry {
+    fn decode(body: &[u8]) -> Option<Self> {
+        let (header, attributes) = netlink::split::<[u8; 4]>(body)?;
+        let attributes = Attributes(attributes);
+        let (original, reply) = (attributes.nested(ORIGINAL), attributes.nested(REPLY));
+        // Each tuple has its addresses, two for either family, and then its protocol and ports.
+        let end = |tuple: Attributes, side: u16| {
+            let ip = tuple.nested(1).address(1 + side).or(tuple.nested(1).address(3 + side))?;
+            Some(SocketAddr::new(ip, u16::from_be_bytes(tuple.nested(2).get(2 + side)?)))
+        };
+        let tcp = attributes.nested(PROTOCOL_INFO).nested(1);
+        let flags = TCP_FLAGS.map(|side| tcp.get::<u8>(side).unwrap_or(0));
+        Some(Self {
+            protocol: bytemuck::checked::try_cast(original.nested(2).get::<u8>(1)?).ok()?,
+            client: end(original, 0)?,
+            frontend: end(original, 1)?,
+            backend: end(reply, 0)?,
+            source: end(reply, 1)?,
+            status: Status(attributes.number(STATUS)?),
+            tcp: tcp.get(1).map(TcpState),
+            awaits_ack: flags.iter().any(|flags| flags & UNACKNOWLEDGED != 0),
+            expires_in: Seconds::new(attributes.number(TIMEOUT).unwrap_or(0)),
+            key: [header.to_vec(), nested(ORIGINAL, &[original.0.to_vec()])].concat(),
+        })
+    }
+
+    pub fn phase(&self) -> Phase {
+        match self.tcp {
+            Some(TcpState::ESTABLISHED) => Phase::Established,
+            Some(TcpState::FIN_WAIT | TcpState::CLOSE_WAIT | TcpState::LAST_ACK) => {
+                Phase::HalfClosed
+            }
+            Some(state) if state.has_ended() => Phase::Closed,
+            None if self.status.has(Status::ASSURED) => Phase::Established,
+            None if self.status.has(Status::SEEN_REPLY) => Phase::Answered,
+            _ => Phase::Opening,
+        }
+    }
+
+    /// Conntrack keeps no time of the last packet. This is how much has passed of the shortest
+    /// timeout that the entry can have had, and so never more than the truth.
+    pub fn idle(&self, timeout: &mut impl FnMut(&'static str) -> Option<u32>) -> Seconds {
+        let of_state = match self.tcp {
+            None if self.status.has(Status::ASSURED) => "udp_timeout_stream",
+            None => "udp_timeout",
+            Some(TcpState::SYN_RECEIVED) => "tcp_timeout_syn_recv",
+            Some(TcpState::ESTABLISHED) => "tcp_timeout_established",
+            Some(TcpState::FIN_WAIT) => "tcp_timeout_fin_wait",
+            Some(TcpState::CLOSE_WAIT) => "tcp_timeout_close_wait",
+            Some(TcpState::LAST_ACK) => "tcp_timeout_last_ack",
+            Some(TcpState::TIME_WAIT) => "tcp_timeout_time_wait",
+            Some(TcpState::CLOSE) => "tcp_timeout_close",
+            Some(_) => "tcp_timeout_syn_sent",
+        };
+        let shorter = if self.tcp.is_some() { "tcp_timeout_unacknowledged" } else { "udp_timeout" };
+        let passed =
+            [of_state, shorter].map(|it| timeout(it)?.checked_sub(self.expires_in.seconds));
+        // The kernel rounds what remains down.
+        Seconds::new(passed.into_iter().flatten().min().unwrap_or(0).saturating_sub(1))
+    }
+
+    pub fn delete(&self) -> io::Result<()> {
+        self.request(DELETE, &[])
+    }
+
+    fn request(&self, kind: u16, attributes: &[Vec<u8>]) -> io::Result<()> {
+        let body = [&*self.key, &attributes.concat()].concat();
+        match netlink::request(libc::NETLINK_NETFILTER, kind, 0, &body) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            result => result,
+        }
+    }
+}
+
+/// Reads each of conntrack's timeouts once, for [`Entry::idle`].
+pub fn timeouts() -> impl FnMut(&'static str) -> Option<u32> {
+    let mut known = std::collections::HashMap::new();
+    move |name| *known.entry(name).or_insert_with(|| setting(name))
+}

@@ -1,0 +1,272 @@
+//! What on the node gets in the way of Services, and what to do about it. Nothing is changed.
+
+use std::{collections::BTreeSet, fmt, fs, io, net::IpAddr};
+
+use proxy_common::{
+    nat::Engine,
+    net::{Family, Port},
+};
+
+use super::{
+    Framing, Inventory, Route, ipsec,
+    netfilter::{Chain, Effect, Hook, Packet, Ruleset, Tool, filters_bridges},
+};
+use crate::printable::Printable;
+
+/// Every mode that uses iptables has some of these. Other chains that start with `KUBE-` are
+/// kubelet's or a CNI's, or cannot be reached without these.
+const KUBE_PROXY_CHAINS: [&str; 6] = [
+    "KUBE-SERVICES",
+    "KUBE-EXTERNAL-SERVICES",
+    "KUBE-NODEPORTS",
+    "KUBE-FORWARD",
+    "KUBE-PROXY-FIREWALL",
+    "KUBE-PROXY-CANARY",
+];
+const KUBE_PROXY_TABLE: &str = "kube-proxy";
+const KUBE_PROXY_DEVICE: &str = "kube-ipvs0";
+
+const LASTING: &str = "and add the same to whatever manages the chain";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Finding {
+    pub problem: String,
+    pub remedy: String,
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}; {}", self.problem, self.remedy)
+    }
+}
+
+/// How the node serves its Services, as far as a firewall is concerned.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Serving {
+    pub engine: Engine,
+    pub fast_path: bool,
+    /// `None` if the cluster is not known.
+    pub health_check_ports: Option<BTreeSet<Port>>,
+    /// A Service with an SCTP port that clients from outside can reach, if there is one.
+    pub exposed_sctp: Option<String>,
+}
+
+pub fn firewall(serving: &Serving, inventory: &Inventory) -> Vec<Finding> {
+    let rules = match Ruleset::read() {
+        Ok(rules) => rules,
+        Err(error) => return vec![unreadable(&error)],
+    };
+    let mut findings = closed_to_services(&rules, serving.engine);
+    findings.extend(closed_to_health_checks(&rules, serving.health_check_ports.as_ref()));
+    findings.extend(bypassed(&rules, serving));
+    findings.extend(closed_to_ipsec(&rules, serving.engine));
+    findings.extend(turning_on_uplink(&rules, serving.engine, inventory));
+    findings.extend(unserved_rules(&rules, serving.engine));
+    findings.extend(leftovers(&rules.chains, inventory));
+    findings
+}
+
+/// Says so if the node does not forward a family.
+pub fn forwarding_off(family: Family) -> Option<Finding> {
+    let sysctl = match family {
+        Family::V4 => "net.ipv4.ip_forward",
+        Family::V6 => "net.ipv6.conf.all.forwarding",
+    };
+    let value = fs::read_to_string(format!("/proc/sys/{}", sysctl.replace('.', "/"))).ok()?;
+    (value.trim() == "0").then(|| Finding {
+        problem: format!("{family} forwarding is off, so Service traffic cannot cross this node"),
+        remedy: format!("run `sysctl -w {sysctl}=1`, and set it in /etc/sysctl.d"),
+    })
+}
+
+/// Devices that have an address, and cannot have the programs.
+pub fn unserved_devices(inventory: &Inventory) -> Vec<Finding> {
+    let devices = inventory.devices.values();
+    let unserved = devices.filter(|it| it.framing == Framing::Other && it.has_source_address());
+    let finding = |device: &super::Device| Finding {
+        problem: format!(
+            "the device {} has neither Ethernet nor plain IP framing, so no Service is served to \
+             what arrives by it",
+            Printable(&device.name)
+        ),
+        remedy: "route Service traffic by another device, or keep kube-proxy on this node".into(),
+    };
+    unserved.map(finding).collect()
+}
+
+fn closed_to_services(rules: &Ruleset, engine: Engine) -> Vec<Finding> {
+    let packet = Packet::Service { has_dnat_status: engine == Engine::Conntrack };
+    let findings = rules.denials(Hook::Forward, packet).map(|denial| Finding {
+        problem: format!(
+            "{} drops the forwarded Service traffic that no rule accepts by its addresses, ports or \
+             devices",
+            denial.chain
+        ),
+        remedy: match engine {
+            Engine::Conntrack => {
+                let command = denial.remedy("-m conntrack --ctstate DNAT", "ct status dnat");
+                format!("run `{command}`, {LASTING}")
+            }
+            Engine::Bpf => "use --nat=conntrack, under which a rule can tell Service traffic from \
+                            the rest, or have the chain accept traffic from and to every endpoint"
+                .into(),
+        },
+    });
+    findings.collect()
+}
+
+fn closed_to_health_checks(rules: &Ruleset, ports: Option<&BTreeSet<Port>>) -> Vec<Finding> {
+    /// Stands for any port of the usual range.
+    const SAMPLE: Port = Port::new(32767);
+    let findings = |port: Port, what: &str, name: &str| {
+        let findings = rules.denials(Hook::Input, Packet::Tcp(port)).map(|denial| {
+            let command = denial.remedy(&format!("-p tcp --dport {name}"), &format!("tcp dport {name}"));
+            Finding {
+                problem: format!(
+                    "{} drops a load balancer's health checks on {what}, unless a rule accepts them \
+                     by their source or device",
+                    denial.chain
+                ),
+                remedy: format!("run `{command}`, {LASTING}"),
+            }
+        });
+        findings.collect::<Vec<_>>()
+    };
+    let Some(ports) = ports else {
+        return findings(SAMPLE, "each healthCheckNodePort that has no rule of its own", "PORT");
+    };
+    let of_port = |&port: &Port| findings(port, &format!("port {port}"), &port.to_string());
+    ports.iter().flat_map(of_port).collect()
+}
+
+/// Traffic that the node's chains do not see as they would with kube-proxy.
+fn bypassed(rules: &Ruleset, serving: &Serving) -> Option<Finding> {
+    let chain = rules.chain_that_relies_on_nat()?;
+    let (problem, remedy) = match serving {
+        Serving { fast_path: true, .. } => (
+            format!("--fast-path takes Service traffic past {chain}, and past every other"),
+            "leave the flag out if the rules must apply".to_owned(),
+        ),
+        Serving { engine: Engine::Bpf, .. } => (
+            format!(
+                "{chain} sees Service traffic already translated and without conntrack's DNAT \
+                 status, so no rule on a NodePort or an external address applies"
+            ),
+            "use --nat=conntrack if such rules must apply".to_owned(),
+        ),
+        Serving { exposed_sctp: Some(service), .. } => (
+            format!(
+                "{chain} sees SCTP for Services such as {service} already translated, because the \
+                 kernel lets programs hand only TCP and UDP to conntrack"
+            ),
+            "filter that by its backends in a forward chain, or use loadBalancerSourceRanges"
+                .to_owned(),
+        ),
+        _ => return None,
+    };
+    Some(Finding { problem, remedy })
+}
+
+/// Conntrack cannot carry a flow that leaves by the switch that it came by.
+fn turning_on_uplink(rules: &Ruleset, engine: Engine, inventory: &Inventory) -> Option<Finding> {
+    let chain = rules.chain_that_relies_on_nat().filter(|_| engine == Engine::Conntrack)?;
+    // Addresses for documentation, to which only a default route leads.
+    let anywhere = [IpAddr::from([192, 0, 2, 1]), IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1])];
+    let routed =
+        Vec::from_iter(anywhere.into_iter().filter_map(Route::to).map(|route| route.device));
+    let is_filtered = Family::ALL.into_iter().any(filters_bridges) && !inventory.has_open_vswitch();
+    let switch =
+        inventory.devices.values().filter(|port| inventory.is_edge(port)).find_map(|port| {
+            let is_card = !matches!(&*port.kind, "veth" | "tun");
+            let mut gateways =
+                inventory.gateways_of(port).into_iter().filter(|(_, it)| it.has_source_address());
+            // Without `br_netfilter`, only a pod on the same switch can be the backend of such a flow.
+            gateways.find(|(index, _)| match routed.contains(index) {
+                true => is_filtered || !is_card,
+                false => is_filtered && is_card,
+            })
+        })?;
+    Some(Finding {
+        problem: format!(
+            "{chain} sees Service traffic already translated if that comes and leaves by the switch \
+             of {}, where conntrack would lose it",
+            Printable(&switch.1.name)
+        ),
+        remedy: "filter it by its backends in a forward chain, or give the node an uplink that is \
+                 not on a switch"
+            .into(),
+    })
+}
+
+/// The programs send such packets through the stack again, as if they had arrived on `lo`.
+fn closed_to_ipsec(rules: &Ruleset, engine: Engine) -> Vec<Finding> {
+    if !ipsec::peers().is_ok_and(|peers| peers.values().any(|&protects| protects)) {
+        return Vec::new();
+    }
+    let stateful =
+        rules.chains.iter().find(|it| engine == Engine::Bpf && it.has(Effect::UsesConntrack));
+    let one_way = stateful.map(|chain| Finding {
+        problem: format!("{chain} sees only one direction of Service traffic that IPsec protects"),
+        remedy: "use --nat=conntrack".into(),
+    });
+    let closed = rules.denials(Hook::Forward, Packet::FromLoopback).map(|denial| Finding {
+        problem: format!(
+            "{} drops the node's own Service traffic that IPsec protects",
+            denial.chain
+        ),
+        remedy: format!("run `{}`, {LASTING}", denial.remedy("-i lo", "iif lo")),
+    });
+    closed.chain(one_way).collect()
+}
+
+fn unserved_rules(rules: &Ruleset, engine: Engine) -> Vec<Finding> {
+    let first_with = |effect| rules.chains.iter().find(|chain| chain.has(effect));
+    let zones = first_with(Effect::SetsZone).filter(|_| engine == Engine::Conntrack);
+    let zones = zones.map(|chain| Finding {
+        problem: format!(
+            "{chain} sets conntrack zones, and Service traffic in any but zone 0 stays untranslated"
+        ),
+        remedy: "exempt Service traffic from that rule, or use --nat=bpf".into(),
+    });
+    let helpers = first_with(Effect::SetsHelper).map(|chain| Finding {
+        problem: format!(
+            "{chain} sets a conntrack helper, as for TFTP or FTP, and none applies to a Service's \
+             traffic"
+        ),
+        remedy: "reach such servers by their own addresses, as through a headless Service".into(),
+    });
+    let untracked = first_with(Effect::UntracksByPort).filter(|_| engine == Engine::Conntrack);
+    let untracked = untracked.map(|chain| Finding {
+        problem: format!(
+            "{chain} exempts packets from conntrack, and those for a Service stay untranslated"
+        ),
+        remedy: "keep that rule from matching Service traffic, or use --nat=bpf".into(),
+    });
+    [zones, helpers, untracked].into_iter().flatten().collect()
+}
+
+fn leftovers(chains: &[Chain], inventory: &Inventory) -> Option<Finding> {
+    let is_kube_proxys = |chain: &&Chain| match chain.tool {
+        Tool::Iptables { .. } => KUBE_PROXY_CHAINS.contains(&&*chain.name),
+        Tool::Nft { .. } => chain.table == KUBE_PROXY_TABLE,
+    };
+    let mut places: BTreeSet<_> = chains.iter().filter(is_kube_proxys).map(Chain::place).collect();
+    let has_ipvs = inventory.devices.values().any(|device| device.name == KUBE_PROXY_DEVICE);
+    places.extend(has_ipvs.then(|| format!("the device {KUBE_PROXY_DEVICE}")));
+    (!places.is_empty()).then(|| Finding {
+        problem: format!(
+            "kube-proxy's rules are on this node, and go stale once it stops: {}",
+            Vec::from_iter(places).join(", ")
+        ),
+        remedy: "stop kube-proxy and run `kube-proxy --cleanup` from its own image, or reboot; \
+                 docs/migration.md shows how to keep established connections"
+            .into(),
+    })
+}
+
+fn unreadable(error: &io::Error) -> Finding {
+    Finding {
+        problem: format!("cannot read netfilter's rules: {error}"),
+        remedy: "run as root, with CAP_NET_ADMIN".into(),
+    }
+}

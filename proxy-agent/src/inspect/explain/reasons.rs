@@ -1,0 +1,102 @@
+//! The programs' typed reasons, in words.
+
+use proxy_common::{
+    choose::{NoFrontend, PacketPath, Passage, Source},
+    event::DropReason,
+    net::Protocol,
+    service::{Client, EndpointState, TrafficPolicy},
+};
+
+use super::answer::Verdict;
+
+pub fn no_frontend(miss: NoFrontend, is_node_port: bool) -> &'static str {
+    match miss {
+        NoFrontend::AssignedToNode => {
+            "this ClusterIP is assigned to the node, which serves it itself"
+        }
+        NoFrontend::ExcludedAddress if is_node_port => {
+            "NodePorts are not served on this address; see nodePortAddresses and localhostNodePorts"
+        }
+        NoFrontend::ForeignAddress if is_node_port => {
+            "this is a NodePort, but not an address of this node"
+        }
+        _ => "no Service has this address, port and protocol; see `proxy-agent services`",
+    }
+}
+
+/// Whether a connection can be offloaded, and why.
+pub fn offload(is_on: bool, protocol: Protocol, client: Client) -> (bool, &'static str) {
+    match (protocol, client) {
+        _ if !is_on => (false, "it is off on this node; see --offload and `proxy-agent check`"),
+        (Protocol::Sctp, _) => (false, "only TCP and UDP are offloaded"),
+        (_, Client::Node) => (false, "the node's own packets are not forwarded"),
+        _ => (true, "after its first packets, if the node forwards it and nothing needs each one"),
+    }
+}
+
+pub fn packet_path(obstacle: PacketPath) -> &'static str {
+    match obstacle {
+        PacketPath::Protocol => "only TCP and unconnected UDP are translated in the socket",
+        PacketPath::Frontend => {
+            "affinity, source ranges, the NFS and SMB ports or the Service's annotation ask for it"
+        }
+        PacketPath::Bound => "the socket is bound",
+        PacketPath::Disabled => "--socket-lb leaves this client out",
+        PacketPath::ExternalFrontend => "a pod's socket is translated only for a ClusterIP",
+        PacketPath::MasqueradeAll => "masqueradeAll is set",
+        PacketPath::Multipath => "the socket uses MPTCP",
+        PacketPath::OutputHook => "the pod has netfilter rules of its own",
+        PacketPath::Sidecar => "the pod has a mesh sidecar",
+        PacketPath::BackendIsFrontend => "its backends are frontends too",
+    }
+}
+
+pub fn passage(passage: Passage) -> &'static str {
+    match passage {
+        Passage::Conntrack => {
+            "netfilter translates the packets, and its rules apply as with kube-proxy"
+        }
+        Passage::Setting => "the programs translate the packets before netfilter sees them",
+        Passage::FromNode => "the node's own packets meet the programs only after netfilter",
+        Passage::FastPath => "--fast-path takes the packets past netfilter",
+        Passage::Sctp => "the kernel lets programs hand only TCP and UDP to conntrack",
+        Passage::CniMayMasquerade => {
+            "the backend may be outside the pods, and the CNI must be able to masquerade the flow"
+        }
+        Passage::Switched => {
+            "the flow leaves by the switch that it came by, and netfilter would not carry it both ways"
+        }
+    }
+}
+
+pub fn source(source: Source) -> &'static str {
+    match source {
+        Source::Kept => "the client's address is kept",
+        Source::BackendOnNode => "it runs in this node's network",
+        Source::Policy => "masqueraded, so that replies come back here",
+        Source::Hairpin => "masqueraded: it is the client",
+        Source::Unreachable => "masqueraded: it could not answer the client's address",
+    }
+}
+
+pub fn failure(reason: DropReason) -> (Verdict, &'static str) {
+    match reason {
+        DropReason::NoEndpoints => (Verdict::Refused, "no node has a usable endpoint"),
+        DropReason::SourceNotAllowed => {
+            (Verdict::Dropped, "the client is outside loadBalancerSourceRanges")
+        }
+        _ => (Verdict::Dropped, "the policy is Local, and no usable endpoint is here"),
+    }
+}
+
+pub fn not_a_member(state: EndpointState, policy: TrafficPolicy) -> &'static str {
+    if policy == TrafficPolicy::Local && !state.local {
+        "the policy is Local, and it is not on this node"
+    } else if state.ready {
+        "topology hints prefer other endpoints"
+    } else if state.terminating && state.serving {
+        "it is terminating, and others are ready"
+    } else {
+        "it is not ready"
+    }
+}

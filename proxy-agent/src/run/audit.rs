@@ -1,0 +1,108 @@
+//! Warns of what gets in the way of Services, at the start and whenever that may have changed.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    net::IpAddr,
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
+
+use nix::time::{ClockId, clock_gettime};
+use proxy_common::{
+    nat::Engine,
+    net::{Family, Port, Protocol},
+    service::FrontendKind,
+};
+use tracing::warn;
+
+use crate::{
+    host::{
+        Inventory,
+        obstacles::{self, Serving},
+    },
+    model::ObjectName,
+    plan::ServicePlan,
+};
+
+pub struct Audit {
+    health_check_ports: BTreeMap<ObjectName, Port>,
+    exposed_sctp: BTreeSet<ObjectName>,
+    fast_path: bool,
+    /// The engine at the last look, or `None` if anything else has changed since.
+    audited: Option<Engine>,
+    requests: mpsc::Sender<Serving>,
+}
+
+impl Audit {
+    /// A large rule set takes a while to read, so the work has a thread of its own.
+    pub fn start(node_ips: Vec<IpAddr>, fast_path: bool) -> io::Result<Self> {
+        let (requests, queue) = mpsc::channel();
+        thread::Builder::new().name("audit".into()).spawn(move || audit(&node_ips, &queue))?;
+        let (health_check_ports, exposed_sctp) = Default::default();
+        Ok(Self { health_check_ports, exposed_sctp, fast_path, audited: None, requests })
+    }
+
+    pub fn note(&mut self, name: &ObjectName, plan: Option<&ServicePlan>) {
+        let port = plan.and_then(|plan| Some(plan.health_check.as_ref()?.port));
+        let before = match port {
+            Some(port) => self.health_check_ports.insert(name.clone(), port),
+            None => self.health_check_ports.remove(name),
+        };
+        let sctp = plan
+            .into_iter()
+            .flat_map(|plan| &plan.ports)
+            .filter(|it| it.protocol == Protocol::Sctp);
+        let is_exposed =
+            sctp.flat_map(|port| &port.frontends).any(|it| it.kind != FrontendKind::ClusterIp);
+        let is_news = is_exposed && self.exposed_sctp.insert(name.clone());
+        if !is_exposed {
+            self.exposed_sctp.remove(name);
+        }
+        if is_news || (port.is_some() && port != before) {
+            self.audited = None;
+        }
+    }
+
+    /// For when the rules may have changed.
+    pub fn expire(&mut self) {
+        self.audited = None;
+    }
+
+    pub fn look_if_changed(&mut self, engine: Engine) {
+        if self.audited.replace(engine) != Some(engine) {
+            // The thread ends only with this value.
+            let _ = self.requests.send(Serving {
+                engine,
+                fast_path: self.fast_path,
+                health_check_ports: Some(self.health_check_ports.values().copied().collect()),
+                exposed_sctp: self.exposed_sctp.first().map(ToString::to_string),
+            });
+        }
+    }
+}
+
+fn audit(node_ips: &[IpAddr], requests: &mpsc::Receiver<Serving>) {
+    /// So that rules which keep changing cost at most a hundredth of a processor.
+    const PAUSE_FACTOR: u32 = 100;
+    let mut known = Vec::new();
+    while let Ok(first) = requests.recv() {
+        let serving = requests.try_iter().last().unwrap_or(first);
+        let began = work_so_far();
+        let inventory = Inventory::read().unwrap_or_default();
+        // A node has no reason to forward a family in which it has no address.
+        let unforwarded =
+            node_ips.iter().filter_map(|&ip| obstacles::forwarding_off(Family::of(ip)));
+        let findings = unforwarded
+            .chain(obstacles::unserved_devices(&inventory))
+            .chain(obstacles::firewall(&serving, &inventory));
+        let before = BTreeSet::from_iter(std::mem::replace(&mut known, findings.collect()));
+        known.iter().filter(|it| !before.contains(it)).for_each(|finding| warn!("{finding}"));
+        thread::sleep(work_so_far().saturating_sub(began) * PAUSE_FACTOR);
+    }
+}
+
+fn work_so_far() -> Duration {
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from)
+}

@@ -1,0 +1,164 @@
+//! Every pinned map and every program. The kernel programs and the agent both expand these lists.
+
+pub use crate::{
+    event::{Counters, Event},
+    flow::{
+        Flow, FlowFilter, FlowId, FlowKey, FragmentKey, FragmentPorts, Hook, Owner,
+        table::{Census, FlowSettings, IdPage, Sweep},
+        v1,
+    },
+    nat::NatSettings,
+    net::{Addr, Family, IfIndex, Peer, Seconds},
+    node::{Device, LocalAddress, Mac, RangeKey, Settings, Status, SubnetKey},
+    offload::{Cell, Lease, OffloadSettings},
+    service::{
+        Affinity, AffinityKey, EndpointKey, EndpointState, Frontend, FrontendKey, MaglevChunk,
+        ServiceId, ServiceLabel, SetId, SlotKey, SourceRange, SourceRangeKey,
+    },
+    shards::ShardDirectory,
+    socket::{Binding, UdpBindings},
+};
+
+/// What an upgrade does with a map whose version has changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// The agent computes it from the cluster and the node, and fills a new one before it is used.
+    Derived,
+    /// It starts empty, and no connection notices.
+    Disposable,
+    /// Connections depend on it, so it needs a migration.
+    Live,
+}
+
+/// Expands to `$declare!` with a row for each map:
+///
+/// `STATIC = "name", Class version, folder: Kind[entries] Key => Value;`
+///
+/// A name has at most 15 characters, and a `Table`'s at most nine. A change to a key or a value, or
+/// to a hash that ends up in one, needs a new version, and a new [`crate::LAYOUT_VERSION`].
+#[macro_export]
+macro_rules! for_each_map {
+    ($declare:ident) => {
+        $declare! {
+            FRONTENDS = "frontends", Derived 1, Maps: Table[1] FrontendKey => Frontend;
+            BACKENDS = "backends", Derived 1, Maps: Table[1] SlotKey => Peer;
+            SHARDS = "shards", Derived 1, Maps: Table[1] SetId => ShardDirectory;
+            MAGLEV = "maglev", Derived 1, Maps: Table[1] SlotKey => MaglevChunk;
+            ENDPOINTS = "endpoints", Derived 1, Maps: Table[1] EndpointKey => EndpointState;
+            SERVICES = "services", Derived 1, Maps: Table[1] ServiceId => ServiceLabel;
+            SOURCE_RANGES = "source_ranges", Derived 1, Maps: Trie[1048576] SourceRangeKey => bool;
+            DEVICES = "devices", Derived 1, Maps: Table[1] IfIndex => Device;
+            ADDRESSES = "addresses", Derived 1, Maps: Table[1] Addr => LocalAddress;
+            LOCAL_RANGES = "local_ranges", Derived 1, Maps: Trie[65536] RangeKey => LocalAddress;
+            SUBNETS = "subnets", Derived 1, Maps: Trie[65536] SubnetKey => Addr;
+            MACS = "macs", Derived 1, Maps: Table[1] Mac => bool;
+            IPSEC_PEERS = "ipsec_peers", Derived 1, Maps: Trie[1048576] RangeKey => bool;
+            HOSTED = "hosted", Derived 1, Maps: Table[1] FrontendKey => ServiceId;
+            OFFLOAD = "offload", Derived 1, Maps: Array[1] u32 => OffloadSettings;
+            NAT = "nat", Derived 1, Maps: Array[1] u32 => NatSettings;
+            SETTINGS = "settings", Derived 1, Maps: Array[1] u32 => Settings;
+            STATUS = "status", Derived 1, Maps: Array[1] u32 => Status;
+
+            CURSORS = "cursors", Disposable 1, Maps: Lru[16384] ServiceId => u64;
+            CONNECTIONS = "connections", Disposable 1, Maps: Hash[131072] ServiceId => u64;
+            FRAGMENTS = "fragments", Disposable 1, Maps: Lru[8192] FragmentKey => FragmentPorts;
+            CHOSEN = "chosen", Disposable 1, Maps: Lru[8192] FrontendKey => ServiceId;
+            LEASES = "leases", Disposable 1, Maps: Array[16384] u32 => Lease;
+            CELLS = "cells", Disposable 1, Internal: Array[65536] u32 => Cell;
+            COUNTERS = "counters", Disposable 2, Maps: PerCpu[1] u32 => Counters;
+            TRACE_UNTIL = "trace_until", Disposable 1, Maps: Array[1] u32 => Seconds;
+            EVENTS = "events", Disposable 2, Internal: Ring[524288] () => Event;
+            COLLECTOR = "collector", Disposable 2, Internal: Timer[1] u32 => Sweep;
+            HANDOVER = "handover", Disposable 2, Internal: Programs[8] u32 => u32;
+            HANDED_OVER = "handed_over", Disposable 2, Internal: Array[1] u32 => bool;
+
+            FLOWS = "flows", Live 2, Maps: Table[1] FlowId => Flow;
+            TUPLES = "tuples", Live 2, Maps: Table[1] FlowKey => Owner;
+            FLOW_SETTINGS = "flow_settings", Live 2, Maps: Array[1] u32 => FlowSettings;
+            FLOW_CENSUS = "flow_census", Live 2, Maps: Array[1] u32 => Census;
+            FLOW_FILTER = "flow_filter", Live 2, Internal: Array[1] u32 => FlowFilter;
+            FLOW_IDS = "flow_ids", Live 2, Internal: Hash[4096] u32 => IdPage;
+            AFFINITY = "affinity", Live 1, Maps: Lru[65536] AffinityKey => Affinity;
+            TCP_SOCKETS = "tcp_sockets", Live 1, Internal: Sockets[0] i32 => Binding;
+            UDP_SOCKETS = "udp_sockets", Live 1, Internal: Sockets[0] i32 => UdpBindings;
+        }
+    };
+}
+
+/// The key of a `Trie`: a length in bits, and then that many of a prefix.
+pub trait TrieKey {
+    type Prefix;
+}
+
+impl TrieKey for SourceRangeKey {
+    type Prefix = SourceRange;
+}
+
+impl TrieKey for RangeKey {
+    type Prefix = [u8; 16];
+}
+
+impl TrieKey for SubnetKey {
+    type Prefix = [u8; 20];
+}
+
+/// What precedes the IP header on a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Link {
+    Ethernet,
+    Ip,
+}
+
+/// A hook of the socket layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Call {
+    PeerName,
+    Receive,
+    Connect,
+    Send,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Socket(Call, Family),
+    Packet(Hook, Link),
+    /// Stands in for a packet program during an upgrade from version 1 of the flow table.
+    Handover(Hook, Link),
+    /// Never attached: the agent runs it, to start the collector's timer.
+    Collector,
+    /// Never attached: the agent runs it on the keys of version 1 of the flow table.
+    Importer,
+}
+
+/// Where the `handover` map has the earlier release's program for a hook, or else ours.
+pub fn handover_slot(hook: Hook, link: Link, is_handed_over: bool) -> u32 {
+    u32::from(is_handed_over) << 2 | (link as u32) << 1 | hook as u32
+}
+
+/// Expands to `$declare!` with a row for each program. Of the socket programs, those that hide a
+/// translation come before those that make one, and are attached in that order.
+#[macro_export]
+macro_rules! for_each_program {
+    ($declare:ident) => {
+        $declare! {
+            kep_peername4: Socket(PeerName, V4) in "cgroup/getpeername4";
+            kep_peername6: Socket(PeerName, V6) in "cgroup/getpeername6";
+            kep_recvmsg4: Socket(Receive, V4) in "cgroup/recvmsg4";
+            kep_recvmsg6: Socket(Receive, V6) in "cgroup/recvmsg6";
+            kep_connect4: Socket(Connect, V4) in "cgroup/connect4";
+            kep_connect6: Socket(Connect, V6) in "cgroup/connect6";
+            kep_sendmsg4: Socket(Send, V4) in "cgroup/sendmsg4";
+            kep_sendmsg6: Socket(Send, V6) in "cgroup/sendmsg6";
+            kep_ingress: Packet(Ingress, Ethernet) in "classifier";
+            kep_egress: Packet(Egress, Ethernet) in "classifier";
+            kep_ingress_ip: Packet(Ingress, Ip) in "classifier";
+            kep_egress_ip: Packet(Egress, Ip) in "classifier";
+            kep_up_in: Handover(Ingress, Ethernet) in "classifier";
+            kep_up_out: Handover(Egress, Ethernet) in "classifier";
+            kep_up_in_ip: Handover(Ingress, Ip) in "classifier";
+            kep_up_out_ip: Handover(Egress, Ip) in "classifier";
+            kep_collect: Collector in "classifier";
+            kep_import: Importer in "classifier";
+        }
+    };
+}

@@ -1,0 +1,58 @@
+//! What becomes of a new connection: its frontend, its path, its backend, its source address and
+//! its NAT engine.
+//!
+//! The kernel programs run this on their maps, and `explain` runs it on the same maps from outside.
+
+mod backend;
+mod frontend;
+mod passage;
+mod path;
+mod source;
+#[cfg(test)]
+mod tests;
+
+pub use self::{backend::*, frontend::*, passage::*, path::*, source::*};
+use crate::{
+    net::{Addr, IfIndex, Peer},
+    node::{Device, LocalAddress},
+    platform::Platform,
+    service::{
+        Affinity, AffinityKey, EndpointKey, EndpointState, Frontend, FrontendKey, MaglevChunk,
+        ServiceId, SetId, SlotKey, SourceRange,
+    },
+    shards::ShardDirectory,
+};
+
+/// The maps that a choice reads. Each answer is a copy, since the agent may change them at any time.
+pub trait Tables: Copy {
+    /// By [`LocalAddress::key`].
+    fn address(self, key: &Addr) -> Option<LocalAddress>;
+    /// For an address that a route makes local, though no device has it.
+    fn local_range(self, addr: &Addr) -> Option<LocalAddress>;
+    fn device<R>(self, device: IfIndex, read: impl FnOnce(&Device) -> R) -> Option<R>;
+    /// The node's own address on a device, in the subnet that holds `neighbour`.
+    fn address_beside(self, device: IfIndex, neighbour: &Addr) -> Option<Addr>;
+    fn frontend(self, key: &FrontendKey) -> Option<Frontend>;
+    fn backend(self, key: &SlotKey) -> Option<Peer>;
+    /// These two are too large to copy in the kernel.
+    fn shards<R>(self, set: &SetId, read: impl FnOnce(&ShardDirectory) -> R) -> Option<R>;
+    fn maglev<R>(self, chunk: &SlotKey, read: impl FnOnce(&MaglevChunk) -> R) -> Option<R>;
+    fn endpoint(self, key: &EndpointKey) -> Option<EndpointState>;
+    fn is_in_source_ranges(self, source: &SourceRange) -> bool;
+    fn affinity(self, key: &AffinityKey) -> Option<Affinity>;
+}
+
+/// What only a real connection does to the maps.
+pub trait Balancer: Tables + Platform {
+    /// Advances a Service's round-robin position.
+    fn next_turn(self, service: ServiceId) -> u64;
+    fn return_turn(self, service: ServiceId);
+    /// The slot that a small Maglev set gives a flow: [`crate::maglev::best_ranked`] of its rankings.
+    fn best_ranked(self, set: SetId, flow_hash: u32) -> Option<u32>;
+    fn set_affinity(self, key: &AffinityKey, backend: &Peer);
+}
+
+/// What is known of `addr`, if it is one of the node's.
+pub fn local_address(tables: impl Tables, addr: &Addr) -> Option<LocalAddress> {
+    tables.address(&LocalAddress::key(addr)).or_else(|| tables.local_range(addr))
+}

@@ -1,0 +1,126 @@
+//! Who carries a flow of the packet path across the node.
+
+use super::{Choice, Route, Source, Tables, Target};
+use crate::{
+    nat::{Engine, NatSettings},
+    net::{Addr, Family, Protocol},
+    node::{LOOPBACK, Settings},
+    service::{Client, EndpointKey},
+};
+
+/// Conntrack takes a flow, or else our own table does for one of these reasons.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Passage {
+    Conntrack,
+    /// The node's engine is `bpf`.
+    #[default]
+    Setting,
+    /// The node's own packets meet the programs only after netfilter.
+    FromNode,
+    /// Its packets are redirected past the stack.
+    FastPath,
+    /// The kernel lets programs insert only TCP and UDP entries.
+    Sctp,
+    /// No masquerade rule applies to an entry that a program has inserted.
+    CniMayMasquerade,
+    /// It leaves by the switch that it came by, and netfilter would not carry it both ways.
+    Switched,
+}
+
+impl Passage {
+    pub fn engine(self) -> Engine {
+        if self == Self::Conntrack { Engine::Conntrack } else { Engine::Bpf }
+    }
+}
+
+/// A new flow, once it has its backend.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Crossing {
+    pub choice: Choice,
+    pub route: Route,
+    pub client: Client,
+    pub source: Source,
+}
+
+impl Crossing {
+    pub fn passage(
+        &self,
+        tables: impl Tables,
+        target: &Target,
+        settings: &Settings,
+        nat: &NatSettings,
+    ) -> Passage {
+        if self.client == Client::Node {
+            return Passage::FromNode;
+        }
+        if nat.engine == Engine::Bpf && !nat.fast_path {
+            return Passage::Setting;
+        }
+        let is_settled =
+            self.source.is_masqueraded() || self.keeps_source(tables, target, settings);
+        if nat.fast_path && is_settled && self.route.exit != LOOPBACK {
+            Passage::FastPath
+        } else if nat.engine == Engine::Bpf {
+            Passage::Setting
+        } else if target.key.protocol == Protocol::Sctp {
+            Passage::Sctp
+        } else if !is_settled {
+            Passage::CniMayMasquerade
+        } else if self.defeats_netfilter(tables, target, nat) {
+            Passage::Switched
+        } else {
+            Passage::Conntrack
+        }
+    }
+
+    /// Whether no CNI has a reason to masquerade the flow: it stays on the node, or among the pods.
+    fn keeps_source(&self, tables: impl Tables, target: &Target, settings: &Settings) -> bool {
+        let Choice { client, backend } = &self.choice;
+        let pods = settings.pod_test(backend.addr.family());
+        self.route.exit == LOOPBACK
+            || (pods.covers(client.addr) && pods.covers(backend.addr))
+            || self.has_local_backend(tables, target)
+            // Pods may have addresses of the nodes' own network, as in a cloud's VPC.
+            || (are_in_one_network(&client.addr, &backend.addr)
+                && tables.address_beside(self.route.exit, &client.addr).is_some())
+    }
+
+    /// Whether the backend's answers may be switched to the client, and never reach the stack.
+    pub fn is_answered_by_switch(&self, nat: &NatSettings) -> bool {
+        self.turns_on_switch()
+            && !nat.filters_switched(self.choice.backend.addr.family())
+            && !self.source.is_masqueraded()
+    }
+
+    fn turns_on_switch(&self) -> bool {
+        self.route.is_switched && self.route.exit == self.route.entry
+    }
+
+    fn defeats_netfilter(&self, tables: impl Tables, target: &Target, nat: &NatSettings) -> bool {
+        let Choice { client, backend } = &self.choice;
+        // `br_netfilter` switches what it has translated, and never back out of the same port.
+        let may_turn_on_port =
+            || client.addr == backend.addr || !self.has_local_backend(tables, target);
+        self.is_answered_by_switch(nat)
+            || (self.turns_on_switch()
+                && nat.filters_switched(backend.addr.family())
+                && may_turn_on_port())
+    }
+
+    #[inline(never)]
+    fn has_local_backend(&self, tables: impl Tables, target: &Target) -> bool {
+        let key = EndpointKey { service: target.frontend.service, backend: self.choice.backend };
+        tables.endpoint(&key).is_some_and(|state| state.local)
+    }
+}
+
+/// Within one /16, or one /48: the most that a cloud gives a network in one piece.
+fn are_in_one_network(a: &Addr, b: &Addr) -> bool {
+    let ([a0, a1, _, a3], [b0, b1, _, b3]) = (a.words(), b.words());
+    match a.family() {
+        Family::V4 => u32::from_be(a3 ^ b3) >> 16 == 0,
+        Family::V6 => a0 == b0 && u32::from_be(a1 ^ b1) >> 16 == 0,
+    }
+}

@@ -1,0 +1,201 @@
+//! Choosing a source port, so that no two flows expect the same answers.
+
+use core::ops::ControlFlow;
+
+use super::{FlowTable, InsertError, Locked, Record};
+use crate::{
+    event::DropReason,
+    flow::{Flow, FlowKey, Hint, Hook, Owner, Phase, Pressure, Step, Tenure, Tuple, TupleHash},
+    platform::Shared,
+};
+
+/// What a search for a port needs beside the table.
+pub trait Node: Copy {
+    /// Whether a socket of the node would take a packet with this tuple.
+    fn has_socket_for(self, tuple: &FlowKey) -> bool;
+    fn count_allocation(self);
+    fn count_collision(self);
+}
+
+/// What becomes of the source port that a flow comes with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SourcePort {
+    /// It is the client's, and is kept unless another flow has the tuple.
+    #[default]
+    Kept,
+    /// It is one of ours, and as good as any other.
+    Allocated,
+    Replaced,
+}
+
+/// Which flows give up a tuple that another wants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Need {
+    /// Those that have expired, or have closed and left no TIME-WAIT behind.
+    Modest,
+    /// Any that has closed. The same client is back, and the backend accepts its SYN.
+    SameClient,
+    /// Also those that have expired under pressure.
+    Urgent,
+}
+
+/// The search tries the preferred ports, then the spare ones, and then takes what it can get. With
+/// nine ports in ten held by live flows, one search in a million fails.
+const PREFERRED_ATTEMPTS: u32 = 16;
+const MODEST_ATTEMPTS: u32 = 48;
+const ATTEMPTS: u32 = 160;
+
+/// The locals of a search. The caller lends them, because a BPF program's stack is small.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Search {
+    /// The reply tuple with the port that is being tried.
+    tuple: FlowKey,
+    which: Tuple,
+    port: SourcePort,
+    /// Why it has ended without a port.
+    failure: Option<DropReason>,
+}
+
+impl Search {
+    /// Sets the source port behind one of a flow's reply tuples, and inserts that tuple.
+    pub(super) fn run(
+        &mut self,
+        table: impl FlowTable,
+        node: impl Node,
+        flow: Locked<impl Record>,
+        (which, port): (Tuple, SourcePort),
+    ) -> Result<(), DropReason> {
+        (self.which, self.port) = (which, port);
+        self.failure = Some(DropReason::SourcePortsExhausted);
+        table.repeat(ATTEMPTS, |attempt| self.attempt(table, node, flow, attempt));
+        self.failure.map_or(Ok(()), Err)
+    }
+
+    fn attempt(
+        &mut self,
+        table: impl FlowTable,
+        node: impl Node,
+        flow: Locked<impl Record>,
+        attempt: u32,
+    ) -> ControlFlow<()> {
+        let need = self.propose(table, flow, attempt);
+        match self.claim(table, node, flow, need) {
+            Err(InsertError::Exists) => {
+                node.count_collision();
+                return ControlFlow::Continue(());
+            }
+            Ok(()) if need != Need::SameClient => {
+                node.count_allocation();
+                self.failure = None;
+            }
+            outcome => self.failure = outcome.err().map(Into::into),
+        }
+        ControlFlow::Break(())
+    }
+
+    /// Gives the flow the port to try.
+    #[inline(never)]
+    fn propose(&mut self, table: impl FlowTable, flow: Locked<impl Record>, attempt: u32) -> Need {
+        if attempt > 0 || self.port == SourcePort::Replaced {
+            let range = match attempt {
+                ..PREFERRED_ATTEMPTS => table.preferred_ports(),
+                _ => table.settings().spare_ports,
+            };
+            let port = range.pick(table.random());
+            flow.0.write(|flow| {
+                flow.tenure = Tenure::New;
+                match self.which {
+                    Tuple::MasqueradedReply => flow.snat.port = port,
+                    _ => flow.translated.src_port = port,
+                }
+            });
+        }
+        flow.0.read(|flow| flow.tuple(self.which, &mut self.tuple));
+        match attempt {
+            0 if self.port == SourcePort::Kept => Need::SameClient,
+            ..MODEST_ATTEMPTS => Need::Modest,
+            _ => Need::Urgent,
+        }
+    }
+
+    fn claim(
+        &self,
+        table: impl FlowTable,
+        node: impl Node,
+        flow: Locked<impl Record>,
+        need: Need,
+    ) -> Result<(), InsertError> {
+        let tuple = &self.tuple;
+        // An SNAT that keeps the DNAT's port keeps its tenure: both came from the same flow.
+        if vacate(table, tuple, need).ok_or(InsertError::Exists)? == Tenure::Reused {
+            flow.0.write(|flow| flow.tenure = Tenure::Reused);
+        }
+        // Only a reply that ingress translates is addressed to the node, as a socket's are.
+        if need != Need::SameClient && tuple.hook == Hook::Ingress && node.has_socket_for(tuple) {
+            return Err(InsertError::Exists);
+        }
+        flow.link_as(table, tuple)
+    }
+}
+
+/// Frees a tuple if it can. Returns whether a flow had it, or `None` if one still does.
+fn vacate(table: impl FlowTable, tuple: &FlowKey, need: Need) -> Option<Tenure> {
+    // The earlier layout first: an import inserts here before it deletes there.
+    if table.is_inherited(tuple) {
+        return None;
+    }
+    match holder(table, tuple) {
+        None => Some(Tenure::New),
+        Some(holder) => evict(table, holder, need).then_some(Tenure::Reused),
+    }
+}
+
+/// Whether a flow would take the answers to a packet that belongs to none. One that is over goes.
+pub fn loses_answers(table: impl FlowTable, packet: &FlowKey) -> bool {
+    may_have_holder(table, packet) && is_answer_held(table, packet)
+}
+
+#[inline(never)]
+fn is_answer_held(table: impl FlowTable, packet: &FlowKey) -> bool {
+    let answer = packet.answer();
+    let Some(holder) = table.owner(&answer) else { return false };
+    // If the answer is a flow's original tuple, this packet is no stranger to it.
+    let is_reply = |flow: &Flow| flow.step_for(&answer) != Some(Step::Dnat);
+    table.record(holder.flow).is_some_and(|record| record.read(is_reply))
+        && !evict(table, holder, Need::SameClient)
+}
+
+/// Whether a flow of the fast path would take the answers to a packet that is about to leave.
+pub fn meets_fast_flow(table: impl FlowTable, packet: &FlowKey) -> bool {
+    may_have_holder(table, packet) && is_answer_fast(table, packet)
+}
+
+#[inline(never)]
+fn is_answer_fast(table: impl FlowTable, packet: &FlowKey) -> bool {
+    let mut answer = packet.answer();
+    answer.hook = Hook::Egress;
+    let record = table.owner(&answer).and_then(|holder| table.record(holder.flow));
+    record.is_some_and(|record| record.read(|flow| flow.fast))
+}
+
+fn may_have_holder(table: impl FlowTable, tuple: &FlowKey) -> bool {
+    let hash = TupleHash::of(tuple);
+    hash.hint(table.cell(hash)) != Hint::NoFlow
+}
+
+fn holder(table: impl FlowTable, tuple: &FlowKey) -> Option<Owner> {
+    if may_have_holder(table, tuple) { table.owner(tuple) } else { None }
+}
+
+/// Retires a flow that is over, without waiting for the collector. Returns whether it did.
+fn evict(table: impl FlowTable, holder: Owner, need: Need) -> bool {
+    super::retire_if(table, holder, |record| gives_way(table, record, need))
+}
+
+fn gives_way(table: impl FlowTable, record: impl Record, need: Need) -> bool {
+    let pressure = if need == Need::Urgent { Pressure::High } else { Pressure::Low };
+    record.read(|flow| {
+        flow.phase() == Phase::Closed && (need != Need::Modest || !flow.leaves_time_wait())
+    }) || super::has_expired(table, record, pressure)
+}

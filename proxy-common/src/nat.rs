@@ -1,0 +1,67 @@
+//! Who records the packet path's flows, and what else on the node that depends on.
+
+use crate::{
+    choice, layout,
+    net::{Family, PortRange},
+};
+
+choice! {
+    /// Who remembers a flow's translation, and applies it to the flow's packets.
+    pub enum Engine {
+        /// Our own flow table.
+        Bpf,
+        /// Netfilter's. Our programs only insert the entry.
+        Conntrack,
+    }
+}
+
+impl Engine {
+    pub const ALL: [Self; 2] = [Self::Bpf, Self::Conntrack];
+
+    /// As `--nat`, metrics and commands spell it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bpf => "bpf",
+            Self::Conntrack => "conntrack",
+        }
+    }
+}
+
+layout! {
+    pub struct NatSettings [12] {
+        /// The source ports of the flows that conntrack masquerades. Zero leaves them to the kernel.
+        pub conntrack_ports: PortRange,
+        /// The engine of new flows, unless one needs ours.
+        pub engine: Engine,
+        /// Whether conntrack may hold flows of ours, as it does for a while after a change of engine.
+        pub consults_conntrack: bool,
+        pub fast_path: bool,
+        /// Whether any address is in `ipsec_peers`.
+        pub has_ipsec: bool,
+        /// Whether netfilter sees the frames that pass between two ports of a switch.
+        pub filters_switched_v4: bool,
+        pub filters_switched_v6: bool,
+        /// Whether the node reaches a switch through a veth, after which its packets look forwarded.
+        pub has_veth_gateway: bool,
+        /// Whether any device has several subnets in one family, so that its masquerade has a choice.
+        pub has_second_subnet: bool,
+    }
+}
+
+impl NatSettings {
+    /// Whether any forwarded flow's passage depends on its route. Our own table needs none.
+    pub fn asks_for_route(&self) -> bool {
+        self.engine == Engine::Conntrack || self.fast_path
+    }
+
+    pub fn filters_switched(&self, family: Family) -> bool {
+        match family {
+            Family::V4 => self.filters_switched_v4,
+            Family::V6 => self.filters_switched_v6,
+        }
+    }
+}
+
+/// The source address of frames that the programs send through the stack in one direction only.
+/// Conntrack would find half a connection invalid, so the agent's table exempts them.
+pub const UNTRACKED_MAC: [u8; 6] = *b"\x02kep\0\0";

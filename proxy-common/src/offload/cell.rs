@@ -1,0 +1,247 @@
+//! How far one direction of a flow has come on its way to a lease.
+//!
+//! A cell is one word, which any processor may overwrite at any time. It only saves work: the
+//! lease alone says what may be done to a packet.
+
+use super::Moment;
+use crate::{
+    flow::{FlowKey, Signal},
+    hash::mix,
+    layout,
+    net::{Addr, Port, Protocol},
+};
+
+/// A short connection ends before it has sent this many packets in one direction.
+pub(super) const YOUTH: u8 = 8;
+/// This many witnesses in a row may come to nothing, as all do whose packets are for the node.
+pub(super) const PATIENCE: u8 = 64;
+/// For this many moments after a packet, its flow keeps a cell that has no lease yet. Otherwise two
+/// busy flows with one cell would take it from each other for ever.
+pub(super) const HOLD: u32 = 3;
+
+layout! {
+    /// The hash of a tuple. Without NAT, a flow's two directions have neighbouring places.
+    ///
+    /// Its lowest bit says which port is higher, as a client's nearly always is. So with NAT too
+    /// the directions do not take one place from each other.
+    pub struct Place [8] {
+        pub hash: u64,
+    }
+}
+
+impl Place {
+    pub fn of(key: &FlowKey) -> Self {
+        Self::between((key.src, key.src_port), (key.dst, key.dst_port), key.protocol)
+    }
+
+    pub fn of_answer(key: &FlowKey) -> Self {
+        Self::between((key.dst, key.dst_port), (key.src, key.src_port), key.protocol)
+    }
+
+    fn between(from: (Addr, Port), to: (Addr, Port), protocol: Protocol) -> Self {
+        let end = |(addr, port): (Addr, Port)| {
+            mix(addr.fold().wrapping_add(u64::from(port.number) << 8 | protocol as u64))
+        };
+        let [from, to] = [from, to].map(|it| (it.1.number, end(it)));
+        Self { hash: from.1.wrapping_add(to.1) & !1 | u64::from(from > to) }
+    }
+
+    pub fn cell(self) -> u32 {
+        self.hash as u32 % 65536
+    }
+
+    pub fn lease(self) -> u32 {
+        self.hash as u32 % 16384
+    }
+
+    fn fingerprint(self) -> u32 {
+        (self.hash >> u32::BITS) as u32
+    }
+}
+
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Its packets are only counted.
+    Young,
+    /// Each packet is a witness.
+    Ripe,
+    /// The same, and the last could have had a lease. TCP gets one only in both directions.
+    Approved,
+    /// It is left alone for a term.
+    Declined,
+    /// Its packets leave through the exit device.
+    Leased,
+    /// The same, until none can be overtaken in the queue behind that device.
+    Queued,
+    /// They go straight into a pod.
+    Direct,
+}
+
+/// What becomes of a packet at ingress.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    Stack,
+    /// The stack too.
+    Witness,
+    Lease,
+}
+
+/// What egress has learned from a witness.
+#[derive(Clone, Copy, Debug)]
+pub struct Finding {
+    pub protocol: Protocol,
+    /// Whether nothing stands in the way of a lease.
+    pub is_clear: bool,
+    /// Whether conntrack has missed segments, so that each packet must correct its timeout.
+    pub has_gap: bool,
+}
+
+/// From the lowest bit: the stage, a count of packets, the end of a term, and a fingerprint.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct Cell {
+    word: u64,
+}
+
+impl Cell {
+    pub fn new(place: Place, stage: Stage) -> Self {
+        Self { word: u64::from(place.fingerprint()) << 32 | stage as u64 }
+    }
+
+    pub fn until(self, end: Moment) -> Self {
+        Self { word: self.word & !0xffff_0000 | u64::from(end.units as u16) << 16 }
+    }
+
+    /// Keeps the count and the term.
+    pub fn at(self, stage: Stage) -> Self {
+        Self { word: self.word & !0xff | stage as u64 }
+    }
+
+    pub fn is(self, stage: Stage) -> bool {
+        self.word as u8 == stage as u8
+    }
+
+    pub fn is_for(self, place: Place) -> bool {
+        (self.word >> 32) as u32 == place.fingerprint()
+    }
+
+    pub fn is_leased(self, now: Moment) -> bool {
+        self.was_leased() && self.is_in_term(now)
+    }
+
+    fn was_leased(self) -> bool {
+        self.word as u8 >= Stage::Leased as u8
+    }
+
+    fn is_declined(self, now: Moment) -> bool {
+        self.is(Stage::Declined) && self.is_in_term(now)
+    }
+
+    fn end(self) -> Moment {
+        Moment { units: self.word as u32 >> 16 }
+    }
+
+    fn is_in_term(self, now: Moment) -> bool {
+        self.ends_within(Moment::MOST_LEFT, now)
+    }
+
+    fn ends_within(self, units: u32, now: Moment) -> bool {
+        self.end().units.wrapping_sub(now.units).wrapping_sub(1) & 0xffff < units
+    }
+
+    fn held(self, now: Moment) -> Self {
+        self.until(Moment { units: now.units.wrapping_add(HOLD) })
+    }
+
+    fn count(self) -> u8 {
+        (self.word >> 8) as u8
+    }
+
+    fn counted(self) -> Self {
+        Self { word: self.word.wrapping_add(1 << 8) }
+    }
+
+    /// Whether another flow keeps this cell, as it has a lease or is on its way to one.
+    pub fn is_taken(self, place: Place, now: Moment) -> bool {
+        !self.is_for(place) && (self.is_leased(now) || self.ends_within(HOLD, now))
+    }
+
+    /// The way of a packet that arrives, and the cell after it.
+    pub fn admit(self, place: Place, signal: Signal, now: Moment) -> (Way, Self) {
+        let fresh = |stage| Self::new(place, stage).held(now);
+        let counted = self.counted().held(now);
+        let is_handshake = matches!(signal, Signal::Syn | Signal::SynAck);
+        if !self.is_for(place) || is_handshake {
+            // TCP in mid-stream may have had a lease, and then conntrack needs its timeouts.
+            let (way, stage) = match is_handshake || signal == Signal::Datagram {
+                true => (Way::Stack, Stage::Young),
+                false => (Way::Witness, Stage::Ripe),
+            };
+            // Without a cell, each packet of a short connection would be a witness.
+            let is_kept = self.is_taken(place, now) && (self.was_leased() || !is_handshake);
+            (way, if is_kept { self } else { fresh(stage) })
+        } else if self.was_leased() {
+            match self.is_in_term(now) && matches!(signal, Signal::Ack | Signal::Datagram) {
+                true => (Way::Lease, self),
+                false => (Way::Witness, fresh(Stage::Approved)),
+            }
+        } else if self.is(Stage::Young) {
+            (Way::Stack, if self.count() < YOUTH { counted } else { fresh(Stage::Ripe) })
+        } else if self.is(Stage::Declined) {
+            if self.is_in_term(now) {
+                (Way::Stack, self)
+            } else {
+                (Way::Witness, fresh(Stage::Ripe))
+            }
+        } else if self.count() < PATIENCE {
+            (Way::Witness, counted)
+        } else {
+            (Way::Stack, fresh(Stage::Declined).until(now.plus_term()))
+        }
+    }
+
+    /// The cell after a witness has left, or `None` if a lease is due. `reverse` is the cell of the
+    /// other direction, if that has it.
+    pub fn judge(
+        self,
+        place: Place,
+        reverse: Option<Self>,
+        finding: Finding,
+        now: Moment,
+    ) -> Option<Self> {
+        let Finding { protocol, is_clear, has_gap } = finding;
+        let reverse = reverse.filter(|_| protocol == Protocol::Tcp);
+        let agrees = reverse.is_some_and(|it| it.is(Stage::Approved) || it.was_leased());
+        if is_clear && (agrees || protocol != Protocol::Tcp) {
+            return None;
+        }
+        let stage = if is_clear { Stage::Approved } else { Stage::Ripe };
+        Some(if has_gap || reverse.is_some_and(|it| it.is_leased(now)) {
+            Self::new(place, stage)
+        } else if let Some(reverse) = reverse.filter(|it| it.is_declined(now)) {
+            // With terms that end apart, each direction would always find the other declined.
+            Self::new(place, Stage::Declined).until(reverse.end())
+        } else if !is_clear {
+            Self::new(place, Stage::Declined).until(now.plus_term())
+        } else if self.is_for(place) {
+            self.at(stage)
+        } else {
+            Self::new(place, stage)
+        })
+    }
+
+    /// Has the next packet be a witness, if it would only be counted.
+    pub fn ripened(self, place: Place) -> Self {
+        if self.is_for(place) && self.is(Stage::Young) {
+            Self::new(place, Stage::Ripe).until(self.end())
+        } else {
+            self
+        }
+    }
+
+    /// Has the next packet take the stack, if it would not.
+    pub fn revoked(self, place: Place) -> Self {
+        if self.is_for(place) && self.was_leased() { Self::new(place, Stage::Ripe) } else { self }
+    }
+}

@@ -1,0 +1,119 @@
+//! What the stack did to one direction of a flow.
+
+use super::Place;
+use crate::{
+    flow::{FlowKey, Owner, Seq, Token},
+    layout,
+    net::IfIndex,
+    node::Epoch,
+    service::ServiceId,
+};
+
+layout! {
+    /// The monotonic clock in units of 2²⁴ ns, about 17 ms. It wraps around.
+    pub struct Moment [4] {
+        pub units: u32,
+    }
+}
+
+impl Moment {
+    /// 940 ms, which leaves the coarse clock room to lag within a second.
+    pub(super) const TERM: u32 = 56;
+    /// Another processor may have read the clock a little later.
+    pub(super) const MOST_LEFT: u32 = Self::TERM + 2;
+
+    pub fn from_nanoseconds(nanoseconds: u64) -> Self {
+        Self { units: (nanoseconds >> 24) as u32 }
+    }
+
+    pub fn plus_term(self) -> Self {
+        Self { units: self.units.wrapping_add(Self::TERM) }
+    }
+}
+
+layout! {
+    /// A packet as it comes or goes, but for its tuple.
+    pub struct Side [20] {
+        pub device: IfIndex,
+        /// The frame's destination and source.
+        pub macs: [u32; 3],
+        /// On the wire.
+        pub size: u16,
+        pub hop_limit: u8,
+        pub dscp: u8,
+    }
+}
+
+impl Side {
+    pub fn has_macs_of(&self, other: &Self) -> bool {
+        let ([a, b, c], [d, e, f]) = (self.macs, other.macs);
+        (a ^ d) | (b ^ e) | (c ^ f) == 0
+    }
+
+    pub fn is_unicast(&self) -> bool {
+        self.macs[0].to_ne_bytes()[0] & 1 == 0
+    }
+
+    /// Whether the stack's verdict on this packet holds for another. A larger one could exceed an MTU.
+    pub fn covers(&self, other: &Self) -> bool {
+        (self.device, self.hop_limit, self.dscp) == (other.device, other.hop_limit, other.dscp)
+            && self.has_macs_of(other)
+            && self.size >= other.size
+    }
+}
+
+layout! {
+    /// The flow in our own table that must go on seeing the packets.
+    pub struct Tracker [12] {
+        pub owner: Owner,
+        pub sees_requests: bool,
+        pub _pad: [u8; 3],
+    }
+}
+
+impl Tracker {
+    pub fn exists(&self) -> bool {
+        self.owner.token != Token::RETIRED
+    }
+}
+
+layout! {
+    pub struct Lease [192] {
+        /// The packets as they come, and as they go.
+        pub key: FlowKey,
+        pub to: FlowKey,
+        pub arrival: Side,
+        pub departure: Side,
+        /// That of the answers to `to`.
+        pub reverse: Place,
+        pub service: ServiceId,
+        /// Of each hook. A flow that the CNI masquerades may have a null binding on its way out.
+        pub ingress_tracker: Tracker,
+        pub egress_tracker: Tracker,
+        /// Changes with every grant, and is locked during one.
+        pub token: Token,
+        pub until: Moment,
+        /// A UDP flow's backend is checked again in the next.
+        pub epoch: Epoch,
+        pub priority: u32,
+        /// What follows the last byte that may still wait in a queue.
+        pub queued: Seq,
+        /// What the last packet acknowledged, and so the number of a true reset from the other end.
+        pub acknowledged: Seq,
+        /// Whether the packets go to the endpoint.
+        pub is_request: bool,
+        pub translates: bool,
+        pub _pad: [u8; 6],
+    }
+}
+
+impl Lease {
+    pub fn is_live(&self, now: Moment) -> bool {
+        self.until.units.wrapping_sub(now.units).wrapping_sub(1) < Moment::MOST_LEFT
+    }
+
+    pub fn is_for(&self, key: &FlowKey) -> bool {
+        self.key.protocol == key.protocol
+            && self.key.goes((&key.src, key.src_port), (&key.dst, key.dst_port))
+    }
+}

@@ -1,0 +1,85 @@
+//! The offload: once the stack has forwarded a packet, its successors get the same without it.
+//!
+//! Ingress notes one packet of a flow as a *witness*. If egress sees it again, the difference is
+//! what the stack does to this flow, and becomes a *lease* that lasts for less than a second.
+
+mod cell;
+mod lease;
+#[cfg(test)]
+mod tests;
+
+pub use cell::{Cell, Finding, Place, Stage, Way};
+pub use lease::{Lease, Moment, Side, Tracker};
+
+use crate::{choice, conntrack::TcpState, layout, net::Seconds};
+
+layout! {
+    pub struct OffloadSettings [16] {
+        /// Conntrack's timeouts for TCP.
+        pub established: Seconds,
+        pub close_wait: Seconds,
+        pub unacknowledged: Seconds,
+        pub is_on: bool,
+        /// Whether conntrack lets a connection go on of which it has missed a part.
+        pub tolerates_gaps: bool,
+        pub _pad: [u8; 2],
+    }
+}
+
+impl OffloadSettings {
+    /// The timeout of an entry that has missed segments. Conntrack then no longer follows their
+    /// numbers, and would take the last data that it saw for unacknowledged for good.
+    pub fn timeout(&self, state: TcpState, awaits_ack: bool) -> Option<Seconds> {
+        let idle = match state {
+            TcpState::ESTABLISHED => self.established,
+            TcpState::CLOSE_WAIT => self.close_wait,
+            _ => return None,
+        };
+        let is_shorter = awaits_ack && self.unacknowledged.seconds < idle.seconds;
+        Some(if is_shorter { self.unacknowledged } else { idle })
+    }
+}
+
+choice! {
+    /// Why a flow with an endpoint at one end stays with the stack.
+    pub enum Obstacle {
+        /// Another TC program or filter waits for its packets where they arrive.
+        Filter,
+        Marked,
+        /// It left the kernel on its way, as for `NFQUEUE`.
+        Queued,
+        /// It is protected by IPsec, or a tunnel takes its far end from the packet.
+        Tunnel,
+        /// The stack changes more than addresses, ports and the hop limit.
+        Mangled,
+        /// Its entry is closing, has a helper or a zone, or would not tolerate a gap.
+        Conntrack,
+        /// Another flow holds its place.
+        NoRoom,
+    }
+}
+
+impl Obstacle {
+    pub const ALL: [Self; 7] = [
+        Self::Filter,
+        Self::Marked,
+        Self::Queued,
+        Self::Tunnel,
+        Self::Mangled,
+        Self::Conntrack,
+        Self::NoRoom,
+    ];
+
+    /// As metrics and commands print it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Filter => "tc_filter",
+            Self::Marked => "marked",
+            Self::Queued => "queued",
+            Self::Tunnel => "tunnel",
+            Self::Mangled => "mangled",
+            Self::Conntrack => "conntrack",
+            Self::NoRoom => "no_room",
+        }
+    }
+}

@@ -1,0 +1,194 @@
+use core::net::IpAddr;
+
+use super::{cell::*, *};
+use crate::{
+    flow::{FlowKey, Signal},
+    net::{Port, Protocol},
+};
+
+/// A flow's two directions, and the stack between the hooks.
+struct Model {
+    protocol: Protocol,
+    places: [Place; 2],
+    cells: [Cell; 2],
+    now: Moment,
+    is_clear: [bool; 2],
+    /// Whether packets get to egress at all.
+    is_forwarded: [bool; 2],
+    has_gap: bool,
+}
+
+impl Model {
+    fn open(protocol: Protocol) -> Self {
+        let [src, dst] = ["10.0.0.1", "10.0.0.2"].map(|ip| ip.parse::<IpAddr>().unwrap().into());
+        let key = FlowKey { src, dst, dst_port: Port::new(80), protocol, ..FlowKey::default() };
+        let mut model = Self {
+            protocol,
+            places: [Place::of(&key), Place::of_answer(&key)],
+            cells: Default::default(),
+            // The cells' short clock wraps around during each test.
+            now: Moment { units: u32::MAX - 100 },
+            is_clear: [true; 2],
+            is_forwarded: [true; 2],
+            has_gap: false,
+        };
+        if protocol == Protocol::Tcp {
+            assert_eq!(
+                [model.send(0, Signal::Syn), model.send(1, Signal::SynAck)],
+                [Way::Stack; 2]
+            );
+        }
+        model
+    }
+
+    fn send(&mut self, side: usize, signal: Signal) -> Way {
+        let (place, other, now) = (self.places[side], 1 - side, self.now);
+        let (way, cell) = self.cells[side].admit(place, signal, now);
+        self.cells[side] = cell;
+        self.has_gap |= way == Way::Lease && self.protocol == Protocol::Tcp;
+        if way == Way::Witness && self.is_forwarded[side] {
+            let Self { protocol, has_gap, .. } = *self;
+            let finding = Finding { protocol, is_clear: self.is_clear[side], has_gap };
+            let reverse = Some(self.cells[other]).filter(|it| it.is_for(self.places[other]));
+            let lease = Cell::new(place, Stage::Leased).until(now.plus_term());
+            self.cells[side] = cell.judge(place, reverse, finding, now).unwrap_or(lease);
+            if finding.is_clear {
+                self.cells[other] = self.cells[other].ripened(self.places[other]);
+            }
+        }
+        way
+    }
+
+    /// How many packets of some round trips go by the stack alone, as witnesses, and by a lease.
+    fn talk(&mut self, rounds: u32) -> [u32; 3] {
+        let signal = if self.protocol == Protocol::Tcp { Signal::Ack } else { Signal::Datagram };
+        let mut ways = [0; 3];
+        (0..2 * rounds).for_each(|turn| ways[self.send(turn as usize % 2, signal) as usize] += 1);
+        ways
+    }
+
+    fn wait(&mut self, units: u32) {
+        self.now.units = self.now.units.wrapping_add(units);
+    }
+}
+
+#[test]
+fn a_short_flow_is_only_counted_and_a_long_one_is_judged_once_a_term() {
+    assert!(u64::from(Moment::MOST_LEFT) << 24 < 1_000_000_000);
+    for protocol in [Protocol::Tcp, Protocol::Udp] {
+        let mut flow = Model::open(protocol);
+        assert_eq!(flow.talk(YOUTH.into()), [2 * u32::from(YOUTH), 0, 0]);
+        flow.talk(4);
+        for _ in 0..5 {
+            flow.wait(Moment::TERM - 1);
+            assert_eq!(flow.talk(100), [0, 0, 200]);
+            flow.wait(1);
+            assert_eq!(flow.talk(100), [0, 2, 198]);
+        }
+    }
+}
+
+#[test]
+fn only_data_and_acks_use_a_lease() {
+    for signal in [Signal::Syn, Signal::SynAck, Signal::Fin, Signal::Reset, Signal::None] {
+        let mut flow = Model::open(Protocol::Tcp);
+        flow.talk(20);
+        assert_ne!(flow.send(0, signal), Way::Lease);
+    }
+}
+
+#[test]
+fn tcp_is_leased_in_both_directions_or_in_neither_and_tries_again() {
+    for (side, is_forwarded) in [(0, true), (1, true), (0, false), (1, false)] {
+        let mut flow = Model::open(Protocol::Tcp);
+        (flow.is_clear[side], flow.is_forwarded[side]) = (false, is_forwarded);
+        for _ in 0..10 {
+            let [_, witnesses, leased] = flow.talk(500);
+            assert!(leased == 0 && witnesses <= 3 * u32::from(PATIENCE), "{witnesses} {leased}");
+            flow.wait(17);
+        }
+        (flow.is_clear, flow.is_forwarded) = ([true; 2], [true; 2]);
+        for _ in 0..Moment::TERM {
+            flow.talk(5);
+            flow.wait(1);
+        }
+        flow.talk(5);
+        assert_eq!(flow.talk(10), [0, 0, 20]);
+    }
+}
+
+#[test]
+fn every_packet_is_a_witness_once_conntrack_has_missed_any() {
+    for is_clear in [[false, true], [true, false], [false, false]] {
+        let mut flow = Model::open(Protocol::Tcp);
+        flow.talk(20);
+        flow.is_clear = is_clear;
+        for _ in 0..2 {
+            flow.wait(Moment::TERM);
+            assert_eq!(flow.talk(500)[0], 0);
+        }
+        flow.wait(Moment::TERM);
+        assert_eq!(flow.talk(500), [0, 1000, 0]);
+    }
+}
+
+#[test]
+fn no_flow_takes_the_cell_of_a_live_lease() {
+    let mut flow = Model::open(Protocol::Tcp);
+    flow.talk(20);
+    let (cell, rival) = (flow.cells[0], Place { hash: !flow.places[0].hash });
+    assert_eq!(cell.admit(rival, Signal::Syn, flow.now), (Way::Stack, cell));
+    assert_eq!(cell.admit(rival, Signal::Ack, flow.now), (Way::Witness, cell));
+    assert!(cell.admit(rival, Signal::Syn, flow.now.plus_term()).1.is_for(rival));
+}
+
+#[test]
+fn one_of_two_busy_flows_gets_their_cell_and_then_the_other() {
+    for (protocol, signal) in [(Protocol::Tcp, Signal::Ack), (Protocol::Udp, Signal::Datagram)] {
+        let mut flow = Model::open(protocol);
+        let rivals = flow.places.map(|place| Place { hash: place.hash ^ 1 << 63 });
+        let intrude = |flow: &mut Model| {
+            flow.cells =
+                [0, 1].map(|side| flow.cells[side].admit(rivals[side], signal, flow.now).1);
+        };
+        for _ in 0..20 {
+            flow.talk(1);
+            flow.wait(1);
+            intrude(&mut flow);
+        }
+        assert_eq!(flow.talk(1), [0, 0, 2]);
+        flow.wait(Moment::TERM);
+        intrude(&mut flow);
+        assert!(flow.cells[0].is_for(rivals[0]));
+    }
+}
+
+#[test]
+fn an_entry_keeps_its_long_timeout_unless_data_awaits_its_ack() {
+    let [established, close_wait, unacknowledged] = [86400, 60, 300].map(Seconds::new);
+    let settings =
+        OffloadSettings { established, close_wait, unacknowledged, ..Default::default() };
+    assert_eq!(settings.timeout(TcpState::ESTABLISHED, false), Some(established));
+    assert_eq!(settings.timeout(TcpState::ESTABLISHED, true), Some(unacknowledged));
+    assert_eq!(settings.timeout(TcpState::CLOSE_WAIT, true), Some(close_wait));
+    assert_eq!(settings.timeout(TcpState::TIME_WAIT, false), None);
+}
+
+#[test]
+fn the_directions_of_a_translated_flow_have_two_places() {
+    let [client, frontend, backend] =
+        ["10.0.0.1", "10.96.0.1", "10.0.0.2"].map(|ip| ip.parse::<IpAddr>().unwrap().into());
+    for src_port in (32768..=u16::MAX).map(Port::new) {
+        let to = |dst, port| FlowKey {
+            src: client,
+            src_port,
+            dst,
+            dst_port: Port::new(port),
+            ..FlowKey::default()
+        };
+        for port in [80, 443, 30080] {
+            let (request, answer) = (to(frontend, port), to(backend, 8080));
+            assert_ne!(Place::of(&request).lease(), Place::of_answer(&answer).lease());
+        }
+    }
+}

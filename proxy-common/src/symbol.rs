@@ -1,0 +1,112 @@
+//! What the programs need of the running kernel beyond its helpers.
+//!
+//! Rust has neither kfuncs nor CO-RE. So a program calls each symbol as if it were a helper, and
+//! the agent replaces the call: with one to a kernel function, or with a constant. What the kernel
+//! lacks becomes the constant zero, and the verifier then drops the code that depends on it.
+
+/// Where the agent finds a symbol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Definition {
+    /// One, if the kernel has all of the symbol's feature.
+    Presence,
+    Function(&'static str),
+    /// The offset of a member, as in `tuplehash[1].tuple`, in a structure.
+    Offset(&'static str, &'static str),
+}
+
+/// Symbols that are of use only together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Feature {
+    Conntrack,
+    /// Reading a socket's and its namespace's structures.
+    Sockets,
+    /// Reading a packet's and its device's structures.
+    Packets,
+    /// Reading a device's TC hooks, from Linux 6.6.
+    Tcx,
+    /// The same before that.
+    Clsact,
+}
+
+impl Feature {
+    pub const ALL: [Self; 5] =
+        [Self::Conntrack, Self::Sockets, Self::Packets, Self::Tcx, Self::Clsact];
+}
+
+macro_rules! symbols {
+    ($($feature:ident $name:ident = $definition:expr;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Symbol {
+            $($name),*
+        }
+
+        impl Symbol {
+            pub const ALL: &[(Self, Feature, Definition)] = {
+                use Definition::*;
+                &[$((Self::$name, Feature::$feature, $definition)),*]
+            };
+        }
+    };
+}
+
+symbols! {
+    Conntrack HasConntrack = Presence;
+    Conntrack Lookup = Function("bpf_skb_ct_lookup");
+    Conntrack Allocate = Function("bpf_skb_ct_alloc");
+    Conntrack SetNat = Function("bpf_ct_set_nat_info");
+    Conntrack Insert = Function("bpf_ct_insert_entry");
+    Conntrack ChangeTimeout = Function("bpf_ct_change_timeout");
+    Conntrack Release = Function("bpf_ct_release");
+    Conntrack ReplySource = Offset("nf_conn", "tuplehash[1].tuple.src.u3");
+    Conntrack ReplySourcePort = Offset("nf_conn", "tuplehash[1].tuple.src.u");
+    Conntrack ReplyDestination = Offset("nf_conn", "tuplehash[1].tuple.dst.u3");
+    Conntrack ReplyDestinationPort = Offset("nf_conn", "tuplehash[1].tuple.dst.u");
+    Conntrack Status = Offset("nf_conn", "status");
+    Conntrack TcpState = Offset("nf_conn", "proto.tcp.state");
+    Conntrack TcpLastKind = Offset("nf_conn", "proto.tcp.last_index");
+    Conntrack TcpLastEnd = Offset("nf_conn", "proto.tcp.last_end");
+    Conntrack TcpLastAck = Offset("nf_conn", "proto.tcp.last_ack");
+
+    Sockets ReadsSockets = Presence;
+    Sockets SocketNetns = Offset("sock_common", "skc_net.net");
+    Sockets UpperLayer = Offset("inet_connection_sock", "icsk_ulp_ops");
+    Sockets OutputHookV4 = Offset("net", "nf.hooks_ipv4[3]");
+    Sockets OutputHookV6 = Offset("net", "nf.hooks_ipv6[3]");
+
+    Packets ReadsPackets = Presence;
+    Packets PacketDevice = Offset("sk_buff", "dev");
+    Packets PacketRoute = Offset("sk_buff", "_skb_refdst");
+    Packets PacketConntrack = Offset("sk_buff", "_nfct");
+    Packets PacketExtensions = Offset("sk_buff", "active_extensions");
+    Packets RouteTunnel = Offset("dst_entry", "lwtstate");
+    Packets RouteFlags = Offset("dst_entry", "flags");
+    Packets RootQdisc = Offset("net_device", "qdisc");
+    Packets TransmitQueues = Offset("net_device", "_tx");
+    Packets QueueQdisc = Offset("netdev_queue", "qdisc");
+    Packets QdiscHandle = Offset("Qdisc", "handle");
+    Packets QdiscEnqueue = Offset("Qdisc", "enqueue");
+    Packets Classifiers = Offset("mini_Qdisc", "filter_list");
+    Packets NextClassifier = Offset("tcf_proto", "next");
+    Packets ClassifierData = Offset("tcf_proto", "root");
+    Packets ListNext = Offset("list_head", "next");
+    Packets ListPrevious = Offset("list_head", "prev");
+
+    Tcx HasTcx = Presence;
+    Tcx TcxIngress = Offset("net_device", "tcx_ingress");
+    Tcx TcxEgress = Offset("net_device", "tcx_egress");
+    Tcx FirstProgram = Offset("bpf_mprog_entry", "fp_items[0].prog");
+    Tcx SecondProgram = Offset("bpf_mprog_entry", "fp_items[1].prog");
+    Tcx TcxBundle = Offset("bpf_mprog_entry", "parent");
+    Tcx TcxBundleInEntry = Offset("tcx_entry", "bundle");
+    Tcx TcxQdisc = Offset("tcx_entry", "miniq");
+
+    Clsact ClsactIngress = Offset("net_device", "miniq_ingress");
+    Clsact ClsactEgress = Offset("net_device", "miniq_egress");
+}
+
+impl Symbol {
+    /// The helper's number that stands in for it, far above any real one.
+    pub const fn placeholder(self) -> i32 {
+        0x6b65_7000 + self as i32
+    }
+}

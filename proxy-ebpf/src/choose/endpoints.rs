@@ -1,0 +1,31 @@
+//! From an address to the Service whose endpoint it is, for those that flows here can have: the
+//! node's own endpoints, and those that it has chosen. An index of all would double the maps.
+
+use proxy_common::{
+    choose::Tables,
+    net::{Addr, Peer, Port, Protocol},
+    platform::Shared,
+    service::{EndpointKey, FrontendKey, ServiceId},
+};
+
+use crate::{
+    kernel::{Kernel, Lookup},
+    maps::{CHOSEN, HOSTED},
+};
+
+#[inline(never)]
+pub fn note_chosen(backend: &Peer, protocol: Protocol, service: ServiceId) {
+    let key = FrontendKey::new(backend.addr, backend.port, protocol);
+    match CHOSEN.find(&key) {
+        Some(known) if known.read(|known| *known == service) => {}
+        Some(known) => known.write(|known| *known = service),
+        None => _ = CHOSEN.insert(key, service, 0),
+    }
+}
+
+#[inline(never)]
+pub fn service_at(addr: &Addr, port: Port, protocol: Protocol) -> Option<ServiceId> {
+    let key = FrontendKey::new(*addr, port, protocol);
+    let service = HOSTED.copy_of(&key).or_else(|| CHOSEN.copy_of(&key))?;
+    Kernel.endpoint(&EndpointKey { service, backend: Peer::new(*addr, port) }).map(|_| service)
+}

@@ -1,0 +1,48 @@
+//! Remembers where there was no frontend.
+//!
+//! Any datagram could open a flow. Without this, each of a stream that is not for a Service would
+//! cost the same lookups again.
+
+use proxy_common::{
+    choose::Target,
+    hash::mix,
+    net::{Addr, Port, Protocol},
+    node::Epoch,
+};
+
+use crate::kernel::Kernel;
+
+const PLACES: usize = 256;
+
+#[repr(C)]
+pub struct Misses([Miss; PLACES]);
+
+#[repr(C)]
+struct Miss {
+    addr: Addr,
+    /// The port, the protocol and the epoch, so that any change to the maps voids the miss.
+    rest: u64,
+}
+
+impl Misses {
+    /// As [`Target::find`]. Returns whether there is a frontend.
+    pub fn find(
+        &mut self,
+        target: &mut Target,
+        (addr, port): (&Addr, Port),
+        protocol: Protocol,
+        epoch: Epoch,
+    ) -> bool {
+        let service = u64::from(port.number) << 8 | protocol as u64;
+        let rest = u64::from(epoch.number) << 32 | service;
+        let miss = &mut self.0[mix(addr.fold() ^ service) as usize % PLACES];
+        if miss.rest == rest && miss.addr == *addr {
+            return false;
+        }
+        let found = target.find(Kernel, addr, port, protocol).is_ok();
+        if !found {
+            *miss = Miss { addr: *addr, rest };
+        }
+        found
+    }
+}

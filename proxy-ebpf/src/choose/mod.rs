@@ -1,0 +1,113 @@
+//! Gives `proxy_common`'s choice its maps.
+
+mod endpoints;
+mod misses;
+mod route;
+
+use aya_ebpf::{bindings::BPF_NOEXIST, btf_maps::lpm_trie::Key};
+pub use endpoints::{note_chosen, service_at};
+pub use misses::Misses;
+use proxy_common::{
+    catalog::*,
+    choose::{Balancer, Tables},
+    maglev,
+    platform::{Platform, Shared},
+};
+pub use route::{find_entry, find_exit, find_route};
+
+use crate::{
+    kernel::{Kernel, Lookup, longest_match},
+    maps::{
+        ADDRESSES, AFFINITY, BACKENDS, CURSORS, DEVICES, ENDPOINTS, FRONTENDS, LOCAL_RANGES,
+        MAGLEV, SHARDS, SOURCE_RANGES, SUBNETS,
+    },
+};
+
+pub fn is_local(addr: &Addr) -> bool {
+    proxy_common::choose::local_address(Kernel, addr).is_some()
+}
+
+impl Tables for Kernel {
+    fn address(self, key: &Addr) -> Option<LocalAddress> {
+        ADDRESSES.copy_of(key)
+    }
+
+    fn local_range(self, addr: &Addr) -> Option<LocalAddress> {
+        Some(*longest_match(&LOCAL_RANGES, addr.words())?.view())
+    }
+
+    fn device<R>(self, device: IfIndex, read: impl FnOnce(&Device) -> R) -> Option<R> {
+        Some(DEVICES.find(&device)?.read(read))
+    }
+
+    fn address_beside(self, device: IfIndex, neighbour: &Addr) -> Option<Addr> {
+        let [a, b, c, d] = neighbour.words();
+        Some(*longest_match(&SUBNETS, [device.index, a, b, c, d])?.view())
+    }
+
+    fn frontend(self, key: &FrontendKey) -> Option<Frontend> {
+        FRONTENDS.copy_of(key)
+    }
+
+    fn backend(self, key: &SlotKey) -> Option<Peer> {
+        BACKENDS.copy_of(key)
+    }
+
+    fn shards<R>(self, set: &SetId, read: impl FnOnce(&ShardDirectory) -> R) -> Option<R> {
+        Some(SHARDS.find(set)?.read(read))
+    }
+
+    fn maglev<R>(self, chunk: &SlotKey, read: impl FnOnce(&MaglevChunk) -> R) -> Option<R> {
+        Some(MAGLEV.find(chunk)?.read(read))
+    }
+
+    fn endpoint(self, key: &EndpointKey) -> Option<EndpointState> {
+        ENDPOINTS.copy_of(key)
+    }
+
+    fn is_in_source_ranges(self, source: &SourceRange) -> bool {
+        SOURCE_RANGES.get(&Key::new(SourceRange::BITS, *source)).is_some()
+    }
+
+    fn affinity(self, key: &AffinityKey) -> Option<Affinity> {
+        AFFINITY.copy_of(key)
+    }
+}
+
+impl Balancer for Kernel {
+    fn next_turn(self, service: ServiceId) -> u64 {
+        if let Some(cursor) = CURSORS.find(&service) {
+            return cursor.fetch_add(1);
+        }
+        // A random start keeps all nodes from beginning with the same backend.
+        let turn = u64::from(self.random());
+        let _ = CURSORS.insert(service, turn + 1, BPF_NOEXIST.into());
+        turn
+    }
+
+    fn return_turn(self, service: ServiceId) {
+        CURSORS.find(&service).map(|cursor| cursor.fetch_add(u64::MAX));
+    }
+
+    fn best_ranked(self, set: SetId, flow_hash: u32) -> Option<u32> {
+        best_ranked(set.id, flow_hash).try_into().ok()
+    }
+
+    fn set_affinity(self, key: &AffinityKey, backend: &Peer) {
+        let last_used = self.now();
+        match AFFINITY.find(key).filter(|it| it.read(|last| last.backend.is(backend))) {
+            Some(affinity) => affinity.write(|affinity| affinity.last_used = last_used),
+            // A failure costs the client its affinity, not its connection.
+            None => _ = AFFINITY.insert(key, Affinity { backend: *backend, last_used, _pad: 0 }, 0),
+        }
+    }
+}
+
+/// Global, so that the verifier goes through its loop only once. Negative if the set has gone.
+#[allow(unsafe_code, reason = "a global function needs a symbol")]
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn best_ranked(set: u64, flow_hash: u32) -> i32 {
+    let rankings = SlotKey::new(SetId { id: set }, 0);
+    Kernel.maglev(&rankings, |it| maglev::best_ranked(it, flow_hash) as i32).unwrap_or(-1)
+}

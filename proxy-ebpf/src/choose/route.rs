@@ -1,0 +1,43 @@
+//! Asks the kernel's routes how a flow crosses the node.
+
+use proxy_common::{
+    choose::{Route, Tables},
+    flow::{FlowKey, Hook},
+    net::IfIndex,
+    node::LOOPBACK,
+};
+
+use super::is_local;
+use crate::kernel::{Kernel, RouteQuery, Skb};
+
+/// Notes the device of the packet's hook as the route's entry.
+pub fn find_entry(skb: Skb, route: &mut Route) {
+    let device = skb.device();
+    route.entry = Kernel.device(device, |device| device.routed).unwrap_or(device);
+    route.is_switched = route.entry != device;
+}
+
+/// Completes the route at a flow's first hook, for a packet that is to be addressed as `request`.
+#[inline(never)]
+pub fn find_route(skb: Skb, request: &FlowKey, query: &mut RouteQuery, route: &mut Route) {
+    (route.exit, route.next_hop) = (route.entry, request.dst);
+    let from = if request.hook == Hook::Egress { LOOPBACK } else { route.entry };
+    if is_local(&request.dst) {
+        route.exit = LOOPBACK;
+    } else if let Some(exit) = look_up(skb, request, from, query) {
+        (route.exit, route.next_hop) = (exit, query.next_hop());
+    }
+}
+
+/// The same for a forwarded packet at egress. Marks may have routed it, so its own device is the exit.
+#[inline(never)]
+pub fn find_exit(skb: Skb, request: &FlowKey, query: &mut RouteQuery, route: &mut Route) {
+    route.exit = route.entry;
+    let agrees = look_up(skb, request, skb.arrival(), query) == Some(route.exit);
+    route.next_hop = if agrees { query.next_hop() } else { request.dst };
+}
+
+fn look_up(skb: Skb, request: &FlowKey, from: IfIndex, query: &mut RouteQuery) -> Option<IfIndex> {
+    let is_routed = skb.route(query, request, from, 1).found_next_hop();
+    is_routed.then(|| Kernel.device(query.device, |_| query.device)).flatten()
+}

@@ -1,0 +1,52 @@
+//! Shows the kernel's IPsec policies the addresses that a packet has on the wire.
+//!
+//! Netfilter looks them up again after its NAT. We cannot, so such a packet is translated in full
+//! and then routed afresh, as if it had arrived on the loopback device.
+
+use proxy_common::{
+    event::DropReason,
+    flow::{FlowKind, Step, table::Translation},
+    nat::UNTRACKED_MAC,
+    net::Addr,
+    node::{LOOPBACK, Mac},
+};
+
+use super::address_frame;
+use crate::{
+    choose::is_local,
+    kernel::{Single, Skb, Verdict, longest_match},
+    maps::{IPSEC_PEERS, NAT},
+    parse::Packet,
+};
+
+/// Whether a policy may apply to packets for this address.
+pub fn is_peer(addr: &Addr) -> bool {
+    NAT.value().is_some_and(|nat| nat.view().has_ipsec) && has_policy(addr)
+}
+
+#[inline(never)]
+fn has_policy(addr: &Addr) -> bool {
+    longest_match(&IPSEC_PEERS, addr.words()).is_some_and(|it| *it.view())
+}
+
+/// Whether a forwarded packet at ingress is for, or from, a peer that knows the flow by addresses
+/// other than those that the stack would see.
+pub fn needs_policy(packet: &Packet, translation: &Translation) -> bool {
+    NAT.value().is_some_and(|nat| nat.view().has_ipsec) && concerns_peer(packet, translation)
+}
+
+#[inline(never)]
+fn concerns_peer(packet: &Packet, translation: &Translation) -> bool {
+    let (from, to) = (&packet.key.src, &translation.to.dst);
+    let (client, backend) = if translation.step == Step::Dnat { (from, to) } else { (to, from) };
+    // The node's own answers have met the policies before they reach a hook.
+    translation.kind == FlowKind::Forwarded
+        && !is_local(backend)
+        && (has_policy(client) || (translation.is_masqueraded && has_policy(backend)))
+}
+
+pub(super) fn through_stack(skb: Skb, packet: &Packet) -> Result<Verdict, DropReason> {
+    address_frame(skb, packet, Mac::default(), Mac { octets: UNTRACKED_MAC })?;
+    skb.mark_translated();
+    skb.receive_on(LOOPBACK)
+}

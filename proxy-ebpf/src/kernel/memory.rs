@@ -1,0 +1,42 @@
+//! Reads the kernel's own structures, for what no helper tells.
+
+use core::ffi::c_void;
+
+use aya_ebpf::helpers::generated as helpers;
+use proxy_common::symbol::Symbol;
+
+use super::symbol::constant;
+
+/// A place in the kernel's memory. What cannot be read is zero, and so is all that a null leads to.
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Address(pub(super) usize);
+
+impl Address {
+    /// The verifier allows no arithmetic on most pointers, but does on a copy read this way.
+    pub(super) fn of<T>(pointer: *const T) -> Self {
+        Self((&raw const pointer).expose_provenance()).follow()
+    }
+
+    pub(super) fn is_null(self) -> bool {
+        self.0 == 0
+    }
+
+    /// The pointer in a member of the structure here. A narrower member is in the low bits.
+    pub(super) fn get(self, member: Symbol) -> Self {
+        Self(self.0.wrapping_add(constant(member))).follow()
+    }
+
+    /// The structure that has this as a member.
+    pub(super) fn container(self, member: Symbol) -> Self {
+        Self(self.0.wrapping_sub(constant(member)))
+    }
+
+    fn follow(self) -> Self {
+        let mut word = 0usize;
+        let (to, len) = ((&raw mut word).cast(), size_of::<usize>() as u32);
+        // SAFETY: the helper writes `len` bytes, and zeros if it cannot read them.
+        unsafe { helpers::bpf_probe_read_kernel(to, len, self.0 as *const c_void) };
+        Self(word)
+    }
+}

@@ -1,0 +1,111 @@
+//! Reads, writes and resizes a packet at a TC hook.
+//!
+//! Writes go through helpers. A program that writes directly has the kernel unshare every packet
+//! first, also those that it leaves alone.
+
+use core::{mem::MaybeUninit, ptr};
+
+use aya_ebpf::{
+    bindings::{
+        BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM,
+        bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
+    },
+    helpers::generated as helpers,
+};
+use bytemuck::{CheckedBitPattern, Pod};
+use proxy_common::{checksum::Sum, event::DropReason};
+
+use super::{Skb, field, written};
+use crate::kernel::{Checksum, Frame};
+
+impl Frame for Skb {
+    fn len(self) -> u32 {
+        field!(self, len)
+    }
+
+    fn peek<T: Pod>(self, offset: u32) -> Option<T> {
+        let start = field!(self, data) as usize + offset as usize;
+        let fits = start + size_of::<T>() <= field!(self, data_end) as usize;
+        // SAFETY: the bytes lie in the packet, and any are a `T`. BPF loads need no alignment on
+        // the supported processors; `read_unaligned` would go byte by byte.
+        fits.then(|| unsafe { (start as *const T).read() })
+    }
+
+    fn load<T: Pod>(self, offset: u32) -> Option<T> {
+        let mut value = MaybeUninit::<T>::uninit();
+        let (to, len) = (value.as_mut_ptr().cast(), size_of::<T>() as u32);
+        // SAFETY: on success the helper has filled all of `value`, and any bytes are a `T`.
+        unsafe {
+            (helpers::bpf_skb_load_bytes(self.0.cast(), offset, to, len) == 0)
+                .then(|| value.assume_init())
+        }
+    }
+
+    fn store<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason> {
+        self.store_with(offset, value, 0)
+    }
+
+    fn store_summed<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason> {
+        self.store_with(offset, value, BPF_F_RECOMPUTE_CSUM)
+    }
+
+    fn adjust_checksum(self, offset: u32, change: Sum, kind: Checksum) -> Result<(), DropReason> {
+        let change = change.fold32().into();
+        let (flags, is_optional) = match kind {
+            Checksum::PseudoHeader { is_optional } => (BPF_F_PSEUDO_HDR, is_optional),
+            Checksum::Transport { is_optional } => (0, is_optional),
+            Checksum::Ip => {
+                // SAFETY: the helper checks the packet's bounds.
+                return written(unsafe {
+                    helpers::bpf_l3_csum_replace(self.0, offset, 0, change, 0)
+                });
+            }
+        };
+        let flags = flags | if is_optional { BPF_F_MARK_MANGLED_0 } else { 0 };
+        // SAFETY: the helper checks the packet's bounds.
+        written(unsafe { helpers::bpf_l4_csum_replace(self.0, offset, 0, change, flags.into()) })
+    }
+}
+
+impl Skb {
+    fn store_with<T: Pod>(self, offset: u32, value: &T, flags: u32) -> Result<(), DropReason> {
+        let (from, len) = (ptr::from_ref(value).cast(), size_of::<T>() as u32);
+        // SAFETY: the helper reads `len` bytes of `value`, and checks the packet's bounds.
+        written(unsafe { helpers::bpf_skb_store_bytes(self.0, offset, from, len, flags.into()) })
+    }
+
+    /// Fills the start of `buffer` with `len` bytes of the packet.
+    pub fn load_prefix<T: Pod>(self, offset: u32, len: u32, buffer: &mut T) -> Option<()> {
+        // In this form even Linux 6.1's verifier sees that the length is in range.
+        const { assert!(size_of::<T>().is_power_of_two()) };
+        let last = core::hint::black_box(u64::from(len.checked_sub(1)?));
+        let len = (last & (size_of::<T>() as u64 - 1)) + 1;
+        let to = ptr::from_mut(buffer).cast();
+        // SAFETY: `len` is at most the buffer's size, and any bytes are a `T`.
+        (unsafe { helpers::bpf_skb_load_bytes(self.0.cast(), offset, to, len as u32) } == 0)
+            .then_some(())
+    }
+
+    /// Reads a value that the agent wrote into a packet of its own making.
+    pub fn load_order<T: CheckedBitPattern>(self, offset: u32, value: &mut T) -> Option<()> {
+        let (to, len) = (ptr::from_mut(value).cast(), size_of::<T>() as u32);
+        // SAFETY: only the agent can run this program, and it passes valid values.
+        (unsafe { helpers::bpf_skb_load_bytes(self.0.cast(), offset, to, len) } == 0).then_some(())
+    }
+
+    pub fn truncate(self, len: u32) -> Result<(), DropReason> {
+        // SAFETY: the helper checks the length.
+        written(unsafe { helpers::bpf_skb_change_tail(self.0, len, 0) })
+    }
+
+    /// Opens a gap between the link header and the IP header.
+    pub fn insert_before_ip(self, len: u32) -> Result<(), DropReason> {
+        // SAFETY: the helper checks the length.
+        written(unsafe { helpers::bpf_skb_adjust_room(self.0, len as i32, BPF_ADJ_ROOM_MAC, 0) })
+    }
+
+    pub fn prepend(self, len: u32) -> Result<(), DropReason> {
+        // SAFETY: the helper checks the length.
+        written(unsafe { helpers::bpf_skb_change_head(self.0, len, 0) })
+    }
+}

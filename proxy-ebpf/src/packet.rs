@@ -1,0 +1,157 @@
+//! The packet path: parse, choose, record, rewrite, deliver.
+//!
+//! The DNAT comes before routing and the SNAT after it, so the host's stack and netfilter see both
+//! directions of a flow between the client and the backend. A flow that conntrack records ends at
+//! the third stage, and netfilter rewrites its packets. A flow that is offloaded ends at the first.
+
+use proxy_common::{
+    catalog::Link,
+    event::DropReason,
+    flow::{FlowKind, Hook, Step, Tenure, table::Translation},
+    node::LOOPBACK,
+};
+
+use crate::{
+    choose::is_local,
+    deliver::{self, Refusals, Shortcut},
+    kernel::{Clock, Kernel, RouteQuery, Scratch, Skb, Ticket, Verdict},
+    maps::scratch,
+    offload::{self, Arrival},
+    parse::{Content, Packet, Quote},
+    record::{self, Record},
+    report::{self, Dropped},
+    rewrite,
+};
+
+/// Each stage is lent its part. Only `clock` and `refusals` last from one packet to the next.
+#[repr(C)]
+struct Locals {
+    packet: Packet,
+    clock: Clock,
+    translation: Translation,
+    route: RouteQuery,
+    quote: Quote,
+    refusals: Refusals,
+    /// The one that a witness has brought to egress.
+    ticket: Option<Ticket>,
+    is_witness: bool,
+    /// Whether `translation` is this packet's.
+    has_flow: bool,
+}
+
+scratch!(LOCALS, "locals", Locals);
+
+pub fn handle(skb: Skb, hook: Hook, link: Link) -> Verdict {
+    let ticket = skb.take_ticket();
+    if skb.is_marked_translated() {
+        // From the loopback device the stack may forward it, to one more hook.
+        if skb.device() != LOOPBACK {
+            skb.unmark();
+        }
+        return Verdict::Pass;
+    }
+    let Some(family) = skb.family() else { return Verdict::Pass };
+    let Some(mut locals) = Scratch::take(&LOCALS) else { return Verdict::Pass };
+    let locals = locals.get();
+    if !locals.packet.parse(skb, hook, link, family) {
+        return Verdict::Pass;
+    }
+    match (hook, link) {
+        (Hook::Ingress, Link::Ethernet) => {
+            match offload::arrive(skb, &locals.packet, &mut locals.clock) {
+                Arrival::Forwarded(verdict) => return verdict,
+                arrival => locals.is_witness = matches!(arrival, Arrival::Witness),
+            }
+        }
+        (Hook::Egress, Link::Ethernet) => locals.ticket = ticket.filter(|_| locals.packet.is_plain),
+        (_, Link::Ip) => {}
+    }
+    match serve(skb, hook, locals) {
+        Ok(Verdict::Pass) if link == Link::Ethernet => pass(skb, hook, locals),
+        Ok(verdict) => verdict,
+        Err(dropped) if dropped.reason() == DropReason::NoEndpoints => {
+            deliver::refuse(skb, &locals.packet, &mut locals.refusals)
+        }
+        Err(_) => Verdict::Drop,
+    }
+}
+
+/// Shows the offload a witness on its way into the stack, or out of it.
+fn pass(skb: Skb, hook: Hook, locals: &mut Locals) -> Verdict {
+    let Locals { packet, clock, translation, ticket, is_witness, has_flow, .. } = locals;
+    let flow = || has_flow.then_some(&*translation);
+    match (hook, *ticket) {
+        (Hook::Ingress, _) if *is_witness => offload::witness(skb, packet, flow()),
+        (Hook::Egress, Some(ticket)) => offload::judge(skb, ticket, packet, flow(), clock.moment()),
+        _ => {}
+    }
+    Verdict::Pass
+}
+
+fn serve(skb: Skb, hook: Hook, locals: &mut Locals) -> Result<Verdict, Dropped> {
+    let Locals { packet, translation, quote, .. } = locals;
+    let record = match packet.content {
+        Content::Transport | Content::Truncated => {
+            record::find_or_open(skb, hook, packet, translation)?
+        }
+        // An error travels as an answer to the quoted packet would.
+        Content::IcmpError | Content::IcmpRedirect => {
+            quote.parse(skb, packet).and_then(|()| translation.find_rarely(Kernel, &quote.answer))
+        }
+        // The stack would find its ports, and a listener on a frontend's address would answer.
+        Content::Opaque if is_local(&packet.key.dst) => {
+            return Err(report::dropped_opaque(&packet.key));
+        }
+        Content::Opaque => None,
+    };
+    locals.has_flow = record.is_some();
+    let Some(record) = record else { return Ok(Verdict::Pass) };
+    carry(skb, hook, record, locals).map_err(|reason| record::dropped(record, reason))
+}
+
+/// Rewrites and delivers a packet of a flow.
+fn carry(skb: Skb, hook: Hook, record: Record, locals: &mut Locals) -> Result<Verdict, DropReason> {
+    let Locals { packet, clock, translation, route, quote, .. } = locals;
+    if translation.tenure == Tenure::Collided {
+        // From the client, this is the reset that would end the backend's other connection.
+        let is_reset = translation.step == Step::Dnat && !packet.is_icmp();
+        return if is_reset { Err(DropReason::TupleInUse) } else { Ok(Verdict::Pass) };
+    }
+    if packet.content == Content::Transport {
+        record::track(packet, record, translation, clock);
+        let mut shortcut = Shortcut::None;
+        if hook == Hook::Egress && !translation.is_complete {
+            record::masquerade(skb, translation)?;
+        } else if hook == Hook::Ingress && deliver::needs_policy(packet, translation) {
+            shortcut = Shortcut::ThroughIpsec;
+        } else if hook == Hook::Ingress && translation.fast {
+            shortcut = Shortcut::find(skb, packet, &translation.to, route);
+        }
+        // At egress its tuple could be that of another flow, which netfilter has translated.
+        if shortcut != Shortcut::None && record::skip_egress(packet, record, translation, clock)? {
+            shortcut.mark_translated(skb);
+        } else if shortcut == Shortcut::ThroughIpsec {
+            record::masquerade(skb, translation)?;
+        } else if shortcut == Shortcut::IntoPod {
+            shortcut = Shortcut::OutOfDevice;
+        }
+        if translation.step.rewrites() {
+            rewrite::packet(skb, packet, &translation.to)?;
+        }
+        if shortcut != Shortcut::None {
+            return shortcut.take(skb, packet, route);
+        }
+    } else if packet.content == Content::Truncated {
+        return Err(DropReason::Malformed);
+    } else if translation.step.rewrites() && translation.is_complete {
+        rewrite::icmp_error(skb, packet, quote, &translation.to)?;
+    }
+    match hook {
+        Hook::Ingress if translation.step == Step::PassReply && translation.origin.index != 0 => {
+            deliver::to_gateway(skb, translation.origin)
+        }
+        _ if translation.kind != FlowKind::FromNode => Ok(Verdict::Pass),
+        Hook::Egress => deliver::to_backend(skb, packet, &translation.to, route),
+        Hook::Ingress => deliver::to_node_client(skb, packet, translation.origin),
+    }
+}
