@@ -85,6 +85,19 @@ impl<'a> Held<'a> {
         }
     }
 
+    /// Replaces the connection with one from another port to the same backend.
+    #[track_caller]
+    pub fn redial(&mut self) {
+        let backend = |held: &Self| held.answer().map(|answer| answer.backend.clone());
+        *self = eventually(&format!("another {self}"), || {
+            let other = match self.kind {
+                Kind::Unconnected(..) => Self::unconnected(self.client, self.to),
+                _ => Self::connected(self.client, self.protocol(), self.to),
+            };
+            if backend(&other) == backend(self) { Ok(other) } else { Err("it went elsewhere") }
+        });
+    }
+
     /// What the backend said when the connection began.
     pub fn answer(&self) -> Option<&Answer> {
         match &self.kind {

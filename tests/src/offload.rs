@@ -1,10 +1,10 @@
 //! What the commands say about a node's offload, and traffic that lasts until it is offloaded.
 
-use std::{collections::HashSet, net::SocketAddr, thread};
+use std::{collections::HashSet, net::SocketAddr, thread, time::Instant};
 
 use serde_json::Value;
 
-use crate::{Node, eventually, held::Held, wait::join};
+use crate::{Node, eventually, held::Held, wait::{PATIENCE, join}};
 
 fn status(node: &Node) -> Value {
     let status: Value = serde_json::from_str(&node.inspect("status -o json")).expect("JSON");
@@ -54,24 +54,29 @@ pub fn use_during<T: Send>(held: &mut [&mut Held], work: impl FnOnce() -> T + Se
 }
 
 /// Uses each connection until the node lists it as offloaded. Two may want one place in the table,
-/// so one that has been listed is left to idle.
+/// so one that has been listed is left to idle. One whose ports never find room gets others, once.
 #[track_caller]
 pub fn use_until_offloaded<'a: 'b, 'b>(
     node: &Node,
     held: impl IntoIterator<Item = &'b mut Held<'a>>,
 ) {
     let mut waiting = Vec::from_iter(held);
+    let (began, mut crowding, mut has_redialled) = (Instant::now(), None, false);
     eventually(&format!("{} to offload", node.name()), || {
         let listed = use_during(&mut waiting, || sources(node));
         waiting.retain(|held| {
             let source = held.answer().expect("a connection to an echo").source;
             !listed.contains(&(held.protocol().to_string(), source))
         });
-        let names: Vec<_> = waiting.iter().map(ToString::to_string).collect();
-        if names.is_empty() {
-            Ok(())
-        } else {
-            Err(format!("{}\n{}", status(node), names.join("\n")))
+        if waiting.is_empty() {
+            return Ok(());
         }
+        if began.elapsed() > PATIENCE / 8 && !has_redialled {
+            let so_far = refusals(node, "no_room");
+            has_redialled = so_far > *crowding.get_or_insert(so_far);
+            waiting.iter_mut().filter(|_| has_redialled).for_each(|held| held.redial());
+        }
+        let names: Vec<_> = waiting.iter().map(ToString::to_string).collect();
+        Err(format!("{}\n{}", status(node), names.join("\n")))
     });
 }
