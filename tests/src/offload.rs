@@ -4,7 +4,11 @@ use std::{collections::HashSet, net::SocketAddr, thread, time::Instant};
 
 use serde_json::Value;
 
-use crate::{Node, eventually, held::Held, wait::{PATIENCE, join}};
+use crate::{
+    Node, eventually,
+    held::Held,
+    wait::{PATIENCE, join},
+};
 
 fn status(node: &Node) -> Value {
     let status: Value = serde_json::from_str(&node.inspect("status -o json")).expect("JSON");
