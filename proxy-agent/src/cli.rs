@@ -1,6 +1,7 @@
 //! The command line. Without a subcommand, the agent runs the proxy.
 
 use std::{
+    env,
     ffi::OsString,
     io::{self, Write},
     process::ExitCode,
@@ -10,8 +11,9 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
-    config::{Action, Config, Flags},
+    config::{Action, Config, Flags, variables},
     dataplane, inspect, install, logging, run,
+    source::manifests,
 };
 
 const NAME: &str = "proxy-agent";
@@ -61,6 +63,8 @@ enum Command {
     Uninstall(install::Uninstall),
     #[command(flatten)]
     Inspect(inspect::Command),
+    /// Check a file or folder of manifests, without root and without serving them
+    Validate(manifests::Validate),
     /// Print a script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -71,6 +75,7 @@ impl Command {
             Self::Install(install) => install.run(),
             Self::Uninstall(uninstall) => uninstall.run(),
             Self::Inspect(command) => command.run(),
+            Self::Validate(validate) => validate.run(),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), NAME, &mut script);
@@ -85,7 +90,7 @@ impl Command {
 
 /// Does what the process's arguments ask for.
 pub fn main() -> ExitCode {
-    let outcome = match parse(std::env::args_os()) {
+    let outcome = match parse(env::args_os()) {
         Ok(cli) => cli.run(),
         Err(message) => {
             let _ = message.print();
@@ -125,6 +130,12 @@ fn proxy(flags: &Flags) -> Result<()> {
     let config = Config::load(flags)?;
     logging::start(config.log_format, config.verbosity);
     config.report();
+    let command = Cli::command();
+    let known = command.get_arguments().filter_map(|arg| Some(arg.get_env()?.to_str()?.to_owned()));
+    for warning in variables::unknown(env::vars_os().map(|(name, _)| name), &Vec::from_iter(known))
+    {
+        tracing::warn!("{warning}");
+    }
     match flags.action() {
         Action::WriteConfig(path) => config.write_to(&path),
         Action::Cleanup => dataplane::cleanup(&config.dataplane),

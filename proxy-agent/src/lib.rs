@@ -15,11 +15,13 @@ mod http;
 mod inspect;
 mod install;
 mod kill_point;
+mod kubeconfig;
 mod logging;
 mod metrics;
 mod model;
 mod plan;
 mod printable;
+mod problems;
 mod run;
 mod source;
 

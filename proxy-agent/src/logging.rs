@@ -11,6 +11,12 @@ pub enum LogFormat {
     Json,
 }
 
+/// For a command that ends at once: no times.
+pub fn start_for_people() {
+    let lines = fmt().with_writer(io::stderr).log_internal_errors(false).with_target(false);
+    let _ = lines.without_time().with_ansi(io::stderr().is_terminal()).try_init();
+}
+
 /// `verbosity` is kube-proxy's `-v`. Only the first call has an effect.
 pub fn start(format: LogFormat, verbosity: u32) {
     let (ours, libraries) = match verbosity {

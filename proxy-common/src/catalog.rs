@@ -1,6 +1,8 @@
 //! Every pinned map and every program. The kernel programs and the agent both expand these lists.
 
 pub use crate::{
+    absence::{Beat, Heartbeat, Successor},
+    anchor::{PinText, Pinned},
     event::{Counters, Event},
     flow::{
         Flow, FlowFilter, FlowId, FlowKey, FragmentKey, FragmentPorts, Hook, Owner,
@@ -9,7 +11,7 @@ pub use crate::{
     },
     nat::NatSettings,
     net::{Addr, Family, IfIndex, Peer, Seconds},
-    node::{Device, LocalAddress, Mac, RangeKey, Settings, Status, SubnetKey},
+    node::{Device, LocalAddress, Mac, NetnsCookie, RangeKey, Settings, Status, SubnetKey},
     offload::{Cell, Lease, OffloadSettings},
     service::{
         Affinity, AffinityKey, EndpointKey, EndpointState, Frontend, FrontendKey, MaglevChunk,
@@ -67,6 +69,9 @@ macro_rules! for_each_map {
             CELLS = "cells", Disposable 1, Internal: Array[65536] u32 => Cell;
             COUNTERS = "counters", Disposable 2, Maps: PerCpu[1] u32 => Counters;
             TRACE_UNTIL = "trace_until", Disposable 1, Maps: Array[1] u32 => Seconds;
+            HEARTBEAT = "heartbeat", Disposable 1, Maps: Array[1] u32 => Heartbeat;
+            FIRST_CALLS = "first_calls", Disposable 1, Maps: Lru[2048] NetnsCookie => Beat;
+            SUCCESSOR = "successor", Disposable 1, Maps: Array[1] u32 => Successor;
             EVENTS = "events", Disposable 2, Internal: Ring[524288] () => Event;
             COLLECTOR = "collector", Disposable 2, Internal: Timer[1] u32 => Sweep;
             HANDOVER = "handover", Disposable 2, Internal: Programs[8] u32 => u32;
@@ -78,6 +83,7 @@ macro_rules! for_each_map {
             FLOW_CENSUS = "flow_census", Live 2, Maps: Array[1] u32 => Census;
             FLOW_FILTER = "flow_filter", Live 2, Internal: Array[1] u32 => FlowFilter;
             FLOW_IDS = "flow_ids", Live 2, Internal: Hash[4096] u32 => IdPage;
+            ANCHOR = "kep_anchor", Live 1, Internal: Hash[4096] PinText => Pinned;
             AFFINITY = "affinity", Live 1, Maps: Lru[65536] AffinityKey => Affinity;
             TCP_SOCKETS = "tcp_sockets", Live 1, Internal: Sockets[0] i32 => Binding;
             UDP_SOCKETS = "udp_sockets", Live 1, Internal: Sockets[0] i32 => UdpBindings;

@@ -6,6 +6,8 @@
 
 #![no_std]
 
+pub mod absence;
+pub mod anchor;
 pub mod catalog;
 pub mod checksum;
 pub mod choose;

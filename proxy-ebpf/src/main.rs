@@ -20,6 +20,10 @@ mod log;
 
 mod report;
 
+/// What changes while no agent runs.
+#[allow(unsafe_code, reason = "a global function needs a symbol")]
+mod absence;
+
 /// From bytes to one description of a packet.
 mod parse;
 

@@ -9,6 +9,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 mod value;
+pub mod variables;
 mod watch;
 
 use std::{
@@ -27,7 +28,7 @@ pub use self::flags::{Action, Flags};
 use self::{
     file::File,
     settings::{Given, Settings, TABLE, Use},
-    value::{DetectLocalMode, Mode, NodePorts},
+    value::{DetectLocalMode, Mode, NodePortRange},
 };
 use crate::{
     dataplane::{self, NodePolicy, NodePortAddresses, PodDetector},
@@ -37,6 +38,7 @@ use crate::{
 };
 
 const PREFER_SAME_GATE: &str = "PreferSameTrafficDistribution";
+const LOCALHOST_GATE: &str = "KubeProxyNFTablesLocalhostNodePorts";
 
 #[derive(Debug)]
 pub struct Config {
@@ -175,7 +177,7 @@ fn ignored(given: &Given, settings: &Settings) -> Result<Option<String>> {
         .filter(|it| it.usage == Use::Ignored && (it.get)(settings) != (it.get)(&defaults))
         .filter_map(|setting| Some(given.get(setting.id)?.name.clone()));
     let gates = (settings.feature_gates.keys())
-        .filter(|gate| ![PREFER_SAME_GATE, "AllBeta"].contains(&gate.as_str()))
+        .filter(|gate| ![PREFER_SAME_GATE, LOCALHOST_GATE, "AllBeta"].contains(&gate.as_str()))
         .map(|gate| format!("feature gate {}", Printable(gate)));
     let names = changed.chain(gates).collect::<Vec<_>>().join(", ");
     Ok((!names.is_empty()).then(|| format!("ignoring settings that have no meaning here: {names}")))
@@ -195,14 +197,20 @@ fn node_name(hostname_override: &str) -> Result<String> {
 }
 
 fn node_policy(settings: &Settings) -> Result<NodePolicy> {
+    let ranges = settings.node_port_addresses.ranges();
+    let primary = settings.node_port_addresses.0.contains(&NodePortRange::Primary);
+    let localhost_node_ports = match settings.mode {
+        Mode::Iptables => settings.localhost_node_ports,
+        Mode::Nftables => {
+            let is_on = settings.feature_gates.get(LOCALHOST_GATE) == Some(&true);
+            is_on && ranges.iter().any(|range| range.addr().is_loopback())
+        }
+        Mode::Ipvs => false,
+    };
     Ok(NodePolicy {
         pod_detector: pod_detector(settings)?,
-        node_port_addresses: match &settings.node_port_addresses {
-            NodePorts::Unset => NodePortAddresses::default(),
-            NodePorts::Primary => NodePortAddresses::Primary,
-            NodePorts::Within(ranges) => NodePortAddresses::Within(ranges.0.clone()),
-        },
-        localhost_node_ports: settings.localhost_node_ports && settings.mode == Mode::Iptables,
+        node_port_addresses: NodePortAddresses { ranges, primary },
+        localhost_node_ports,
         masquerade_all: settings.masquerades_all(),
         ..NodePolicy::default()
     })

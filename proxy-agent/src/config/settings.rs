@@ -6,7 +6,8 @@ use anyhow::{Result, anyhow};
 use serde_json::Value as Json;
 
 use super::value::{
-    Cidrs, DetectLocalMode, Gates, Int, Listen, Mode, NodePorts, Shape, Unread, Value,
+    Cidrs, DetectLocalMode, Gates, Int, Listen, Mode, NodePortRange, NodePorts, Shape, Unread,
+    Value,
 };
 use crate::{duration::GoDuration, logging::LogFormat, printable::Printable};
 use Use::{Honoured, Ignored, Unlisted};
@@ -101,7 +102,7 @@ settings! {
     interface_name_prefix: String = "", "detectLocal.interfaceNamePrefix", "pod-interface-name-prefix",
         Honoured("How the names of pods' devices begin, for InterfaceNamePrefix");
     node_port_addresses: NodePorts = "", "nodePortAddresses", "nodeport-addresses",
-        Honoured("Ranges of the addresses that serve NodePorts, or \"primary\"");
+        Honoured("Ranges of the addresses that serve NodePorts, or primary, localhost or all");
     localhost_node_ports: bool = "true", "iptables.localhostNodePorts", "iptables-localhost-nodeports",
         Honoured("Serve NodePorts on 127.0.0.1 too");
     masquerade_all: bool = "false", "iptables.masqueradeAll", "masquerade-all",
@@ -222,8 +223,8 @@ impl Settings {
         }
         if self.mode == Mode::Nftables {
             self.masquerade_all = false;
-            if self.node_port_addresses == NodePorts::Unset {
-                self.node_port_addresses = NodePorts::Primary;
+            if self.node_port_addresses.0.is_empty() {
+                self.node_port_addresses.0.push(NodePortRange::Primary);
             }
         } else {
             self.nftables_masquerade_all = false;

@@ -6,6 +6,7 @@ use tempfile::NamedTempFile;
 
 use super::*;
 use crate::cli;
+use crate::problems::Problems;
 
 const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
 
@@ -90,11 +91,34 @@ fn the_mode_selects_sections_and_defaults() {
             (policy.masquerade_all, policy.localhost_node_ports),
             (masquerade_all, localhost)
         );
-        assert_eq!(policy.node_port_addresses == NodePortAddresses::Primary, primary);
+        assert_eq!(policy.node_port_addresses.primary, primary);
     }
     let flags = ["--proxy-mode=nftables", "--masquerade-all", "--iptables-sync-period=7s"];
     let config = from_flags(&flags).unwrap();
     assert_eq!((config.sync_period.as_secs(), config.node_policy.masquerade_all), (7, true));
+}
+
+#[test]
+fn node_port_keywords_mix_with_each_other_and_with_ranges() {
+    let gate = "mode: nftables\nfeatureGates: {KubeProxyNFTablesLocalhostNodePorts: true}";
+    let addresses = ["10.0.0.1", "127.0.0.1", "192.0.2.1", "fd00::2"];
+    for (more, list, served) in [
+        ("", "[primary]", [true, false, false, false]),
+        ("", "[localhost]", [false, true, false, false]),
+        ("", "[all]", [true; 4]),
+        ("", "[primary, localhost]", [true, true, false, false]),
+        ("", "[primary, 192.0.2.0/24]", [true, false, true, false]),
+        ("", "[192.0.2.0/24]", [false, false, true, true]),
+        ("mode: nftables", "[primary, localhost]", [true, false, false, false]),
+        (gate, "[primary, localhost]", [true, true, false, false]),
+        (gate, "[all]", [true, false, true, true]),
+    ] {
+        let config = from_file(&format!("nodePortAddresses: {list}\n{more}"), &[]).unwrap();
+        let policy =
+            NodePolicy { node_ips: vec![addresses[0].parse().unwrap()], ..config.node_policy };
+        let found = addresses.map(|ip| policy.serves_node_ports(ip.parse().unwrap()));
+        assert_eq!(found, served, "{list} {more}");
+    }
 }
 
 #[test]
@@ -118,7 +142,10 @@ fn flags_have_the_syntax_of_go() {
     );
     let ranges = value::cidrs("10.0.0.0/8,fd00::/8").unwrap();
     assert_eq!((config.oom_score_adj, config.verbosity, config.exclude_cidrs.len()), (-5, 2, 2));
-    assert_eq!(config.node_policy.node_port_addresses, NodePortAddresses::Within(ranges));
+    assert_eq!(
+        config.node_policy.node_port_addresses,
+        NodePortAddresses { ranges, primary: false }
+    );
     assert!(!config.node_policy.localhost_node_ports && !config.prefer_same_traffic_distribution);
 }
 
@@ -170,7 +197,7 @@ fn errors_name_the_setting_the_value_and_what_is_allowed() {
         ("iptables: 3", "iptables cannot be 3: put fields under it"),
         ("clusterCIDR: 10.0.0.0", r#"clusterCIDR cannot be "10.0.0.0": use ranges"#),
         ("clusterCIDR: 10.0.0.0/8,11.0.0.0/8", "use one range for each family"),
-        ("nodePortAddresses: [primary, 10.0.0.0/8]", r#"or "primary" alone"#),
+        ("nodePortAddresses: [primary, local]", "or primary, localhost or all"),
         (
             "detectLocalMode: BridgeInterface",
             "detectLocal.bridgeInterface (--pod-bridge-interface)",
@@ -262,10 +289,13 @@ async fn a_change_of_the_file_is_noticed_however_it_is_made() {
 
         // The first poll sets the watch and compares the file.
         fs::write(&path, format!("{HEAD}mode: broken")).unwrap();
-        assert!(config.file_changed().now_or_never().is_none());
+        let (problems, reloads) = (Problems::default(), tokio::sync::watch::channel(()).1);
+        assert!(config.file_changed(&problems, reloads.clone()).now_or_never().is_none());
+        assert_eq!(problems.count("configuration"), 1);
         fs::write(&path, HEAD).unwrap();
-        let mut changed = std::pin::pin!(config.file_changed());
+        let mut changed = std::pin::pin!(config.file_changed(&problems, reloads));
         assert!(futures::poll!(&mut changed).is_pending());
+        assert_eq!(problems.count("configuration"), 0);
 
         change(folder.path(), &format!("{HEAD}mode: ipvs"));
         tokio::time::timeout(Duration::from_secs(60), changed).await.unwrap();

@@ -11,6 +11,8 @@ use serde_json::{Value as Json, json};
 
 use crate::{duration::GoDuration, logging::LogFormat, model::decode::address};
 
+const USE_RANGES: &str = "use ranges such as 10.244.0.0/16 or fd00:10::/56";
+
 /// How a value is written in a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
@@ -120,31 +122,49 @@ impl Cidrs {
     }
 }
 
+/// Ranges, and keywords that stand for some.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum NodePorts {
-    Unset,
+pub struct NodePorts(pub Vec<NodePortRange>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NodePortRange {
     Primary,
-    Within(Cidrs),
+    Localhost,
+    All,
+    Within(IpNet),
 }
 
 impl NodePorts {
     fn read(text: &str) -> Result<Self, String> {
-        match items(text).collect::<Vec<_>>()[..] {
-            [] => Ok(Self::Unset),
-            ["primary"] => Ok(Self::Primary),
-            _ => match cidrs(text) {
-                Ok(ranges) => Ok(Self::Within(Cidrs(ranges))),
-                Err(allowed) => Err(format!("{allowed}, or \"primary\" alone")),
-            },
-        }
+        let range = |item| match item {
+            "primary" => Ok(NodePortRange::Primary),
+            "localhost" => Ok(NodePortRange::Localhost),
+            "all" => Ok(NodePortRange::All),
+            _ => address::cidr(item).map(NodePortRange::Within),
+        };
+        let ranges = items(text).map(range).collect::<Result<_, _>>();
+        ranges.map(Self).map_err(|_| format!("{USE_RANGES}, or primary, localhost or all"))
     }
 
     fn write(&self) -> Json {
-        match self {
-            Self::Unset => Json::Null,
-            Self::Primary => json!(["primary"]),
-            Self::Within(ranges) => list(&ranges.texts()),
-        }
+        list(&Vec::from_iter(self.0.iter().map(|range| match range {
+            NodePortRange::Primary => "primary".into(),
+            NodePortRange::Localhost => "localhost".into(),
+            NodePortRange::All => "all".into(),
+            NodePortRange::Within(range) => range.to_string(),
+        })))
+    }
+
+    /// Without the primary addresses, which only the Node tells.
+    pub fn ranges(&self) -> Vec<IpNet> {
+        let of_keyword = |texts| cidrs(texts).unwrap_or_default();
+        let ranges = self.0.iter().flat_map(|range| match range {
+            NodePortRange::Primary => Vec::new(),
+            NodePortRange::Localhost => of_keyword("127.0.0.0/8,::1/128"),
+            NodePortRange::All => of_keyword("0.0.0.0/0,::/0"),
+            NodePortRange::Within(range) => vec![*range],
+        });
+        ranges.collect()
     }
 }
 
@@ -185,7 +205,7 @@ pub fn switch(text: &str) -> Result<bool, String> {
 
 pub fn cidrs(text: &str) -> Result<Vec<IpNet>, String> {
     let ranges = items(text).map(address::cidr).collect::<Result<_, _>>();
-    ranges.map_err(|_| "use ranges such as 10.244.0.0/16 or fd00:10::/56".into())
+    ranges.map_err(|_| USE_RANGES.into())
 }
 
 fn ip(text: &str) -> Result<IpAddr, String> {

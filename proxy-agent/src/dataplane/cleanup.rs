@@ -1,16 +1,24 @@
 //! `--cleanup`.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-use super::{Options, attach, loopback, map, nat, offload, pins::Pins, preflight};
-use crate::host::{Inventory, netfilter};
+use super::{Options, anchor, attach, heart, loopback, map, nat, offload, preflight};
+use crate::host::{
+    Inventory,
+    netfilter::{self, Ruleset},
+    obstacles,
+};
 
 /// Removes everything that any agent attached, pinned or changed, of whatever layout. Only the
 /// nftables table stays while connections need it.
 pub fn cleanup(options: &Options) -> Result<()> {
     preflight::privileges()?;
-    let pins = Pins::at(&options.pins.pin_dir);
+    let pins = anchor::find_pins(&options.pins.pin_dir)?;
     let lock = pins.exist().then(|| pins.lock()).transpose()?;
+    ensure!(
+        !anchor::is_in_use(&pins) || !heart::is_beating(&pins)?,
+        "a proxy-agent serves this node from a container of its own; stop it first"
+    );
     // Filters outlive their pins, as when the BPF file system was a container's own.
     let inventory = Inventory::read().context("cannot list the devices")?;
     attach::detach_all(&pins, &inventory).context("cannot detach the programs")?;
@@ -20,8 +28,7 @@ pub fn cleanup(options: &Options) -> Result<()> {
             offload::hand_back(&settings.read()?)?;
         }
         loopback::restore(&pins).context("cannot restore the loopback device's sysctls")?;
-        pins.remove_all()
-            .with_context(|| format!("cannot remove {}", options.pins.pin_dir.display()))?;
+        pins.remove_all().with_context(|| format!("cannot remove {}", pins.root().display()))?;
     }
     if nat::cleanup().context("cannot remove the agent's nftables table")? {
         tracing::info!(
@@ -31,6 +38,11 @@ pub fn cleanup(options: &Options) -> Result<()> {
         );
     } else {
         tracing::info!("nothing of the agent is left in the kernel");
+    }
+    // In a swapped image, `kube-proxy --cleanup` is this command.
+    if Ruleset::read().is_ok_and(|rules| obstacles::leftovers(&rules.chains, &inventory).is_some())
+    {
+        tracing::warn!("kube-proxy's rules stay on this node; only its own --cleanup removes them");
     }
     Ok(())
 }

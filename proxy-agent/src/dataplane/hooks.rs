@@ -3,7 +3,9 @@
 use anyhow::Result;
 use proxy_common::net::IfIndex;
 
-use super::{Options, UnservedDevices, attach, pins::Pins, programs::Programs, upgrade};
+use super::{
+    Heart, Options, UnservedDevices, anchor, attach, pins::Pins, programs::Programs, upgrade,
+};
 use crate::host::Inventory;
 
 pub struct Hooks {
@@ -12,6 +14,7 @@ pub struct Hooks {
     sockets: attach::Sockets,
     devices: attach::Devices,
     owner: Owner,
+    heart: Heart,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,14 +28,20 @@ enum Owner {
 
 impl Hooks {
     /// It attaches nothing.
-    pub fn prepare(options: &Options, pins: &Pins, mut programs: Programs) -> Result<Self> {
+    pub fn prepare(
+        options: &Options,
+        pins: &Pins,
+        mut programs: Programs,
+        heart: Heart,
+    ) -> Result<Self> {
         let awaits_maps = upgrade::awaits_derived_maps(pins);
         Ok(Self {
             sockets: attach::Sockets::prepare(options)?,
-            devices: attach::Devices::prepare(&mut programs)?,
+            devices: attach::Devices::prepare(pins, &mut programs)?,
             owner: if awaits_maps { Owner::EarlierUntilFilled } else { Owner::Earlier },
             pins: pins.clone(),
             programs,
+            heart,
         })
     }
 
@@ -61,12 +70,15 @@ impl Hooks {
         }
         let attached = self.devices.attach_changed(inventory, &self.pins, &mut self.programs);
         self.programs.publish(&self.pins)?;
+        anchor::record(&self.pins)?;
         attached
     }
 
     /// Compares every hook with what should be on it, and mends what differs.
     pub fn attach_all(&mut self, inventory: &Inventory) -> Result<()> {
-        let Self { pins, programs, sockets, devices, owner } = self;
+        let Self { pins, programs, sockets, devices, owner, heart } = self;
+        // Before, so that no program is attached without it, and again for what attaching notes.
+        anchor::record(pins)?;
         match owner {
             Owner::EarlierUntilFilled => return Ok(()),
             Owner::Earlier => upgrade::migrate(pins, programs, |programs| {
@@ -81,6 +93,8 @@ impl Hooks {
             *owner = Owner::Us;
         }
         programs.publish(pins)?;
+        anchor::record(pins)?;
+        heart.start(pins)?;
         refusals
     }
 }

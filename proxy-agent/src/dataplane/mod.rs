@@ -1,11 +1,13 @@
 //! The kernel side: programs, maps and attachments. All of it outlives the agent.
 
+mod anchor;
 mod attach;
 mod bpf_log;
 mod checkup;
 mod cleanup;
 mod filters;
 mod flows;
+mod heart;
 mod hooks;
 mod loopback;
 mod map;
@@ -22,7 +24,7 @@ mod sys;
 mod table;
 mod upgrade;
 
-use std::{io, time::SystemTime};
+use std::io;
 
 use anyhow::Result;
 pub(crate) use attach::{Attachment, Mechanism, UnservedDevices};
@@ -30,6 +32,7 @@ pub(crate) use checkup::{Checkup, checkup};
 pub use cleanup::cleanup;
 use flows::Flows;
 pub(crate) use flows::{FLOW_TICK, kernel_time};
+pub use heart::Heart;
 use hooks::Hooks;
 use map::Map;
 use nat::{Nat, Orphans};
@@ -46,7 +49,7 @@ use proxy_common::{
     symbol::Feature,
 };
 pub(crate) use reader::{OffloadedFlow, PinnedTables, TrackedFlow};
-pub use reader::{Reader, Stats};
+pub use reader::{Presence, Reader, Stats};
 pub use services::Outcome;
 use services::{KernelMaps, Kind, Services};
 pub(crate) use upgrade::WaitingFlows;
@@ -58,6 +61,7 @@ pub struct Dataplane {
     options: Options,
     pins: Pins,
     hooks: Hooks,
+    heart: Heart,
     services: Services<KernelMaps>,
     flows: Flows,
     nat: Nat,
@@ -92,12 +96,18 @@ impl<V: map::Layout + Default> Copied<V> {
 
 impl Dataplane {
     /// Checks the node, adopts what is pinned and loads the programs. It attaches nothing.
-    pub fn open(options: &Options) -> Result<Self> {
+    pub fn open(options: &Options, heart: Heart) -> Result<Self> {
         preflight::privileges()?;
         preflight::preemption()?;
-        preflight::ensure_bpffs(&options.pins.pin_dir)?;
+        let has_own_bpffs = preflight::ensure_bpffs(&options.pins.pin_dir)?;
         let pins = Pins::at(&options.pins.pin_dir);
+        if !pins.exist() {
+            anchor::take_over(&pins)?;
+        }
         let lock = pins.acquire()?;
+        if has_own_bpffs {
+            anchor::begin(&pins)?;
+        }
         let (mut nat, symbols) = Nat::assess(options.nat)?;
         if let Some(cause) =
             symbols.lack(Feature::Sockets).filter(|_| options.socket_lb != SocketLb::Off)
@@ -125,7 +135,8 @@ impl Dataplane {
             node: None,
             may_have_counts: true,
             options: options.clone(),
-            hooks: Hooks::prepare(options, &pins, programs)?,
+            hooks: Hooks::prepare(options, &pins, programs, heart.clone())?,
+            heart,
             pins,
             _lock: lock,
         })
@@ -260,9 +271,10 @@ impl Dataplane {
             let limit = self.services.maps().limit(kind);
             Occupancy { used: self.services.count(kind).min(limit), limit }
         };
+        let is_informed = self.heart.is_informed();
         self.status.update(|status| {
             *status = Status {
-                synced_at: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+                synced_at: if is_informed { heart::unix_time() } else { status.synced_at },
                 frontends: occupancy(Kind::Frontends),
                 backends: occupancy(Kind::Backends),
                 endpoints: occupancy(Kind::Endpoints),

@@ -147,18 +147,12 @@ impl Default for PodDetector {
     }
 }
 
-/// Which of the node's addresses serve NodePorts.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum NodePortAddresses {
-    /// A family without a range accepts all of its addresses.
-    Within(Vec<IpNet>),
-    Primary,
-}
-
-impl Default for NodePortAddresses {
-    fn default() -> Self {
-        Self::Within(Vec::new())
-    }
+/// Which of the node's addresses serve NodePorts. A family of which it says nothing accepts all.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodePortAddresses {
+    pub ranges: Vec<IpNet>,
+    /// Whether those of the Node do.
+    pub primary: bool,
 }
 
 impl NodePolicy {
@@ -167,13 +161,12 @@ impl NodePolicy {
         if ip.is_loopback() && !(ip.is_ipv4() && self.localhost_node_ports) {
             return false;
         }
-        match &self.node_port_addresses {
-            NodePortAddresses::Primary => self.node_ips.contains(&ip),
-            NodePortAddresses::Within(ranges) => {
-                ranges.iter().any(|range| range.contains(&ip))
-                    || ranges.iter().all(|range| range.addr().is_ipv4() != ip.is_ipv4())
+        let NodePortAddresses { ranges, primary } = &self.node_port_addresses;
+        ranges.iter().any(|range| range.contains(&ip))
+            || match primary {
+                true => self.node_ips.contains(&ip),
+                false => ranges.iter().all(|range| range.addr().is_ipv4() != ip.is_ipv4()),
             }
-        }
     }
 }
 

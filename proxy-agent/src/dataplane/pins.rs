@@ -3,6 +3,7 @@
 //! | Path | Holds |
 //! |---|---|
 //! | `layout` | a symbolic link to the layout version |
+//! | `listener` | a symbolic link to the token of the latest trace |
 //! | `maps/` | the maps that can be dumped |
 //! | `internal/` | the others, the tables' slots, and each map past its first version as `NAME-vN` |
 //! | `programs/`, `links/` | the programs, and what attaches them |
@@ -13,7 +14,10 @@
 use std::{
     fs::{self, File},
     io,
-    os::{fd::BorrowedFd, unix::fs::DirBuilderExt},
+    os::{
+        fd::BorrowedFd,
+        unix::fs::{DirBuilderExt, symlink},
+    },
     path::{Path, PathBuf},
 };
 
@@ -25,7 +29,8 @@ use super::{
     sys::{self, RawMap},
 };
 
-const LAYOUT: &str = "layout";
+pub const LAYOUT: &str = "layout";
+const LISTENER: &str = "listener";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Folder {
@@ -39,7 +44,7 @@ pub enum Folder {
 impl Folder {
     const ALL: [Self; 5] = [Self::Links, Self::Programs, Self::Maps, Self::Internal, Self::Undo];
 
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Maps => "maps",
             Self::Internal => "internal",
@@ -55,7 +60,7 @@ pub struct Pins {
     root: PathBuf,
 }
 
-/// Held by the one process that may change a pin directory, or read its events.
+/// Held by the one process that may change a pin directory.
 pub struct Lock(#[expect(dead_code, reason = "closing the file releases the lock")] File);
 
 impl Pins {
@@ -71,8 +76,12 @@ impl Pins {
             self.raise_layout()?;
         }
         self.check_layout()?;
-        Folder::ALL.into_iter().try_for_each(|folder| create_dir(&self.folder(folder)))?;
+        self.create_folders()?;
         Ok(lock)
+    }
+
+    pub fn create_folders(&self) -> Result<()> {
+        Folder::ALL.into_iter().try_for_each(|folder| create_dir(&self.folder(folder)))
     }
 
     pub fn lock(&self) -> Result<Lock> {
@@ -81,10 +90,24 @@ impl Pins {
         })
     }
 
-    /// Takes the event ring, whose events go to one listener only.
-    pub fn lock_events(&self) -> Result<Lock> {
-        try_lock(&self.folder(Folder::Internal))?
-            .context("another trace is running on this node; stop it first")
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Who may read the event ring, whose events go to one listener only.
+    pub fn listener(&self) -> Option<String> {
+        read_note(&self.root.join(LISTENER))
+    }
+
+    pub fn set_listener(&self, token: &str) -> io::Result<()> {
+        self.replace_note(LISTENER, token)
+    }
+
+    fn replace_note(&self, name: &str, text: &str) -> io::Result<()> {
+        let staged = self.root.join(format!("{name}-new"));
+        remove(&staged)?;
+        symlink(text, &staged)?;
+        fs::rename(staged, self.root.join(name))
     }
 
     fn layout(&self) -> Option<String> {
@@ -103,10 +126,7 @@ impl Pins {
 
     /// Shuts out the releases that know only earlier layouts.
     pub fn raise_layout(&self) -> io::Result<()> {
-        let staged = self.root.join(format!("{LAYOUT}-new"));
-        remove(&staged)?;
-        std::os::unix::fs::symlink(LAYOUT_VERSION.to_string(), &staged)?;
-        fs::rename(staged, self.root.join(LAYOUT))
+        self.replace_note(LAYOUT, &LAYOUT_VERSION.to_string())
     }
 
     /// The layout of the pins, if this agent can take them over.
@@ -183,7 +203,7 @@ impl Pins {
 
     /// Records how to undo a change. The first record of a name stands.
     pub fn note_undo(&self, name: &str, text: &str) -> io::Result<()> {
-        match std::os::unix::fs::symlink(text, self.path(Folder::Undo, name)) {
+        match symlink(text, self.path(Folder::Undo, name)) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
             result => result,
         }
@@ -200,7 +220,9 @@ impl Pins {
                 fs::remove_dir_all(folder)?;
             }
         }
-        remove(&self.root.join(format!("{LAYOUT}-new")))?;
+        for note in [format!("{LAYOUT}-new"), format!("{LISTENER}-new"), LISTENER.into()] {
+            remove(&self.root.join(note))?;
+        }
         fs::remove_file(self.root.join(LAYOUT))?;
         match fs::remove_dir(&self.root) {
             Err(error)

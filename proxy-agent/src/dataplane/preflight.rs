@@ -11,7 +11,7 @@ use nix::{
     sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, statfs},
 };
 
-const USUAL_BPFFS: &str = "/sys/fs/bpf";
+pub const USUAL_BPFFS: &str = "/sys/fs/bpf";
 const BPFFS_REMEDY: &str =
     "mount one with `mount -t bpf bpf /sys/fs/bpf`, and choose a --pin-dir on it";
 
@@ -66,18 +66,22 @@ pub fn must_mount_bpffs(pin_dir: &Path) -> Result<bool> {
     Ok(missing)
 }
 
-/// Mounts a BPF file system in the usual place if the pins need one there.
-pub fn ensure_bpffs(pin_dir: &Path) -> Result<()> {
-    if !must_mount_bpffs(pin_dir)? {
-        return Ok(());
+/// Mounts a BPF file system in the usual place if the pins need one there. Returns whether it did.
+pub fn ensure_bpffs(pin_dir: &Path) -> Result<bool> {
+    let must_mount = must_mount_bpffs(pin_dir)?;
+    if must_mount {
+        mount_bpffs()?;
+        tracing::info!(
+            "mounted a BPF file system at {USUAL_BPFFS}. In a container it ends with the container, \
+             so the attached programs keep the maps for the next agent"
+        );
     }
+    Ok(must_mount)
+}
+
+pub fn mount_bpffs() -> Result<()> {
     mount(Some("bpf"), USUAL_BPFFS, Some("bpf"), MsFlags::empty(), Some("mode=700"))
-        .with_context(|| format!("there is no BPF file system at {USUAL_BPFFS}; {BPFFS_REMEDY}"))?;
-    tracing::warn!(
-        "mounted a BPF file system at {USUAL_BPFFS}. In a container it ends with the container, and \
-         restarts will not be seamless: mount the host's {USUAL_BPFFS} into the pod"
-    );
-    Ok(())
+        .with_context(|| format!("there is no BPF file system at {USUAL_BPFFS}; {BPFFS_REMEDY}"))
 }
 
 /// The cgroup that the socket programs attach to.

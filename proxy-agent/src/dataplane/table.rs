@@ -128,6 +128,16 @@ impl Table {
     }
 }
 
+/// Pins a map, or the content of a table, where tools find it.
+pub fn publish(spec: &Spec, pins: &Pins) -> Result<()> {
+    if spec.folder == Folder::Maps && spec.pin().0 != Folder::Maps {
+        let pinned = pins.open(spec)?;
+        let map = if spec.is_table { in_slot(&pinned, CURRENT)? } else { Some(pinned) };
+        map.map(|map| pins.pin(Folder::Maps, spec.name, map.fd())).transpose()?;
+    }
+    Ok(())
+}
+
 /// The maps in a table's slots.
 pub fn contents(slots: &RawMap) -> io::Result<Vec<RawMap>> {
     [CURRENT, PREVIOUS].into_iter().filter_map(|slot| in_slot(slots, slot).transpose()).collect()

@@ -144,10 +144,8 @@ pub fn finish(pins: &Pins) -> Result<()> {
             let (folder, name) = earlier.pin();
             pins.remove(folder, &name)?;
         }
-        if map.folder == Folder::Maps && map.version > 1 {
-            let pinned = pins.open(map)?;
-            let maps = if map.is_table { table::contents(&pinned)? } else { vec![pinned] };
-            maps.iter().take(1).try_for_each(|it| pins.pin(Folder::Maps, map.name, it.fd()))?;
+        if map.version > 1 {
+            table::publish(map, pins)?;
         }
     }
     let slots = pins.open(&map::HANDOVER)?;

@@ -109,6 +109,12 @@ struct AddressHeader {
 }
 
 impl Inventory {
+    /// The addresses from which the node can send.
+    pub fn source_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let addresses = self.devices.values().flat_map(|device| &device.addresses);
+        addresses.filter(|address| address.is_source).map(|address| address.ip)
+    }
+
     pub fn read() -> io::Result<Self> {
         let links = dump::<LinkHeader>(libc::RTM_GETLINK)?;
         let devices = links.iter().filter_map(|body| device(body)).collect();

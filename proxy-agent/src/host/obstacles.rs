@@ -66,8 +66,12 @@ pub fn firewall(serving: &Serving, inventory: &Inventory) -> Vec<Finding> {
     findings
 }
 
-/// Says so if the node does not forward a family.
-pub fn forwarding_off(family: Family) -> Option<Finding> {
+/// A node has no reason to forward a family in which it has no address.
+pub fn unforwarded(addresses: impl Iterator<Item = IpAddr>) -> Vec<Finding> {
+    BTreeSet::from_iter(addresses.map(Family::of)).into_iter().filter_map(forwarding_off).collect()
+}
+
+fn forwarding_off(family: Family) -> Option<Finding> {
     let sysctl = match family {
         Family::V4 => "net.ipv4.ip_forward",
         Family::V6 => "net.ipv6.conf.all.forwarding",
@@ -245,7 +249,7 @@ fn unserved_rules(rules: &Ruleset, engine: Engine) -> Vec<Finding> {
     [zones, helpers, untracked].into_iter().flatten().collect()
 }
 
-fn leftovers(chains: &[Chain], inventory: &Inventory) -> Option<Finding> {
+pub fn leftovers(chains: &[Chain], inventory: &Inventory) -> Option<Finding> {
     let is_kube_proxys = |chain: &&Chain| match chain.tool {
         Tool::Iptables { .. } => KUBE_PROXY_CHAINS.contains(&&*chain.name),
         Tool::Nft { .. } => chain.table == KUBE_PROXY_TABLE,
@@ -258,8 +262,8 @@ fn leftovers(chains: &[Chain], inventory: &Inventory) -> Option<Finding> {
             "kube-proxy's rules are on this node, and go stale once it stops: {}",
             Vec::from_iter(places).join(", ")
         ),
-        remedy: "stop kube-proxy and run `kube-proxy --cleanup` from its own image, or reboot; \
-                 docs/migration.md shows how to keep established connections"
+        remedy: "`proxy-agent migrate` removes them and keeps established connections; \
+                 docs/migration.md has the steps by hand"
             .into(),
     })
 }

@@ -11,6 +11,8 @@ use proxy_common::net::Family;
 use serde::Serialize;
 use tokio::time::Instant;
 
+use crate::problems::Problems;
+
 /// Written by the run loop, read by every listener.
 #[derive(Clone)]
 pub struct Health(Arc<Mutex<State>>);
@@ -23,7 +25,8 @@ struct State {
     pending_since: Option<Instant>,
     node_eligible: bool,
     waiting_for: Vec<&'static str>,
-    problems: BTreeMap<String, String>,
+    /// They change no status.
+    problems: Problems,
 }
 
 /// The body of `/healthz` and `/livez`.
@@ -63,7 +66,7 @@ pub(super) struct Readiness {
 const NEVER: Timestamp = Timestamp::constant(-62_135_596_800, 0);
 
 impl Health {
-    pub fn new(families: Vec<Family>, sync_period: Duration) -> Self {
+    pub fn new(families: Vec<Family>, sync_period: Duration, problems: Problems) -> Self {
         Self(Arc::new(Mutex::new(State {
             families,
             timeout: sync_period.saturating_mul(2),
@@ -71,7 +74,7 @@ impl Health {
             pending_since: None,
             node_eligible: false,
             waiting_for: Vec::new(),
-            problems: BTreeMap::new(),
+            problems,
         })))
     }
 
@@ -99,16 +102,6 @@ impl Health {
         self.state().waiting_for = steps;
     }
 
-    /// Reports, or withdraws, something that fails while traffic goes on. It changes no status.
-    /// Returns whether this is news.
-    pub fn set_problem(&self, part: impl ToString, problem: Option<String>) -> bool {
-        let old = match problem.clone() {
-            Some(problem) => self.state().problems.insert(part.to_string(), problem),
-            None => self.state().problems.remove(&part.to_string()),
-        };
-        old != problem
-    }
-
     pub(super) fn is_healthy(&self) -> bool {
         self.state().is_healthy()
     }
@@ -125,7 +118,7 @@ impl Health {
             node_eligible: Some(state.node_eligible),
             healthy,
             status: state.families.iter().filter_map(status).collect(),
-            problems: state.problems.clone(),
+            problems: state.problems.by_name(),
         }
     }
 
@@ -134,7 +127,7 @@ impl Health {
         Readiness {
             ready: state.last_updated.is_some() && state.waiting_for.is_empty(),
             waiting_for: state.waiting_for.clone(),
-            problems: state.problems.clone(),
+            problems: state.problems.by_name(),
         }
     }
 }

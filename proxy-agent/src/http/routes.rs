@@ -4,17 +4,18 @@ use std::sync::Arc;
 
 use axum::{
     Router,
-    http::{StatusCode, header},
+    http::{HeaderMap, StatusCode, header},
     response::{IntoResponse, Response},
     routing::any,
 };
 use serde::Serialize;
 
 use super::Health;
-use crate::metrics::{Metrics, Probe};
+use crate::metrics::{Format, Metrics, Probe};
 
 const PLAIN: &str = "text/plain; charset=utf-8";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const CLASSIC_METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 pub(super) const JSON: &str = "application/json";
 
 /// Tests of Kubernetes take `iptables` as a promise of iptables rules.
@@ -39,9 +40,12 @@ pub fn readiness_routes(health: Health) -> Router {
 }
 
 pub fn metrics_routes(metrics: Arc<Metrics>, configz: serde_json::Value) -> Router {
-    let scrape = async move || match metrics.scrape().await {
-        Ok(text) => respond(StatusCode::OK, OPEN_METRICS, text),
-        Err(error) => respond(StatusCode::INTERNAL_SERVER_ERROR, PLAIN, format!("{error:#}\n")),
+    let scrape = async move |headers: HeaderMap| {
+        let (format, content_type) = negotiate(&headers);
+        match metrics.scrape(format).await {
+            Ok(text) => respond(StatusCode::OK, content_type, text),
+            Err(error) => respond(StatusCode::INTERNAL_SERVER_ERROR, PLAIN, format!("{error:#}\n")),
+        }
     };
     let configz = Arc::new(configz);
     Router::new()
@@ -50,6 +54,24 @@ pub fn metrics_routes(metrics: Arc<Metrics>, configz: serde_json::Value) -> Rout
         .route("/proxyMode", any(async || respond(StatusCode::OK, PLAIN, PROXY_MODE.into())))
         .route("/configz", any(async move || json(StatusCode::OK, &configz)))
         .fallback(not_found)
+}
+
+/// OpenMetrics only for a client that asks for it, and likes plain text no better.
+fn negotiate(headers: &HeaderMap) -> (Format, &'static str) {
+    let quality = |wanted: &str| {
+        let values = headers.get_all(header::ACCEPT).iter().filter_map(|it| it.to_str().ok());
+        let offers = values.flat_map(|value| value.split(',')).filter_map(|offer| {
+            let mut parts = offer.split(';').map(str::trim);
+            parts.next().filter(|kind| kind.eq_ignore_ascii_case(wanted))?;
+            parts.find_map(|part| part.strip_prefix("q=")).map_or(Some(1.0), |it| it.parse().ok())
+        });
+        offers.fold(0.0, f32::max)
+    };
+    let open_metrics = quality("application/openmetrics-text");
+    match open_metrics > 0.0 && open_metrics >= quality("text/plain") {
+        true => (Format::OpenMetrics, OPEN_METRICS),
+        false => (Format::Classic, CLASSIC_METRICS),
+    }
 }
 
 fn liveness(health: &Health, metrics: &Metrics, probe: Probe) -> Response {
@@ -82,4 +104,26 @@ pub(super) fn respond(status: StatusCode, content_type: &'static str, body: Stri
     let headers =
         [(header::CONTENT_TYPE, content_type), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
     (status, headers, body).into_response()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_format_of_metrics_is_the_one_that_the_client_prefers() {
+        for (accept, format) in [
+            ("*/*", Format::Classic),
+            ("text/plain;version=0.0.4;q=1,*/*;q=0.1", Format::Classic),
+            ("application/openmetrics-text;q=0", Format::Classic),
+            ("text/plain;q=0.6, application/openmetrics-text;q=0.5", Format::Classic),
+            (
+                "application/openmetrics-text;version=1.0.0;q=0.5,text/plain;q=0.3",
+                Format::OpenMetrics,
+            ),
+        ] {
+            let headers = HeaderMap::from_iter([(header::ACCEPT, accept.parse().unwrap())]);
+            assert_eq!(negotiate(&headers).0, format, "{accept}");
+        }
+    }
 }

@@ -10,6 +10,7 @@ use std::{
 use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use proxy_common::absence::AGENT_PRIORITY;
 use socket2::{Domain, Socket, Type};
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -50,6 +51,7 @@ pub(super) fn bind_one_family(address: SocketAddr) -> io::Result<TcpListener> {
 fn listen(socket: Socket, address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
+    socket.set_priority(AGENT_PRIORITY)?;
     socket.bind(&address.into())?;
     socket.listen(1024)?;
     TcpListener::from_std(socket.into())

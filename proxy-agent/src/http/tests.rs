@@ -20,6 +20,7 @@ use crate::{
     metrics::Metrics,
     model::ObjectName,
     plan::HealthCheckPlan,
+    problems::{Problems, Work},
 };
 
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -66,16 +67,17 @@ fn start(routes: Router) -> SocketAddr {
 }
 
 /// With no sync period, queued work is overdue at once.
-fn impatient_agent() -> (Health, Arc<Metrics>, SocketAddr) {
-    let health = Health::new(vec![Family::V4], Duration::ZERO);
-    let metrics = Arc::new(Metrics::new(&[Family::V4], "/nonexistent".as_ref()));
+fn impatient_agent(problems: &Problems) -> (Health, Arc<Metrics>, SocketAddr) {
+    let health = Health::new(vec![Family::V4], Duration::ZERO, problems.clone());
+    let metrics = Arc::new(Metrics::new(&[Family::V4], "/nonexistent".as_ref(), problems.clone()));
     let address = start(health_routes(health.clone(), metrics.clone()));
     (health, metrics, address)
 }
 
 #[tokio::test]
 async fn probes_follow_the_life_of_the_agent() {
-    let (health, _, address) = impatient_agent();
+    let problems = Problems::default();
+    let (health, _, address) = impatient_agent(&problems);
     let statuses = async || {
         let status = async |path| get(address, path).await.status;
         [status("/livez").await, status("/healthz").await, status("/readyz").await]
@@ -91,10 +93,10 @@ async fn probes_follow_the_life_of_the_agent() {
     health.updated();
     assert_eq!(statuses().await, [200, 200, 503]);
     health.set_waiting_for(Vec::new());
-    health.set_problem("Services", Some("refused".into()));
+    problems.set(Work::Services, Some("refused".into()));
     assert_eq!(statuses().await, [200, 200, 200]);
     let body = get(address, "/healthz").await.json();
-    assert_eq!(body["problems"], json!({"Services": "refused"}));
+    assert_eq!(body["problems"], json!({"writing Services": "refused"}));
     assert_eq!([&body["nodeEligible"], &body["status"]["IPv4"]["healthy"]], [true, true]);
     assert_eq!(get(address, "/livez").await.json().get("nodeEligible"), None);
 
@@ -106,7 +108,7 @@ async fn probes_follow_the_life_of_the_agent() {
 
 #[tokio::test]
 async fn the_readiness_port_has_one_path() {
-    let health = Health::new(vec![Family::V4], Duration::ZERO);
+    let health = Health::new(vec![Family::V4], Duration::ZERO, Problems::default());
     let address = start(readiness_routes(health.clone()));
     assert_eq!(get(address, "/readyz").await.status, 503);
     health.updated();
@@ -117,7 +119,9 @@ async fn the_readiness_port_has_one_path() {
 
 #[tokio::test]
 async fn the_metrics_port_has_the_paths_of_kube_proxy() {
-    let (_, metrics, probes) = impatient_agent();
+    let problems = Problems::default();
+    problems.set(Work::Engine, Some("refused".into()));
+    let (_, metrics, probes) = impatient_agent(&problems);
     let address = start(metrics_routes(metrics, json!({"a": 1})));
     get(probes, "/healthz").await;
     for (path, status, part) in [
@@ -126,6 +130,9 @@ async fn the_metrics_port_has_the_paths_of_kube_proxy() {
         ("/configz", 200, r#"{"a":1}"#),
         ("/metrics", 200, "\nkubeproxy_proxy_healthz_total{code=\"503\"} 1\n"),
         ("/metrics", 200, "\nprocess_resident_memory_bytes "),
+        ("/metrics", 200, "\nkube_ebpf_proxy_problems{work=\"nat_engine\"} 1\n"),
+        ("/metrics", 200, "\nkube_ebpf_proxy_problems{work=\"watch\"} 0\n"),
+        ("/metrics", 200, "\n# TYPE kubeproxy_proxy_healthz_total counter\n"),
         ("/debug/pprof", 404, "not found"),
     ] {
         let answer = get(address, path).await;
@@ -135,7 +142,7 @@ async fn the_metrics_port_has_the_paths_of_kube_proxy() {
 
 #[tokio::test]
 async fn slow_and_oversized_requests_starve_nobody() {
-    let (_, _, address) = impatient_agent();
+    let (_, _, address) = impatient_agent(&Problems::default());
     let mut slow = Vec::new();
     for _ in 0..300 {
         let mut stream = TcpStream::connect(address).await.unwrap();
@@ -162,12 +169,15 @@ async fn a_health_check_port_follows_its_service_and_the_addresses() {
         Some(HealthCheckPlan { port: Port::new(port), local_endpoints: vec![(Family::V4, count)] })
     };
     let policy = NodePolicy {
-        node_port_addresses: NodePortAddresses::Within(vec!["127.81.0.0/16".parse().unwrap()]),
+        node_port_addresses: NodePortAddresses {
+            ranges: vec!["127.81.0.0/16".parse().unwrap()],
+            primary: false,
+        },
         localhost_node_ports: true,
         ..NodePolicy::default()
     };
     let (failed, mut failures) = mpsc::unbounded_channel();
-    let health = Health::new(vec![Family::V4], Duration::ZERO);
+    let health = Health::new(vec![Family::V4], Duration::ZERO, Problems::default());
     let mut ports =
         HealthCheckPorts::new(health.clone(), move |name, _| failed.send(name.clone()).unwrap());
 

@@ -1,9 +1,9 @@
 //! `check`: whether this node can run the proxy.
 
-use std::{collections::BTreeSet, io::Write};
+use std::io::Write;
 
 use anyhow::{Context, Result, ensure};
-use proxy_common::{nat::Engine, net::Family};
+use proxy_common::nat::Engine;
 use serde::Serialize;
 
 use super::output::Output;
@@ -63,7 +63,8 @@ pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> R
     };
     let offload = item("offload", Ok(offload));
     let mut items = Vec::from_iter(kernel(checkup).into_iter().chain([offload]));
-    items.extend(warnings("forwarding", &unforwarded(&inventory), "on for the node's families"));
+    let unforwarded = obstacles::unforwarded(inventory.source_addresses());
+    items.extend(warnings("forwarding", &unforwarded, "on for the node's families"));
     let serving = Serving { engine, fast_path: options.fast_path, ..Serving::default() };
     let clear =
         "no chain is closed to Service traffic or misses it, and kube-proxy has no rules here";
@@ -73,6 +74,8 @@ pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> R
     output.list(out, &items, ["CHECK", "RESULT", "MESSAGE"], |item| {
         [item.check.into(), format!("{:?}", item.result), item.message.clone()]
     })?;
+    // For its notice, if an agent has been here.
+    let _ = super::open(&options.pins);
     let failed = items.iter().filter(|item| item.result == Grade::Fail).map(|item| item.check);
     let failed: Vec<_> = failed.collect();
     ensure!(failed.is_empty(), "this node cannot run the proxy; see {}", failed.join(" and "));
@@ -101,8 +104,8 @@ fn kernel(checkup: Checkup) -> [Item; 6] {
         false => (Grade::Pass, "--pin-dir is on a BPF file system"),
         true => (
             Grade::Warn,
-            "the agent will mount a BPF file system, which in a container ends with it; mount the \
-             host's /sys/fs/bpf into the pod",
+            "the agent will mount a BPF file system, which in a container ends with it, and flows \
+             then expire only while an agent runs; mount the host's /sys/fs/bpf into the pod",
         ),
     });
     let pins = checkup.has_pins.map(|has_pins| {
@@ -116,14 +119,6 @@ fn kernel(checkup: Checkup) -> [Item; 6] {
         item("pins", pins),
         item("nat", nat),
     ]
-}
-
-/// A node has no reason to forward a family in which it has no address.
-fn unforwarded(inventory: &Inventory) -> Vec<Finding> {
-    let addresses = inventory.devices.values().flat_map(|device| &device.addresses);
-    let families: BTreeSet<_> =
-        addresses.filter(|address| address.is_source).map(|it| Family::of(it.ip)).collect();
-    families.into_iter().filter_map(obstacles::forwarding_off).collect()
 }
 
 fn warnings(check: &'static str, findings: &[Finding], otherwise: &str) -> Vec<Item> {

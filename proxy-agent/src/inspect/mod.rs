@@ -4,6 +4,7 @@ mod check;
 mod explain;
 mod filter;
 mod flows;
+mod notice;
 mod output;
 mod services;
 mod status;
@@ -13,6 +14,7 @@ mod view;
 use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
+use jiff::Timestamp;
 
 use crate::dataplane::{PinDir, Reader};
 
@@ -59,6 +61,14 @@ pub struct Common {
 
 impl Common {
     fn reader(&self) -> Result<Reader> {
-        Reader::open(&self.pins.pin_dir)
+        open(&self.pins)
     }
+}
+
+fn open(pins: &PinDir) -> Result<Reader> {
+    let reader = Reader::find(&pins.pin_dir)?;
+    if let Some(notice) = notice::of(&reader.presence()?, Timestamp::now()) {
+        writeln!(io::stderr(), "{notice}")?;
+    }
+    Ok(reader)
 }

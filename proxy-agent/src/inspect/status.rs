@@ -14,11 +14,12 @@ use super::{
     Common,
     output::{age, aligned, joined, or_none, table},
 };
-use crate::dataplane::{Attachment, Mechanism};
+use crate::dataplane::{Attachment, Mechanism, Presence};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Status {
+    agent: Agent,
     last_sync: Option<Timestamp>,
     services_waiting: u32,
     engine: &'static str,
@@ -28,6 +29,14 @@ struct Status {
     offload: Offload,
     maps: Vec<MapUse>,
     attachments: Vec<Hook>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Agent {
+    running: bool,
+    last_informed: Option<Timestamp>,
+    superseded: bool,
 }
 
 #[derive(Serialize)]
@@ -60,7 +69,9 @@ pub fn run(common: &Common, out: &mut impl Write) -> Result<()> {
     let reader = common.reader()?;
     let stats = reader.stats()?;
     let synced_at = i64::try_from(stats.status.synced_at).ok().filter(|&second| second != 0);
+    let Presence { is_running, informed_at, has_successor } = reader.presence()?;
     let status = Status {
+        agent: Agent { running: is_running, last_informed: informed_at, superseded: has_successor },
         last_sync: synced_at.and_then(|second| Timestamp::from_second(second).ok()),
         services_waiting: stats.status.services_waiting,
         engine: stats.engine.name(),
@@ -114,6 +125,7 @@ impl Status {
         let offload =
             if *on { format!("on, flows={flows}, packets={packets}") } else { "off".into() };
         let facts = [
+            ["Agent:".into(), if self.agent.running { "running" } else { "not running" }.into()],
             ["Last sync:".into(), or_none(last_sync)],
             ["Services waiting:".into(), self.services_waiting.to_string()],
             ["NAT engine:".into(), self.engine.into()],

@@ -169,6 +169,10 @@ impl KubeProxyMetrics {
     pub fn synced(&self, kind: SyncKind, took: Duration) {
         self.observe(&self.syncs, took);
         self.observe(&self.syncs_by_kind[kind as usize], took);
+    }
+
+    /// The maps are equal to the cluster as it is now.
+    pub fn caught_up(&self) {
         self.stamp(&self.last_sync);
     }
 

@@ -2,6 +2,7 @@
 
 mod dataplane;
 mod kube_proxy;
+mod problems;
 mod process;
 #[cfg(test)]
 mod tests;
@@ -9,13 +10,24 @@ mod tests;
 use std::{path::Path, sync::Arc};
 
 use anyhow::Result;
-use prometheus_client::{encoding::text, registry::Registry};
+use prometheus_client::{
+    encoding::{prometheus_text, text},
+    registry::Registry,
+};
 use proxy_common::net::Family;
 use tokio::{sync::Mutex, task};
 
 pub use self::kube_proxy::{KubeProxyMetrics, Probe, SyncKind};
+use crate::problems::Problems;
 
 const PREFIX: &str = "kube_ebpf_proxy";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    OpenMetrics,
+    /// Prometheus's text format 0.0.4, in which kube-proxy answers.
+    Classic,
+}
 
 pub struct Metrics {
     pub kube_proxy: KubeProxyMetrics,
@@ -24,24 +36,28 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new(families: &[Family], pin_dir: &Path) -> Self {
+    pub fn new(families: &[Family], pin_dir: &Path, problems: Problems) -> Self {
         let mut registry = Registry::default();
         let familiar = registry.sub_registry_with_prefix("kubeproxy");
         let kube_proxy = KubeProxyMetrics::new(families, familiar);
         familiar
             .register_collector(Box::new(dataplane::StaleFlows(pin_dir.into(), families.into())));
         registry.register_collector(Box::new(process::Process::new()));
-        let maps = Box::new(dataplane::PinnedMaps(pin_dir.into()));
-        registry.sub_registry_with_prefix(PREFIX).register_collector(maps);
+        let own = registry.sub_registry_with_prefix(PREFIX);
+        own.register_collector(Box::new(problems));
+        own.register_collector(Box::new(dataplane::PinnedMaps(pin_dir.into())));
         Self { kube_proxy, registry: Arc::new(Mutex::new(registry)) }
     }
 
-    /// Reads the kernel's counters, and returns everything in the OpenMetrics text format.
-    pub async fn scrape(&self) -> Result<String> {
+    /// Reads the kernel's counters, and returns everything as text.
+    pub async fn scrape(&self, format: Format) -> Result<String> {
         let registry = self.registry.clone().lock_owned().await;
         let encode = move || {
             let mut page = String::new();
-            text::encode(&mut page, &registry)?;
+            match format {
+                Format::OpenMetrics => text::encode(&mut page, &registry)?,
+                Format::Classic => prometheus_text::encode(&mut page, &registry)?,
+            }
             Ok(page)
         };
         task::spawn_blocking(encode).await?

@@ -13,10 +13,11 @@ use crate::{
     dataplane::Stats,
     model::ObjectName,
     plan::{EndpointPlan, FrontendPlan, PortPlan, ServicePlan},
+    problems::Work,
 };
 
 fn metrics() -> Metrics {
-    Metrics::new(&[Family::V4], Path::new("/nonexistent"))
+    Metrics::new(&[Family::V4], Path::new("/nonexistent"), Problems::default())
 }
 
 fn assert_lines(page: &str, lines: &[&str]) {
@@ -37,6 +38,7 @@ async fn busy_page(stats: Stats) -> String {
     proxy.set_pending(&Changes { endpoint_changes: 3, ..Changes::default() });
     proxy.synced(SyncKind::Full, Duration::from_millis(3));
     proxy.synced(SyncKind::Partial, Duration::from_millis(1));
+    proxy.caught_up();
     proxy.collected_flows(Duration::ZERO);
     proxy.count_probe(Probe::Livez, 200);
     proxy.count_probe(Probe::Healthz, 200);
@@ -46,7 +48,7 @@ async fn busy_page(stats: Stats) -> String {
         .await
         .sub_registry_with_prefix(PREFIX)
         .register_collector(Box::new(stats));
-    metrics.scrape().await.unwrap()
+    metrics.scrape(Format::OpenMetrics).await.unwrap()
 }
 
 #[tokio::test]
@@ -89,8 +91,8 @@ async fn the_manual_has_every_metric_and_reason() {
         let suffix = if kind == "counter" { "_total" } else { "" };
         assert!(manual.contains(&format!("`{name}{suffix}`")), "{name}{suffix}");
     }
-    for reason in DropReason::ALL {
-        assert!(manual.contains(&format!("`{}`", reason.name())), "{reason:?}");
+    for value in DropReason::ALL.map(DropReason::name).into_iter().chain(Work::LABELS) {
+        assert!(manual.contains(&format!("`{value}`")), "{value}");
     }
 }
 
@@ -127,7 +129,7 @@ async fn ports_that_lack_a_local_endpoint_are_counted_while_they_do() {
             let labels = format!(r#"ip_family="IPv4",traffic_policy="{policy}""#);
             format!("kubeproxy_sync_proxy_rules_no_local_endpoints_total{{{labels}}} {count}")
         };
-        let page = metrics.scrape().await.unwrap();
+        let page = metrics.scrape(Format::OpenMetrics).await.unwrap();
         assert_lines(&page, &[&line("external", count), &line("internal", 0)]);
     }
 }

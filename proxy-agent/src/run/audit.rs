@@ -12,7 +12,7 @@ use std::{
 use nix::time::{ClockId, clock_gettime};
 use proxy_common::{
     nat::Engine,
-    net::{Family, Port, Protocol},
+    net::{Port, Protocol},
     service::FrontendKind,
 };
 use tracing::warn;
@@ -91,10 +91,11 @@ fn audit(node_ips: &[IpAddr], requests: &mpsc::Receiver<Serving>) {
         let serving = requests.try_iter().last().unwrap_or(first);
         let began = work_so_far();
         let inventory = Inventory::read().unwrap_or_default();
-        // A node has no reason to forward a family in which it has no address.
-        let unforwarded =
-            node_ips.iter().filter_map(|&ip| obstacles::forwarding_off(Family::of(ip)));
-        let findings = unforwarded
+        let unforwarded = match node_ips {
+            [] => obstacles::unforwarded(inventory.source_addresses()),
+            known => obstacles::unforwarded(known.iter().copied()),
+        };
+        let findings = (unforwarded.into_iter())
             .chain(obstacles::unserved_devices(&inventory))
             .chain(obstacles::firewall(&serving, &inventory));
         let before = BTreeSet::from_iter(std::mem::replace(&mut known, findings.collect()));

@@ -15,6 +15,7 @@ use crate::{
     cluster::Cluster,
     dataplane::{Dataplane, FLOW_TICK},
     host::Inventory,
+    problems::Work,
     source::Event,
 };
 
@@ -77,14 +78,15 @@ impl Inputs {
                 return changed.map(|()| News::Filters).context("the watch of netfilter has ended");
             }
         }
-        let health = &self.shared.health;
+        let Shared { health, problems, .. } = &*self.shared;
         for event in events {
-            match &event {
-                Event::Failing(origin, cause) => health.set_problem(origin, Some(cause.clone())),
-                Event::Recovered(origin) => health.set_problem(origin, None),
-                _ => false,
-            };
-            self.cluster.apply(event);
+            match event {
+                Event::Failing(origin, cause) => {
+                    _ = problems.set(Work::Source(origin), Some(cause))
+                }
+                Event::Recovered(origin) => _ = problems.set(Work::Source(origin), None),
+                event => self.cluster.apply(event),
+            }
         }
         self.shared.metrics.kube_proxy.set_pending(self.cluster.pending_changes());
         let node_changed = self.node.observe(self.cluster.node());
@@ -96,7 +98,8 @@ impl Inputs {
     pub async fn start(&mut self) -> Result<Dataplane> {
         let shared = self.shared.clone();
         let options = shared.config.dataplane.clone();
-        let mut opening = spawn_blocking(move || Dataplane::open(&options));
+        let heart = shared.heart.clone();
+        let mut opening = spawn_blocking(move || Dataplane::open(&options, heart));
         let mut dataplane = None;
         let mut node_deadline = None;
         let mut patient = shared.config.manifests.is_none();

@@ -12,12 +12,12 @@ mod tuning;
 
 use std::{future, mem, net::SocketAddr, sync::Arc, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use axum::Router;
 use proxy_common::{nat::Engine, net::Family};
 use tokio::{
     runtime::{self, Handle},
-    signal::unix::{SignalKind, signal},
+    signal::unix::{Signal, SignalKind, signal},
     sync::{mpsc, oneshot, watch},
 };
 use tracing::info;
@@ -25,10 +25,11 @@ use tracing::info;
 use self::{events::Events, inputs::Inputs};
 use crate::{
     config::Config,
-    dataplane::NatMode,
+    dataplane::{Heart, NatMode},
     host,
     http::{self, Health},
     metrics::Metrics,
+    problems::Problems,
     source::{Event, api, manifests},
 };
 
@@ -40,6 +41,8 @@ struct Shared {
     config: Arc<Config>,
     families: Vec<Family>,
     health: Health,
+    problems: Problems,
+    heart: Heart,
     metrics: Arc<Metrics>,
     events: Events,
 }
@@ -64,29 +67,49 @@ pub fn init_only(config: &Config) {
 async fn until_told_to_stop(config: Arc<Config>) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
+    let hangups = signal(SignalKind::hangup())?;
+    let (problems, heart) = (Problems::default(), Heart::new(config.healthz_address));
+    let (reload, reloads) = watch::channel(());
     let cause = tokio::select! {
-        _ = terminate.recv() => "SIGTERM",
-        _ = interrupt.recv() => "SIGINT",
-        () = config.file_changed() => "a changed configuration file",
-        failure = serve(config.clone()) => return failure,
+        _ = terminate.recv() => Ok("SIGTERM"),
+        _ = interrupt.recv() => Ok("SIGINT"),
+        () = pass_on(hangups, reload) => Err(anyhow!("signals no longer arrive")),
+        () = config.file_changed(&problems, reloads.clone()) => Ok("a changed configuration file"),
+        Err(failure) = serve(config.clone(), problems.clone(), heart.clone(), reloads) => Err(failure),
     };
-    info!("exiting on {cause}; the dataplane keeps serving");
+    heart.stop();
+    info!("exiting on {}; the dataplane keeps serving", cause?);
     Ok(())
 }
 
+async fn pass_on(mut hangups: Signal, reload: watch::Sender<()>) {
+    while hangups.recv().await.is_some() {
+        info!("SIGHUP: reading the configuration file and the manifests again, if there are any");
+        reload.send_replace(());
+    }
+}
+
 /// Returns only if something fails.
-async fn serve(config: Arc<Config>) -> Result<()> {
+async fn serve(
+    config: Arc<Config>,
+    problems: Problems,
+    heart: Heart,
+    reloads: watch::Receiver<()>,
+) -> Result<()> {
     let families = node::supported_families();
     node::check_primary(config.primary_ip, &families)?;
     let version = env!("CARGO_PKG_VERSION");
     info!("kube-ebpf-proxy {version} is starting on node {}", config.node_name);
 
+    node::warn_of_undetected_pods(&config);
+
     let (objects, object_queue) = mpsc::channel(QUEUE_LENGTH);
-    let events = start_source(&config, objects).await?;
+    let events = start_source(&config, objects, reloads)?;
     tuning::tune_process(config.oom_score_adj);
-    let health = Health::new(families.clone(), config.sync_period);
-    let metrics = Arc::new(Metrics::new(&families, &config.dataplane.pins.pin_dir));
-    let shared = Arc::new(Shared { config, families, health, metrics, events });
+    let health = Health::new(families.clone(), config.sync_period, problems.clone());
+    let metrics =
+        Arc::new(Metrics::new(&families, &config.dataplane.pins.pin_dir, problems.clone()));
+    let shared = Arc::new(Shared { config, families, health, problems, heart, metrics, events });
     let Shared { config, health, metrics, .. } = &*shared;
 
     let readiness_routes = http::readiness_routes(health.clone());
@@ -106,13 +129,17 @@ async fn serve(config: Arc<Config>) -> Result<()> {
     }
 }
 
-async fn start_source(config: &Config, objects: mpsc::Sender<Event>) -> Result<Events> {
+fn start_source(
+    config: &Config,
+    objects: mpsc::Sender<Event>,
+    reloads: watch::Receiver<()>,
+) -> Result<Events> {
     let node_name: Arc<str> = config.node_name.as_str().into();
     if let Some(path) = &config.manifests {
-        tokio::spawn(manifests::run(path.clone(), node_name.clone(), objects));
+        tokio::spawn(manifests::run(path.clone(), node_name.clone(), objects, reloads));
         return Ok(Events::new(None, node_name));
     }
-    let client = api::client(config.kubeconfig.as_deref(), config.master.as_deref()).await?;
+    let client = api::client(config.kubeconfig.as_deref(), config.master.as_deref())?;
     tokio::spawn(api::run(client.clone(), node_name.clone(), objects));
     Ok(Events::new(Some(client), node_name))
 }

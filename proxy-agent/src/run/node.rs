@@ -33,6 +33,17 @@ pub fn check_primary(ip: Option<IpAddr>, families: &[Family]) -> Result<()> {
     Ok(())
 }
 
+pub fn warn_of_undetected_pods(config: &Config) {
+    let has_no_range = config.node_policy.pod_detector == PodDetector::default();
+    if has_no_range && !config.uses_node_cidrs && config.manifests.is_none() {
+        warn!(
+            "clusterCIDR is not set, so pods count as clients from outside and cannot reach a \
+             load balancer with the Local policy from a node without its endpoints; set \
+             clusterCIDR, or another detectLocalMode"
+        );
+    }
+}
+
 /// The best that is known of the Node. A Node that is deleted, or created again and not yet
 /// filled in, takes nothing away.
 #[derive(Debug, Default)]
@@ -104,7 +115,7 @@ impl KnownNode {
                 warn!("{problem}");
             }
         }
-        if let NodePortAddresses::Within(ranges) = &policy.node_port_addresses
+        if let NodePortAddresses { ranges, primary: false } = &policy.node_port_addresses
             && let Some(problem) = mismatch("nodePortAddresses", ranges)
         {
             warn!("{problem}, or every {primary} address serves NodePorts");

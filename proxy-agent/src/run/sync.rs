@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use proxy_common::nat::Engine;
+use sd_notify::NotifyState;
 use tokio::time::{Instant, sleep_until};
 use tracing::{debug, error, info, warn};
 
@@ -19,15 +20,13 @@ use crate::{
     metrics::SyncKind,
     model::ObjectName,
     plan::{HealthCheckPlan, Policy},
+    problems::Work,
 };
 
 /// How many Services' plans exist at once.
 const BATCH: usize = 256;
 /// The pause before failed work is tried again, unless the sync period is shorter.
 const RETRY: Duration = Duration::from_secs(5);
-
-const ATTACHING: &str = "attaching to devices";
-const WRITING: &str = "writing Services";
 
 struct Syncer {
     shared: Arc<Shared>,
@@ -42,6 +41,7 @@ struct Syncer {
     /// Whether all Services have been applied at one time. Later failures leave the agent ready:
     /// they tend to hit every node, and a rollout replaces unready pods all at once.
     has_applied_all: bool,
+    has_notified: bool,
     /// Whether the last attempt to follow the node's policy and the host's devices succeeded.
     configured: bool,
     /// Whether what an earlier agent left has been removed. That takes a complete list.
@@ -69,6 +69,7 @@ pub async fn run(shared: Arc<Shared>, mut inputs: Inputs) -> Result<()> {
         dataplane,
         unapplied: BTreeMap::new(),
         has_applied_all: false,
+        has_notified: false,
         configured: true,
         pruned: false,
         tuned_for: None,
@@ -80,7 +81,7 @@ pub async fn run(shared: Arc<Shared>, mut inputs: Inputs) -> Result<()> {
         Err(error) if !error.is::<UnservedDevices>() && !error.is::<WaitingFlows>() => {
             return Err(error);
         }
-        outcome => syncer.configured = syncer.report(ATTACHING, outcome).is_some(),
+        outcome => syncer.configured = syncer.report(Work::Devices, outcome).is_some(),
     }
     let services = syncer.inputs.cluster.pending_changes().services.len();
     syncer.sync(SyncKind::Full);
@@ -108,7 +109,7 @@ impl Syncer {
             || (self.inputs.cluster.is_listed() && !self.pruned);
         if matches!(news, Some(News::Node | News::Host)) || (reconcile && !self.configured) {
             let outcome = self.configure();
-            self.configured = self.report(ATTACHING, outcome).is_some();
+            self.configured = self.report(Work::Devices, outcome).is_some();
         }
         let is_tick = Instant::now() >= self.next_collection;
         if news == Some(News::Filters) || (is_tick && self.dataplane.has_new_filters()) {
@@ -139,17 +140,23 @@ impl Syncer {
                 self.unapplied.len()
             )
         });
-        let health = &self.shared.health;
-        health.set_problem(WRITING, problem);
+        let Shared { health, problems, .. } = &*self.shared;
+        problems.set(Work::Services, problem);
         health.set_waiting_for(missing.clone());
         health.updated();
+        if missing.is_empty() && !std::mem::replace(&mut self.has_notified, true) {
+            // Without systemd this does nothing.
+            if let Err(error) = sd_notify::notify(&[NotifyState::Ready]) {
+                warn!("cannot tell systemd that the agent is ready: {error}");
+            }
+        }
         missing
     }
 
     fn follow_node(&mut self) {
         let Shared { config, families, .. } = &*self.shared;
         let outcome = self.inputs.node.policy(config, families);
-        let Some(policy) = self.report("following the Node", outcome) else { return };
+        let Some(policy) = self.report(Work::Node, outcome) else { return };
         if policy.node_ips != self.node_policy.node_ips {
             self.plan_policy = node::plan_policy(config, families, &policy);
             self.inputs.cluster.mark_all();
@@ -168,14 +175,14 @@ impl Syncer {
         let Some(inventory) = self.inputs.inventory() else { return };
         let before = self.dataplane.has_settled_engine();
         let outcome = self.dataplane.follow_filters(&inventory);
-        self.report("following netfilter and IPsec", outcome);
+        self.report(Work::Filters, outcome);
         self.audit.expire();
         self.tune_conntrack();
         let outcome = self.dataplane.tend_offload(&inventory);
-        self.report("setting up the offload", outcome);
+        self.report(Work::Offload, outcome);
         if is_periodic || before != self.dataplane.has_settled_engine() {
             let outcome = self.dataplane.check_engine();
-            self.report("choosing the NAT engine", outcome);
+            self.report(Work::Engine, outcome);
         }
     }
 
@@ -194,6 +201,8 @@ impl Syncer {
     fn sync(&mut self, mut kind: SyncKind) {
         let (shared, began) = (self.shared.clone(), Instant::now());
         let metrics = &shared.metrics.kube_proxy;
+        let is_informed = !shared.problems.has_failing_watch();
+        shared.heart.set_informed(is_informed);
         let changes = self.inputs.cluster.take_changes();
         if !changes.services.is_empty() {
             metrics.queued();
@@ -210,7 +219,7 @@ impl Syncer {
             let outcome = self.dataplane.reconcile(self.pruned);
             self.follow_filters(true);
             let period = shared.config.sync_period;
-            let done = self.report("checking the kernel's state", outcome);
+            let done = self.report(Work::Repair, outcome);
             self.next_reconcile = Instant::now() + done.map_or(period.min(RETRY), |()| period);
             for (name, health_check) in std::mem::take(&mut self.unapplied) {
                 self.record(&name, health_check, self.dataplane.outcome(&name));
@@ -219,6 +228,9 @@ impl Syncer {
             return;
         }
         metrics.synced(kind, began.elapsed());
+        if is_informed {
+            metrics.caught_up();
+        }
     }
 
     fn apply(&mut self, names: &[&ObjectName]) {
@@ -252,15 +264,14 @@ impl Syncer {
         let began = Instant::now();
         let outcome = self.dataplane.tend_flows();
         self.shared.metrics.kube_proxy.collected_flows(began.elapsed());
-        let pause =
-            self.report("looking after the flow table", outcome).map_or(RETRY, |()| FLOW_TICK);
+        let pause = self.report(Work::Flows, outcome).map_or(RETRY, |()| FLOW_TICK);
         self.next_collection = Instant::now() + pause;
     }
 
     /// Shows a failure in the health reports until the same work succeeds, and logs it once.
-    fn report<T>(&self, work: &str, outcome: Result<T>) -> Option<T> {
+    fn report<T>(&self, work: Work, outcome: Result<T>) -> Option<T> {
         let problem = outcome.as_ref().err().map(|error| format!("{error:#}"));
-        if self.shared.health.set_problem(work, problem.clone()) {
+        if self.shared.problems.set(work.clone(), problem.clone()) {
             match problem {
                 Some(problem) => error!("{work} failed: {problem}"),
                 None => info!("{work} works again"),

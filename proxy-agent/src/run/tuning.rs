@@ -16,6 +16,8 @@ use crate::{
 
 const NETFILTER: &str = "/proc/sys/net/netfilter";
 const HASH_SIZE: &str = "/sys/module/nf_conntrack/parameters/hashsize";
+/// kube-proxy's bound, for machines with many processors.
+const MOST_BY_CORES: u64 = 1 << 20;
 
 /// The one failure that kube-proxy reports in an Event.
 #[derive(Debug)]
@@ -57,7 +59,7 @@ fn tune(
 ) -> Result<(), ReadOnlySysFs> {
     let max = match u64::from(conntrack.max_per_core) {
         0 => 0,
-        per_core => (per_core * cpus).max(conntrack.min.into()),
+        per_core => (per_core * cpus).min(MOST_BY_CORES).max(conntrack.min.into()),
     };
     let sysctl =
         |name, value| set(&sysctls.join(format!("nf_conntrack_{name}")), value, |old| old == value);
@@ -71,7 +73,7 @@ fn tune(
         sysctl(name, value);
     }
     // A node that is itself a container may not set the limit, and the hash table is not its own.
-    if sysctl("max", max).is_some() {
+    if set(&sysctls.join("nf_conntrack_max"), max, |old| old >= max).is_some() {
         return Ok(());
     }
     match set(hash_size, max / 4, |old| old >= max / 4) {
@@ -111,7 +113,9 @@ mod tests {
         let names = ["nf_conntrack_max", "hashsize", "nf_conntrack_udp_timeout"];
         for (max_per_core, min, udp, expected) in [
             (2000, 100, 30, ["8000", "2000", "30"]),
-            (10, 100, 0, ["100", "1000", "1000"]),
+            (10, 100, 0, ["1000", "1000", "1000"]),
+            (1 << 20, 100, 0, ["1048576", "262144", "1000"]),
+            (1 << 20, 1 << 21, 0, ["2097152", "524288", "1000"]),
             (0, 100, 0, ["1000", "1000", "1000"]),
         ] {
             let folder = tempfile::tempdir().unwrap();

@@ -72,6 +72,12 @@ pub fn socket_path(
     Ok(Client::Pod)
 }
 
+/// Whether the call of a pod that has no packet programs is translated after all. It is not where
+/// a proxy in the pod may take it, which routes by the Service's address.
+pub fn is_rescued(caller: &impl Caller) -> bool {
+    caller.protocol() == Protocol::Udp || !(caller.has_output_hook() || caller.has_sidecar())
+}
+
 /// Whether the socket call itself fails when no backend is chosen. Any other failure is left to the
 /// packet path, where a retransmission may yet find one.
 pub fn refuses_in_socket(protocol: Protocol, failure: DropReason) -> bool {

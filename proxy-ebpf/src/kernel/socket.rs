@@ -165,6 +165,16 @@ pub(super) fn with_tuple(
     dst: &Peer,
     lookup: impl Fn(*mut bpf_sock_tuple, u32) -> *mut bpf_sock,
 ) -> bool {
+    read_found(src, dst, lookup, |_| ()).is_some()
+}
+
+/// The same, and reads from the socket.
+pub(super) fn read_found<R>(
+    src: &Peer,
+    dst: &Peer,
+    lookup: impl Fn(*mut bpf_sock_tuple, u32) -> *mut bpf_sock,
+    read: impl FnOnce(*mut bpf_sock) -> R,
+) -> Option<R> {
     let ports = bytemuck::cast([src.port, dst.port].map(|port| port.number.to_be()));
     let ([a, b, c, d], [e, f, g, h]) = (src.addr.words(), dst.addr.words());
     let (mut tuple, len) = match dst.addr.family() {
@@ -173,9 +183,10 @@ pub(super) fn with_tuple(
     };
     let found = lookup(tuple.as_mut_ptr().cast(), len);
     if found.is_null() {
-        return false;
+        return None;
     }
+    let value = read(found);
     // SAFETY: the lookup took a reference to this socket.
     unsafe { helpers::bpf_sk_release(found.cast()) };
-    true
+    Some(value)
 }

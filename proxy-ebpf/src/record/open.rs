@@ -19,6 +19,7 @@ use super::{
     need::{Need, Stranger},
 };
 use crate::{
+    absence,
     choose::{Misses, find_entry, find_exit, find_route, note_chosen},
     kernel::{Kernel, RouteQuery, Scratch, Single, Skb},
     maps::{NAT, SETTINGS, scratch},
@@ -50,7 +51,10 @@ pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<b
     let stranger = Stranger { skb, hook, packet, settings: settings.view(), nat: nat.view() };
     let Some(mut opening) = Opening::take() else { return Ok(false) };
     let Opening { misses, target, crossing, draft, .. } = opening.get();
-    let Some(client) = stranger.client_of_frontend(misses, target) else {
+    let client = stranger.client_of_frontend(misses, target);
+    // Every packet that comes here looks, since those of the socket path are for no frontend.
+    let is_left_alone = absence::finds_successor(skb);
+    let Some(client) = client.filter(|_| !is_left_alone) else {
         let need = stranger.need(misses, target);
         if need == Need::QueryTimeout {
             global::treat_as_query(skb, packet);

@@ -7,18 +7,19 @@ mod tcp;
 mod udp;
 
 use proxy_common::{
-    choose::{Caller, Choice, Target, is_frontend, refuses_in_socket, socket_path},
+    choose::{Caller, Choice, Target, is_frontend, is_rescued, refuses_in_socket, socket_path},
     event::Path,
     flow::FlowKey,
     net::{Addr, Peer, Port, Protocol},
     node::Settings,
     platform::Platform,
+    service::Client,
     socket::Binding,
 };
-pub use tcp::peer_name;
 pub use udp::{receive, send};
 
 use crate::{
+    absence,
     choose::note_chosen,
     kernel::{Kernel, Permission, Socket},
     report::{self, Served},
@@ -29,6 +30,13 @@ pub fn connect(socket: Socket) -> Permission {
         Some(Protocol::Tcp) => tcp::connect(socket),
         Some(Protocol::Udp) => udp::connect(socket),
         _ => Permission::Allow,
+    }
+}
+
+pub fn peer_name(socket: Socket) -> Permission {
+    match socket.protocol() {
+        Some(Protocol::Udp) => udp::receive(socket),
+        _ => tcp::peer_name(socket),
     }
 }
 
@@ -62,12 +70,20 @@ impl Call {
         self.target.find(Kernel, &self.to.addr, self.to.port, self.protocol).is_ok()
     }
 
+    /// What kind of client the caller is, if its socket is to be translated.
+    #[inline(never)]
+    fn client(&self, socket: Socket, settings: &Settings) -> Option<Client> {
+        let caller = Calling { socket, call: self, settings };
+        match socket_path(&caller, &self.target.frontend, settings) {
+            _ if absence::has_successor() => None,
+            Ok(client) => Some(client),
+            Err(_) => (absence::is_stranded(socket) && is_rescued(&caller)).then_some(Client::Pod),
+        }
+    }
+
     /// Chooses a backend of the frontend that was found.
     fn choose(&mut self, socket: Socket, settings: &Settings) -> Outcome {
-        let caller = Calling { socket, call: self, settings };
-        let Ok(client) = socket_path(&caller, &self.target.frontend, settings) else {
-            return Outcome::PacketPath;
-        };
+        let Some(client) = self.client(socket, settings) else { return Outcome::PacketPath };
         // The socket has no source yet for Maglev to hash.
         self.choice.client.port = Port::new(Kernel.random() as u16);
         match self.target.choose(Kernel, &mut self.choice, client, settings) {

@@ -1,5 +1,5 @@
 //! UDP sockets. Only unconnected ones are translated: a connected one could not follow a change of
-//! backend without an error.
+//! backend without an error. The exception is a pod that has no packet programs.
 
 use proxy_common::{
     net::{Peer, Protocol},
@@ -10,13 +10,19 @@ use proxy_common::{
 
 use super::{Call, Outcome};
 use crate::{
+    absence,
     kernel::{Kernel, Permission, Single, Socket},
     maps::{SETTINGS, UDP_SOCKETS},
 };
 
 pub fn connect(socket: Socket) -> Permission {
-    if let Some(state) = socket.stored(&UDP_SOCKETS) {
-        state.write(|state| release_backend(state, &socket.address()));
+    let is_translated = absence::is_stranded(socket) && translate(socket).is_some();
+    if !is_translated && let Some(state) = socket.stored(&UDP_SOCKETS) {
+        state.write(|state| {
+            release_backend(state, &socket.address());
+            // From now on it takes answers only from its peer.
+            state.uses_packet_path = true;
+        });
     }
     Permission::Allow
 }
@@ -39,13 +45,16 @@ pub fn receive(socket: Socket) -> Permission {
     Permission::Allow
 }
 
+/// Returns whether the call now goes to a backend.
 fn translate(socket: Socket) -> Option<()> {
     let (settings, mut call) = (SETTINGS.value()?, Call::to(socket, Protocol::Udp));
     let epoch = settings.view().epoch;
-    let is_settled = socket
-        .stored(&UDP_SOCKETS)
-        .is_some_and(|state| state.write(|state| follow_earlier(socket, state, &mut call, epoch)));
-    if is_settled || !call.find() {
+    let earlier = (socket.stored(&UDP_SOCKETS))
+        .and_then(|state| state.write(|state| follow_earlier(socket, state, &mut call, epoch)));
+    if let Some(outcome) = earlier {
+        return (outcome == Outcome::Chosen).then_some(());
+    }
+    if !call.find() {
         return None;
     }
     if call.choose(socket, settings.view()) == Outcome::Chosen
@@ -68,16 +77,19 @@ fn bind(socket: Socket, state: &mut UdpBindings, call: &Call, epoch: Epoch) -> O
     Some(())
 }
 
-/// Returns whether the socket's earlier calls settle this one.
-fn follow_earlier(socket: Socket, state: &mut UdpBindings, call: &mut Call, epoch: Epoch) -> bool {
-    // Connecting gives a socket an address, and it then takes answers only from its peer.
-    state.uses_packet_path |= socket.is_bound();
+/// What becomes of this call, if the socket's earlier ones settle that.
+fn follow_earlier(
+    socket: Socket,
+    state: &mut UdpBindings,
+    call: &mut Call,
+    epoch: Epoch,
+) -> Option<Outcome> {
     if let Some(binding) = binding_for(state, call, epoch) {
         socket.set_address(&binding.backend);
-        return true;
+        return Some(Outcome::Chosen);
     }
     release_backend(state, &call.to);
-    state.uses_packet_path
+    state.uses_packet_path.then_some(Outcome::PacketPath)
 }
 
 /// The binding for the call's frontend, as long as its backend is serving.
@@ -86,7 +98,7 @@ fn binding_for<'a>(
     call: &mut Call,
     epoch: Epoch,
 ) -> Option<&'a Binding> {
-    let usable = !state.uses_packet_path;
+    let usable = !state.uses_packet_path && !absence::has_successor();
     let binding = search(state, |it| it.in_use & it.frontend.is(&call.to)).filter(|_| usable)?;
     if binding.epoch != epoch {
         binding.in_use =

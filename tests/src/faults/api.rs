@@ -1,6 +1,6 @@
 //! The API server fails.
 
-use super::{Outage, Scene};
+use super::{Outage, Scene, inspect::metric};
 use crate::{eventually, load::Running};
 
 /// The cluster changes during the outage: once under a running agent, and once under one that starts.
@@ -27,6 +27,7 @@ pub fn outage(scene: &Scene, load: &Running, outage: Outage) {
                 let status = wait_for_complaint(scene, complaint);
                 assert_eq!(status, if restarts { 503 } else { 200 }, "the status of /readyz");
                 assert_last_state_is_served(scene, load);
+                assert!(metric(node, r#"kube_ebpf_proxy_problems{work="watch"}"#) > 0);
             }
             // Such a server still gets the change across.
             None => scene.wait_until_maps_equal_cluster(),

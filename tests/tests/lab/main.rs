@@ -1,6 +1,8 @@
 //! The integration tests, in one binary to save link time. They need root.
 
+mod absence;
 mod algorithms;
+mod anchor;
 mod api_load;
 mod attachments;
 mod bpftool;
@@ -28,6 +30,7 @@ mod monitoring;
 mod nat;
 mod neighbours;
 mod offload;
+mod plain_host;
 mod sockets;
 mod stress;
 mod table;

@@ -2,6 +2,7 @@
 
 use std::{
     fs::File,
+    io,
     os::{fd::AsFd, unix::fs::MetadataExt},
     path::PathBuf,
 };
@@ -9,9 +10,9 @@ use std::{
 use anyhow::{Context, Result};
 use proxy_common::catalog::{Call, Role};
 
-use super::ensure_link;
+use super::{ensure_link, unlinked};
 use crate::dataplane::{
-    Options, SocketLb,
+    Options, SocketLb, anchor,
     pins::{Folder, Pins},
     preflight,
     programs::{CATALOG, Programs},
@@ -22,8 +23,10 @@ use crate::dataplane::{
     },
 };
 
+const NOTE: &str = "cgroup";
+
 /// Each socket program with its name and its hook, in the order in which they are attached.
-pub(super) fn hooks() -> impl Iterator<Item = (Role, &'static str, AttachType)> {
+pub(super) fn hooks() -> impl DoubleEndedIterator<Item = (Role, &'static str, AttachType)> {
     CATALOG.iter().filter_map(|&(role, name)| {
         let Role::Socket(call, family) = role else { return None };
         let by_family = match call {
@@ -34,6 +37,15 @@ pub(super) fn hooks() -> impl Iterator<Item = (Role, &'static str, AttachType)> 
         };
         Some((role, name, by_family[family as usize]))
     })
+}
+
+/// The cgroup that has the programs without links, if there is one.
+pub(super) fn anchored(pins: &Pins) -> io::Result<Option<File>> {
+    let open = |path| {
+        File::open(&path)
+            .map_err(|error| io::Error::other(format!("cannot open the cgroup {path}: {error}")))
+    };
+    pins.undo_note(NOTE).map(open).transpose()
 }
 
 pub struct Sockets {
@@ -52,8 +64,16 @@ impl Sockets {
         let Some(path) = &self.cgroup else { return keep_earlier_links(pins, programs) };
         let cgroup = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
         let target = (Target::Cgroup(cgroup.as_fd()), cgroup.metadata()?.ino());
+        let is_anchored = anchor::is_in_use(pins);
+        if is_anchored {
+            pins.note_undo(NOTE, &path.to_string_lossy())?;
+        }
         for (role, name, hook) in hooks() {
-            ensure_link(pins, name, programs.get(role)?, target, hook).with_context(|| {
+            let attached = match is_anchored {
+                true => unlinked::ensure(programs.get(role)?, target.0, hook),
+                false => ensure_link(pins, name, programs.get(role)?, target, hook),
+            };
+            attached.with_context(|| {
                 format!(
                     "cannot attach {name} to the cgroup {}; --socket-lb=off does without it",
                     path.display()

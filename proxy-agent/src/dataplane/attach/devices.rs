@@ -8,9 +8,10 @@ use std::{
 use anyhow::{Result, ensure};
 use proxy_common::{catalog::Link, flow::Hook, net::IfIndex};
 
-use super::{clsact, ensure_link, remove_link};
+use super::{clsact, ensure_link, remove_link, unlinked};
 use crate::{
     dataplane::{
+        anchor,
         pins::{Folder, Pins},
         programs::{Loaded, Programs},
         sys::{self, AttachType, Target},
@@ -28,7 +29,14 @@ fn link(framing: Framing) -> Link {
     if framing == Framing::Ip { Link::Ip } else { Link::Ethernet }
 }
 
-pub(super) fn link_name(device: IfIndex, hook: Hook) -> String {
+pub(super) fn tcx(hook: Hook) -> AttachType {
+    match hook {
+        Hook::Ingress => AttachType::BPF_TCX_INGRESS,
+        Hook::Egress => AttachType::BPF_TCX_EGRESS,
+    }
+}
+
+fn link_name(device: IfIndex, hook: Hook) -> String {
     format!(
         "{LINK_PREFIX}{}-{}",
         device.index,
@@ -51,6 +59,7 @@ impl std::error::Error for UnservedDevices {}
 pub struct Devices {
     /// False before Linux 6.6.
     has_tcx: bool,
+    is_anchored: bool,
     /// How each device was when its hooks were last compared.
     seen: BTreeMap<IfIndex, Seen>,
     /// The devices that refused the programs then, each with its name and the cause.
@@ -76,9 +85,14 @@ impl Seen {
 
 impl Devices {
     /// Finds out how the kernel attaches programs, but attaches nothing.
-    pub fn prepare(programs: &mut Programs) -> Result<Self> {
+    pub fn prepare(pins: &Pins, programs: &mut Programs) -> Result<Self> {
         let has_tcx = has_tcx(programs.for_device(Hook::Ingress, Link::Ethernet)?);
-        Ok(Self { has_tcx, seen: BTreeMap::new(), refusals: BTreeMap::new() })
+        Ok(Self {
+            has_tcx,
+            is_anchored: anchor::is_in_use(pins),
+            seen: BTreeMap::new(),
+            refusals: BTreeMap::new(),
+        })
     }
 
     pub fn refused(&self) -> impl Iterator<Item = IfIndex> {
@@ -125,8 +139,7 @@ impl Devices {
         changed.iter().for_each(|(index, _)| _ = self.refusals.remove(index));
         self.attach(&wanted, pins, programs)?;
         for (index, _) in unwanted {
-            remove_links(pins, index)?;
-            clsact::detach(pins, index)?;
+            detach(pins, index, self.is_anchored)?;
         }
         self.seen
             .extend(changed.iter().map(|&(index, device)| (index, Seen::of(device, inventory))));
@@ -185,11 +198,10 @@ impl Devices {
             return clsact::attach(pins, device, hook, program);
         }
         let target = (Target::Device(device.index), device.index.into());
-        let kind = match hook {
-            Hook::Ingress => AttachType::BPF_TCX_INGRESS,
-            Hook::Egress => AttachType::BPF_TCX_EGRESS,
-        };
-        ensure_link(pins, &link_name(device, hook), program, target, kind)
+        if self.is_anchored {
+            return unlinked::ensure(program, target.0, tcx(hook));
+        }
+        ensure_link(pins, &link_name(device, hook), program, target, tcx(hook))
     }
 
     fn note_refusal(&mut self, index: IfIndex, device: &Device, error: io::Error) {
@@ -213,6 +225,14 @@ impl Devices {
 fn has_tcx(program: &Loaded) -> bool {
     let probe = sys::create_link(program.fd(), Target::Device(0), AttachType::BPF_TCX_INGRESS);
     !probe.is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
+}
+
+pub(super) fn detach(pins: &Pins, device: IfIndex, is_anchored: bool) -> io::Result<()> {
+    remove_links(pins, device)?;
+    for hook in HOOKS.into_iter().rev().filter(|_| is_anchored) {
+        unlinked::remove(Target::Device(device.index), tcx(hook))?;
+    }
+    clsact::detach(pins, device)
 }
 
 fn remove_links(pins: &Pins, device: IfIndex) -> io::Result<()> {

@@ -1,14 +1,17 @@
 //! What is attached at this moment.
 
-use std::{io, os::fd::AsFd};
+use std::{
+    io,
+    os::{fd::AsFd, unix::fs::MetadataExt},
+};
 
-use proxy_common::flow::Hook;
+use proxy_common::{flow::Hook, net::IfIndex, node::LOOPBACK};
 
-use super::{cgroup, clsact, devices};
+use super::{cgroup, clsact, devices, unlinked};
 use crate::{
     dataplane::{
         pins::{Folder, Pins},
-        sys::{self, LinkInfo},
+        sys::{self, LinkInfo, Program, Target},
     },
     host::Inventory,
 };
@@ -31,10 +34,19 @@ pub struct Attachment {
 
 pub fn list(pins: &Pins, inventory: &Inventory) -> io::Result<Vec<Attachment>> {
     // A program may be replaced between reading its id and asking for its name.
-    let named = |(mechanism, id)| (mechanism, sys::program_name(id).unwrap_or_default(), id);
-    let mut attachments = Vec::new();
-    for (_, name, _) in cgroup::hooks() {
-        attachments.extend(live_link(pins, name)?.map(|link| Attachment {
+    let named = |(mechanism, id)| {
+        (mechanism, Program::with_id(id).map(|program| program.name).unwrap_or_default(), id)
+    };
+    let (mut attachments, anchored) = (Vec::new(), cgroup::anchored(pins)?);
+    for (_, name, hook) in cgroup::hooks() {
+        let found = match &anchored {
+            Some(cgroup) => {
+                let (target, id) = (Target::Cgroup(cgroup.as_fd()), cgroup.metadata()?.ino());
+                unlinked::ours(target, hook)?.map(|it| LinkInfo { program_id: it.id, target: id })
+            }
+            None => live_link(pins, name)?,
+        };
+        attachments.extend(found.map(|link| Attachment {
             target: link.target.to_string(),
             hook: name.trim_start_matches("kep_"),
             program: Some(named((Mechanism::Cgroup, link.program_id))),
@@ -42,15 +54,24 @@ pub fn list(pins: &Pins, inventory: &Inventory) -> io::Result<Vec<Attachment>> {
     }
     for (&index, device) in inventory.devices.iter().filter(|(_, it)| inventory.is_edge(it)) {
         for (hook, name) in [(Hook::Ingress, "ingress"), (Hook::Egress, "egress")] {
-            let program = match live_link(pins, &devices::link_name(index, hook))? {
-                Some(link) => Some((Mechanism::Tcx, link.program_id)),
-                None => clsact::program(index, hook)?.map(|id| (Mechanism::Clsact, id)),
-            };
-            let target = device.name.clone();
-            attachments.push(Attachment { target, hook: name, program: program.map(named) });
+            let (target, program) = (device.name.clone(), on_device(index, hook)?.map(named));
+            attachments.push(Attachment { target, hook: name, program });
         }
     }
     Ok(attachments)
+}
+
+/// Any agent's programs on the one device that every node has.
+pub fn on_loopback() -> io::Result<Vec<Program>> {
+    let found = [Hook::Egress, Hook::Ingress].map(|hook| on_device(LOOPBACK, hook).transpose());
+    found.into_iter().flatten().map(|found| Program::with_id(found?.1)).collect()
+}
+
+fn on_device(device: IfIndex, hook: Hook) -> io::Result<Option<(Mechanism, u32)>> {
+    Ok(match unlinked::ours(Target::Device(device.index), devices::tcx(hook))? {
+        Some(program) => Some((Mechanism::Tcx, program.id)),
+        None => clsact::program(device, hook)?.map(|id| (Mechanism::Clsact, id)),
+    })
 }
 
 fn live_link(pins: &Pins, name: &str) -> io::Result<Option<LinkInfo>> {

@@ -7,14 +7,16 @@ mod cgroup;
 mod clsact;
 mod devices;
 mod listing;
+mod unlinked;
 
 use std::{io, os::fd::AsFd};
 
 pub use cgroup::Sockets;
 pub use devices::{Devices, UnservedDevices};
-pub use listing::{Attachment, Mechanism, list};
+pub use listing::{Attachment, Mechanism, list, on_loopback};
 
 use super::{
+    anchor,
     pins::{Folder, Pins},
     programs::Loaded,
     sys::{self, AttachType, Target},
@@ -57,5 +59,12 @@ fn remove_link(pins: &Pins, name: &str) -> io::Result<()> {
 /// Detaches every program that any agent attached.
 pub fn detach_all(pins: &Pins, inventory: &Inventory) -> io::Result<()> {
     pins.names(Folder::Links)?.iter().try_for_each(|name| remove_link(pins, name))?;
-    inventory.devices.keys().try_for_each(|&device| clsact::detach(pins, device))
+    if let Some(cgroup) = cgroup::anchored(pins)? {
+        // Those that make a translation go before those that hide it.
+        let mut hooks = cgroup::hooks().rev();
+        hooks.try_for_each(|(.., hook)| unlinked::remove(Target::Cgroup(cgroup.as_fd()), hook))?;
+    }
+    // The loopback device comes last, so that a cleanup that fails can find the rest again.
+    let is_anchored = anchor::is_in_use(pins);
+    inventory.devices.keys().rev().try_for_each(|&it| devices::detach(pins, it, is_anchored))
 }

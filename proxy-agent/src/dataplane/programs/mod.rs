@@ -26,7 +26,7 @@ use proxy_common::catalog::{
 pub use symbols::Symbols;
 
 use super::{
-    Options, SocketLb, bpf_log,
+    Options, SocketLb, anchor, bpf_log,
     pins::{Folder, Pins},
     sys::{self, RawMap},
 };
@@ -49,6 +49,8 @@ pub struct Programs {
     unpublished: Vec<Role>,
     /// Whether devices get the programs that hand over from an earlier release.
     pub is_handing_over: bool,
+    /// Whether they must keep every map alive.
+    is_anchor: bool,
 }
 
 pub struct Loaded {
@@ -76,7 +78,13 @@ impl Programs {
 
     fn new(options: &Options, pins: Option<&Pins>, symbols: Symbols) -> Result<Self> {
         let linker = Linker::new(pins, options.bpf_log, symbols)?;
-        Ok(Self { linker, loaded: HashMap::new(), unpublished: Vec::new(), is_handing_over: false })
+        Ok(Self {
+            linker,
+            loaded: HashMap::new(),
+            unpublished: Vec::new(),
+            is_handing_over: false,
+            is_anchor: pins.is_some_and(anchor::is_in_use),
+        })
     }
 
     /// An unused map with the types of a table.
@@ -134,11 +142,14 @@ impl Programs {
 
     /// Loads programs side by side.
     pub fn load(&mut self, is_wanted: impl Fn(Role) -> bool) -> Result<()> {
-        let Self { linker, loaded, unpublished, .. } = self;
+        let Self { linker, loaded, unpublished, is_anchor, .. } = self;
         let wanted =
             CATALOG.iter().filter(|(role, _)| is_wanted(*role) && !loaded.contains_key(role));
         let verify = |name| {
             let fd = linker.load(name)?;
+            if *is_anchor {
+                linker.maps.values().try_for_each(|map| sys::bind_map(fd.as_fd(), map.as_fd()))?;
+            }
             anyhow::Ok(Loaded { name, id: sys::program_id(fd.as_fd())?, fd })
         };
         let outcomes = thread::scope(|scope| {

@@ -1,5 +1,5 @@
 //! The programs' events. They flow only while a listener renews its lease, so one that is killed
-//! leaves nothing to clean up.
+//! leaves nothing to clean up. A new listener displaces the old, which may have lost its terminal.
 
 use std::{
     io,
@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use aya::maps::{Map as AyaMap, MapData, RingBuf};
 use bytemuck::checked::try_pod_read_unaligned;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -22,7 +22,7 @@ use super::Reader;
 use crate::dataplane::{
     kernel_time,
     map::{self, Map},
-    pins::Lock,
+    pins::Pins,
 };
 
 const LEASE: Seconds = Seconds::new(5);
@@ -36,12 +36,26 @@ pub struct Listener {
     lost_before: u64,
     /// Dropping it ends the renewals.
     _listening: mpsc::Sender<()>,
-    _lock: Lock,
+    claim: Claim,
+}
+
+/// Stands for one listener.
+#[derive(Clone)]
+struct Claim {
+    pins: Pins,
+    token: String,
+}
+
+impl Claim {
+    fn holds(&self) -> bool {
+        self.pins.listener().as_ref() == Some(&self.token)
+    }
 }
 
 impl Reader {
     pub(crate) fn listen(&self) -> Result<Listener> {
-        let lock = self.pins.lock_events()?;
+        let claim = Claim { pins: self.pins.clone(), token: fastrand::u64(..).to_string() };
+        self.pins.set_listener(&claim.token).context("cannot take the event ring")?;
         let mut ring = MapData::from_pin(self.pins.path_of(&map::EVENTS))
             .and_then(|data| RingBuf::try_from(AyaMap::RingBuf(data)))
             .context("cannot open the event ring")?;
@@ -55,13 +69,14 @@ impl Reader {
         renew().context("cannot switch the events on")?;
         // On a thread, so that what a blocked listener misses is counted as lost.
         let (listening, ended) = mpsc::channel();
+        let own = claim.clone();
         thread::Builder::new().spawn(move || {
-            while ended.recv_timeout(RENEWAL) == Err(RecvTimeoutError::Timeout) {
+            while ended.recv_timeout(RENEWAL) == Err(RecvTimeoutError::Timeout) && own.holds() {
                 renew()?;
             }
             io::Result::Ok(())
         })?;
-        Ok(Listener { ring, counters, lost_before, _listening: listening, _lock: lock })
+        Ok(Listener { ring, counters, lost_before, _listening: listening, claim })
     }
 }
 
@@ -72,6 +87,7 @@ impl Listener {
             Ok(_) | Err(nix::Error::EINTR) => {}
             Err(error) => return Err(error).context("cannot wait for events"),
         }
+        ensure!(self.claim.holds(), "a newer trace has taken over on this node");
         let mut events = Vec::new();
         while events.len() < BATCH
             && let Some(bytes) = self.ring.next()

@@ -4,6 +4,7 @@ mod events;
 mod flows;
 mod leases;
 mod node;
+mod presence;
 mod services;
 mod tables;
 
@@ -19,8 +20,10 @@ use proxy_common::{
     service::ServiceLabel,
 };
 
-pub use self::{flows::TrackedFlow, leases::OffloadedFlow, tables::PinnedTables};
-use super::{map, pins::Pins};
+pub use self::{
+    flows::TrackedFlow, leases::OffloadedFlow, presence::Presence, tables::PinnedTables,
+};
+use super::{anchor, map, pins::Pins};
 use crate::host::netfilter::conntrack;
 
 pub struct Reader {
@@ -44,13 +47,22 @@ pub struct Stats {
 
 impl Reader {
     pub fn open(pin_dir: &Path) -> Result<Self> {
-        let pins = Pins::at(pin_dir);
+        Self::new(Pins::at(pin_dir))
+    }
+
+    /// Also finds the maps of an agent whose pins are its container's own. For that the process
+    /// must have one thread.
+    pub fn find(pin_dir: &Path) -> Result<Self> {
+        Self::new(anchor::find_pins(pin_dir)?)
+    }
+
+    fn new(pins: Pins) -> Result<Self> {
         let layout = pins.check_layout()?;
         ensure!(
             layout == LAYOUT_VERSION,
             "the maps in {} still have layout {layout}; use the proxy-agent that made them, or start \
              this one, which upgrades them",
-            pin_dir.display()
+            pins.root().display()
         );
         Ok(Self { pins })
     }

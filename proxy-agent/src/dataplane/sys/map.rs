@@ -11,7 +11,7 @@ use aya_obj::{
     generated::{BPF_NOEXIST, bpf_attr, bpf_cmd, bpf_cmd::*, bpf_map_info, bpf_map_type::*},
 };
 
-use super::{bpf, bpf_fd, info, open_id, raw, zeroed};
+use super::{bpf, bpf_fd, info, open_id, raw, text, zeroed};
 
 /// A map, with the sizes that make calls on it safe.
 pub struct RawMap {
@@ -93,6 +93,10 @@ impl RawMap {
 
     pub fn id(&self) -> u32 {
         self.info.id
+    }
+
+    pub fn name(&self) -> String {
+        text(&self.info.name)
     }
 
     pub fn capacity(&self) -> u32 {

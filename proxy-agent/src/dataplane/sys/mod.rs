@@ -3,22 +3,24 @@
 
 #![allow(unsafe_code)]
 
+mod hook;
 mod link;
 mod map;
 mod program;
 
 use std::{
-    ffi::CString,
+    ffi::{CString, c_char},
     io,
     os::{
-        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
     path::Path,
     ptr,
 };
 
-use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_cmd::*, bpf_prog_info};
+use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_cmd::*};
+pub use hook::{Program, bind_map};
 pub use link::{AttachType, LinkInfo, Target, create_link, detach_link, link_info, update_link};
 pub use map::RawMap;
 pub use program::{Image, Rejection, load_btf, load_program, module_btf, program_id};
@@ -84,15 +86,9 @@ fn info<T: Copy>(fd: BorrowedFd) -> io::Result<T> {
     unsafe { bpf(BPF_OBJ_GET_INFO_BY_FD, &mut attr) }.map(|_| info)
 }
 
-pub fn program_name(id: u32) -> io::Result<String> {
-    let program = open_id(BPF_PROG_GET_FD_BY_ID, id)?;
-    let info: bpf_prog_info = info(program.as_fd())?;
-    Ok(info
-        .name
-        .iter()
-        .take_while(|&&it| it != 0)
-        .map(|it| char::from(it.to_ne_bytes()[0]))
-        .collect())
+/// The name of a map or a program.
+fn text(name: &[c_char]) -> String {
+    name.iter().take_while(|&&it| it != 0).map(|it| char::from(it.to_ne_bytes()[0])).collect()
 }
 
 /// Runs a TC program once on `data`, and returns its result.

@@ -7,31 +7,30 @@ use std::{
 
 use anyhow::{Context, Result};
 use http::{HeaderValue, Request, header::AUTHORIZATION};
-use kube::{
-    Client, Config,
-    client::Body,
-    config::{KubeConfigOptions, Kubeconfig},
-};
+use kube::{Client, Config, client::Body, config::Kubeconfig};
 use tower::util::MapRequestLayer;
 
 use super::transport;
+use crate::kubeconfig;
 
 /// A client for the kubeconfig's cluster, or else for the cluster that this pod runs in. `master`
 /// overrides the server's address. The client makes no retries of its own.
-pub async fn client(kubeconfig: Option<&Path>, master: Option<&str>) -> Result<Client> {
+pub fn client(kubeconfig: Option<&Path>, master: Option<&str>) -> Result<Client> {
     let master = master.map(|url| match url.contains("://") {
         true => url.to_owned(),
         false => format!("https://{url}"),
     });
     let mut config = match (kubeconfig, master) {
         (Some(path), master) => from_kubeconfig(path, master)
-            .await
             .with_context(|| format!("cannot use the kubeconfig {}", path.display()))?,
         (None, Some(master)) => from_master(&master)?,
         (None, None) => Config::incluster().context(
             "no API server to follow: outside a pod, pass --kubeconfig, --master or --manifests",
         )?,
     };
+    if kubeconfig.is_none() {
+        config.proxy_url = kubeconfig::proxy_for(&config.cluster_url)?;
+    }
     // Hidden retries would keep failures from the health check, and multiply the backoff.
     config.default_retry = false;
 
@@ -53,12 +52,8 @@ pub async fn client(kubeconfig: Option<&Path>, master: Option<&str>) -> Result<C
     Ok(builder.with_layer(&authorize).build())
 }
 
-async fn from_kubeconfig(path: &Path, master: Option<String>) -> Result<Config> {
-    let mut kubeconfig = Kubeconfig::read_from(path)?;
-    for cluster in kubeconfig.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
-        cluster.server = master.clone().or(cluster.server.take());
-    }
-    Ok(Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?)
+fn from_kubeconfig(path: &Path, master: Option<String>) -> Result<Config> {
+    kubeconfig::settings(&Kubeconfig::read_from(path)?, master)
 }
 
 fn from_master(master: &str) -> Result<Config> {

@@ -49,7 +49,7 @@ impl Scene {
     /// With the watcher of Services alone.
     async fn services() -> Self {
         let (scene, url, sender) = Self::new().await;
-        let client = client(None, Some(&url)).await.unwrap();
+        let client = client(None, Some(&url)).unwrap();
         tokio::spawn(Watcher::new(Resource::new(client, Kind::Service, "here"), sender).run());
         scene
     }
@@ -143,7 +143,7 @@ fn list(version: &str, items: &[Value]) -> String {
 #[tokio::test(start_paused = true)]
 async fn it_lists_with_the_selectors_of_kube_proxy_and_ends_with_its_receiver() {
     let (mut scene, url, sender) = Scene::new().await;
-    let source = tokio::spawn(run(client(None, Some(&url)).await.unwrap(), "here".into(), sender));
+    let source = tokio::spawn(run(client(None, Some(&url)).unwrap(), "here".into(), sender));
     let mut calls = [scene.call().await, scene.call().await, scene.call().await];
     calls.sort_by(|a, b| a.head.cmp(&b.head));
     let labels = "!service.kubernetes.io/service-proxy-name,!service.kubernetes.io/headless";
@@ -300,7 +300,7 @@ async fn unauthorized_is_retried_with_the_rotated_token() {
     fs::write(&kubeconfig, config).unwrap();
     fs::write(&token, "old\n").unwrap();
     let (mut scene, url, sender) = Scene::new().await;
-    let client = client(Some(&kubeconfig), Some(&url)).await.unwrap();
+    let client = client(Some(&kubeconfig), Some(&url)).unwrap();
     tokio::spawn(Watcher::new(Resource::new(client, Kind::Node, "here"), sender).run());
 
     for (sent, next) in [("old", "new"), ("new", ""), ("new", "")] {

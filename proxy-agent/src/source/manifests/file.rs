@@ -27,7 +27,7 @@ use crate::{
 
 const MAX_FILE_MIB: u64 = 512;
 /// How many errors, and how many warnings, of one file are logged.
-const MAX_REPORTS: usize = 20;
+pub const MAX_REPORTS: usize = 20;
 
 #[derive(Default)]
 pub struct Content {

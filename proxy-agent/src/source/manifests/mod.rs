@@ -8,18 +8,30 @@ mod fuzz;
 mod lines;
 mod notifier;
 mod store;
+mod strays;
 #[cfg(test)]
 mod tests;
+mod validate;
 
 use std::{path::PathBuf, sync::Arc};
 
-use tokio::{sync::mpsc, task::spawn_blocking};
+use tokio::{
+    sync::{mpsc, watch},
+    task::spawn_blocking,
+};
 
+pub use self::validate::Validate;
 use self::{notifier::Notifier, store::Store};
 use super::{Event, send, while_heard};
 
-/// Sends the objects at `path` and then their changes, until `events` is closed.
-pub async fn run(path: PathBuf, node_name: Arc<str>, events: mpsc::Sender<Event>) {
+/// Sends the objects at `path` and then their changes, until `events` is closed. Each of
+/// `reloads` has every file read again.
+pub async fn run(
+    path: PathBuf,
+    node_name: Arc<str>,
+    events: mpsc::Sender<Event>,
+    mut reloads: watch::Receiver<()>,
+) {
     let follow = async {
         let mut notifier = Notifier::new(&path);
         let mut store = Store::new(&path, node_name);
@@ -32,7 +44,10 @@ pub async fn run(path: PathBuf, node_name: Arc<str>, events: mpsc::Sender<Event>
             for event in news {
                 send(&events, event).await;
             }
-            notifier.wait(store.is_settled()).await;
+            tokio::select! {
+                () = notifier.wait(store.is_settled()) => {}
+                Ok(()) = reloads.changed() => store.expire(),
+            }
         }
     };
     while_heard(&events, follow).await;

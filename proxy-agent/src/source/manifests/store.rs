@@ -14,6 +14,7 @@ use tracing::{info, warn};
 use super::{
     file::{self, Content},
     notifier::{Notifier, SETTLE},
+    strays,
 };
 use crate::{
     document::Error,
@@ -30,6 +31,8 @@ pub struct Store {
     /// What was in force before this scan, for the objects that it has touched.
     before: BTreeMap<ObjectId, Option<Object>>,
     failures: BTreeMap<Arc<Path>, Error>,
+    /// The warnings about slices that hold now.
+    strays: BTreeSet<String>,
     events: Vec<Event>,
     settled: bool,
     reported: Option<Completeness>,
@@ -52,7 +55,7 @@ enum Completeness {
 
 /// Differs whenever a file's content does.
 #[derive(PartialEq)]
-struct Stamp {
+pub struct Stamp {
     inode: (u64, u64),
     size: u64,
     modified: SystemTime,
@@ -60,7 +63,7 @@ struct Stamp {
 }
 
 impl Stamp {
-    fn of(path: &Path) -> io::Result<Self> {
+    pub fn of(path: &Path) -> io::Result<Self> {
         let file = fs::metadata(path)?;
         if !file.is_file() {
             return Err(io::Error::other("it is not a regular file"));
@@ -68,6 +71,24 @@ impl Stamp {
         let (inode, changed) = ((file.dev(), file.ino()), (file.ctime(), file.ctime_nsec()));
         Ok(Self { inode, size: file.len(), modified: file.modified()?, changed })
     }
+}
+
+/// The files that count, of a file or a folder.
+pub fn paths(root: &Path) -> io::Result<BTreeSet<Arc<Path>>> {
+    if !fs::metadata(root)?.is_dir() {
+        return Ok([root.into()].into());
+    }
+    let mut paths = BTreeSet::new();
+    for entry in fs::read_dir(root)? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().to_lowercase();
+        // Editors and ConfigMap volumes keep their own files under hidden names.
+        let wanted = [".yaml", ".yml", ".json"].iter().any(|end| name.ends_with(end));
+        if wanted && !name.starts_with('.') && !entry.file_type()?.is_dir() {
+            paths.insert(entry.path().into());
+        }
+    }
+    Ok(paths)
 }
 
 impl Store {
@@ -79,6 +100,7 @@ impl Store {
             objects: HashMap::new(),
             before: BTreeMap::new(),
             failures: BTreeMap::new(),
+            strays: BTreeSet::new(),
             events: Vec::new(),
             settled: true,
             reported: None,
@@ -90,10 +112,15 @@ impl Store {
         self.settled
     }
 
+    /// Has the next scan read every file.
+    pub fn expire(&mut self) {
+        self.files.values_mut().for_each(|file| file.stamp = None);
+    }
+
     /// Reads the files that have changed.
     pub fn scan(&mut self, notifier: &mut Notifier) -> Vec<Event> {
         self.settled = true;
-        let complete = match self.paths() {
+        let complete = match paths(&self.root) {
             Ok(paths) => {
                 self.forget_all_but(&paths);
                 paths.into_iter().for_each(|path| self.refresh(path, notifier));
@@ -104,6 +131,9 @@ impl Store {
                 false
             }
         };
+        if complete && !self.before.is_empty() {
+            self.report_strays();
+        }
         self.publish_objects();
         if complete {
             self.publish(Completeness::Full);
@@ -111,23 +141,6 @@ impl Store {
             self.publish(Completeness::Partial);
         }
         mem::take(&mut self.events)
-    }
-
-    fn paths(&self) -> io::Result<BTreeSet<Arc<Path>>> {
-        if !fs::metadata(&self.root)?.is_dir() {
-            return Ok([self.root.clone()].into());
-        }
-        let mut paths = BTreeSet::new();
-        for entry in fs::read_dir(&self.root)? {
-            let entry = entry?;
-            let name = entry.file_name().to_string_lossy().to_lowercase();
-            // Editors and ConfigMap volumes keep their own files under hidden names.
-            let wanted = [".yaml", ".yml", ".json"].iter().any(|end| name.ends_with(end));
-            if wanted && !name.starts_with('.') && !entry.file_type()?.is_dir() {
-                paths.insert(entry.path().into());
-            }
-        }
-        Ok(paths)
     }
 
     fn forget_all_but(&mut self, paths: &BTreeSet<Arc<Path>>) {
@@ -197,6 +210,14 @@ impl Store {
         if versions.is_empty() {
             self.objects.remove(&id);
         }
+    }
+
+    fn report_strays(&mut self) {
+        let find = |id: &ObjectId| Some(&self.objects.get(id)?.last()?.1);
+        let strays: BTreeSet<_> =
+            self.objects.keys().filter_map(|id| strays::fault(id, find(id)?, find)).collect();
+        strays.difference(&self.strays).take(file::MAX_REPORTS).for_each(|fault| warn!("{fault}"));
+        self.strays = strays;
     }
 
     /// Deletions come last, so that a Service whose slice is renamed never lacks endpoints.

@@ -133,7 +133,7 @@ struct Agent {
 impl Agent {
     fn start(path: &Path) -> Self {
         let (sender, events) = mpsc::channel(1);
-        tokio::spawn(run(path.into(), "here".into(), sender));
+        tokio::spawn(run(path.into(), "here".into(), sender, watch::channel(()).1));
         Self { events, known: Follower::default() }
     }
 

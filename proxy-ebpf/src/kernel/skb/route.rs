@@ -9,12 +9,12 @@ use aya_ebpf::{
 use proxy_common::{
     event::DropReason,
     flow::FlowKey,
-    net::{Addr, Family, IfIndex, Protocol},
+    net::{Addr, Family, IfIndex, Peer, Port, Protocol},
     node::Mac,
 };
 
 use super::{Skb, Verdict, written};
-use crate::kernel::socket::{CURRENT_NETNS, with_tuple};
+use crate::kernel::socket::{CURRENT_NETNS, read_found, with_tuple};
 
 impl Skb {
     /// Makes the stack route the packet again when it next receives it. No helper does just that,
@@ -40,6 +40,18 @@ impl Skb {
                     Protocol::Sctp => ptr::null_mut(),
                 }
             }
+        })
+    }
+
+    /// The `SO_PRIORITY` of the node's TCP listener at this address, if there is one.
+    pub fn listener_priority(self, at: &Peer) -> Option<u32> {
+        // SAFETY: `tuple` has `len` bytes.
+        let lookup = |tuple, len| unsafe {
+            helpers::bpf_sk_lookup_tcp(self.0.cast(), tuple, len, CURRENT_NETNS, 0)
+        };
+        read_found(&Peer::new(at.addr, Port::new(0)), at, lookup, |listener| {
+            // SAFETY: that helper finds only full sockets, and holds them.
+            unsafe { (&raw const (*listener).priority).read_volatile() }
         })
     }
 

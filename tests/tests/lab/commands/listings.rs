@@ -142,8 +142,9 @@ fn status_shows_maps_and_attachments_of_every_kind() {
     let status = json(node, "status");
     assert_fields(
         &status,
-        "lastSync servicesWaiting engine conntrack drops offload maps attachments",
+        "agent lastSync servicesWaiting engine conntrack drops offload maps attachments",
     );
+    assert_fields(&status["agent"], "running lastInformed superseded");
     assert_fields(&status["maps"][0], "name entries maxEntries");
     assert_fields(&status["attachments"][0], "target hook mechanism program programId");
     assert!(status["lastSync"].as_str().unwrap().ends_with('Z'));

@@ -9,7 +9,7 @@ use std::{
 use serde_json::{Value, json};
 use tests::{Daemon, Family, Host, Lab, Node, PATIENCE, Protocol, eventually, wait_until};
 
-use super::{assert_fields, assert_row, failure, json};
+use super::{assert_fields, assert_row, json};
 
 fn listen(node: &Node, arguments: &str) -> Daemon {
     let trace = Daemon::spawn("trace", node.cli().arg("trace").args(arguments.split(' ')));
@@ -29,8 +29,11 @@ fn trace_shows_choices_and_drops_on_the_path_that_explain_names() {
     lab.settle();
     node.stop();
 
+    // As one whose terminal has gone.
+    let mut forgotten = listen(node, "--drops");
     let mut trace = listen(node, "-a :80 -o json");
-    assert_row(&failure(node.cli().arg("trace")), "another trace is running");
+    assert_eq!(forgotten.wait().code(), Some(1));
+    assert_row(&forgotten.log(), "a newer trace has taken over");
     let frontends = [
         web.cluster_ip(Family::V4),
         web.external_ip(Family::V6),
@@ -47,10 +50,12 @@ fn trace_shows_choices_and_drops_on_the_path_that_explain_names() {
                 "udp" => host.probe(Protocol::Udp, to, PATIENCE),
                 _ => host.probe_unconnected(to, PATIENCE),
             };
-            events += 1;
             let event: Value = eventually("an event", || {
-                serde_json::from_str(trace.log().lines().nth(events).unwrap_or_default())
+                let log = trace.log();
+                let mut lines = log.lines().filter(|line| line.starts_with('{'));
+                serde_json::from_str(lines.nth(events).unwrap_or_default())
             });
+            events += 1;
             let fields =
                 "time path service protocol client frontend backend masquerade dropReason engine";
             assert_fields(&event, fields);
@@ -98,7 +103,7 @@ impl Blocked {
         command.args(["trace", "--count=4000"]).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().unwrap();
         let mut messages = BufReader::new(child.stderr.take().unwrap()).lines();
-        assert_row(&messages.next().unwrap().unwrap(), "Listening");
+        assert!(messages.any(|line| line.unwrap().starts_with("Listening")));
         Self { output: child.stdout.take(), child, messages }
     }
 

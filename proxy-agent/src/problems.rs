@@ -1,0 +1,107 @@
+//! What fails while traffic goes on. The health reports name it, and a metric counts it.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use crate::source::Origin;
+
+/// Something that the agent keeps doing.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Work {
+    Source(Origin),
+    Configuration,
+    Node,
+    Devices,
+    Services,
+    Repair,
+    Filters,
+    Engine,
+    Offload,
+    Flows,
+}
+
+impl Work {
+    /// Every value of [`Self::label`].
+    pub const LABELS: [&str; 11] = [
+        "watch",
+        "manifests",
+        "configuration",
+        "node",
+        "devices",
+        "services",
+        "repair",
+        "netfilter",
+        "nat_engine",
+        "offload",
+        "flows",
+    ];
+
+    /// Its name in the metric.
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::Source(Origin::Watch(_)) => "watch",
+            Self::Source(Origin::File(_)) => "manifests",
+            Self::Configuration => "configuration",
+            Self::Node => "node",
+            Self::Devices => "devices",
+            Self::Services => "services",
+            Self::Repair => "repair",
+            Self::Filters => "netfilter",
+            Self::Engine => "nat_engine",
+            Self::Offload => "offload",
+            Self::Flows => "flows",
+        }
+    }
+}
+
+impl fmt::Display for Work {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Source(origin) => return origin.fmt(f),
+            Self::Configuration => "reading the configuration file",
+            Self::Node => "following the Node",
+            Self::Devices => "attaching to devices",
+            Self::Services => "writing Services",
+            Self::Repair => "checking the kernel's state",
+            Self::Filters => "following netfilter and IPsec",
+            Self::Engine => "choosing the NAT engine",
+            Self::Offload => "setting up the offload",
+            Self::Flows => "looking after the flow table",
+        })
+    }
+}
+
+/// The cause of each failure that lasts.
+#[derive(Clone, Debug, Default)]
+pub struct Problems(Arc<Mutex<BTreeMap<Work, String>>>);
+
+impl Problems {
+    fn causes(&self) -> MutexGuard<'_, BTreeMap<Work, String>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Reports a failure, or withdraws it. Returns whether this is news.
+    pub fn set(&self, work: Work, cause: Option<String>) -> bool {
+        let old = match cause.clone() {
+            Some(cause) => self.causes().insert(work, cause),
+            None => self.causes().remove(&work),
+        };
+        old != cause
+    }
+
+    pub fn by_name(&self) -> BTreeMap<String, String> {
+        self.causes().iter().map(|(work, cause)| (work.to_string(), cause.clone())).collect()
+    }
+
+    pub fn count(&self, label: &str) -> usize {
+        self.causes().keys().filter(|work| work.label() == label).count()
+    }
+
+    /// Whether changes of the cluster may be passing the agent by.
+    pub fn has_failing_watch(&self) -> bool {
+        self.causes().keys().any(|work| matches!(work, Work::Source(Origin::Watch(_))))
+    }
+}
