@@ -97,6 +97,23 @@ spec:
       labels:
         app.kubernetes.io/name: kube-ebpf-proxy
     spec:
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: kube-ebpf-proxy.io/proxy
+                operator: In
+                values:
+                - both
+                - switching
+                - ebpf
+            - matchExpressions:
+              - key: kube-ebpf-proxy.io/proxy
+                operator: NotIn
+                values:
+                - leaving
+                - kube-proxy
       containers:
       - command:
         - /usr/local/bin/proxy-agent
@@ -118,6 +135,10 @@ spec:
             port: 10266
           periodSeconds: 2
           timeoutSeconds: 5
+        resources:
+          requests:
+            cpu: 50m
+            memory: 128Mi
         securityContext:
           privileged: true
         terminationMessagePolicy: FallbackToLogsOnError

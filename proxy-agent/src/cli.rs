@@ -12,7 +12,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
     config::{Action, Config, Flags, variables},
-    dataplane, inspect, install, logging, run,
+    dataplane, errand, inspect, install, logging, run,
     source::manifests,
 };
 
@@ -21,6 +21,8 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 const EXAMPLES: &str = "\
 Examples:
+  proxy-agent migrate --image IMAGE --selector kubernetes.io/hostname=node-1
+      Move one node of a cluster from kube-proxy to the agent
   proxy-agent --config /var/lib/kube-proxy/config.conf --hostname-override node-1
       Replace kube-proxy, keeping its configuration
   proxy-agent --kubeconfig ~/.kube/config --cluster-cidr 10.244.0.0/16
@@ -57,14 +59,20 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
-    /// Run the agent on every node of a cluster, or update it there
+    /// Run the agent on the nodes of a cluster, or update it there
     Install(install::Install),
-    /// Remove the agent from a cluster, and clean every node
+    /// Move nodes from kube-proxy to the agent, a few at a time, or back
+    Migrate(install::Migrate),
+    /// Remove the agent from a cluster or from some nodes, and clean them
     Uninstall(install::Uninstall),
     #[command(flatten)]
     Inspect(inspect::Command),
     /// Check a file or folder of manifests, without root and without serving them
     Validate(manifests::Validate),
+    /// Take one step of a migration by hand, on this node
+    Errand(errand::Errand),
+    #[command(hide = true)]
+    CleanNodes(install::CleanNodes),
     /// Print a script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -73,6 +81,9 @@ impl Command {
     fn run(self) -> Result<()> {
         match self {
             Self::Install(install) => install.run(),
+            Self::Migrate(migrate) => migrate.run(),
+            Self::Errand(errand) => errand.run(),
+            Self::CleanNodes(clean) => clean.run(),
             Self::Uninstall(uninstall) => uninstall.run(),
             Self::Inspect(command) => command.run(),
             Self::Validate(validate) => validate.run(),
@@ -90,6 +101,10 @@ impl Command {
 
 /// Does what the process's arguments ask for.
 pub fn main() -> ExitCode {
+    #[cfg(target_env = "gnu")]
+    if cfg!(target_feature = "crt-static") {
+        crate::resolver::keep_to_built_in_sources();
+    }
     let outcome = match parse(env::args_os()) {
         Ok(cli) => cli.run(),
         Err(message) => {
@@ -172,7 +187,6 @@ fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Cli, clap::Err
 }
 
 /// The proxy's flags from the arguments after the program's name.
-#[cfg(test)]
 pub fn flags(arguments: &[&str]) -> Result<Flags, clap::Error> {
     Ok(parse([NAME].iter().chain(arguments).map(OsString::from))?.proxy)
 }

@@ -8,6 +8,7 @@ mod config;
 mod dataplane;
 mod document;
 mod duration;
+mod errand;
 #[cfg(test)]
 mod fuzz;
 mod host;
@@ -22,6 +23,8 @@ mod model;
 mod plan;
 mod printable;
 mod problems;
+#[cfg(target_env = "gnu")]
+mod resolver;
 mod run;
 mod source;
 

@@ -45,7 +45,7 @@ pub use cluster::{ApiServer, Endpoint, MANIFESTS, Service, ServicePort, ServiceT
 pub use daemon::Daemon;
 pub use echo::{Answer, ECHO_PORT, Echo};
 pub use host::Host;
-pub use kubelet::{BUSYBOX_IMAGE, RealNode, succeed};
+pub use kubelet::{BUSYBOX_IMAGE, RealCluster, STATIC_PODS, pack_tools, succeed};
 pub use lab::{Builder, Lab};
 pub use network::{Iptables, Shape};
 pub use node::{HEALTH_PORT, METRICS_PORT, Node, Pod};

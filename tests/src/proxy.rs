@@ -11,6 +11,7 @@ pub enum KubeProxyMode {
     /// With the legacy back end. This is the oracle.
     Iptables,
     Nftables,
+    Ipvs,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -98,6 +99,7 @@ impl Proxy {
                 None => "--cgroup-root=/sys/fs/cgroup".into(),
                 Some(KubeProxyMode::Iptables) => "--proxy-mode=iptables".into(),
                 Some(KubeProxyMode::Nftables) => "--proxy-mode=nftables".into(),
+                Some(KubeProxyMode::Ipvs) => "--proxy-mode=ipvs".into(),
             },
         ];
         flags.retain(|flag| !self.omitted.iter().any(|name| name == name_of(flag)));

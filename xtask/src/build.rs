@@ -1,11 +1,15 @@
 //! Compiling the workspace.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::{
+    arch::Arch,
     cargo::cargo,
     process::{Run, step},
     setup::{self, Need},
@@ -26,9 +30,30 @@ pub struct Build(pub Vec<Executable>);
 
 impl Build {
     pub fn new(title: &str, args: &[&str]) -> Result<Self> {
+        Self::with(title, &mut cargo(), args)
+    }
+
+    /// Programs that need no library, and so run on any distribution.
+    pub fn standalone(title: &str, arch: Arch, args: &[&str]) -> Result<Self> {
+        let (mut cargo, target) = (cargo(), arch.target());
+        let setting =
+            |name| format!("CARGO_TARGET_{}_{name}", target.to_uppercase().replace('-', "_"));
+        cargo.env(setting("RUSTFLAGS"), "-Ctarget-feature=+crt-static");
+        if arch.is_foreign() {
+            setup::toolchain::ensure_cross(arch)?;
+            cargo.env(setting("LINKER"), arch.compiler());
+        }
+        Self::with(
+            &format!("{title} for {arch}"),
+            &mut cargo,
+            &[args, &["--target", &target]].concat(),
+        )
+    }
+
+    pub fn with(title: &str, cargo: &mut Command, args: &[&str]) -> Result<Self> {
         setup::ensure(&[Need::Build])?;
         let messages = step(title, || {
-            cargo().args(["build", "--message-format=json-render-diagnostics"]).args(args).read()
+            cargo.args(["build", "--message-format=json-render-diagnostics"]).args(args).read()
         })?;
         Ok(Self(messages.lines().filter_map(executable).collect()))
     }
@@ -56,5 +81,11 @@ fn executable(message: &str) -> Option<Executable> {
 
 pub fn release_agent() -> Result<PathBuf> {
     let build = Build::new("Building the release agent", &["--release", "--package", AGENT])?;
+    Ok(build.program(AGENT)?.into())
+}
+
+pub fn shipped_agent(arch: Arch) -> Result<PathBuf> {
+    let build =
+        Build::standalone("Building the static agent", arch, &["--release", "--package", AGENT])?;
     Ok(build.program(AGENT)?.into())
 }

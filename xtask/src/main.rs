@@ -1,5 +1,6 @@
 //! The project's commands: `cargo xtask --help`.
 
+mod arch;
 mod build;
 mod cargo;
 mod earlier;
@@ -58,9 +59,9 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
-    /// Build a container image archive, for `ctr images import` or `docker load`
+    /// Build one container image for amd64 and arm64, for `ctr images import` or `docker load`
     Image(package::Options),
-    /// Build the release tarball
+    /// Build the release tarballs
     Dist(package::Options),
 }
 

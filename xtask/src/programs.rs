@@ -16,7 +16,7 @@ pub fn demo() -> Result<()> {
     setup::ensure(&[Need::Build, Need::Lab])?;
     // Asking for examples brings in the features that the tests give to dependencies, which then
     // are compiled once for both.
-    let targets = ["--workspace", "--bins", "--examples"];
+    let targets = ["--workspace", "--bin=demo", "--bin", AGENT, "--examples"];
     let build = Build::new("Building the agent and the demo", &targets)?;
     lab_command(build.program("demo")?, build.program(AGENT)?).run_as_root()
 }

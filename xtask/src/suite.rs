@@ -13,6 +13,8 @@ use crate::{
 /// One test program, and what it runs against.
 pub struct Suite<'a> {
     program: &'a Executable,
+    /// A build of it that runs on this machine, to list the tests.
+    native: &'a Executable,
     agent: &'a Path,
     xtask: &'a Path,
 }
@@ -22,9 +24,16 @@ impl<'a> Suite<'a> {
     pub fn all(build: &'a Build) -> Result<Vec<Self>> {
         let (agent, xtask) = (build.program(AGENT)?, build.program("xtask")?);
         let programs = build.0.iter().filter(|program| program.is_test);
-        let mut suites: Vec<_> = programs.map(|program| Self { program, agent, xtask }).collect();
+        let mut suites: Vec<_> =
+            programs.map(|program| Self { program, native: program, agent, xtask }).collect();
         suites.sort_by_key(|suite| (suite.needs_root(), suite.name()));
         Ok(suites)
+    }
+
+    /// The same suite in a build for another processor, if that has it.
+    pub fn built_as(self, build: &'a Build) -> Option<Self> {
+        let program = build.0.iter().find(|it| it.is_test && it.name == self.name())?;
+        Some(Self { program, agent: build.program(AGENT).ok()?, ..self })
     }
 
     pub fn name(&self) -> &'a str {
@@ -37,11 +46,14 @@ impl<'a> Suite<'a> {
 
     /// Whether a test belongs to the set that every supported kernel must pass.
     pub fn is_quick(&self, test: &str) -> bool {
-        let needs_linux_6_12 = test.starts_with(NEEDS_LINUX_6_12);
-        (self.name() == "packets" && !needs_linux_6_12)
-            || test.starts_with("core::")
+        self.is_core(test)
             || test.ends_with("_on_every_kernel")
-            || is_vm_only(test)
+            || (is_vm_only(test) && !test.contains("::slow_"))
+    }
+
+    pub fn is_core(&self, test: &str) -> bool {
+        (self.name() == "packets" && !test.starts_with(NEEDS_LINUX_6_12))
+            || test.starts_with("core::")
     }
 
     pub fn command(&self) -> Command {
@@ -54,7 +66,7 @@ impl<'a> Suite<'a> {
 
     /// The names of the tests that the harness's arguments select.
     pub fn list(&self, args: &[String]) -> Result<Vec<String>> {
-        let listing = self.command().arg("--list").args(args).read()?;
+        let listing = command(&self.native.path).arg("--list").args(args).read()?;
         Ok(listing.lines().filter_map(|line| line.strip_suffix(": test")).map(Into::into).collect())
     }
 }

@@ -5,6 +5,7 @@ use std::{env, thread};
 use anyhow::{Result, ensure};
 
 use crate::{
+    arch::Arch,
     build::Build,
     cargo::cargo,
     earlier,
@@ -73,7 +74,7 @@ pub fn run(options: &Options) -> Result<()> {
     let set = if filters.is_empty() { Selection::Shared } else { Selection::Quick };
     let guests = vm::for_tests(&Kernel::SUPPORTED, &suites, filters, set, &earlier_agents)?;
     if !options.no_vm && !guests.is_empty() {
-        for (kernel, result) in vm::boot(&guests, vm::QUICK_LIMIT)? {
+        for (kernel, result) in vm::boot(&guests, Arch::of_host(), vm::QUICK_LIMIT)? {
             record(format!("Linux {kernel}"), result);
         }
     }

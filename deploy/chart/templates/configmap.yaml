@@ -1,5 +1,3 @@
-{{- $fixed := dict "apiVersion" "kubeproxy.config.k8s.io/v1alpha1" "kind" "KubeProxyConfiguration" }}
-{{- $_ := set $fixed "clientConnection" (dict "kubeconfig" "/var/lib/kube-proxy/kubeconfig.conf") }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -8,8 +6,6 @@ metadata:
   labels:
     app.kubernetes.io/name: kube-ebpf-proxy
 data:
-  config.conf: |
-    {{- mergeOverwrite (deepCopy (.Values.config | default dict)) $fixed | toYaml | nindent 4 }}
   kubeconfig.conf: |
     apiVersion: v1
     kind: Config

@@ -1,22 +1,34 @@
 {{- if not (hasPrefix "https://" (toString .Values.apiServer)) }}
 {{- fail "set apiServer to https://HOST:PORT, where nodes reach the API server without a Service" }}
 {{- end }}
+{{- $own := dict "app.kubernetes.io/name" "kube-ebpf-proxy" }}
+{{- $familiar := (.Values.monitoring).asKubeProxy | default false | ternary (dict "k8s-app" "kube-proxy") dict }}
+{{- $config := include "kube-ebpf-proxy.config" . }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: kube-ebpf-proxy
   namespace: kube-system
-  labels:
-    app.kubernetes.io/name: kube-ebpf-proxy
+  labels: {{ merge dict $own (.Values.labels | default dict) | toJson }}
+  {{- with .Values.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 spec:
   selector:
-    matchLabels:
-      app.kubernetes.io/name: kube-ebpf-proxy
+    matchLabels: {{ toJson $own }}
+  {{- with .Values.updateStrategy }}
+  updateStrategy: {{ toJson . }}
+  {{- end }}
+  {{- with .Values.minReadySeconds }}
+  minReadySeconds: {{ int . }}
+  {{- end }}
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: kube-ebpf-proxy
+      labels: {{ merge dict $own $familiar (.Values.podLabels | default dict) | toJson }}
+      # Each pod carries its configuration, so a bad one reaches only the first that is replaced.
+      annotations: {{ merge (dict "kube-ebpf-proxy.io/config" $config) (.Values.podAnnotations | default dict) | toJson }}
     spec:
+      affinity: {{ include "kube-ebpf-proxy.affinity" . }}
       hostNetwork: true
       priorityClassName: system-node-critical
       serviceAccountName: kube-ebpf-proxy
@@ -27,13 +39,21 @@ spec:
       {{- end }}
       containers:
         - name: proxy-agent
-          image: {{ .Values.image | default (print "kube-ebpf-proxy:" .Chart.AppVersion) | toJson }}
+          {{- include "kube-ebpf-proxy.image" . | nindent 10 }}
           command:
             - /usr/local/bin/proxy-agent
             - --config=/var/lib/kube-proxy/config.conf
             - --hostname-override=$(NODE_NAME)
             - {{ print "--master=" .Values.apiServer | toJson }}
             - --readyz-bind-address=127.0.0.1:10266
+          {{- with .Values.extraArgs }}
+          args: {{ toJson . }}
+          {{- end }}
+          {{- if ((.Values.monitoring).podMonitor).enabled }}
+          ports:
+            - name: metrics
+              containerPort: {{ regexFind ":[0-9]+$" (fromYaml $config).metricsBindAddress | trimPrefix ":" | default "10249" }}
+          {{- end }}
           env:
             - name: NODE_NAME
               valueFrom:
@@ -43,10 +63,15 @@ spec:
             - {{ toJson . }}
             {{- end }}
           # Not on the health port, which is kube-proxy's for as long as that runs.
-          readinessProbe:
-            httpGet: {host: 127.0.0.1, port: 10266, path: /readyz}
-            periodSeconds: 2
-            timeoutSeconds: 5
+          {{- $readyz := dict "host" "127.0.0.1" "port" 10266 "path" "/readyz" }}
+          {{- $probe := dict "httpGet" $readyz "periodSeconds" 2 "timeoutSeconds" 5 }}
+          readinessProbe: {{ mergeOverwrite $probe (.Values.readinessProbe | default dict) | toJson }}
+          {{- with .Values.livenessProbe }}
+          livenessProbe: {{ toJson . }}
+          {{- end }}
+          {{- with .Values.startupProbe }}
+          startupProbe: {{ toJson . }}
+          {{- end }}
           {{- with .Values.resources }}
           resources: {{ toJson . }}
           {{- end }}
@@ -63,4 +88,10 @@ spec:
         - name: cgroup
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: config
-          configMap: {name: kube-ebpf-proxy}
+          projected:
+            sources:
+              - configMap: {name: kube-ebpf-proxy}
+              - downwardAPI:
+                  items:
+                    - path: config.conf
+                      fieldRef: {fieldPath: "metadata.annotations['kube-ebpf-proxy.io/config']"}

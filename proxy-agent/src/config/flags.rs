@@ -88,11 +88,11 @@ impl Flags {
         }
     }
 
-    pub(super) fn config(&self) -> Option<&PathBuf> {
+    pub fn config(&self) -> Option<&PathBuf> {
         self.config.as_ref().filter(|path| !path.as_os_str().is_empty())
     }
 
-    pub(super) fn master(&self) -> Option<&String> {
+    pub fn master(&self) -> Option<&String> {
         self.master.as_ref().filter(|url| !url.is_empty())
     }
 

@@ -14,7 +14,7 @@ mod watch;
 
 use std::{
     fs,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -143,6 +143,21 @@ impl Config {
     pub fn write_to(&self, path: &Path) -> Result<()> {
         let yaml = serde_saphyr::to_string(&export::file(&self.settings))?;
         fs::write(path, yaml).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// The file as it was read.
+    pub fn file_text(&self) -> &str {
+        &self.file_text
+    }
+
+    /// The effective `KubeProxyConfiguration`, without what suits only one node.
+    pub fn for_any_node(&self) -> serde_json::Value {
+        let mut settings = self.settings.clone();
+        settings.hostname_override.clear();
+        if self.primary_ip.is_some() {
+            settings.bind_address = Ipv4Addr::UNSPECIFIED.into();
+        }
+        export::file(&settings)
     }
 
     /// The body of `/configz`.

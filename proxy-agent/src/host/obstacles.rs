@@ -23,8 +23,10 @@ const KUBE_PROXY_CHAINS: [&str; 6] = [
     "KUBE-PROXY-FIREWALL",
     "KUBE-PROXY-CANARY",
 ];
-const KUBE_PROXY_TABLE: &str = "kube-proxy";
-const KUBE_PROXY_DEVICE: &str = "kube-ipvs0";
+pub const KUBE_PROXY_TABLE: &str = "kube-proxy";
+pub const KUBE_PROXY_DEVICE: &str = "kube-ipvs0";
+
+pub const LEFTOVERS: &str = "kube-proxy's rules are on this node";
 
 const LASTING: &str = "and add the same to whatever manages the chain";
 
@@ -259,7 +261,7 @@ pub fn leftovers(chains: &[Chain], inventory: &Inventory) -> Option<Finding> {
     places.extend(has_ipvs.then(|| format!("the device {KUBE_PROXY_DEVICE}")));
     (!places.is_empty()).then(|| Finding {
         problem: format!(
-            "kube-proxy's rules are on this node, and go stale once it stops: {}",
+            "{LEFTOVERS}, and go stale once it stops: {}",
             Vec::from_iter(places).join(", ")
         ),
         remedy: "`proxy-agent migrate` removes them and keeps established connections; \

@@ -1,131 +1,150 @@
 //! Chooses each setting: from the command line, an earlier installation, kube-proxy or a default.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, anyhow, ensure};
-use serde_json::{Value, json};
-use serde_saphyr::DuplicateKeyPolicy;
+use clap::builder::NonEmptyStringValueParser;
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{ConfigMap, Container},
+};
+use kube::ResourceExt;
 
 use super::{
     api::Api,
+    kube_proxy::{Adopted, KubeProxy, parse, proxy_variables},
     objects::{
-        CONFIG_KEY, IMAGE, KUBECONFIG_KEY, Kind, MASTER_FLAG, NAME, NAMESPACE, ServerUrl, Settings,
-        kubeconfig_path,
+        CONFIG_KEY, IMAGE, MASTER_FLAG, NAME, ServerUrl, Settings, kubeconfig_path, pod_of,
+        proxy_of, words_of,
     },
+    placement::Scope,
     tell,
 };
-use crate::printable::Printable;
+use crate::{cli, config::Config};
 
-const KUBE_PROXY: &str = "kube-proxy";
-const PROXY_VARIABLES: [&str; 6] =
-    ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"];
+const DEFAULTS: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration";
 
-/// What the cluster holds already. A missing object is `null`.
+/// What the command line says.
+#[derive(Debug, Default, clap::Args)]
+pub struct Choices {
+    /// The agent's image [default: the installed one, or else this version's]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    pub image: Option<String>,
+
+    /// Where nodes reach the API server without a Service [default: the installed address, or
+    /// else kube-proxy's, or else the kubeconfig's]
+    #[arg(long, value_name = "URL")]
+    pub api_server: Option<ServerUrl>,
+
+    /// A KubeProxyConfiguration for the agents [default: the installed one, or else kube-proxy's
+    /// settings]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+impl Choices {
+    pub fn are_empty(&self) -> bool {
+        self.image.is_none() && self.api_server.is_none() && self.config.is_none()
+    }
+}
+
+/// What the cluster holds already.
 #[derive(Default)]
 pub struct Existing {
-    pub daemon_set: Value,
-    pub config_map: Value,
-    pub kube_proxy_config_map: Value,
+    pub daemon_set: Option<DaemonSet>,
+    pub config_map: Option<ConfigMap>,
+    pub kube_proxy: Option<Adopted>,
     /// Where the installer reached the API server.
     pub url: String,
 }
 
+pub fn is_helms(set: &DaemonSet) -> bool {
+    set.annotations().contains_key("meta.helm.sh/release-name")
+}
+
 impl Existing {
-    pub async fn read(api: &Api) -> Result<Self> {
+    pub async fn read(api: &Api, kube_proxy: &KubeProxy) -> Result<Self> {
         Ok(Self {
-            daemon_set: api.get(&Kind::DaemonSet.path(NAME)).await?,
-            config_map: api.get(&Kind::ConfigMap.path(NAME)).await?,
-            kube_proxy_config_map: api.get(&Kind::ConfigMap.path(KUBE_PROXY)).await?,
+            daemon_set: api.local().get(NAME).await?,
+            config_map: api.local().get(NAME).await?,
+            kube_proxy: match kube_proxy.pod() {
+                Some(pod) => Some(Adopted::read(api, pod).await?),
+                None => None,
+            },
             url: api.url.clone(),
         })
     }
 
-    pub fn settings(
-        &self,
-        image: Option<String>,
-        api_server: Option<ServerUrl>,
-        variable: impl Fn(&str) -> Option<String>,
-    ) -> Result<Settings> {
-        let installed = self.container()["image"].as_str();
+    /// Its scope is the installed one, or else no node.
+    pub fn settings(&self, choices: &Choices) -> Result<Settings> {
+        ensure!(
+            !self.daemon_set.as_ref().is_some_and(is_helms),
+            "Helm has installed the agent, so change it with `helm upgrade`"
+        );
+        let installed = self.container();
+        let adopted = self.kube_proxy.as_ref().map(Adopted::settings).transpose();
+        let server = adopted.iter().flatten().find_map(|(_, server)| server.clone());
+        let kube_proxy = self.kube_proxy.as_ref().and_then(|it| it.container().ok());
+        let image = choices.image.clone().or(installed.and_then(|it| it.image.clone()));
         Ok(Settings {
-            image: image.unwrap_or_else(|| installed.unwrap_or(IMAGE).into()),
-            api_server: api_server.map_or_else(|| self.api_server(), Ok)?,
-            config: self.config()?,
-            proxy_variables: self.proxy_variables(variable),
+            image: image.unwrap_or(IMAGE.into()),
+            config: self.config(choices, adopted.map(|it| it.map(|(text, _)| text)))?,
+            api_server: choices.api_server.clone().map_or_else(|| self.api_server(server), Ok)?,
+            variables: installed.or(kube_proxy).map(proxy_variables).unwrap_or_default(),
+            scope: self.daemon_set.as_ref().map_or(Scope::NOWHERE, Scope::of),
         })
     }
 
-    fn container(&self) -> &Value {
-        &self.daemon_set["spec"]["template"]["spec"]["containers"][0]
+    fn container(&self) -> Option<&Container> {
+        proxy_of(pod_of(self.daemon_set.as_ref()?)?)
     }
 
-    fn api_server(&self) -> Result<ServerUrl> {
-        let mut command = self.container()["command"].as_array().into_iter().flatten();
-        let installed = command.find_map(|word| word.as_str()?.strip_prefix(MASTER_FLAG));
-        let (origin, url) = match (installed, self.kube_proxy_server()) {
-            (Some(url), _) => ("the installed DaemonSet", url.to_owned()),
-            (None, Some(url)) => ("kube-proxy's ConfigMap", url),
-            (None, None) => {
-                // Usually a tunnel, or a port that is published for the administrator alone.
-                ensure!(
-                    !self.url.parse().is_ok_and(|url: ServerUrl| url.is_loopback()),
-                    "nodes may not reach the API server at {}; pass --api-server",
-                    self.url
-                );
-                ("the kubeconfig", self.url.clone())
-            }
-        };
+    fn api_server(&self, kube_proxys: Option<String>) -> Result<ServerUrl> {
+        let mut command = self.container().into_iter().flat_map(words_of);
+        let (origin, url) =
+            match (command.find_map(|word| word.strip_prefix(MASTER_FLAG)), kube_proxys) {
+                (Some(url), _) => ("the installed DaemonSet", url.to_owned()),
+                (None, Some(url)) => ("kube-proxy's pod", url),
+                (None, None) => {
+                    // Usually a tunnel, or a port that is published for the administrator alone.
+                    ensure!(
+                        !self.url.parse().is_ok_and(|url: ServerUrl| url.is_loopback()),
+                        "nodes may not reach the API server at {}; pass --api-server",
+                        self.url
+                    );
+                    ("the kubeconfig", self.url.clone())
+                }
+            };
         let url =
             url.parse().map_err(|cause| anyhow!("in {origin}, {cause}; pass --api-server"))?;
         tell(&format!("using the API server {url}, from {origin}"));
         Ok(url)
     }
 
-    fn kube_proxy_server(&self) -> Option<String> {
-        let files = &self.kube_proxy_config_map["data"];
-        let text = files[KUBECONFIG_KEY].as_str().or(files["kubeconfig"].as_str())?;
-        let kubeconfig = parse(text).ok()?;
-        let named = |list: &str, name: &Value| {
-            let list = kubeconfig[list].as_array()?;
-            list.iter().find(|entry| entry["name"] == *name).or(list.first())
-        };
-        let context = named("contexts", &kubeconfig["current-context"]).unwrap_or(&Value::Null);
-        let cluster = named("clusters", &context["context"]["cluster"])?;
-        Some(cluster["cluster"]["server"].as_str()?.into())
-    }
-
-    fn config(&self) -> Result<String> {
-        if let Some(installed) = self.config_map["data"][CONFIG_KEY].as_str() {
+    fn config(&self, choices: &Choices, kube_proxys: Result<Option<String>>) -> Result<String> {
+        if let Some(path) = &choices.config {
+            // Checked here, since every agent would get it at once.
+            let config = Config::load(&cli::flags(&["--config", &path.to_string_lossy()])?)?;
+            return with_our_kubeconfig(config.file_text());
+        }
+        if let Some(installed) =
+            self.config_map.as_ref().and_then(|it| it.data.as_ref()?.get(CONFIG_KEY))
+        {
             tell(&format!("keeping the settings in the ConfigMap {NAME}"));
-            return Ok(installed.into());
+            return Ok(installed.clone());
         }
-        let Some(text) = self.kube_proxy_config_map["data"][CONFIG_KEY].as_str() else {
-            tell(&format!("using default settings; change them in the ConfigMap {NAME}"));
-            return with_our_kubeconfig(
-                "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration",
-            );
-        };
-        tell("adopting the settings in kube-proxy's ConfigMap");
-        with_our_kubeconfig(text).with_context(|| {
-            format!(
-                "cannot adopt {CONFIG_KEY}; repair it in the ConfigMap {NAMESPACE}/{KUBE_PROXY}"
-            )
-        })
-    }
-
-    /// The installer's own, as with kubeadm. If it has none, the installed ones stay.
-    fn proxy_variables(&self, variable: impl Fn(&str) -> Option<String>) -> Vec<Value> {
-        let passed_on = PROXY_VARIABLES.into_iter().filter_map(|name| {
-            let value = variable(name).filter(|value| !value.is_empty())?;
-            tell(&format!("passing on {name}"));
-            // The kubelet expands `$(NAME)`, and reads `$$` as `$`.
-            Some(json!({ "name": name, "value": value.replace('$', "$$") }))
+        let adopted = kube_proxys.and_then(|text| {
+            match text {
+                Some(_) => tell("adopting kube-proxy's settings"),
+                None => tell(
+                    "found no pod of kube-proxy, so using default settings, which lack clusterCIDR",
+                ),
+            }
+            with_our_kubeconfig(text.as_deref().unwrap_or(DEFAULTS))
         });
-        let passed_on: Vec<_> = passed_on.collect();
-        if !passed_on.is_empty() {
-            return passed_on;
-        }
-        let installed = self.container()["env"].as_array().into_iter().flatten();
-        let is_proxy = |entry: &&Value| PROXY_VARIABLES.iter().any(|name| entry["name"] == *name);
-        installed.filter(is_proxy).cloned().collect()
+        adopted.context(
+            "cannot adopt kube-proxy's settings; write them in a file, and pass it with --config",
+        )
     }
 }
 
@@ -140,12 +159,4 @@ fn with_our_kubeconfig(text: &str) -> Result<String> {
     }
     connection["kubeconfig"] = kubeconfig_path().into();
     Ok(serde_saphyr::to_string(&config)?)
-}
-
-/// As lenient as kube-proxy.
-fn parse(text: &str) -> Result<Value> {
-    let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins };
-    let documents: Vec<Value> = serde_saphyr::from_str_multiple_with_options(text, options)
-        .map_err(|error| anyhow!("{}", Printable(&error.to_string())))?;
-    Ok(documents.into_iter().next().unwrap_or_default())
 }

@@ -1,15 +1,27 @@
 //! The objects of an installation. The chart and the manifest in `deploy/` say the same.
 
-use std::{fmt, str::FromStr};
+use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use http::Uri;
-use serde_json::{Value, json};
+use k8s_openapi::{
+    api::{
+        apps::v1::{DaemonSet, DaemonSetSpec},
+        core::v1::*,
+        rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, RoleRef, Subject},
+    },
+    apimachinery::pkg::{
+        api::resource::Quantity,
+        apis::meta::v1::{LabelSelector, ObjectMeta},
+        util::intstr::IntOrString,
+    },
+};
+
+use super::placement::{self, Scope};
 
 pub const NAME: &str = "kube-ebpf-proxy";
 pub const NAMESPACE: &str = "kube-system";
 pub const IMAGE: &str = concat!("kube-ebpf-proxy:", env!("CARGO_PKG_VERSION"));
 pub const NAME_LABEL: &str = "app.kubernetes.io/name";
-pub const CLEANUP: &str = "kube-ebpf-proxy-cleanup";
 
 /// kubeadm's names, so that its configuration file needs no change.
 const CONFIG_FOLDER: &str = "/var/lib/kube-proxy";
@@ -17,7 +29,7 @@ pub const CONFIG_KEY: &str = "config.conf";
 pub const KUBECONFIG_KEY: &str = "kubeconfig.conf";
 
 pub const MASTER_FLAG: &str = "--master=";
-const AGENT: &str = "/usr/local/bin/proxy-agent";
+pub const AGENT: &str = "/usr/local/bin/proxy-agent";
 /// The health port will not do for the probe: it is kube-proxy's for as long as that runs.
 const READYZ_PORT: u16 = 10266;
 
@@ -41,45 +53,6 @@ users:
 
 pub fn kubeconfig_path() -> String {
     format!("{CONFIG_FOLDER}/{KUBECONFIG_KEY}")
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Kind {
-    ServiceAccount,
-    ClusterRole,
-    ClusterRoleBinding,
-    ConfigMap,
-    DaemonSet,
-}
-
-impl Kind {
-    /// Each comes before those that need it.
-    pub const ALL: [Self; 5] = [
-        Self::ServiceAccount,
-        Self::ClusterRole,
-        Self::ClusterRoleBinding,
-        Self::ConfigMap,
-        Self::DaemonSet,
-    ];
-
-    fn api_version(self) -> &'static str {
-        match self {
-            Self::ServiceAccount | Self::ConfigMap => "v1",
-            Self::ClusterRole | Self::ClusterRoleBinding => "rbac.authorization.k8s.io/v1",
-            Self::DaemonSet => "apps/v1",
-        }
-    }
-
-    fn namespace(self) -> Option<&'static str> {
-        (!matches!(self, Self::ClusterRole | Self::ClusterRoleBinding)).then_some(NAMESPACE)
-    }
-
-    pub fn path(self, name: &str) -> String {
-        let version = self.api_version();
-        let root = if version == "v1" { "api" } else { "apis" };
-        let scope = self.namespace().map(|name| format!("namespaces/{name}/")).unwrap_or_default();
-        format!("/{root}/{version}/{scope}{}s/{name}", format!("{self:?}").to_lowercase())
-    }
 }
 
 /// An address of the API server, to which a token may be sent.
@@ -117,137 +90,220 @@ pub struct Settings {
     pub api_server: ServerUrl,
     /// The text of a `KubeProxyConfiguration`.
     pub config: String,
-    /// Entries of the container's `env`.
-    pub proxy_variables: Vec<Value>,
+    pub variables: Variables,
+    pub scope: Scope,
+}
+
+/// What a container's environment has, beside the node's name.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Variables {
+    pub listed: Vec<EnvVar>,
+    pub sources: Option<Vec<EnvFromSource>>,
+}
+
+fn labels() -> Option<BTreeMap<String, String>> {
+    one(NAME_LABEL, NAME)
+}
+
+pub fn one(key: &str, value: &str) -> Option<BTreeMap<String, String>> {
+    Some([(key.into(), value.into())].into())
+}
+
+pub fn texts(texts: &[&str]) -> Vec<String> {
+    texts.iter().map(|&text| text.into()).collect()
+}
+
+fn global() -> ObjectMeta {
+    ObjectMeta { name: Some(NAME.into()), labels: labels(), ..ObjectMeta::default() }
+}
+
+fn local() -> ObjectMeta {
+    ObjectMeta { namespace: Some(NAMESPACE.into()), ..global() }
+}
+
+pub fn service_account() -> ServiceAccount {
+    ServiceAccount { metadata: local(), ..ServiceAccount::default() }
+}
+
+pub fn cluster_role() -> ClusterRole {
+    let rule = |group, resources: &[&str], verbs: &[&str]| PolicyRule {
+        api_groups: Some(texts(&[group])),
+        resources: Some(texts(resources)),
+        verbs: texts(verbs),
+        ..PolicyRule::default()
+    };
+    let rules = vec![
+        rule("", &["nodes", "services"], &["list", "watch"]),
+        rule("discovery.k8s.io", &["endpointslices"], &["list", "watch"]),
+        rule("events.k8s.io", &["events"], &["create"]),
+    ];
+    ClusterRole { metadata: global(), rules: Some(rules), aggregation_rule: None }
+}
+
+pub fn cluster_role_binding() -> ClusterRoleBinding {
+    let account = Subject {
+        kind: "ServiceAccount".into(),
+        name: NAME.into(),
+        namespace: Some(NAMESPACE.into()),
+        api_group: None,
+    };
+    let role_ref = RoleRef {
+        api_group: "rbac.authorization.k8s.io".into(),
+        kind: "ClusterRole".into(),
+        name: NAME.into(),
+    };
+    ClusterRoleBinding { metadata: global(), role_ref, subjects: Some(vec![account]) }
 }
 
 impl Settings {
-    pub fn object(&self, kind: Kind) -> Value {
-        let labels = json!({ NAME_LABEL: NAME });
-        let mut object = match kind {
-            Kind::ServiceAccount => json!({}),
-            Kind::ClusterRole => json!({ "rules": [
-                rule("", &["nodes", "services"], &["list", "watch"]),
-                rule("discovery.k8s.io", &["endpointslices"], &["list", "watch"]),
-                rule("events.k8s.io", &["events"], &["create"]),
-            ]}),
-            Kind::ClusterRoleBinding => json!({
-                "roleRef": {
-                    "apiGroup": "rbac.authorization.k8s.io",
-                    "kind": "ClusterRole",
-                    "name": NAME,
-                },
-                "subjects": [{ "kind": "ServiceAccount", "name": NAME, "namespace": NAMESPACE }],
-            }),
-            Kind::ConfigMap => {
-                json!({ "data": { CONFIG_KEY: self.config, KUBECONFIG_KEY: KUBECONFIG } })
-            }
-            Kind::DaemonSet => json!({ "spec": {
-                "selector": { "matchLabels": labels },
-                "template": { "metadata": { "labels": labels }, "spec": self.agent_pod() },
-            }}),
-        };
-        object["apiVersion"] = kind.api_version().into();
-        object["kind"] = format!("{kind:?}").into();
-        object["metadata"] = json!({ "name": NAME, "labels": labels });
-        if let Some(namespace) = kind.namespace() {
-            object["metadata"]["namespace"] = namespace.into();
-        }
-        object
+    pub fn config_map(&self) -> ConfigMap {
+        let files =
+            [(CONFIG_KEY.into(), self.config.clone()), (KUBECONFIG_KEY.into(), KUBECONFIG.into())];
+        ConfigMap { metadata: local(), data: Some(files.into()), ..ConfigMap::default() }
     }
 
-    fn agent_pod(&self) -> Value {
-        let volumes = [
-            // The node's own, whichever cgroup namespace the runtime gives the container.
-            Volume {
-                source: host_path("cgroup", "/sys/fs/cgroup"),
-                mount: json!({ "name": "cgroup", "mountPath": "/sys/fs/cgroup", "readOnly": true }),
-            },
-            Volume {
-                source: json!({ "name": "config", "configMap": { "name": NAME } }),
-                mount: json!({ "name": "config", "mountPath": CONFIG_FOLDER, "readOnly": true }),
-            },
-        ];
-        let node_name = json!({
-            "name": "NODE_NAME",
-            "valueFrom": { "fieldRef": { "fieldPath": "spec.nodeName" } },
-        });
-        let container = json!({
-            "image": self.image,
-            "command": [
-                AGENT,
+    pub fn daemon_set(&self) -> DaemonSet {
+        let template = PodTemplateSpec {
+            metadata: Some(ObjectMeta { labels: labels(), ..ObjectMeta::default() }),
+            spec: Some(self.agent_pod()),
+        };
+        let selector = LabelSelector { match_labels: labels(), match_expressions: None };
+        let spec = DaemonSetSpec { selector, template, ..DaemonSetSpec::default() };
+        DaemonSet { metadata: local(), spec: Some(spec), status: None }
+    }
+
+    pub fn agent_pod(&self) -> PodSpec {
+        let field = ObjectFieldSelector { field_path: "spec.nodeName".into(), api_version: None };
+        let node_name = EnvVar {
+            name: "NODE_NAME".into(),
+            value_from: Some(EnvVarSource { field_ref: Some(field), ..EnvVarSource::default() }),
+            value: None,
+        };
+        let readyz = HTTPGetAction {
+            host: Some("127.0.0.1".into()),
+            port: IntOrString::Int(READYZ_PORT.into()),
+            path: Some("/readyz".into()),
+            ..HTTPGetAction::default()
+        };
+        let requests = [("cpu", "50m"), ("memory", "128Mi")]
+            .map(|(name, it)| (name.into(), Quantity(it.into())));
+        let container = Container {
+            image: Some(self.image.clone()),
+            command: Some(vec![
+                AGENT.into(),
                 format!("--config={CONFIG_FOLDER}/{CONFIG_KEY}"),
-                "--hostname-override=$(NODE_NAME)",
+                "--hostname-override=$(NODE_NAME)".into(),
                 format!("{MASTER_FLAG}{}", self.api_server),
                 format!("--readyz-bind-address=127.0.0.1:{READYZ_PORT}"),
-            ],
-            "env": ([&[node_name], &self.proxy_variables[..]].concat()),
-            "readinessProbe": {
-                "httpGet": { "host": "127.0.0.1", "port": READYZ_PORT, "path": "/readyz" },
-                "periodSeconds": 2,
-                "timeoutSeconds": 5,
-            },
-        });
-        let mut pod = privileged_pod(container, volumes);
-        pod["serviceAccountName"] = NAME.into();
-        pod["nodeSelector"] = json!({ "kubernetes.io/os": "linux" });
-        pod
+            ]),
+            env: Some([&[node_name], &self.variables.listed[..]].concat()),
+            env_from: self.variables.sources.clone(),
+            readiness_probe: Some(Probe {
+                http_get: Some(readyz),
+                period_seconds: Some(2),
+                timeout_seconds: Some(5),
+                ..Probe::default()
+            }),
+            resources: Some(ResourceRequirements {
+                requests: Some(requests.into()),
+                ..ResourceRequirements::default()
+            }),
+            ..Container::default()
+        };
+        let source =
+            ConfigMapVolumeSource { name: NAME.into(), ..ConfigMapVolumeSource::default() };
+        let config = Mounted::new(
+            "config",
+            CONFIG_FOLDER,
+            Volume { config_map: Some(source), ..Volume::default() },
+        );
+        PodSpec {
+            service_account_name: Some(NAME.into()),
+            node_selector: one("kubernetes.io/os", "linux"),
+            affinity: Some(placement::affinity(Some(self.scope.for_agent()))),
+            ..privileged_pod(
+                container,
+                Mounted::for_agent().into_iter().chain([config.read_only()]),
+            )
+        }
     }
 }
 
-/// A pod that runs `--cleanup` once. It keeps what `agent`, the spec of the agents' pods or `null`,
-/// says about pulling the image, and its variables, which may move the pins.
-pub fn cleanup_pod(node: &str, image: &str, agent: &Value) -> Value {
-    let container = json!({
-        "image": image,
-        "imagePullPolicy": agent["containers"][0]["imagePullPolicy"],
-        "command": [AGENT, "--cleanup"],
-        "env": agent["containers"][0]["env"],
-    });
-    let mut spec = privileged_pod(container, []);
-    spec["imagePullSecrets"] = agent["imagePullSecrets"].clone();
-    spec["nodeName"] = node.into();
-    spec["restartPolicy"] = "Never".into();
-    spec["automountServiceAccountToken"] = false.into();
-    let metadata =
-        json!({ "generateName": format!("{CLEANUP}-"), "labels": { NAME_LABEL: CLEANUP } });
-    json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec })
+/// A volume, and its place in the container.
+pub struct Mounted(Volume, VolumeMount);
+
+impl Mounted {
+    fn new(name: &str, path: &str, source: Volume) -> Self {
+        let mount =
+            VolumeMount { name: name.into(), mount_path: path.into(), ..VolumeMount::default() };
+        Self(Volume { name: name.into(), ..source }, mount)
+    }
+
+    pub fn from_host(name: &str, path: &str, kind: Option<&str>) -> Self {
+        let source = HostPathVolumeSource { path: path.into(), type_: kind.map(Into::into) };
+        Self::new(name, path, Volume { host_path: Some(source), ..Volume::default() })
+    }
+
+    pub fn read_only(mut self) -> Self {
+        self.1.read_only = Some(true);
+        self
+    }
+
+    pub fn for_agent() -> [Self; 2] {
+        let mut bpffs = Self::from_host("bpffs", "/sys/fs/bpf", Some("Directory"));
+        // If the node has no BPF file system, the one that the agent mounts must outlive the pod.
+        bpffs.1.mount_propagation = Some("Bidirectional".into());
+        // The node's own, whichever cgroup namespace the runtime gives the container.
+        [bpffs, Self::from_host("cgroup", "/sys/fs/cgroup", Some("Directory")).read_only()]
+    }
 }
 
-fn rule(group: &str, resources: &[&str], verbs: &[&str]) -> Value {
-    json!({ "apiGroups": [group], "resources": resources, "verbs": verbs })
-}
-
-struct Volume {
-    source: Value,
-    mount: Value,
-}
-
-fn host_path(name: &str, path: &str) -> Value {
-    json!({ "name": name, "hostPath": { "path": path, "type": "Directory" } })
-}
-
-fn privileged_pod(mut container: Value, volumes: impl IntoIterator<Item = Volume>) -> Value {
-    // If the node has no BPF file system, the one that the agent mounts must outlive the pod.
-    let bpffs = Volume {
-        source: host_path("bpffs", "/sys/fs/bpf"),
-        mount: json!({
-            "name": "bpffs",
-            "mountPath": "/sys/fs/bpf",
-            "mountPropagation": "Bidirectional",
-        }),
+/// A pod that any node takes.
+pub fn critical_pod(container: Container) -> PodSpec {
+    let container = Container {
+        name: "proxy-agent".into(),
+        termination_message_policy: Some("FallbackToLogsOnError".into()),
+        ..container
     };
-    let (sources, mounts): (Vec<_>, Vec<_>) =
-        [bpffs].into_iter().chain(volumes).map(|volume| (volume.source, volume.mount)).unzip();
-    container["name"] = "proxy-agent".into();
-    container["securityContext"] = json!({ "privileged": true });
-    container["terminationMessagePolicy"] = "FallbackToLogsOnError".into();
-    container["volumeMounts"] = mounts.into();
-    json!({
-        "containers": [container],
-        "hostNetwork": true,
-        "priorityClassName": "system-node-critical",
-        "tolerations": [{ "operator": "Exists" }],
-        "volumes": sources,
-    })
+    PodSpec {
+        containers: vec![container],
+        priority_class_name: Some("system-node-critical".into()),
+        tolerations: Some(vec![Toleration {
+            operator: Some("Exists".into()),
+            ..Toleration::default()
+        }]),
+        ..PodSpec::default()
+    }
+}
+
+pub fn privileged_pod(container: Container, volumes: impl IntoIterator<Item = Mounted>) -> PodSpec {
+    let (sources, mounts) =
+        volumes.into_iter().map(|Mounted(source, mount)| (source, mount)).unzip();
+    let container = Container {
+        security_context: Some(SecurityContext {
+            privileged: Some(true),
+            ..SecurityContext::default()
+        }),
+        volume_mounts: Some(mounts),
+        ..container
+    };
+    PodSpec { host_network: Some(true), volumes: Some(sources), ..critical_pod(container) }
+}
+
+pub fn pod_of(set: &DaemonSet) -> Option<&PodSpec> {
+    set.spec.as_ref()?.template.spec.as_ref()
+}
+
+/// The container of either proxy.
+pub fn proxy_of(pod: &PodSpec) -> Option<&Container> {
+    let named = pod.containers.iter().find(|it| ["proxy-agent", "kube-proxy"].contains(&&*it.name));
+    named.or(pod.containers.first())
+}
+
+pub fn image_of(pod: &PodSpec) -> Option<&str> {
+    proxy_of(pod)?.image.as_deref()
+}
+
+pub fn words_of(container: &Container) -> impl Iterator<Item = &str> {
+    container.command.iter().chain(&container.args).flatten().map(String::as_str)
 }

@@ -1,37 +1,41 @@
-//! Deletes the objects, and cleans each node with a pod of its own once its agent has stopped.
+//! Takes the agent off nodes, and cleans each once its agent has stopped.
 
-use std::{
-    collections::{BTreeMap, HashMap, HashSet},
-    path::PathBuf,
-    time::Duration,
-};
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use serde_json::Value;
-use tokio::time::{Instant, sleep};
+use futures::{StreamExt, stream};
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{ConfigMap, Container, Node, Pod, PodSpec, ServiceAccount},
+    rbac::v1::{ClusterRole, ClusterRoleBinding},
+};
+use kube::ResourceExt;
 
 use super::{
-    api::Api,
+    Target,
+    api::{Api, Object, Objects, patiently},
     block_on,
-    objects::{CLEANUP, IMAGE, Kind, NAME, NAME_LABEL, NAMESPACE, cleanup_pod},
-    tell,
+    errands::Errands,
+    kube_proxy::KubeProxy,
+    objects::{IMAGE, NAME, NAME_LABEL, ServerUrl, critical_pod, image_of, pod_of},
+    placement::{self, Reach, Scope, Stage},
+    status, tell,
 };
 use crate::{duration::GoDuration, printable::Printable};
 
-const POLL: Duration = Duration::from_secs(1);
+const AT_ONCE: usize = 50;
 
 #[derive(Debug, clap::Args)]
 pub struct Uninstall {
-    /// The administrator's credentials [default: $KUBECONFIG, or ~/.kube/config]
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
+    #[command(flatten)]
+    target: Target,
 
     /// The image that cleans the nodes [default: the installed one, or else this version's]
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     image: Option<String>,
 
-    /// Give up on the remaining nodes when none has made progress for this long
+    /// Give up on a node that has made no progress for this long
     #[arg(long, value_name = "DURATION", default_value = "2m")]
     timeout: GoDuration,
 }
@@ -39,143 +43,157 @@ pub struct Uninstall {
 impl Uninstall {
     pub fn run(self) -> Result<()> {
         block_on(async {
-            let api = Api::connect(self.kubeconfig.as_deref()).await?;
-            let daemon_set = api.get(&Kind::DaemonSet.path(NAME)).await?;
-            let agent = &daemon_set["spec"]["template"]["spec"];
-            let installed = agent["containers"][0]["image"].as_str();
-            let image = self.image.as_deref().or(installed).unwrap_or(IMAGE);
-            let nodes = api.list("/api/v1/nodes?labelSelector=kubernetes.io/os%3Dlinux").await?;
-
-            for kind in Kind::ALL.into_iter().rev() {
-                if api.delete(&kind.path(NAME)).await? {
-                    tell(&format!("deleted {kind:?} {NAME}"));
+            let api = &self.target.connect()?;
+            let (installed, nodes) =
+                (api.local::<DaemonSet>().get(NAME).await?, self.target.nodes(api).await?);
+            let kube_proxy = KubeProxy::find(api).await?;
+            if let Some(set) = kube_proxy.daemon_set() {
+                ensure_kube_proxy_runs(set, &nodes)?;
+            }
+            let agent = errand_template(installed.as_ref(), self.image.as_deref());
+            if self.target.selector.is_none() {
+                delete_objects(api).await?;
+                if let Some(set) = kube_proxy.daemon_set() {
+                    placement::place_kube_proxy(api, set, Reach::Unchanged).await?;
+                }
+            } else if let Some(set) = &installed {
+                placement::place_agent(api, set, &Scope::of(set)).await?;
+                for node in &nodes {
+                    placement::set_stage(api, &node.name_any(), Some(Stage::Leaving)).await?;
                 }
             }
-            let mut cleanup = Cleanup::new(&nodes);
-            let GoDuration(patience) = self.timeout;
-            let outcome = cleanup.run(&api, |node| cleanup_pod(node, image, agent), patience).await;
-            // One that started later would take the dataplane from a new installation.
-            let removal = api.delete(&format!("{}&gracePeriodSeconds=0", pods(CLEANUP))).await;
-            outcome.and(removal)?;
-            cleanup.verdict(image)
+            let stage = self.target.selector.as_ref().map(|_| Stage::KubeProxy);
+            let relabel = async |node: &Node| match stage.or(Stage::of(node)) {
+                Some(_) => placement::set_stage(api, &node.name_any(), stage).await,
+                None => Ok(()),
+            };
+            clean(api, agent, &nodes, self.timeout.0, relabel).await
         })
     }
 }
 
-fn pod_collection() -> String {
-    format!("/api/v1/namespaces/{NAMESPACE}/pods")
+/// The chart's hook: cleans the nodes with pods like its own.
+#[derive(Debug, clap::Args)]
+pub struct CleanNodes {
+    #[arg(long)]
+    api_server: ServerUrl,
+
+    #[arg(long)]
+    own_pod: String,
+
+    #[arg(long)]
+    timeout: GoDuration,
+
+    /// Only tell whether the nodes can do without the agent.
+    #[arg(long)]
+    check: bool,
+
+    /// They reach the errands by way of this pod's spec.
+    #[arg(last = true)]
+    agent_arguments: Vec<String>,
 }
 
-fn pods(name: &str) -> String {
-    format!("{}?labelSelector={NAME_LABEL}%3D{name}", pod_collection())
-}
-
-fn text<'a>(object: &'a Value, pointer: &str) -> &'a str {
-    object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
-}
-
-enum Stage {
-    AgentStopping,
-    Cleaning { pod: String, status: String },
-    Clean,
-    Failed(String),
-}
-
-/// The stage of each node.
-struct Cleanup(BTreeMap<String, Stage>);
-
-impl Cleanup {
-    fn new(nodes: &[Value]) -> Self {
-        let start = |node: &Value| {
-            let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
-            let stage = match conditions.any(|it| it["type"] == "Ready" && it["status"] == "True") {
-                true => Stage::AgentStopping,
-                false => Stage::Failed("the node is not ready".into()),
-            };
-            (text(node, "/metadata/name").into(), stage)
-        };
-        Self(nodes.iter().map(start).collect())
-    }
-
-    async fn run(
-        &mut self,
-        api: &Api,
-        pod_for: impl Fn(&str) -> Value,
-        patience: Duration,
-    ) -> Result<()> {
-        let mut last_progress = Instant::now();
-        while self.0.values().any(|stage| !matches!(stage, Stage::Clean | Stage::Failed(_)))
-            && last_progress.elapsed() <= patience
-        {
-            sleep(POLL).await;
-            let (agents, cleaners) =
-                (api.list(&pods(NAME)).await?, api.list(&pods(CLEANUP)).await?);
-            let busy: HashSet<_> = agents.iter().map(|pod| text(pod, "/spec/nodeName")).collect();
-            let cleaners: HashMap<_, _> =
-                cleaners.iter().map(|pod| (text(pod, "/metadata/name"), pod)).collect();
-            for (node, stage) in &mut self.0 {
-                *stage = match stage {
-                    Stage::AgentStopping if !busy.contains(node.as_str()) => {
-                        match api.create(&pod_collection(), &pod_for(node)).await {
-                            Ok(pod) => Stage::Cleaning {
-                                pod: text(&pod, "/metadata/name").into(),
-                                status: account(&pod),
-                            },
-                            Err(error) => Stage::Failed(format!("{error:#}")),
-                        }
-                    }
-                    Stage::Cleaning { pod, status } => match cleaners.get(pod.as_str()) {
-                        None => Stage::Failed(format!("the pod {pod} was deleted")),
-                        Some(pod) if pod["status"]["phase"] == "Failed" => {
-                            Stage::Failed(account(pod))
-                        }
-                        Some(pod) if pod["status"]["phase"] == "Succeeded" => {
-                            tell(&format!("cleaned node {node}"));
-                            Stage::Clean
-                        }
-                        Some(pod) => {
-                            *status = account(pod);
-                            continue;
-                        }
-                    },
-                    _ => continue,
-                };
-                last_progress = Instant::now();
+impl CleanNodes {
+    pub fn run(self) -> Result<()> {
+        block_on(async {
+            let api = &Api::inside(&self.api_server)?;
+            let own = api.local::<Pod>().get(&self.own_pod).await?.and_then(|pod| pod.spec);
+            let (own, nodes) = (own.context("this pod is gone")?, api.nodes("").await?);
+            if self.check {
+                let kube_proxy = KubeProxy::find(api).await?;
+                return kube_proxy
+                    .daemon_set()
+                    .map_or(Ok(()), |set| ensure_kube_proxy_runs(set, &nodes));
             }
+            clean(api, own, &nodes, self.timeout.0, async |_| Ok(())).await
+        })
+    }
+}
+
+fn ensure_kube_proxy_runs(kube_proxy: &DaemonSet, nodes: &[Node]) -> Result<()> {
+    let lacks_it = |node: &&Node| match (Reach::of(kube_proxy), Stage::of(node)) {
+        (Reach::Unchanged, _) => false,
+        (reach, None) => reach == Reach::OnlyIfAsked,
+        (_, Some(stage)) => matches!(stage, Stage::Switching | Stage::Ebpf),
+    };
+    let node = nodes.iter().find(lacks_it).map(ResourceExt::name_any);
+    ensure!(
+        node.is_none(),
+        "{} would have no proxy at all; run `proxy-agent migrate --back` first",
+        Printable(&node.unwrap_or_default())
+    );
+    Ok(())
+}
+
+pub fn errand_template(installed: Option<&DaemonSet>, image: Option<&str>) -> PodSpec {
+    let bare = || critical_pod(Container { image: Some(IMAGE.into()), ..Container::default() });
+    let mut pod = installed.and_then(pod_of).cloned().unwrap_or_else(bare);
+    if let Some(image) = image {
+        pod.containers.iter_mut().for_each(|container| container.image = Some(image.into()));
+    }
+    pod
+}
+
+async fn delete_objects(api: &Api) -> Result<()> {
+    async fn delete<K: Object>(objects: Objects<'_, K>) -> Result<()> {
+        if objects.delete(NAME).await? {
+            tell(&format!("deleted {} {NAME}", K::kind(&())));
         }
         Ok(())
     }
+    delete(api.local::<DaemonSet>()).await?;
+    delete(api.local::<ConfigMap>()).await?;
+    delete(api.global::<ClusterRoleBinding>()).await?;
+    delete(api.global::<ClusterRole>()).await?;
+    delete(api.local::<ServiceAccount>()).await
+}
 
-    fn verdict(&self, image: &str) -> Result<()> {
-        let line = |(node, stage): (&String, &Stage)| {
-            let cause = match stage {
-                Stage::Clean => return None,
-                Stage::AgentStopping => "its agent has not stopped",
-                Stage::Cleaning { status: cause, .. } | Stage::Failed(cause) => cause,
-            };
-            Some(format!("  {}: {}\n", Printable(node), Printable(cause)))
-        };
-        let left: String = self.0.iter().filter_map(line).collect();
-        if !left.is_empty() {
-            bail!(
+/// Waits until a node's agent has stopped, and removes what it left.
+pub async fn clean_node(api: &Api, errands: &Errands<'_>, node: &str) -> Result<()> {
+    patiently(errands.patience, async || {
+        let (ours, here) = (format!("{NAME_LABEL}={NAME}"), format!("spec.nodeName={node}"));
+        ensure!(
+            api.local::<Pod>().list(&ours, &here).await?.is_empty(),
+            "its agent has not stopped"
+        );
+        Ok(())
+    })
+    .await?;
+    errands.agent(node, &["--cleanup"]).await
+}
+
+/// One node's failure stops no other.
+async fn clean(
+    api: &Api,
+    agent: PodSpec,
+    nodes: &[Node],
+    patience: Duration,
+    afterwards: impl AsyncFn(&Node) -> Result<()>,
+) -> Result<()> {
+    let image = image_of(&agent).unwrap_or(IMAGE).to_owned();
+    let errands = Errands::new(api, agent, patience);
+    let attempt = async |node: &Node| {
+        ensure!(status::is_node_ready(node), "the node is not ready");
+        clean_node(api, &errands, &node.name_any()).await?;
+        tell(&format!("cleaned node {}", node.name_any()));
+        afterwards(node).await
+    };
+    let line = async |node: &Node| match attempt(node).await {
+        Ok(()) => String::new(),
+        Err(error) => format!("  {}: {error:#}\n", Printable(&node.name_any())),
+    };
+    errands
+        .supervise(async {
+            let left: String =
+                stream::iter(nodes).map(|node| line(node)).buffered(AT_ONCE).collect().await;
+            ensure!(
+                left.is_empty(),
                 "these nodes were not cleaned, and may go on serving Services as they were:\n{left}\
                  Run `proxy-agent uninstall --image {}` again, or on each node run \
                  `proxy-agent --cleanup` or reboot",
-                Printable(image)
+                Printable(&image)
             );
-        }
-        Ok(())
-    }
-}
-
-/// Why a pod has not succeeded, in the kubelet's words.
-fn account(pod: &Value) -> String {
-    let messages = [
-        "/status/containerStatuses/0/state/terminated/message",
-        "/status/containerStatuses/0/state/waiting/message",
-        "/status/containerStatuses/0/state/waiting/reason",
-        "/status/message",
-    ];
-    let message = messages.map(|at| text(pod, at).trim()).into_iter().find(|it| !it.is_empty());
-    format!("its cleanup pod is {} ({})", text(pod, "/status/phase"), message.unwrap_or("no news"))
+            Ok(())
+        })
+        .await
 }

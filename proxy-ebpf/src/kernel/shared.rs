@@ -34,6 +34,16 @@ impl<T> Shared<T> for Handle<T> {
         // SAFETY: the memory is a `T`, and each field that another processor writes stays valid.
         write(unsafe { self.0.as_mut() })
     }
+
+    /// x86-64 keeps loads in order, and stores too. BPF has no fence but an atomic exchange.
+    #[cfg(not(bpf_target_arch = "x86_64"))]
+    fn fence(self) {
+        let mut word = 0u64;
+        // SAFETY: the word is valid and aligned.
+        unsafe {
+            asm!("{v} = xchg_64({p} + 0, {v})", v = inout(reg) 0u64 => _, p = in(reg) &raw mut word)
+        }
+    }
 }
 
 impl<T> Handle<T> {

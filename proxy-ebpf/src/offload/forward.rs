@@ -55,6 +55,7 @@ impl Terms {
         let (now, arrival) = (clock.moment(), side_of(skb, packet).filter(|_| !skb.is_marked())?);
         let lease = LEASES.find(&place.lease())?;
         let token = lease.read(|lease| lease.token);
+        lease.fence();
         let covers = lease.read(|lease: &Lease| {
             (self.reverse, self.departure) = (lease.reverse, lease.departure);
             self.trackers = [lease.ingress_tracker, lease.egress_tracker];
@@ -67,6 +68,7 @@ impl Terms {
                 && lease.arrival.covers(&arrival)
                 && (packet.key.protocol == Protocol::Tcp || lease.epoch == record::epoch())
         });
+        lease.fence();
         (covers && token.is_at_rest() && lease.read(|lease| lease.token) == token).then_some(())
     }
 

@@ -194,6 +194,7 @@ impl Grant {
         self.draft.token = earlier.locked();
         lease.field(|lease| &lease.token).swap(earlier, earlier.locked()).then_some(())?;
         lease.write(|lease| *lease = self.draft);
+        lease.fence();
         lease.write(|lease| lease.token = Token::new(earlier.token.wrapping_add(4)));
         report::count(|counters| &mut counters.leases_granted);
         Some(())

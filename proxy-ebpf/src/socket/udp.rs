@@ -78,6 +78,7 @@ fn bind(socket: Socket, state: &mut UdpBindings, call: &Call, epoch: Epoch) -> O
 }
 
 /// What becomes of this call, if the socket's earlier ones settle that.
+#[inline(never)]
 fn follow_earlier(
     socket: Socket,
     state: &mut UdpBindings,

@@ -15,3 +15,4 @@ failSwapOn: false
 imageGCHighThresholdPercent: 100
 localStorageCapacityIsolation: false
 oomScoreAdj: 0
+staticPodPath: /run/node/manifests

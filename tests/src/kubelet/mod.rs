@@ -1,41 +1,40 @@
-//! A node that runs real pods: containerd and a kubelet, with a scheduler and the controllers.
+//! Nodes that run real pods: containerd and a kubelet on each, with a scheduler and the controllers.
+
+mod image;
 
 use std::{ffi::OsStr, fs, os::unix::fs::MetadataExt, process::Command};
 
 use anyhow::{Result, ensure};
+pub use image::pack_tools;
 use serde_json::{Value, json};
 
-use crate::{ApiServer, Daemon, Family, Host, Lab, Node, eventually, kubernetes_binary};
+use crate::{ApiServer, Daemon, Host, Lab, Node, concurrently, eventually, kubernetes_binary};
 
-/// On the node from the start. By default it waits for `SIGTERM`.
+/// On the nodes from the start. By default it waits for `SIGTERM`.
 pub const BUSYBOX_IMAGE: &str = "docker.io/lab/busybox:1";
+/// On each node.
+pub const STATIC_PODS: &str = "/run/node/manifests";
 
 const KUBECONFIG: &str = "/run/admin.conf";
-const CONTROLLERS: &str = "daemonset,deployment,replicaset,endpointslice,garbagecollector,\
+const CONTROLLERS: &str = "daemonset,deployment,replicaset,job,endpointslice,garbagecollector,\
     nodelifecycle,serviceaccount,root-ca-cert-publisher";
 /// The places before this one in the node's range are left to [`Node::pod`].
 const FIRST_POD: u32 = 100;
 
-/// Its pods have IPv4 addresses only, and end with the node.
-pub struct RealNode<'a> {
+/// Its pods have IPv4 addresses only, and end with their nodes.
+pub struct RealCluster<'a> {
     daemons: Vec<Daemon>,
     lab: &'a Lab,
-    node: &'a Node,
 }
 
-impl<'a> RealNode<'a> {
-    /// Returns once a pod has run. The lab needs an API server.
+impl<'a> RealCluster<'a> {
+    /// Returns once a pod has run on each node. The lab needs an API server.
     ///
     /// A privileged pod can write the machine's `/proc/sys`, so the configuration of a proxy in one
     /// must set `conntrack.maxPerCore` and `oomScoreAdj` to 0.
-    pub fn start(lab: &'a Lab, node: &'a Node) -> Self {
+    pub fn start(lab: &'a Lab) -> Self {
         let admin = ApiServer::kubeconfig(lab.api_server().address(), ApiServer::ADMIN_TOKEN);
-        [lab.router(), node].iter().for_each(|host| host.write(KUBECONFIG, &admin));
-        node.sh(include_str!("prepare.sh"));
-        node.write("/run/node/containerd.toml", include_str!("containerd.toml"));
-        node.write("/run/node/kubelet.yaml", include_str!("kubelet.yaml"));
-        node.write("/run/node/cni/lab.conflist", pod_network(node).to_string());
-
+        lab.router().write(KUBECONFIG, &admin);
         let kubeconfig = &format!("--kubeconfig={KUBECONFIG}");
         let alone = [kubeconfig, "--leader-elect=false", "--secure-port=0"];
         let controllers = [
@@ -44,24 +43,34 @@ impl<'a> RealNode<'a> {
             "--node-monitor-period=1s",
         ];
         let daemons = vec![
-            spawn(node, "containerd", &["--config=/run/node/containerd.toml"]),
             spawn(lab.router(), "kube-scheduler", &alone),
             spawn(lab.router(), "kube-controller-manager", &[alone, controllers].concat()),
         ];
-        let mut real = Self { daemons, lab, node };
-        real.import_image("/run/node/busybox.tar");
-        let address = &format!("--node-ip={}", node.ip(Family::V4));
-        let kubelet = [kubeconfig, address, "--config=/run/node/kubelet.yaml"];
-        real.daemons.push(spawn(node, "kubelet", &kubelet));
-        real.check_confinement();
+        let mut real = Self { daemons, lab };
+        let of_nodes = concurrently(usize::MAX, lab.nodes(), |node| {
+            node.write(KUBECONFIG, &admin);
+            node.sh(include_str!("prepare.sh"));
+            node.write("/run/node/containerd.toml", include_str!("containerd.toml"));
+            node.write("/run/node/kubelet.yaml", include_str!("kubelet.yaml"));
+            node.write("/run/node/cni/lab.conflist", pod_network(node).to_string());
+            let containerd = spawn(node, "containerd", &["--config=/run/node/containerd.toml"]);
+            image::pack_busybox(node, "/run/node/busybox.tar");
+            import(node, "/run/node/busybox.tar");
+            let address = &format!("--node-ip={}", node.ips());
+            let kubelet =
+                spawn(node, "kubelet", &[kubeconfig, address, "--config=/run/node/kubelet.yaml"]);
+            real.check_confinement(node);
+            [containerd, kubelet]
+        });
+        real.daemons.extend(of_nodes.into_iter().flatten());
         real
     }
 
-    /// Loads an archive, named by its path on the node.
-    pub fn import_image(&self, archive: &str) {
-        eventually("containerd to import an image", || {
-            let mut ctr = self.node.command(kubernetes_binary("ctr"));
-            succeed(ctr.args(["--namespace=k8s.io", "images", "import", archive]))
+    /// Loads an archive of the machine's into every node, and gives its image more names.
+    pub fn import_image(&self, archive: &str, name: &str, aliases: &[&str]) {
+        concurrently(usize::MAX, self.lab.nodes(), |node| {
+            import(node, archive);
+            ctr(node, &[&["tag", name], aliases].concat()).unwrap();
         });
     }
 
@@ -83,9 +92,9 @@ impl<'a> RealNode<'a> {
         self.kubectl(&["apply", "--validate=false", "--filename=/run/manifest"]).unwrap();
     }
 
-    /// The pods of all namespaces that are on this node and match a label selector.
-    pub fn pods(&self, selector: &str) -> Result<Vec<Value>> {
-        let node = self.node.name();
+    /// The pods of all namespaces that are on a node and match a label selector.
+    pub fn pods(&self, node: &Node, selector: &str) -> Result<Vec<Value>> {
+        let node = node.name();
         let path =
             format!("/api/v1/pods?fieldSelector=spec.nodeName={node}&labelSelector={selector}");
         let mut list: Value =
@@ -93,15 +102,13 @@ impl<'a> RealNode<'a> {
         Ok(serde_json::from_value(list["items"].take())?)
     }
 
-    /// Waits until the selector matches one pod, which is ready and is not `former`.
+    /// Waits until the selector matches one pod of a node, which is ready.
     #[track_caller]
-    pub fn ready_pod(&self, selector: &str, former: Option<&Value>) -> Value {
+    pub fn ready_pod(&self, node: &Node, selector: &str) -> Value {
         eventually(&format!("a ready pod with {selector}"), || {
-            let mut pods = self.pods(selector)?;
+            let mut pods = self.pods(node, selector)?;
             ensure!(pods.len() == 1, "there are {}", pods.len());
             let pod = pods.remove(0);
-            let uid = |pod: &Value| pod["metadata"]["uid"].clone();
-            ensure!(former.map(uid) != Some(uid(&pod)), "it has not been replaced");
             let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
             let ready = conditions.any(|it| it["type"] == "Ready" && it["status"] == "True");
             ensure!(ready, "{}\n{:?}", pod["status"], self.log(&pod));
@@ -123,9 +130,10 @@ impl<'a> RealNode<'a> {
 
     /// An agent in a privileged pod attaches to the cgroup2 mount that it finds. Whether that comes
     /// from the runtime or from a host path, it must be the node's and not the machine's.
-    fn check_confinement(&self) {
+    fn check_confinement(&self, node: &Node) {
         let script = "awk '$3 ~ /^cgroup/ { print $2 }' /proc/mounts | xargs stat -c '%n %i'";
         let spec = json!({
+            "nodeName": node.name(),
             "hostNetwork": true,
             "restartPolicy": "Never",
             "volumes": [{ "name": "cgroup", "hostPath": { "path": "/sys/fs/cgroup" } }],
@@ -137,22 +145,33 @@ impl<'a> RealNode<'a> {
                 "volumeMounts": [{ "name": "cgroup", "mountPath": "/host-path" }],
             }],
         });
-        let pod =
-            json!({ "metadata": { "name": "check", "labels": { "app": "check" } }, "spec": spec });
+        let pod = json!({ "metadata": { "name": node.name(), "labels": { "app": "check" } }, "spec": spec });
         eventually("the default ServiceAccount", || {
             self.lab.api_server().request("POST", "/api/v1/namespaces/default/pods", Some(&pod))
         });
         let log = eventually("the first pod to run", || {
-            let pod = self.pods("app=check")?.pop().unwrap_or_default();
+            let pod = self.pods(node, "app=check")?.pop().unwrap_or_default();
             ensure!(pod["status"]["phase"] == "Succeeded", "its status is {}", pod["status"]);
             self.log(&pod)
         });
-        let inode = fs::metadata(self.node.cgroup()).expect("finding the node's cgroup").ino();
+        let inode = fs::metadata(node.cgroup()).expect("finding the node's cgroup").ino();
         let mut mounts: Vec<_> = log.lines().collect();
         mounts.sort_unstable();
         let expected = ["/host-path", "/sys/fs/cgroup"].map(|path| format!("{path} {inode}"));
         assert_eq!(mounts, expected, "a privileged pod sees a cgroup that is not its node's");
     }
+}
+
+fn import(node: &Node, archive: &str) {
+    eventually("containerd to import an image", || ctr(node, &["import", archive]));
+}
+
+fn ctr(node: &Node, arguments: &[&str]) -> Result<String> {
+    succeed(
+        node.command(kubernetes_binary("ctr"))
+            .args(["--namespace=k8s.io", "images"])
+            .args(arguments),
+    )
 }
 
 fn name_of(pod: &Value) -> (&str, &str) {

@@ -1,6 +1,6 @@
 # Gives a node what a kubelet expects, and keeps the kubelet from changing the machine. Every mount
 # is in the node's own namespace.
-mkdir -p /run/node/sysctls /run/node/lib /run/node/lib-work
+mkdir -p /run/node/manifests /run/node/sysctls /run/node/lib /run/node/lib-work
 mount -n -t tmpfs lib /var/lib
 mount -n -t tmpfs log /var/log
 
@@ -22,22 +22,3 @@ for setting in vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on
 done
 
 mount -n --make-rshared /
-
-# The image of sandboxes and of the tests' pods.
-mkdir -p /run/node/busybox/root/bin
-cd /run/node/busybox
-cp "$(command -v busybox)" root/bin/busybox
-for applet in $(busybox --list); do
-    [ -e "root/bin/$applet" ] || ln -s busybox "root/bin/$applet"
-done
-tar -C root -cf layer.tar bin
-cat >config.json <<END
-{
-  "architecture": "$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')",
-  "os": "linux",
-  "config": { "Env": ["PATH=/bin"], "Cmd": ["sh", "-c", "trap exit TERM; sleep 86400 & wait"] },
-  "rootfs": { "type": "layers", "diff_ids": ["sha256:$(sha256sum layer.tar | cut -d ' ' -f 1)"] }
-}
-END
-echo '[{ "Config": "config.json", "Layers": ["layer.tar"], "RepoTags": ["lab/busybox:1"] }]' >manifest.json
-tar -cf ../busybox.tar manifest.json config.json layer.tar

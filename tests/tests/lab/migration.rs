@@ -1,20 +1,20 @@
-//! The procedure of docs/migration.md, with its own commands, against kube-proxy in both modes.
+//! The steps by hand of docs/migration.md, against kube-proxy in each mode.
 
 use std::{os::unix::fs::symlink, time::Duration};
 
 use nix::sys::signal::Signal;
 use tests::{
     Connection, Daemon, Family, Host, KubeProxyMode, Lab, METRICS_PORT, Node, Protocol, Proxy,
-    SILENCE, Service, concurrently, kubernetes_binary,
+    SILENCE, Service, agent_binary, concurrently, kubernetes_binary,
     load::{Load, Loss, Traffic},
     wait_until,
 };
 
-use crate::{firewall::LEFTOVERS, http, manual};
-
-fn follow_guide(node: &Node, part: &str) {
-    node.sh(&format!("on_node() {{ \"$@\"; }}\n{}", manual::migration_script(part)));
-}
+use crate::{
+    firewall::LEFTOVERS,
+    http,
+    manual::{MIGRATION, script},
+};
 
 /// A node with both proxies. The lab knows only of the agent, and kube-proxy runs beside it.
 struct Migrant<'a> {
@@ -26,6 +26,7 @@ struct Migrant<'a> {
 impl<'a> Migrant<'a> {
     fn new(node: &'a Node, mode: KubeProxyMode) -> Self {
         symlink(kubernetes_binary("kube-proxy"), node.path("/run/bin/kube-proxy")).unwrap();
+        symlink(agent_binary(), node.path("/run/bin/proxy-agent")).unwrap();
         // An idle flow then lasts as a busy one does.
         node.sysctls(&[
             ("netfilter/nf_conntrack_udp_timeout", "3600"),
@@ -61,7 +62,7 @@ impl<'a> Migrant<'a> {
     }
 
     fn remove_rules(&self) {
-        follow_guide(self.node, "kube-proxy --cleanup");
+        self.node.sh(script(MIGRATION, "kube-proxy --cleanup"));
         let rules = self.node.sh("iptables-save; ip6tables-save; nft list tables");
         let mut left = rules
             .lines()
@@ -70,9 +71,9 @@ impl<'a> Migrant<'a> {
     }
 
     fn remove_agent(&self) {
+        self.node.sh(script(MIGRATION, "await-rules"));
         assert!(self.node.stop().success());
-        let cleanup = self.node.proxy_command(&Proxy::agent().flag("--cleanup")).output().unwrap();
-        assert!(cleanup.status.success(), "{cleanup:?}");
+        self.node.sh(script(MIGRATION, "proxy-agent --cleanup"));
     }
 
     fn wait_for_ports(&self, mode: &str, balancer: &Service) {
@@ -153,7 +154,7 @@ fn migrate(agent: &Proxy) {
     for (node, flows) in [a, b].into_iter().zip(&mut old_udp) {
         let mut backends = || flows.each_mut().map(|flow| flow.ping().unwrap().backend);
         assert_eq!(backends(), ["server-a"; 2], "the guide's last step is not needed");
-        follow_guide(node, "conntrack -D");
+        node.sh(script(MIGRATION, "errand finish"));
         assert_eq!(backends(), ["server-b"; 2]);
     }
     if has_own_table {
@@ -190,9 +191,58 @@ fn migrate(agent: &Proxy) {
 
 fn old_connections_depend_on_the_kept_table(node: &Node, mut old: [Connection; 2]) {
     old.iter_mut().for_each(|connection| drop(connection.ping().unwrap()));
-    node.sh("nft delete table inet keep-nat");
+    node.sh("nft delete table inet kube-ebpf-proxy");
     concurrently(2, old, |mut connection| {
         connection.socket().set_read_timeout(Some(SILENCE)).unwrap();
         connection.ping().expect_err("the guide's table is not needed");
     });
+}
+
+mod vm_only {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs IPVS, and an API server under emulation: run `cargo xtask vm ipvs`"]
+    fn slow_ipvs_keeps_its_connections_until_they_end() {
+        let lab = Lab::builder().nodes(1).api_server().no_proxy().start();
+        let node = &lab.nodes()[0];
+        let (client, server) = (node.pod("client"), node.pod("server"));
+        let web = lab.service("web").with_node_port().endpoints([server.endpoint()]);
+        lab.apply(&web);
+        node.sh("modprobe --all ip_vs ip_vs_rr ip_set dummy");
+        let mut migrant = Migrant::new(node, KubeProxyMode::Ipvs);
+        migrant.start_kube_proxy();
+        let clients: [&Host; 3] = [&client, node, lab.outside()];
+        let mut old = clients.map(|client| connections(client, Protocol::Tcp, &web));
+        let load = Load::default().rate(10).only(&[Traffic::NewTcp]).service(
+            &web,
+            node,
+            &clients,
+            &["server"],
+        );
+
+        let way_in = load.during(|load| {
+            migrant.start_agent(&Proxy::agent());
+            migrant.stop_kube_proxy();
+            let refusal = node.cli().args(["errand", "--timeout=1s", "prepare"]).output().unwrap();
+            let said = String::from_utf8(refusal.stderr).unwrap();
+            assert!(!refusal.status.success() && said.contains("IPVS still carries"), "{said}");
+            old.as_flattened_mut()
+                .iter_mut()
+                .for_each(|connection| drop(connection.ping().unwrap()));
+            let mut new = clients.map(|client| connections(client, Protocol::Tcp, &web));
+            drop(old);
+            migrant.remove_rules();
+            node.sh(script(MIGRATION, "errand finish"));
+            load.wait_for_traffic();
+            new.as_flattened_mut()
+                .iter_mut()
+                .for_each(|connection| drop(connection.ping().unwrap()));
+        });
+        way_in.assert_nothing_lost();
+
+        migrant.start_kube_proxy();
+        migrant.remove_agent();
+        clients.into_iter().for_each(|client| drop(connections(client, Protocol::Tcp, &web)));
+    }
 }

@@ -1,7 +1,7 @@
 //! The dataplane's metrics, and the dashboard and alert rules that use them.
 
 use serde_json::{Value, json};
-use tests::{Family, Lab, Protocol, Proxy, wait_until};
+use tests::{Family, Lab, Protocol, Proxy, kubernetes_binary, succeed, wait_until};
 
 const DASHBOARD: &str = include_str!("../../../deploy/monitoring/dashboard.json");
 const ALERTS: &str = include_str!("../../../deploy/monitoring/alerts.yaml");
@@ -51,6 +51,17 @@ fn connections_are_counted_and_every_query_names_real_metrics() {
     node.start(&Proxy::agent());
     client.ask(Protocol::Tcp, web.cluster_ip(Family::V4));
     wait_until("the counts to go with the flag", || !node.metrics().unwrap().contains(CONNECTIONS));
+}
+
+#[test]
+fn alerts_fire_for_a_problem_and_for_a_missing_agent() {
+    let mut promtool = std::process::Command::new(kubernetes_binary("promtool"));
+    succeed(promtool.args([
+        "test",
+        "rules",
+        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/lab/alerts.yaml"),
+    ]))
+    .unwrap();
 }
 
 fn queries(value: &Value) -> Vec<&str> {

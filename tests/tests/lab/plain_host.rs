@@ -32,7 +32,9 @@ fn validate_needs_no_root_and_names_each_fault() {
             true,
             "Service default/wbe, which does not exist",
         ),
-        ("http\n    port: 8080", "other\n    port: 8080",
+        (
+            "http\n    port: 8080",
+            "other\n    port: 8080",
             true,
             "port \"other\", which Service default/web lacks",
         ),

@@ -1,15 +1,16 @@
 //! The release tarball: the agent, its image, the manual, and the files that the manual refers to.
 
-use std::{env, fs, path::Path};
+use std::fs;
 
 use anyhow::Result;
 
 use super::{
-    LICENCES, NAME, VERSION,
+    Agent, LICENCES, NAME, VERSION,
     archive::{Archive, DATA, PROGRAM},
     image,
 };
 use crate::{
+    arch::Arch,
     build::AGENT,
     host,
     process::{Run, command},
@@ -17,15 +18,15 @@ use crate::{
 
 const MANUAL: [&str; 4] = ["README.md", "deploy", "docs", "examples"];
 
-pub fn name() -> String {
-    format!("{NAME}-{VERSION}-{}-linux", env::consts::ARCH)
+pub fn name(arch: Arch) -> String {
+    format!("{NAME}-{VERSION}-{}-linux", arch.machine())
 }
 
-pub fn build(agent: &Path) -> Result<Vec<u8>> {
-    let top = name();
+pub fn build(agent: &Agent, image: &[u8]) -> Result<Vec<u8>> {
+    let top = name(agent.arch);
     let mut archive = Archive::new();
-    archive.copy(format!("{top}/{AGENT}"), PROGRAM, agent)?;
-    archive.add(format!("{top}/{}", image::file_name()), DATA, &image::build(agent)?)?;
+    archive.copy(format!("{top}/{AGENT}"), PROGRAM, &agent.path)?;
+    archive.add(format!("{top}/{}", image::file_name()), DATA, image)?;
     for path in LICENCES.into_iter().chain(MANUAL) {
         archive.copy(format!("{top}/{path}"), DATA, &host::workspace().join(path))?;
     }
@@ -41,14 +42,21 @@ mod tests {
 
     #[test]
     fn the_tarball_holds_all_that_an_installation_needs() {
-        let (program, folder) = (Path::new("/bin/sh"), tempfile::tempdir().unwrap());
-        fs::write(folder.path().join("dist.tar.gz"), build(program).unwrap()).unwrap();
+        let (agent, folder) = (Agent::at("/bin/sh".into()).unwrap(), tempfile::tempdir().unwrap());
+        fs::write(folder.path().join("dist.tar.gz"), build(&agent, b"image").unwrap()).unwrap();
         command("tar").args(["-xzf", "dist.tar.gz"]).current_dir(&folder).run().unwrap();
 
-        let read = |path: &str| fs::read(folder.path().join(name()).join(path)).expect(path);
-        assert!(read(AGENT) == fs::read(program).unwrap());
-        assert!(read(&image::file_name()) == image::build(program).unwrap());
-        for path in ["docs/install.md", "deploy/chart/Chart.yaml", "examples/web.yaml"] {
+        let read =
+            |path: &str| fs::read(folder.path().join(name(agent.arch)).join(path)).expect(path);
+        assert!(read(AGENT) == fs::read(&agent.path).unwrap());
+        assert!(read(&image::file_name()) == b"image");
+        for path in [
+            "docs/install.md",
+            "deploy/chart/Chart.yaml",
+            "deploy/systemd/kube-ebpf-proxy.service",
+            "deploy/monitoring/alerts.yaml",
+            "examples/web.yaml",
+        ] {
             assert!(!read(path).is_empty(), "{path}");
         }
     }

@@ -9,7 +9,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
+use super::foreign;
 use crate::{
+    arch::Arch,
     host,
     process::{Run, command, step},
 };
@@ -27,7 +29,7 @@ pub fn get(packages: &[&str], method: Method) -> Result<()> {
     let root = host::cache("debian");
     match method {
         Method::Install => step(format!("Installing Debian's {names}"), || {
-            install().args(["--yes", "--no-remove"]).args(packages).run_as_root()
+            install(command("apt-get")).args(["--yes", "--no-remove"]).args(packages).run_as_root()
         }),
         Method::Unpack => {
             step(format!("Unpacking Debian's {names} into {}", root.display()), || {
@@ -60,8 +62,12 @@ pub fn unpack_apart(package: &str, root: &Path) -> Result<()> {
 }
 
 fn unpack(packages: &[&str], root: &Path) -> Result<()> {
+    extract(command("apt-get"), &planned(command("apt-get"), packages)?, root)
+}
+
+pub(super) fn extract(apt: Command, packages: &[String], root: &Path) -> Result<()> {
     let staging = host::staging()?;
-    let files = download(&with_missing_dependencies(packages)?, staging.path())?;
+    let files = fetch(apt, packages, staging.path())?;
     files.iter().try_for_each(|file| command("dpkg-deb").arg("--extract").arg(file).arg(root).run())
 }
 
@@ -71,29 +77,37 @@ pub fn library_path() -> String {
     format!("{}:{}", folder("usr/lib").display(), folder("lib").display())
 }
 
+fn apt(tool: &str, arch: Arch) -> Command {
+    if arch.is_foreign() { foreign::apt(tool, arch) } else { command(tool) }
+}
+
 /// The names of the packages that match a regular expression.
-pub fn search(pattern: &str, wanted: &str) -> Result<Vec<String>> {
-    refresh_lists(wanted)?;
-    let found = command("apt-cache").args(["search", "--names-only", pattern]).read()?;
+pub fn search(arch: Arch, pattern: &str, wanted: &str) -> Result<Vec<String>> {
+    if arch.is_foreign() { foreign::refresh_lists(arch) } else { refresh_lists(wanted) }?;
+    let found = apt("apt-cache", arch).args(["search", "--names-only", pattern]).read()?;
     Ok(found.lines().filter_map(|line| line.split(' ').next()).map(String::from).collect())
 }
 
 /// Fetches package files into an empty folder.
-pub fn download(packages: &[String], folder: &Path) -> Result<Vec<PathBuf>> {
+pub fn download(arch: Arch, packages: &[String], folder: &Path) -> Result<Vec<PathBuf>> {
+    fetch(apt("apt-get", arch), packages, folder)
+}
+
+fn fetch(mut apt: Command, packages: &[String], folder: &Path) -> Result<Vec<PathBuf>> {
     // The folder is private, so apt's own user could not write to it.
     let options = ["download", "--option=APT::Sandbox::User=root"];
-    command("apt-get").args(options).args(packages).current_dir(folder).run()?;
+    apt.args(options).args(packages).current_dir(folder).run()?;
     fs::read_dir(folder)?.map(|file| Ok(file?.path())).collect()
 }
 
-fn with_missing_dependencies(packages: &[&str]) -> Result<Vec<String>> {
-    let plan = install().args(["--simulate", "--reinstall"]).args(packages).read()?;
+/// These packages, and those that they need and apt does not know as installed.
+pub(super) fn planned(apt: Command, packages: &[&str]) -> Result<Vec<String>> {
+    let plan = install(apt).args(["--simulate", "--reinstall"]).args(packages).read()?;
     let names = plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
     Ok(names.map(String::from).collect())
 }
 
-fn install() -> Command {
-    let mut apt = command("apt-get");
+fn install(mut apt: Command) -> Command {
     apt.args(["install", "--no-install-recommends", "--option=DPkg::Lock::Timeout=300"]);
     apt.env("DEBIAN_FRONTEND", "noninteractive");
     apt

@@ -2,15 +2,16 @@
 
 mod conda;
 pub mod debian;
-mod toolchain;
+pub mod foreign;
+pub mod toolchain;
 
-use anyhow::Result;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 
 use self::debian::Method::{self, Install, Unpack};
-use crate::host;
-
-pub const QEMU: &str = "qemu-system-x86_64";
+use crate::{arch::Arch, host};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Need {
@@ -43,10 +44,11 @@ const DEBIAN: &[(Need, &str, &str, Method)] = &[
     (Need::Test, "containerd", "containerd", Unpack),
     (Need::Test, "ctr", "containerd", Unpack),
     (Need::Test, "ethtool", "ethtool", Install),
+    (Need::Test, "promtool", "prometheus", Unpack),
     (Need::Test, "runc", "runc", Install),
     (Need::Vm, "busybox", "busybox-static", Install),
+    (Need::Vm, "ipset", "ipset", Install),
     (Need::Vm, "modprobe", "kmod", Install),
-    (Need::Vm, QEMU, "qemu-system-x86", Unpack),
     (Need::Vm, "wg", "wireguard-tools", Install),
     (Need::Bench, "dnsmasq", "dnsmasq-base", Unpack),
     (Need::Bench, "nginx", "nginx", Unpack),
@@ -91,6 +93,9 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
     if needs.contains(&Need::Build) {
         toolchain::ensure()?;
     }
+    if needs.contains(&Need::Vm) {
+        qemu(Arch::of_host())?;
+    }
     for method in [Install, Unpack] {
         let missing = DEBIAN.iter().filter(|tool| tool.3 == method && lacks(&tool.0, tool.1));
         if let Some(packages) = distinct(missing.map(|tool| tool.2)) {
@@ -105,6 +110,18 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
         conda::install(&host::cache("kubernetes"), &packages)?;
     }
     Ok(())
+}
+
+/// The emulator of a processor.
+pub fn qemu(arch: Arch) -> Result<PathBuf> {
+    let program = format!("qemu-system-{}", arch.machine());
+    if host::find(&program).is_none() {
+        debian::get(
+            &[if arch == Arch::Arm64 { "qemu-system-arm" } else { "qemu-system-x86" }],
+            Unpack,
+        )?;
+    }
+    host::find(&program).context("QEMU is missing")
 }
 
 /// Each package once, if there are any.

@@ -1,4 +1,4 @@
-//! What compiling Rust for BPF takes.
+//! What compiling Rust for BPF, and for another processor, takes.
 
 use std::{env, path::Path};
 
@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::{conda, debian};
 use crate::{
+    arch::Arch,
     cargo::cargo,
     host,
     process::{Run, command, step},
@@ -22,6 +23,20 @@ pub fn ensure() -> Result<()> {
     }
     if host::find("bpf-linker").is_none() {
         install_linker()?;
+    }
+    Ok(())
+}
+
+pub fn ensure_cross(arch: Arch) -> Result<()> {
+    let target = arch.target();
+    if !Path::new(rustc("--print=sysroot")?.trim()).join("lib/rustlib").join(&target).exists() {
+        step(format!("Installing Rust's library for {arch} with rustup"), || {
+            command("rustup").args(["target", "add", &target]).run()
+        })?;
+    }
+    if host::find(&arch.compiler()).is_none() {
+        let compiler = format!("gcc-{}-linux-gnu", arch.machine().replace('_', "-"));
+        debian::get(&[&compiler, &format!("libc6-dev-{arch}-cross")], debian::Method::Install)?;
     }
     Ok(())
 }
@@ -60,10 +75,12 @@ fn install_linker() -> Result<()> {
     }
     let mut path = std::ffi::OsString::from(format!("{llvm}/bin:"));
     path.push(host::search_path());
-    step(format!("Compiling bpf-linker {LINKER_VERSION}, which takes a minute or two"), || {
+    step(format!("Compiling bpf-linker {LINKER_VERSION}"), || {
         cargo()
             .args(["install", "bpf-linker", "--locked", "--version", LINKER_VERSION])
             .args(["--no-default-features", &format!("--features=llvm-{LLVM}")])
+            // LLVM does all of its work, so optimizing it would only triple the wait.
+            .args(["--debug", "--config=profile.dev.debug=false"])
             .env("PATH", path)
             .run()
     })

@@ -14,7 +14,12 @@ done
 mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
 mount -t tmpfs layer /layer
 mkdir /layer/upper /layer/work
-mount -t overlay -o lowerdir=/host,upperdir=/layer/upper,workdir=/layer/work root /new
+. /layout.sh
+mount -t overlay -o "lowerdir=/host$root,upperdir=/layer/upper,workdir=/layer/work" root /new
+for folder; do
+    mkdir -p "/new$folder"
+    mount --bind "/host$folder" "/new$folder"
+done
 
 mount --move /dev /new/dev
 mount --move /proc /new/proc

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::Kernel;
+use super::{Kernel, qemu::STATUS};
 use crate::{
     host,
     process::{Run, command},
@@ -22,7 +22,13 @@ const BOOT_MODULES: [&str; 4] = ["virtio_pci", "9pnet_virtio", "9p", "overlay"];
 const FREQUENT: [&str; 10] =
     ["chmod", "ethtool", "find", "ip", "mkdir", "mount", "nsenter", "sh", "umount", "unshare"];
 
-pub fn build(kernel: &Kernel, jobs: &[Command], scratch: &Path) -> Result<PathBuf> {
+/// `userland` takes the place of this machine's programs.
+pub fn build(
+    kernel: &Kernel,
+    userland: Option<&Path>,
+    jobs: &[Command],
+    scratch: &Path,
+) -> Result<PathBuf> {
     let root = scratch.join("root");
     let add = |path: &Path, content: &[u8]| -> Result<()> {
         let file = root.join(path.strip_prefix("/")?);
@@ -31,12 +37,10 @@ pub fn build(kernel: &Kernel, jobs: &[Command], scratch: &Path) -> Result<PathBu
         Ok(fs::set_permissions(file, Permissions::from_mode(0o755))?)
     };
     add("/init".as_ref(), include_bytes!("init.sh"))?;
-    add("/jobs.sh".as_ref(), script(kernel, jobs)?.as_bytes())?;
-    let busybox = host::find("busybox").context("busybox is missing")?;
-    add("/bin/busybox".as_ref(), &fs::read(&busybox)?)?;
-    for library in host::libraries(&busybox)? {
-        add(&library, &fs::read(&library)?)?;
-    }
+    add("/jobs.sh".as_ref(), script(kernel, userland.is_none(), jobs)?.as_bytes())?;
+    add("/layout.sh".as_ref(), layout(userland).as_bytes())?;
+    let busybox = userland.map(|root| root.join("bin/busybox")).or_else(|| host::find("busybox"));
+    add("/bin/busybox".as_ref(), &fs::read(busybox.context("busybox is missing")?)?)?;
     if let Some(modules) = &kernel.modules {
         for (place, file) in modules.files(&BOOT_MODULES)?.iter().enumerate() {
             let name = file.file_name().unwrap_or_default().display();
@@ -53,13 +57,22 @@ pub fn build(kernel: &Kernel, jobs: &[Command], scratch: &Path) -> Result<PathBu
     Ok(archive)
 }
 
-/// Runs the jobs and reports on the second serial port, since QEMU's own status says nothing.
-fn script(kernel: &Kernel, jobs: &[Command]) -> Result<String> {
+/// Names the guest's root, and the machine's folders that it lacks.
+fn layout(userland: Option<&Path>) -> String {
+    let Some(root) = userland else { return "root=/\nset --\n".into() };
+    let shared = [host::workspace(), &host::cache("")].map(|folder| quote(folder.as_os_str()));
+    format!("root={}\nset -- {}\n", quote(root.as_os_str()), shared.join(" "))
+}
+
+fn script(kernel: &Kernel, is_native: bool, jobs: &[Command]) -> Result<String> {
     let mut script =
         String::from("export HOME=/root PATH=/usr/sbin:/usr/bin:/sbin:/bin\nstatus=0\n");
-    // Touching a file copies it into memory. Otherwise every use of it waits for the host.
-    let frequent: Vec<_> = frequent_files()?.iter().map(|file| quote(file.as_os_str())).collect();
-    script += &format!("touch --no-dereference {}\n", frequent.join(" "));
+    if is_native {
+        // Touching a file copies it into memory. Otherwise every use of it waits for the host.
+        let frequent: Vec<_> =
+            frequent_files()?.iter().map(|file| quote(file.as_os_str())).collect();
+        script += &format!("touch --no-dereference {}\n", frequent.join(" "));
+    }
     if let Some(modules) = &kernel.modules {
         // From here on the kernel loads what it needs through the host's modprobe.
         let folder = quote(modules.folder().as_os_str());
@@ -73,7 +86,7 @@ fn script(kernel: &Kernel, jobs: &[Command]) -> Result<String> {
         script += &format!("{} </dev/null || status=$?\n", words.join(" "));
     }
     // Setting a terminal's mode waits for its output to drain.
-    Ok(script + "echo $status >/dev/ttyS1\nstty -onlcr\n/run/busybox reboot -f\n")
+    Ok(format!("{script}echo {STATUS}$status\nstty -onlcr\n/run/busybox reboot -f\n"))
 }
 
 /// The frequent programs, their libraries, and every symbolic link on the way to them.

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
 use crate::{
+    arch::Arch,
     host,
     process::{Run, command, step},
     setup::debian,
@@ -42,12 +43,12 @@ impl Kernel {
     /// The oldest kernel that the agent supports, and one with TCX.
     pub const SUPPORTED: [&str; 2] = ["6.1", "6.12"];
 
-    pub fn get(name: &str) -> Result<Self> {
+    pub fn get(name: &str, arch: Arch) -> Result<Self> {
         let file = Path::new(name);
         if !file.is_file() {
             let is_series = name.split('.').all(|part| part.parse::<u8>().is_ok());
             ensure!(is_series, "{name:?} is neither a file nor a kernel series such as 6.1");
-            Self::cached(name, |folder| download(name, folder))
+            Self::cached(&format!("{name}-{arch}"), |folder| download(name, arch, folder))
         } else if name.ends_with(".deb") {
             Self::cached(&format!("{:x}", Sha256::digest(fs::read(file)?)), |_| Ok(file.into()))
         } else {
@@ -111,11 +112,11 @@ impl Modules {
     }
 }
 
-fn download(series: &str, folder: &Path) -> Result<PathBuf> {
+fn download(series: &str, arch: Arch, folder: &Path) -> Result<PathBuf> {
     // The generic flavour: the cloud one has no 9p.
     let pattern =
-        format!(r"^linux-image-{}\.[0-9]+[-+](deb)?[0-9]+-amd64$", series.replace('.', r"\."));
-    let found = debian::search(&pattern, &format!("a Linux {series} image"));
+        format!(r"^linux-image-{}\.[0-9]+[-+](deb)?[0-9]+-{arch}$", series.replace('.', r"\."));
+    let found = debian::search(arch, &pattern, &format!("a Linux {series} image"));
     let newest = found.and_then(|packages| {
         packages.into_iter().max_by_key(|name| numbers(name)).context("apt knows no such package")
     });
@@ -125,7 +126,8 @@ fn download(series: &str, folder: &Path) -> Result<PathBuf> {
              `cargo xtask vm --kernel FILE`, or do without by `cargo xtask test --no-vm`"
         )
     })?;
-    let files = step(format!("Downloading {package}"), || debian::download(&[package], folder))?;
+    let files =
+        step(format!("Downloading {package}"), || debian::download(arch, &[package], folder))?;
     files.into_iter().next().context("apt downloaded nothing")
 }
 
@@ -163,7 +165,7 @@ mod tests {
 
     #[test]
     fn a_mistyped_file_is_not_taken_for_a_series() {
-        let error = Kernel::get("../vmlinuz-none").err().unwrap();
+        let error = Kernel::get("../vmlinuz-none", Arch::Amd64).err().unwrap();
         assert!(error.to_string().contains("neither a file nor a kernel series"), "{error}");
     }
 }

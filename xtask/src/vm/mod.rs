@@ -1,4 +1,5 @@
-//! `cargo xtask vm`: this machine's files and programs, on another kernel.
+//! `cargo xtask vm`: this machine's files and programs, on another kernel. A guest with another
+//! processor gets Debian's programs for that.
 
 mod initramfs;
 mod kernel;
@@ -10,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 pub use self::kernel::Kernel;
 use crate::{
+    arch::Arch,
     build::Build,
     earlier,
     process::{command, step},
@@ -34,6 +36,10 @@ pub struct Options {
     #[arg(long = "kernel", value_name = "KERNEL", default_values = Kernel::SUPPORTED)]
     kernels: Vec<String>,
 
+    /// The guest's processor. Another than this machine's runs the core set, unless filters say more
+    #[arg(long, value_enum, default_value_t = Arch::of_host())]
+    arch: Arch,
+
     /// Stop a guest after this long
     #[arg(long, value_name = "MINUTES", default_value_t = 120)]
     timeout: u32,
@@ -48,6 +54,8 @@ pub enum Selection {
     /// The quick set, but each test that only needs a guest's modules runs on one kernel.
     Shared,
     Quick,
+    /// What needs only the agent and a few of Debian's tools.
+    Core,
     All,
 }
 
@@ -72,12 +80,23 @@ pub fn run(options: &Options) -> Result<()> {
         let selection = if quick { Selection::Quick } else { Selection::All };
         let build = Build::everything()?;
         let suites = Suite::all(&build)?;
-        let earlier_agents = earlier::variable(&suites, &options.filters, None)?;
-        for_tests(&options.kernels, &suites, &options.filters, selection, &earlier_agents)?
+        if options.arch.is_foreign() {
+            let targets =
+                ["--package=tests", "--package=proxy-agent", "--bin=proxy-agent", "--test=*"];
+            let foreign =
+                Build::standalone("Building the agent and the tests", options.arch, &targets)?;
+            let suites =
+                suites.into_iter().filter_map(|suite| suite.built_as(&foreign)).collect::<Vec<_>>();
+            let selection = if quick { Selection::Core } else { selection };
+            for_tests(&options.kernels, &suites, &options.filters, selection, &None)?
+        } else {
+            let earlier_agents = earlier::variable(&suites, &options.filters, None)?;
+            for_tests(&options.kernels, &suites, &options.filters, selection, &earlier_agents)?
+        }
     };
     ensure!(!guests.is_empty(), "no integration test matches {:?}", options.filters);
     let limit = Duration::from_secs(60) * options.timeout;
-    boot(&guests, limit)?.into_iter().try_for_each(|(_, result)| result)
+    boot(&guests, options.arch, limit)?.into_iter().try_for_each(|(_, result)| result)
 }
 
 /// The guests that run the chosen integration tests. There are none if no test is chosen.
@@ -94,7 +113,11 @@ pub fn for_tests<'a>(
         let ignored = suite.list(&["--ignored".into()])?;
         let mut tests = suite.list(filters)?;
         tests.retain(|test| is_vm_only(test) || !ignored.contains(test));
-        tests.retain(|test| set == Selection::All || suite.is_quick(test));
+        tests.retain(|test| match set {
+            Selection::Shared | Selection::Quick => suite.is_quick(test),
+            Selection::Core => suite.is_core(test),
+            Selection::All => true,
+        });
         let (dealt, common): (Vec<_>, Vec<_>) =
             tests.iter().partition(|test| set == Selection::Shared && is_vm_only(test));
         for (turn, guest) in guests.iter_mut().enumerate() {
@@ -114,15 +137,20 @@ pub fn for_tests<'a>(
 }
 
 /// Runs the guests side by side. Returns each one's kernel and result.
-pub fn boot<'a>(guests: &[Guest<'a>], limit: Duration) -> Result<Vec<(&'a str, Result<()>)>> {
-    ensure!(env::consts::ARCH == "x86_64", "guests run this machine's programs, on x86-64 only");
+pub fn boot<'a>(
+    guests: &[Guest<'a>],
+    arch: Arch,
+    limit: Duration,
+) -> Result<Vec<(&'a str, Result<()>)>> {
     setup::ensure(&[Need::Vm])?;
+    let emulator = &setup::qemu(arch)?;
+    let userland = arch.is_foreign().then(|| setup::foreign::userland(arch)).transpose()?;
     let kernels: Vec<_> =
-        guests.iter().map(|guest| Kernel::get(guest.kernel)).collect::<Result<_>>()?;
+        guests.iter().map(|guest| Kernel::get(guest.kernel, arch)).collect::<Result<_>>()?;
     let run = |Guest { kernel: name, jobs }: &Guest, kernel: &Kernel| {
         let scratch = tempfile::tempdir()?;
-        let initramfs = initramfs::build(kernel, jobs, scratch.path())?;
-        qemu::boot(name, kernel, &initramfs, scratch.path(), limit)
+        let initramfs = initramfs::build(kernel, userland.as_deref(), jobs, scratch.path())?;
+        qemu::boot(name, (emulator, arch), kernel, &initramfs, limit)
             .with_context(|| format!("on Linux {name}"))
     };
     step("Running in virtual machines", || {

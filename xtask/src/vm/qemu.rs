@@ -12,38 +12,40 @@ use std::{
 use anyhow::{Context, Result, bail};
 
 use super::Kernel;
-use crate::{
-    host,
-    process::command,
-    setup::{QEMU, debian},
-};
+use crate::{arch::Arch, process::command, setup::debian};
+
+/// How the guest's last line begins, since QEMU's own status says nothing.
+pub const STATUS: &str = "the jobs ended with status ";
 
 const HOST_FILES: &str =
     "local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap";
 /// Hardening is dear under emulation. With random addresses, QEMU translates each process anew.
-const KERNEL_OPTIONS: &str = "console=ttyS0 loglevel=3 panic=-1 \
+const KERNEL_OPTIONS: &str = "loglevel=3 panic=-1 \
     mitigations=off norandmaps init_on_alloc=0 audit=0 apparmor=0 cryptomgr.notests";
 
 /// Prints the guest's console, each line after `name`.
 pub fn boot(
     name: &str,
+    (emulator, arch): (&Path, Arch),
     kernel: &Kernel,
     initramfs: &Path,
-    scratch: &Path,
     limit: Duration,
 ) -> Result<()> {
-    let has_kvm = has_kvm();
+    let has_kvm = !arch.is_foreign() && has_kvm();
     // Emulated processors can miss each other's changes to kernel code, which crashes the guest.
     let cores = if has_kvm { thread::available_parallelism()?.get().min(8) } else { 1 };
-    let mut qemu = command(host::find(QEMU).context("QEMU is missing")?)
+    let (machine, processor, console) = match arch {
+        Arch::Amd64 => ("pc", "max,la57=off", "ttyS0"),
+        Arch::Arm64 => ("virt", "neoverse-n1", "ttyAMA0"),
+    };
+    let mut qemu = command(emulator)
         .env("LD_LIBRARY_PATH", debian::library_path())
-        .args(["-nodefaults", "-no-reboot", "-display", "none", "-m", "4G"])
+        .args(["-nodefaults", "-no-reboot", "-display", "none", "-m", "4G", "-machine", machine])
         .args(["-accel", if has_kvm { "kvm" } else { "tcg" }])
-        .args(["-cpu", if has_kvm { "host" } else { "max,la57=off" }, "-smp", &cores.to_string()])
-        .args(["-virtfs", HOST_FILES, "-serial", "stdio", "-serial", "file:status"])
-        .args(["-append", KERNEL_OPTIONS])
+        .args(["-cpu", if has_kvm { "host" } else { processor }, "-smp", &cores.to_string()])
+        .args(["-virtfs", HOST_FILES, "-serial", "stdio"])
+        .args(["-append", &format!("console={console} {KERNEL_OPTIONS}")])
         .args(["-kernel".as_ref(), kernel.image.as_path(), "-initrd".as_ref(), initramfs])
-        .current_dir(scratch)
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .spawn()
@@ -51,9 +53,15 @@ pub fn boot(
     let console = BufReader::new(qemu.stdout.take().context("QEMU has no output")?);
     let name = name.to_owned();
     let printer = thread::spawn(move || {
+        let mut status = String::new();
         for line in console.split(b'\n').map_while(Result::ok) {
-            println!("[{name}] {}", String::from_utf8_lossy(&line).trim_end());
+            let line = String::from_utf8_lossy(&line);
+            match line.trim_end().split_once(STATUS) {
+                Some((_, number)) => status = number.into(),
+                None => println!("[{name}] {}", line.trim_end()),
+            }
         }
+        status
     });
 
     let deadline = Instant::now() + limit;
@@ -65,8 +73,7 @@ pub fn boot(
         }
         thread::sleep(Duration::from_millis(100));
     }
-    let _ = printer.join();
-    match fs::read_to_string(scratch.join("status")).unwrap_or_default().trim() {
+    match &*printer.join().unwrap_or_default() {
         "0" => Ok(()),
         "" => bail!("the guest ended before its work did; its last words are above"),
         status => bail!("a command in the guest failed (exit status: {status})"),

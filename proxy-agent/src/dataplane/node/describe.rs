@@ -10,11 +10,8 @@ use proxy_common::{
 
 use crate::{
     dataplane::{NodePolicy, Options, PodDetector, SocketLb},
-    host::{self, Framing, Inventory},
+    host::{self, Framing, Inventory, obstacles::KUBE_PROXY_DEVICE},
 };
-
-/// Where kube-proxy's IPVS mode assigns every Service address to the node.
-const IPVS_DEVICE: &str = "kube-ipvs0";
 
 pub fn settings(options: &Options, policy: &NodePolicy, node_netns: NetnsCookie) -> Settings {
     Settings {
@@ -106,7 +103,7 @@ fn source<'a>(
 ) -> Option<IpAddr> {
     let addresses = devices
         .into_iter()
-        .filter(|device| device.name != IPVS_DEVICE)
+        .filter(|device| device.name != KUBE_PROXY_DEVICE)
         .flat_map(|device| &device.addresses);
     let usable = addresses.filter(|address| address.is_source && Family::of(address.ip) == family);
     usable.map(|address| address.ip).min_by_key(|ip| !policy.node_ips.contains(ip))
@@ -117,7 +114,7 @@ pub fn addresses(policy: &NodePolicy, inventory: &Inventory) -> BTreeMap<Addr, L
     for device in inventory.devices.values() {
         for address in &device.addresses {
             let entry = addresses.entry(address.ip.into()).or_default();
-            if device.name != IPVS_DEVICE {
+            if device.name != KUBE_PROXY_DEVICE {
                 entry.serves_node_ports = policy.serves_node_ports(address.ip);
                 entry.overrides_cluster_ip = true;
             }
@@ -189,7 +186,7 @@ mod tests {
             device("cni0", "bridge", None, &["10.1.0.1"]),
             device("veth1", "veth", Some(1), &[]),
             device("cali1", "veth", None, &[]),
-            device(IPVS_DEVICE, "dummy", None, &["10.96.0.1"]),
+            device(KUBE_PROXY_DEVICE, "dummy", None, &["10.96.0.1"]),
         ];
         let policy = NodePolicy {
             node_ips: vec!["192.0.2.1".parse().unwrap()],

@@ -242,7 +242,7 @@ impl Condition {
 }
 
 impl Tool {
-    fn serves(self, family: Family) -> bool {
+    pub fn serves(self, family: Family) -> bool {
         match self {
             Self::Iptables { family: own, .. } => own == family,
             Self::Nft { family: own } => {

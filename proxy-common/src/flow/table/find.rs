@@ -75,6 +75,7 @@ impl Translation {
         record: impl Shared<Flow>,
         step: impl FnOnce(&Flow) -> Option<Step>,
     ) -> bool {
+        record.fence();
         let copied = record.read(|flow| {
             self.step = step(flow)?;
             self.is_complete = self.step != Step::Snat || flow.masquerade == Masquerade::Bound;
@@ -84,6 +85,7 @@ impl Translation {
             self.is_masqueraded = flow.masquerade != Masquerade::Never;
             Some(())
         });
+        record.fence();
         copied.is_some() && self.is_for(record.read(|flow| flow.token))
     }
 

@@ -1,0 +1,99 @@
+//! kube-proxy as a distribution runs it: a DaemonSet, or a static pod on each node.
+
+mod command;
+mod settings;
+
+use anyhow::Result;
+use k8s_openapi::api::{
+    apps::v1::{ControllerRevision, DaemonSet},
+    core::v1::{Pod, PodSpec},
+};
+use kube::ResourceExt;
+pub use settings::{Adopted, parse, proxy_variables};
+
+use super::{
+    api::Api,
+    objects::{NAME, image_of, pod_of},
+    placement::Reach,
+    status,
+};
+
+pub const KUBE_PROXY: &str = "kube-proxy";
+/// Of kubeadm, EKS and kops, and of AKS, GKE and RKE2.
+const LABELS: [&str; 2] = ["k8s-app=kube-proxy", "component=kube-proxy"];
+
+pub enum KubeProxy {
+    DaemonSet(Box<DaemonSet>),
+    /// The spec of one of them.
+    StaticPods(Box<PodSpec>),
+    /// Or it is a process that the API server does not know.
+    Absent,
+}
+
+impl KubeProxy {
+    pub async fn find(api: &Api) -> Result<Self> {
+        if let Some(set) = api.local::<DaemonSet>().get(KUBE_PROXY).await? {
+            // GKE has one that is for no node, beside its static pods.
+            let is_idle = set.status.as_ref().is_none_or(|it| it.desired_number_scheduled == 0);
+            let is_ours = Reach::of(&set) != Reach::Unchanged;
+            let instead = if is_idle && !is_ours { Self::static_pods(api).await? } else { None };
+            return Ok(instead.unwrap_or(Self::DaemonSet(set.into())));
+        }
+        Ok(Self::static_pods(api).await?.unwrap_or(Self::Absent))
+    }
+
+    async fn static_pods(api: &Api) -> Result<Option<Self>> {
+        for labels in LABELS {
+            let pods = api.local::<Pod>().list(labels, "").await?;
+            if let Some(spec) = pods.into_iter().find(is_static).and_then(|pod| pod.spec) {
+                return Ok(Some(Self::StaticPods(spec.into())));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn daemon_set(&self) -> Option<&DaemonSet> {
+        if let Self::DaemonSet(set) = self { Some(set) } else { None }
+    }
+
+    pub fn pod(&self) -> Option<&PodSpec> {
+        match self {
+            Self::DaemonSet(set) => pod_of(set),
+            Self::StaticPods(pod) => Some(pod),
+            Self::Absent => None,
+        }
+    }
+
+    /// Whether its DaemonSet runs the agent. `ours` is an image of ours under any name.
+    pub fn is_swapped(&self, ours: Option<&str>) -> bool {
+        self.daemon_set().and_then(pod_of).and_then(image_of).is_some_and(|it| is_agent(it, ours))
+    }
+}
+
+fn is_agent(image: &str, ours: Option<&str>) -> bool {
+    image.contains(NAME) || Some(image) == ours
+}
+
+/// The image that its DaemonSet had before the agent's.
+pub async fn earlier_image(api: &Api, ours: Option<&str>) -> Result<Option<String>> {
+    let revisions = api.local::<ControllerRevision>().list("", "").await?;
+    let images = revisions.into_iter().filter_map(|revision| {
+        revision
+            .owner_references()
+            .iter()
+            .find(|it| it.kind == "DaemonSet" && it.name == KUBE_PROXY)?;
+        let pod = serde_json::from_value(revision.data?.0.pointer("/spec/template/spec")?.clone())
+            .ok()?;
+        Some((revision.revision, image_of(&pod).filter(|image| !is_agent(image, ours))?.to_owned()))
+    });
+    Ok(images.max().map(|(_, image)| image))
+}
+
+pub fn is_static(pod: &Pod) -> bool {
+    pod.annotations().contains_key("kubernetes.io/config.mirror")
+}
+
+pub fn is_pod(pod: &Pod) -> bool {
+    status::belongs_to(pod, KUBE_PROXY)
+        || (is_static(pod) && pod.name_any().starts_with(KUBE_PROXY))
+}

@@ -1,0 +1,79 @@
+//! The chart, through Helm itself.
+
+use serde_json::{Value, json};
+use tests::{METRICS_PORT, addresses::POD_RANGE, eventually};
+
+use super::{Cluster, IMAGE, OURS, parse};
+use crate::{http, manual::INSTALL};
+
+impl Cluster<'_> {
+    /// The manual's file, for the lab's addresses.
+    fn write_values(&self, mode: &str) {
+        let example = INSTALL.split("```yaml\n").nth(1).and_then(|rest| rest.split("```").next());
+        let mut values = parse(example.unwrap()).remove(0);
+        values["apiServer"] = format!("https://{}", self.lab.api_server().address()).into();
+        values["config"] = json!({
+            "clusterCIDR": POD_RANGE.to_string(),
+            "conntrack": { "maxPerCore": 0 },
+            "oomScoreAdj": 0,
+            "mode": mode,
+        });
+        values["monitoring"] = json!({ "asKubeProxy": true });
+        self.lab.router().write("/run/values.yaml", values.to_string());
+    }
+
+    fn agents(&self) -> Vec<Value> {
+        self.lab.nodes().iter().flat_map(|node| self.real.pods(node, OURS).unwrap()).collect()
+    }
+
+    pub fn use_the_chart(&self) {
+        let nodes = self.lab.two_nodes();
+        self.write_values("iptables");
+        assert!(!self.follow(INSTALL, "helm upgrade").contains("WARNING"));
+        for node in nodes {
+            self.wait_for_proxy(node, "ebpf");
+            self.real.ready_pod(node, "k8s-app=kube-proxy");
+            let scrape = node.ips().at(tests::Family::V4, METRICS_PORT);
+            assert_eq!(self.lab.router().http_get(scrape, "/metrics").unwrap().status, 200);
+        }
+        self.assert_refused(&format!("proxy-agent install --image {IMAGE}"), "helm upgrade");
+
+        let upgrades = self.load().during(|_| {
+            self.a_bad_configuration_stops_at_the_first_node();
+            self.write_values("nftables");
+            self.follow(INSTALL, "helm upgrade");
+        });
+        upgrades.assert_nothing_lost();
+        for node in nodes {
+            let configz =
+                eventually("/configz", || node.http_get(http::local(METRICS_PORT), "/configz"));
+            assert!(configz.body.contains(r#""Mode":"nftables""#), "{configz:?}");
+        }
+
+        self.follow(INSTALL, "helm uninstall");
+        self.assert_nothing_is_installed();
+    }
+
+    fn a_bad_configuration_stops_at_the_first_node(&self) {
+        let before = self.agents();
+        self.write_values("userspace");
+        self.run("helm upgrade kube-ebpf-proxy deploy/chart --namespace kube-system --values values.yaml");
+        eventually("a pod to fail again", || {
+            let mut agents =
+                self.agents().into_iter().map(|mut it| it["status"]["containerStatuses"][0].take());
+            let failed =
+                agents.find(|it| it["restartCount"].as_u64() > Some(0)).ok_or("none has")?;
+            failed.to_string().contains("mode cannot be").then_some(()).ok_or("it names no cause")
+        });
+        let is_untouched = |pod: &&Value| {
+            before.iter().any(|old| {
+                old["metadata"]["uid"] == pod["metadata"]["uid"] && old["status"] == pod["status"]
+            })
+        };
+        assert_eq!(self.agents().iter().filter(is_untouched).count(), 1);
+        self.assert_refused(
+            "kubectl -n kube-system rollout status ds/kube-ebpf-proxy --timeout=1s",
+            "1 out of 2",
+        );
+    }
+}

@@ -1,0 +1,227 @@
+//! The image, the installer, the chart and `migrate`, on two nodes with real kubelets.
+
+mod helm;
+mod installer;
+mod migrate;
+
+use std::{fs, os::unix::fs::symlink, process::Command, thread, time::Instant};
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use tests::{
+    Builder, Family, Lab, METRICS_PORT, Node, Pod, Protocol, RealCluster, Service, agent_binary,
+    eventually, kubernetes_binary, load::Load, pack_tools, succeed, wait_until, xtask_binary,
+};
+
+use crate::{http, manual};
+
+/// The names in the manual.
+const IMAGE: &str = "registry.example/kube-ebpf-proxy:0.1.0";
+const KUBE_PROXY_IMAGE: &str = "registry.example/kube-proxy:v1.34.3";
+const TOOLS_IMAGE: &str = "registry.example/tools:1";
+
+const OURS: &str = "app.kubernetes.io/name=kube-ebpf-proxy";
+const ERRANDS: &str = "app.kubernetes.io/name=kube-ebpf-proxy-errand";
+
+fn lab() -> Builder {
+    Lab::builder().api_server().no_proxy()
+}
+
+struct Cluster<'a> {
+    lab: &'a Lab,
+    real: RealCluster<'a>,
+    /// One on each node. They are the clients too.
+    pods: [Pod; 2],
+    web: Service,
+}
+
+impl<'a> Cluster<'a> {
+    fn start(lab: &'a Lab) -> Self {
+        for node in lab.nodes() {
+            // While it has no proxy, a node would redirect the client outside to the router for good.
+            node.sysctls(&[
+                ("ipv4/conf/all/send_redirects", "0"),
+                ("ipv4/conf/eth0/send_redirects", "0"),
+            ]);
+        }
+        let pods = lab.two_nodes().map(|node| node.pod("web"));
+        let web = lab.service("web").with_node_port().endpoints(pods.each_ref().map(Pod::endpoint));
+        lab.apply(&web);
+
+        let folder = tempfile::tempdir().unwrap();
+        let [agent, tools] =
+            ["agent", "tools"].map(|name| format!("{}/{name}.tar", folder.path().display()));
+        let real = thread::scope(|scope| {
+            scope.spawn(|| {
+                let mut pack = Command::new(xtask_binary());
+                succeed(pack.args(["image", "--output", &agent, "--binary"]).arg(agent_binary()))
+                    .unwrap();
+                pack_tools(&tools, KUBE_PROXY_IMAGE);
+            });
+            // This also verifies that privileged pods are confined to their node's cgroup.
+            RealCluster::start(lab)
+        });
+        real.import_image(
+            &agent,
+            concat!("docker.io/library/kube-ebpf-proxy:", env!("CARGO_PKG_VERSION")),
+            &[IMAGE],
+        );
+        real.import_image(&tools, KUBE_PROXY_IMAGE, &[TOOLS_IMAGE]);
+
+        let desk = lab.router();
+        fs::create_dir_all(desk.path("/run/bin")).unwrap();
+        for (target, place) in [
+            (agent_binary(), "/run/bin/proxy-agent"),
+            (kubernetes_binary("kubectl"), "/run/bin/kubectl"),
+            (kubernetes_binary("helm"), "/run/bin/helm"),
+            (concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy").into(), "/run/deploy"),
+        ] {
+            symlink(target, desk.path(place)).unwrap();
+        }
+        Self { lab, real, pods, web }
+    }
+
+    /// A shell on the administrator's machine.
+    fn shell(&self, script: &str) -> Command {
+        let mut shell = self.real.as_admin("sh");
+        shell.args(["-ec", &format!("cd /run\n{script}")]);
+        shell
+    }
+
+    /// Returns all that it printed.
+    fn attempt(&self, script: &str) -> Result<String> {
+        let began = Instant::now();
+        // Helm and kubectl would wait for longer than a test should.
+        let output = self
+            .real
+            .as_admin("timeout")
+            .args(["240", "sh", "-ec", &format!("cd /run; exec 2>&1\n{script}")])
+            .output()?;
+        let printed = String::from_utf8(output.stdout)?;
+        eprintln!("$ {script} # {:.1?}\n{printed}", began.elapsed());
+        ensure!(output.status.success(), "{printed}");
+        Ok(printed)
+    }
+
+    #[track_caller]
+    fn run(&self, script: &str) -> String {
+        self.attempt(script).expect(script)
+    }
+
+    #[track_caller]
+    fn follow(&self, page: &'static str, part: &str) -> String {
+        self.run(manual::script(page, part))
+    }
+
+    #[track_caller]
+    fn assert_refused(&self, script: &str, part: &str) {
+        let said = self.attempt(script).expect_err(script).to_string();
+        assert!(said.contains(part), "{said}");
+    }
+
+    fn get(&self, path: &str) -> Value {
+        serde_json::from_str(&self.lab.api_server().request("GET", path, None).unwrap()).unwrap()
+    }
+
+    fn daemon_set(&self, name: &str) -> Value {
+        self.get(&format!("/apis/apps/v1/namespaces/kube-system/daemonsets/{name}"))
+    }
+
+    fn load(&self) -> Load<'_> {
+        let nodes = self.lab.nodes().iter().zip(&self.pods);
+        nodes.fold(Load::default().rate(40), |load, (node, pod)| {
+            load.service(&self.web, node, &[pod, node, self.lab.outside()], &["web"])
+        })
+    }
+
+    /// Waits until a proxy has the node's ports, and serves its pod.
+    #[track_caller]
+    fn wait_for_proxy(&self, node: &Node, mode: &str) {
+        eventually(&format!("the {mode} proxy on {}", node.name()), || {
+            let answer = node.http_get(http::local(METRICS_PORT), "/proxyMode")?;
+            ensure!(answer.body == mode, "it is {}", answer.body);
+            Ok(())
+        });
+        for family in Family::BOTH {
+            self.lab.outside().wait_for_answer(Protocol::Udp, self.web.node_port(node.ip(family)));
+        }
+    }
+
+    #[track_caller]
+    fn assert_no_pod(&self, selector: &str) {
+        for node in self.lab.nodes() {
+            assert_eq!(self.real.pods(node, selector).unwrap(), [] as [Value; 0]);
+        }
+    }
+
+    #[track_caller]
+    fn assert_nothing_is_installed(&self) {
+        self.lab.nodes().iter().for_each(assert_clean);
+        let kinds =
+            "sa,roles,rolebindings,clusterroles,clusterrolebindings,configmaps,ds,jobs,pods";
+        wait_until("our objects to go", || {
+            !self
+                .real
+                .kubectl(&["get", kinds, "--all-namespaces", "--output=name"])
+                .unwrap()
+                .contains("kube-ebpf-proxy")
+        });
+    }
+}
+
+impl Drop for Cluster<'_> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            let _ = self.attempt(
+                "kubectl get pods -A -o wide
+                 for pod in $(kubectl -n kube-system get pods -o name); do
+                     echo $pod; kubectl -n kube-system logs --tail=12 $pod || true
+                 done",
+            );
+        }
+    }
+}
+
+#[track_caller]
+fn assert_clean(node: &Node) {
+    let state = "find /sys/fs/bpf -name 'kube*'; bpftool cgroup show /sys/fs/cgroup; cat /proc/sys/net/ipv4/conf/lo/accept_local";
+    assert_eq!(node.sh(state), "0\n", "on {}", node.name());
+}
+
+fn has_rules_of_kube_proxy(node: &Node) -> bool {
+    let rules = node.sh("iptables-save; ip6tables-save; nft list tables");
+    rules.contains("KUBE-SERVICES") || rules.contains(" kube-proxy")
+}
+
+/// The size of the conntrack table is the machine's, and a privileged pod could change it.
+fn assert_spares_the_machine(objects: &[Value]) {
+    let text = objects.iter().find_map(|object| object["data"]["config.conf"].as_str());
+    let config = &parse(text.expect("a ConfigMap"))[0];
+    assert!(config["conntrack"]["maxPerCore"] == 0 && config["oomScoreAdj"] == 0, "{config}");
+}
+
+fn parse(yaml: &str) -> Vec<Value> {
+    serde_saphyr::from_str_multiple_with_options(yaml, Default::default()).unwrap()
+}
+
+fn list(items: Vec<Value>) -> String {
+    json!({ "apiVersion": "v1", "kind": "List", "items": items }).to_string()
+}
+
+#[test]
+fn nodes_move_one_by_one_and_back_and_the_image_is_swapped() {
+    let lab = lab().start();
+    let cluster = Cluster::start(&lab);
+    cluster.start_kubeadms_kube_proxy();
+    cluster.migrate_and_go_back();
+    cluster.swap_the_image_and_back();
+}
+
+#[test]
+fn the_installer_and_the_chart_install_upgrade_and_uninstall() {
+    let lab = lab().start();
+    let cluster = Cluster::start(&lab);
+    cluster.install_beside_a_static_pod();
+    cluster.uninstall();
+    cluster.use_the_chart();
+}
