@@ -50,9 +50,9 @@ fn translate(socket: Socket) -> Option<()> {
     let (settings, mut call) = (SETTINGS.value()?, Call::to(socket, Protocol::Udp));
     let epoch = settings.view().epoch;
     let earlier = (socket.stored(&UDP_SOCKETS))
-        .and_then(|state| state.write(|state| follow_earlier(socket, state, &mut call, epoch)));
+        .and_then(|state| state.write(|state| follow_earlier(state, &mut call, epoch)));
     if let Some(outcome) = earlier {
-        return (outcome == Outcome::Chosen).then_some(());
+        return (outcome == Outcome::Chosen).then(|| socket.set_address(&call.choice.backend));
     }
     if !call.find() {
         return None;
@@ -79,14 +79,9 @@ fn bind(socket: Socket, state: &mut UdpBindings, call: &Call, epoch: Epoch) -> O
 
 /// What becomes of this call, if the socket's earlier ones settle that.
 #[inline(never)]
-fn follow_earlier(
-    socket: Socket,
-    state: &mut UdpBindings,
-    call: &mut Call,
-    epoch: Epoch,
-) -> Option<Outcome> {
+fn follow_earlier(state: &mut UdpBindings, call: &mut Call, epoch: Epoch) -> Option<Outcome> {
     if let Some(binding) = binding_for(state, call, epoch) {
-        socket.set_address(&binding.backend);
+        call.choice.backend = binding.backend;
         return Some(Outcome::Chosen);
     }
     release_backend(state, &call.to);
