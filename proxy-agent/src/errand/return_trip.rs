@@ -17,7 +17,14 @@ use crate::{
 
 /// The agent has the health port, so only kube-proxy's rules can tell that it is ready.
 pub fn await_rules(pin_dir: &Path, patience: Duration) -> Result<()> {
-    let reader = Reader::find(pin_dir)?;
+    let reader = match Reader::find(pin_dir) {
+        Ok(reader) => reader,
+        // The way back must be open from an agent that never started.
+        Err(error) => {
+            tracing::warn!("not waiting, since no agent serves this node: {error:#}");
+            return Ok(());
+        }
+    };
     patiently(patience, || {
         let (rules, node, endpoints) =
             (Ruleset::read()?, Inventory::read()?, reader.endpoints(|_| true)?);

@@ -136,6 +136,7 @@ fn migrate(agent: &Proxy) {
     let mut migrants =
         [Migrant::new(a, KubeProxyMode::Iptables), Migrant::new(b, KubeProxyMode::Nftables)];
     on_each(&mut migrants, |migrant| migrant.start_kube_proxy());
+    a.sh(script(MIGRATION, "await-rules"));
     let old_tcp = connections(&clients[1], Protocol::Tcp, &web);
     let mut old_udp = [a, b].map(|node| connections(node, Protocol::Udp, &moving));
 
