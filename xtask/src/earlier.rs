@@ -80,9 +80,23 @@ fn build(commit: &str) -> Result<PathBuf> {
     let source = folder.join("source");
     export(commit, &source)?;
     let manifest = format!("--manifest-path={}", source.join("Cargo.toml").display());
-    let target = format!("--target-dir={}", folder.join("target").display());
+    let target = folder.join("target");
+    if !target.exists() {
+        seed(&target)?;
+    }
+    let target = format!("--target-dir={}", target.display());
     let title = format!("Building the agent of {commit:.7}");
-    Ok(Build::new(&title, &["--package", AGENT, &manifest, &target])?.program(AGENT)?.into())
+    // With the features that the tests give to dependencies, which the seed has.
+    let args = ["--workspace", "--bin", AGENT, "--examples", &manifest, &target];
+    Ok(Build::new(&title, &args)?.program(AGENT)?.into())
+}
+
+/// Most dependencies are today's. A copy, since cargo would take one revision's crates for the other's.
+fn seed(target: &Path) -> Result<()> {
+    let (built, profile) = (cargo::target_dir()?.join("debug"), target.join("debug"));
+    fs::create_dir_all(&profile)?;
+    let parts = [".fingerprint", "build", "deps"].map(|part| built.join(part));
+    command("cp").args(["--archive", "--reflink=auto"]).args(parts).arg(profile).run()
 }
 
 fn export(commit: &str, source: &Path) -> Result<()> {

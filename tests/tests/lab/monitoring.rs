@@ -50,7 +50,9 @@ fn connections_are_counted_and_every_query_names_real_metrics() {
     wait_until("a deleted Service's count to go", || !node.metrics().unwrap().contains("\"gone\""));
     node.start(&Proxy::agent());
     client.ask(Protocol::Tcp, web.cluster_ip(Family::V4));
-    wait_until("the counts to go with the flag", || !node.metrics().unwrap().contains(CONNECTIONS));
+    wait_until("the counts to go with the flag", || {
+        !node.metrics().unwrap().contains(&format!("{CONNECTIONS}{{"))
+    });
 }
 
 #[test]
