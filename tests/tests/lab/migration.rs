@@ -32,7 +32,9 @@ impl<'a> Migrant<'a> {
             ("netfilter/nf_conntrack_udp_timeout", "3600"),
             ("netfilter/nf_conntrack_udp_timeout_stream", "3600"),
         ]);
-        Self { node, kube_proxy: Proxy::kube_proxy(mode).flag("--v=2"), daemon: None }
+        // The level at which it logs the end of a sync.
+        let verbosity = if mode == KubeProxyMode::Ipvs { "--v=4" } else { "--v=2" };
+        Self { node, kube_proxy: Proxy::kube_proxy(mode).flag(verbosity), daemon: None }
     }
 
     fn start_kube_proxy(&mut self) {
@@ -42,9 +44,9 @@ impl<'a> Migrant<'a> {
         wait_until("kube-proxy to sync both families", || {
             daemon.assert_running();
             let log = daemon.log();
-            Family::BOTH.iter().all(|family| {
-                log.contains(&format!("\"SyncProxyRules complete\" ipFamily=\"{family}\""))
-            })
+            Family::BOTH
+                .iter()
+                .all(|family| log.contains(&format!("ProxyRules complete\" ipFamily=\"{family}\"")))
         });
     }
 

@@ -141,12 +141,17 @@ impl Migration<'_> {
         let noted = cluster.api.global::<Node>().get(node).await?;
         let noted = noted.as_ref().and_then(|node| node.annotations().get(IMAGE_NOTE));
         let removal = match cluster.kube_proxy_image.as_ref().or(noted) {
-            Some(image) => errands.remove_rules(node, image, cluster.kube_proxy.pod()).await,
+            Some(image) => {
+                let remove =
+                    async || errands.remove_rules(node, image, cluster.kube_proxy.pod()).await;
+                // After IPVS mode the first attempt fails, over chains that it then stops using.
+                if remove().await.is_ok() { Ok(()) } else { remove().await }
+            }
             None => Err(anyhow::anyhow!(
                 "its image is unknown; see that it is stopped, and pass --kube-proxy-image"
             )),
         };
-        // kube-proxy also fails over a mode that it never used, so only the result counts.
+        // kube-proxy may fail over a mode that it never used, so only the result counts.
         match (errands.step(node, &["finish"]).await, removal) {
             (Err(left), Err(cause)) => Err(left.context(format!("{cause:#}"))),
             (outcome, _) => outcome,
