@@ -153,7 +153,9 @@ fn failures_to_listen_become_events(lab: &Lab) {
         (METRICS_PORT, "FailedToStartMetricServer"),
     ] {
         let _holder = occupy(node, port);
-        let (code, log) = run(node, &Proxy::agent().flag("--bind-address-hard-fail"));
+        let agent = Proxy::agent().flag("--bind-address-hard-fail").without("--cluster-cidr");
+        let (code, log) = run(node, &agent);
+        assert!(log.contains("clusterCIDR is not set"), "{log}");
         assert!(code == Some(1) && log.contains("unset bindAddressHardFail"), "{code:?}: {log}");
         assert_eq!(event(reason, node.name())["type"], "Warning");
     }

@@ -75,7 +75,9 @@ impl<'a> Migrant<'a> {
     fn remove_agent(&self) {
         self.node.sh(script(MIGRATION, "await-rules"));
         assert!(self.node.stop().success());
-        self.node.sh(script(MIGRATION, "proxy-agent --cleanup"));
+        let said =
+            self.node.sh(&format!("exec 2>&1\n{}", script(MIGRATION, "proxy-agent --cleanup")));
+        assert!(said.contains("kube-proxy's rules stay on this node"), "{said}");
     }
 
     fn wait_for_ports(&self, mode: &str, balancer: &Service) {

@@ -1,10 +1,13 @@
 //! The chart, through Helm itself.
 
 use serde_json::{Value, json};
-use tests::{METRICS_PORT, addresses::POD_RANGE, eventually};
+use tests::{BUSYBOX_IMAGE, METRICS_PORT, addresses::POD_RANGE, eventually};
 
-use super::{Cluster, IMAGE, OURS, parse};
-use crate::{http, manual::INSTALL};
+use super::{Cluster, IMAGE, OURS, list, parse};
+use crate::{
+    http,
+    manual::{INSTALL, script},
+};
 
 impl Cluster<'_> {
     /// The manual's file, for the lab's addresses.
@@ -38,6 +41,8 @@ impl Cluster<'_> {
         }
         self.assert_refused(&format!("proxy-agent install --image {IMAGE}"), "helm upgrade");
 
+        self.migrate_under_the_chart();
+
         let upgrades = self.load().during(|_| {
             self.a_bad_configuration_stops_at_the_first_node();
             self.write_values("nftables");
@@ -50,8 +55,27 @@ impl Cluster<'_> {
             assert!(configz.body.contains(r#""Mode":"nftables""#), "{configz:?}");
         }
 
+        self.assert_refused(script(INSTALL, "helm uninstall"), "kube-ebpf-proxy-pre-delete");
+        let hook = self.run("kubectl -n kube-system logs job/kube-ebpf-proxy-pre-delete");
+        assert!(hook.contains("node-a would have no proxy at all"), "{hook}");
+        self.run("kubectl -n kube-system delete ds/kube-proxy");
         self.follow(INSTALL, "helm uninstall");
         self.assert_nothing_is_installed();
+    }
+
+    /// It must leave the DaemonSet to Helm. This kube-proxy writes no rules, and cannot remove any.
+    fn migrate_under_the_chart(&self) {
+        let labels = json!({ "app": "idle" });
+        let pod = json!({ "containers": [{ "name": "kube-proxy", "image": BUSYBOX_IMAGE }] });
+        let template = json!({ "metadata": { "labels": labels }, "spec": pod });
+        self.real.apply(&list(vec![json!({
+            "apiVersion": "apps/v1",
+            "kind": "DaemonSet",
+            "metadata": { "name": "kube-proxy", "namespace": "kube-system" },
+            "spec": { "selector": { "matchLabels": labels }, "template": template },
+        })]));
+        self.run("proxy-agent migrate --selector kubernetes.io/hostname=node-a");
+        assert_eq!(self.daemon_set("kube-ebpf-proxy")["metadata"]["generation"], 1);
     }
 
     fn a_bad_configuration_stops_at_the_first_node(&self) {
