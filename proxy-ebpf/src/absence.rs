@@ -21,7 +21,7 @@ pub fn is_stranded(socket: Socket) -> bool {
     }
     let first_call = FIRST_CALLS.copy_of(&netns).unwrap_or_else(|| {
         let beat = heartbeat.beat;
-        let _ = FIRST_CALLS.insert(&netns, &beat, 0);
+        let _ = FIRST_CALLS.insert(netns, beat, 0);
         beat
     });
     heartbeat.has_missed(first_call, Kernel.now())
