@@ -84,7 +84,7 @@ impl Cluster<'_> {
         self.run("helm upgrade kube-ebpf-proxy deploy/chart --namespace kube-system --values values.yaml");
         eventually("a pod to fail again", || {
             let mut agents =
-                self.agents().into_iter().map(|mut it| it["status"]["containerStatuses"][0].take());
+                self.agents().into_iter().map(|it| it["status"]["containerStatuses"][0].clone());
             let failed =
                 agents.find(|it| it["restartCount"].as_u64() > Some(0)).ok_or("none has")?;
             failed.to_string().contains("mode cannot be").then_some(()).ok_or("it names no cause")
