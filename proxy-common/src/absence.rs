@@ -40,6 +40,11 @@ impl Heartbeat {
         self.is_last || (self.beat.count != 0 && now.since(self.at) >= SILENCE)
     }
 
+    /// Unlike the opposite of [`Self::has_stopped`], this is false before the first beat.
+    pub fn is_running(&self, now: Seconds) -> bool {
+        self.beat != Beat::default() && !self.has_stopped(now)
+    }
+
     /// Whether a pod may lack the packet programs, if its first call for them came at `first_call`.
     pub fn has_missed(&self, first_call: Beat, now: Seconds) -> bool {
         first_call == self.beat && self.has_stopped(now)

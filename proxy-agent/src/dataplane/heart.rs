@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::Result;
+use jiff::Timestamp;
 use proxy_common::{
     absence::{Beat, Heartbeat},
     net::Peer,
@@ -111,13 +112,18 @@ pub fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
+/// Reads a [`unix_time`] from the maps, where zero means never.
+pub fn timestamp(unix_time: u64) -> Option<Timestamp> {
+    Timestamp::from_second(unix_time.try_into().ok().filter(|&second| second != 0)?).ok()
+}
+
 /// Whether an agent beats for these maps. It takes a moment if one has only just died.
 pub fn is_beating(pins: &Pins) -> Result<bool> {
     let map = pins.map(&map::HEARTBEAT)?;
     let first = map.read()?.beat;
     loop {
         let heartbeat = map.read()?;
-        if heartbeat.beat == Beat::default() || heartbeat.has_stopped(kernel_time()?) {
+        if !heartbeat.is_running(kernel_time()?) {
             return Ok(false);
         } else if heartbeat.beat != first {
             return Ok(true);

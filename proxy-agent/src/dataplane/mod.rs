@@ -32,7 +32,7 @@ pub(crate) use checkup::{Checkup, checkup};
 pub use cleanup::cleanup;
 use flows::Flows;
 pub(crate) use flows::{FLOW_TICK, kernel_time};
-pub use heart::Heart;
+pub use heart::{Heart, timestamp};
 use hooks::Hooks;
 use map::Map;
 use nat::{Nat, Orphans};

@@ -2,15 +2,14 @@
 
 use jiff::Timestamp;
 
-use super::output::age;
+use super::output::{age, seconds_since};
 use crate::dataplane::Presence;
 
 /// An agent that follows the cluster says so every second.
 const FRESH_SECONDS: u64 = 5;
 
 pub fn of(presence: &Presence, now: Timestamp) -> Option<String> {
-    let seconds =
-        presence.informed_at.map(|at| now.duration_since(at).as_secs().max(0).unsigned_abs());
+    let seconds = presence.informed_at.map(|at| seconds_since(at, now));
     let knowledge = match seconds {
         Some(seconds) => format!("What the maps know of the cluster is {} old.", age(seconds)),
         None => "The maps know nothing of the cluster yet.".into(),

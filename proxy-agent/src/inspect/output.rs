@@ -5,6 +5,7 @@ use std::{
     io::{self, Write},
 };
 
+use jiff::Timestamp;
 use serde::Serialize;
 
 pub const NONE: &str = "<none>";
@@ -98,6 +99,11 @@ pub fn or_none(value: Option<impl Display>) -> String {
 pub fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     if items.is_empty() { NONE.into() } else { items.join(",") }
+}
+
+/// Zero if the clock has been set back since.
+pub fn seconds_since(at: Timestamp, now: Timestamp) -> u64 {
+    now.duration_since(at).as_secs().try_into().unwrap_or(0)
 }
 
 /// A duration in the largest unit of which it has two.

@@ -12,9 +12,9 @@ use serde::Serialize;
 
 use super::{
     Common,
-    output::{age, aligned, joined, or_none, table},
+    output::{age, aligned, joined, or_none, seconds_since, table},
 };
-use crate::dataplane::{Attachment, Mechanism, Presence};
+use crate::dataplane::{Attachment, Mechanism, Presence, timestamp};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -68,11 +68,10 @@ struct Hook {
 pub fn run(common: &Common, out: &mut impl Write) -> Result<()> {
     let reader = common.reader()?;
     let stats = reader.stats()?;
-    let synced_at = i64::try_from(stats.status.synced_at).ok().filter(|&second| second != 0);
     let Presence { is_running, informed_at, has_successor } = reader.presence()?;
     let status = Status {
         agent: Agent { running: is_running, last_informed: informed_at, superseded: has_successor },
-        last_sync: synced_at.and_then(|second| Timestamp::from_second(second).ok()),
+        last_sync: timestamp(stats.status.synced_at),
         services_waiting: stats.status.services_waiting,
         engine: stats.engine.name(),
         conntrack: stats.conntrack.map(|it| MapUse::new(("conntrack", it))),
@@ -113,10 +112,9 @@ impl From<Attachment> for Hook {
 
 impl Status {
     fn print(&self, out: &mut impl Write) -> io::Result<()> {
-        let last_sync = self.last_sync.map(|at| {
-            let seconds = Timestamp::now().duration_since(at).as_secs();
-            format!("{at} ({} ago)", age(seconds.try_into().unwrap_or(0)))
-        });
+        let last_sync = self
+            .last_sync
+            .map(|at| format!("{at} ({} ago)", age(seconds_since(at, Timestamp::now()))));
         let counts = |counts: &BTreeMap<_, u64>| {
             let counts = counts.iter().filter(|(_, count)| **count > 0);
             joined(counts.map(|(reason, count)| format!("{reason}={count}")))

@@ -2,10 +2,9 @@
 
 use anyhow::Result;
 use jiff::Timestamp;
-use proxy_common::absence::Beat;
 
 use super::Reader;
-use crate::dataplane::{kernel_time, map};
+use crate::dataplane::{kernel_time, map, timestamp};
 
 pub struct Presence {
     pub is_running: bool,
@@ -18,10 +17,9 @@ pub struct Presence {
 impl Reader {
     pub fn presence(&self) -> Result<Presence> {
         let heartbeat = self.pins.map(&map::HEARTBEAT)?.read()?;
-        let informed_at = i64::try_from(heartbeat.informed_at).ok().filter(|&second| second != 0);
         Ok(Presence {
-            is_running: heartbeat.beat != Beat::default() && !heartbeat.has_stopped(kernel_time()?),
-            informed_at: informed_at.and_then(|second| Timestamp::from_second(second).ok()),
+            is_running: heartbeat.is_running(kernel_time()?),
+            informed_at: timestamp(heartbeat.informed_at),
             has_successor: self.pins.map(&map::SUCCESSOR)?.read()?.is_in_charge(&heartbeat),
         })
     }

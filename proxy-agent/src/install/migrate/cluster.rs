@@ -16,7 +16,7 @@ use crate::install::{
     apply,
     kube_proxy::{self, KubeProxy},
     objects::{NAME, NAME_LABEL, Settings, image_of},
-    placement::{self, LABEL, Reach, Scope, Stage},
+    placement::{self, LABEL, Reach, Scope},
     tell,
     uninstall::errand_template,
 };
@@ -128,7 +128,7 @@ impl<'a> Cluster<'a> {
         else {
             return Ok(());
         };
-        let goal = if self.options.back { Stage::KubeProxy } else { Stage::Ebpf };
+        let goal = self.options.goal();
         let has_newcomers = !self.api.nodes(&format!("{LABEL}!={}", goal.name())).await?.is_empty();
         let (scope, reach) = match self.options.back {
             true => (Scope::NOWHERE, Reach::Unchanged),

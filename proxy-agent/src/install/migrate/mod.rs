@@ -20,7 +20,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
 use self::{cluster::Cluster, steps::Step};
-use super::{Target, adopt::Choices, block_on, errands::Errands, status, tell};
+use super::{Target, adopt::Choices, block_on, errands::Errands, placement::Stage, status, tell};
 use crate::{duration::GoDuration, printable::Printable};
 
 /// An audit changes nothing.
@@ -77,6 +77,11 @@ struct Migration<'a> {
 }
 
 impl Migrate {
+    /// The stage of a node that has moved.
+    fn goal(&self) -> Stage {
+        if self.back { Stage::KubeProxy } else { Stage::Ebpf }
+    }
+
     pub fn run(self) -> Result<()> {
         block_on(async {
             let api = &self.target.connect()?;

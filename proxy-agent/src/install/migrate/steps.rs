@@ -79,11 +79,10 @@ impl Migration<'_> {
             RemoveAgent => self.remove_agent(node).await,
             Verify => {
                 errands.probe(node, self.cluster.service).await?;
-                let stage = if self.options.back { Stage::KubeProxy } else { Stage::Ebpf };
                 if self.cluster.is_swapped {
                     Ok(())
                 } else {
-                    set_stage(api, node, Some(stage)).await
+                    set_stage(api, node, Some(self.options.goal())).await
                 }
             }
         }
