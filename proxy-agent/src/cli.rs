@@ -12,7 +12,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
     config::{Action, Config, Flags, variables},
-    dataplane, errand, inspect, install, logging, run,
+    dataplane, errand, inspect, install, logging, plugin, run,
     source::manifests,
 };
 
@@ -29,7 +29,7 @@ Examples:
       Serve a cluster's Services on this node
   proxy-agent --manifests services.yaml
       Balance load on a plain Linux host, without Kubernetes
-  proxy-agent explain 10.96.0.10:53 --protocol udp --from 10.244.1.7
+  proxy-agent explain kube-system/kube-dns:53 --from 10.244.1.7
       Tell what this node does with a client's traffic, and why
   proxy-agent --cleanup
       Remove everything that the agent left in the kernel";
@@ -105,8 +105,12 @@ pub fn main() -> ExitCode {
     if cfg!(target_feature = "crt-static") {
         crate::resolver::keep_to_built_in_sources();
     }
-    let outcome = match parse(env::args_os()) {
-        Ok(cli) => cli.run(),
+    let outcome = match plugin::is_called() {
+        true => plugin::command().try_get_matches().map(|matches| plugin::run(&matches)),
+        false => parse(env::args_os()).map(Cli::run),
+    };
+    let outcome = match outcome {
+        Ok(outcome) => outcome,
         Err(message) => {
             let _ = message.print();
             // kube-proxy exits with 1 for every error, where clap would with 2.

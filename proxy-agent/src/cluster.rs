@@ -6,6 +6,7 @@ mod tests;
 use std::{
     collections::{HashMap, HashSet},
     mem,
+    net::SocketAddr,
     sync::Arc,
     time::SystemTime,
 };
@@ -23,6 +24,8 @@ pub struct Cluster {
     services: HashMap<ObjectName, Arc<Service>>,
     slices: HashMap<ObjectName, Arc<EndpointSlice>>,
     slices_by_service: HashMap<ObjectName, Vec<Arc<EndpointSlice>>>,
+    /// The backends that fail their Service's active check, sorted.
+    down: HashMap<ObjectName, Vec<SocketAddr>>,
     /// For each list under way, the known objects that it has not shown yet.
     unconfirmed: HashMap<Kind, HashSet<ObjectName>>,
     listed: HashSet<Kind>,
@@ -55,6 +58,7 @@ impl Default for Cluster {
             services: HashMap::new(),
             slices: HashMap::new(),
             slices_by_service: HashMap::new(),
+            down: HashMap::new(),
             unconfirmed: HashMap::new(),
             listed: HashSet::new(),
             partly_listed: false,
@@ -112,10 +116,36 @@ impl Cluster {
         }
     }
 
+    /// Takes the result of a backend's active check, as it would a kubelet's probe.
+    pub fn set_down(&mut self, service: &ObjectName, backend: SocketAddr, is_down: bool) {
+        let down = self.down.entry(service.clone()).or_default();
+        match down.binary_search(&backend) {
+            Err(place) if is_down => down.insert(place, backend),
+            Ok(place) if !is_down => _ = down.remove(place),
+            _ => {}
+        }
+        if down.is_empty() {
+            self.down.remove(service);
+        }
+        self.touch(service);
+    }
+
+    /// Marks a Service to be planned again, if there is one.
+    pub fn touch(&mut self, service: &ObjectName) {
+        if self.services.contains_key(service) {
+            self.mark(service.clone());
+        }
+    }
+
+    pub fn service(&self, name: &ObjectName) -> Option<&Service> {
+        self.services.get(name).map(|service| &**service)
+    }
+
     /// `None` if the Service is gone, or has no frontend on this node.
     pub fn plan(&self, name: &ObjectName, policy: &Policy) -> Option<ServicePlan> {
+        let down = self.down.get(name).map_or(&[][..], Vec::as_slice);
         let slices = self.slices_by_service.get(name).map_or(&[][..], Vec::as_slice);
-        plan::plan(self.services.get(name)?, slices, self.zone.as_deref(), policy)
+        plan::plan(self.services.get(name)?, slices, down, self.zone.as_deref(), policy)
     }
 
     fn names(&self, kind: Kind) -> HashSet<ObjectName> {
@@ -245,5 +275,5 @@ impl Cluster {
 
 /// The part of a slice that plans depend on.
 fn routing(slice: &EndpointSlice) -> impl PartialEq {
-    (&slice.service, slice.family, &slice.ports, &slice.endpoints)
+    (&slice.service, slice.family, &slice.ports, &slice.endpoints, slice.weight)
 }

@@ -2,12 +2,14 @@
 //!
 //! Data flows one way: `source` → `cluster` → `plan` → `dataplane`.
 
+mod checks;
 mod cli;
 mod cluster;
 mod config;
 mod dataplane;
 mod document;
 mod duration;
+mod ejection;
 mod errand;
 #[cfg(test)]
 mod fuzz;
@@ -21,7 +23,9 @@ mod logging;
 mod metrics;
 mod model;
 mod plan;
+mod plugin;
 mod printable;
+mod probe;
 mod problems;
 #[cfg(target_env = "gnu")]
 mod resolver;

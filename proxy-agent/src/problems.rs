@@ -21,11 +21,12 @@ pub enum Work {
     Engine,
     Offload,
     Flows,
+    Ejection,
 }
 
 impl Work {
     /// Every value of [`Self::label`].
-    pub const LABELS: [&str; 11] = [
+    pub const LABELS: [&str; 12] = [
         "watch",
         "manifests",
         "configuration",
@@ -37,6 +38,7 @@ impl Work {
         "nat_engine",
         "offload",
         "flows",
+        "ejection",
     ];
 
     /// Its name in the metric.
@@ -53,6 +55,7 @@ impl Work {
             Self::Engine => "nat_engine",
             Self::Offload => "offload",
             Self::Flows => "flows",
+            Self::Ejection => "ejection",
         }
     }
 }
@@ -70,6 +73,7 @@ impl fmt::Display for Work {
             Self::Engine => "choosing the NAT engine",
             Self::Offload => "setting up the offload",
             Self::Flows => "looking after the flow table",
+            Self::Ejection => "judging failing backends",
         })
     }
 }

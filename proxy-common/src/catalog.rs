@@ -9,6 +9,7 @@ pub use crate::{
         table::{Census, FlowSettings, IdPage, Sweep},
         v1,
     },
+    handshake::{Bucket, Counting, Ejection, Expiry, Tally},
     nat::NatSettings,
     net::{Addr, Family, IfIndex, Peer, Seconds},
     node::{Device, LocalAddress, Mac, NetnsCookie, RangeKey, Settings, Status, SubnetKey},
@@ -18,7 +19,7 @@ pub use crate::{
         ServiceId, ServiceLabel, SetId, SlotKey, SourceRange, SourceRangeKey,
     },
     shards::ShardDirectory,
-    socket::{Binding, UdpBindings},
+    socket::{Binding, Connected, SocketCookie, UdpBindings},
 };
 
 /// What an upgrade does with a map whose version has changed.
@@ -72,6 +73,13 @@ macro_rules! for_each_map {
             HEARTBEAT = "heartbeat", Disposable 1, Maps: Array[1] u32 => Heartbeat;
             FIRST_CALLS = "first_calls", Disposable 1, Maps: Lru[2048] NetnsCookie => Beat;
             SUCCESSOR = "successor", Disposable 1, Maps: Array[1] u32 => Successor;
+            COUNTING = "counting", Disposable 1, Maps: Array[1] u32 => Counting;
+            HANDSHAKES = "handshakes", Disposable 1, Internal: Array[1024] u32 => Bucket;
+            CONNECTED = "connected", Disposable 1, Maps: Hash[65536] SocketCookie => Connected;
+            TALLIES = "tallies", Disposable 1, Maps: Hash[32768] EndpointKey => Tally;
+            EJECTIONS = "ejections", Disposable 1, Maps: Hash[4096] EndpointKey => Ejection;
+            ALARMS = "alarms", Disposable 1, Internal: Ring[65536] () => EndpointKey;
+            EXPIRY = "expiry", Disposable 1, Internal: Timer[1] u32 => Expiry;
             EVENTS = "events", Disposable 2, Internal: Ring[524288] () => Event;
             COLLECTOR = "collector", Disposable 2, Internal: Timer[1] u32 => Sweep;
             HANDOVER = "handover", Disposable 2, Internal: Programs[8] u32 => u32;
@@ -127,10 +135,12 @@ pub enum Call {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     Socket(Call, Family),
+    /// Follows translated TCP sockets, from their handshake to their end.
+    Handshakes,
     Packet(Hook, Link),
     /// Stands in for a packet program during an upgrade from version 1 of the flow table.
     Handover(Hook, Link),
-    /// Never attached: the agent runs it, to start the collector's timer.
+    /// Never attached: the agent runs it, to start the timers.
     Collector,
     /// Never attached: the agent runs it on the keys of version 1 of the flow table.
     Importer,
@@ -155,6 +165,7 @@ macro_rules! for_each_program {
             kep_connect6: Socket(Connect, V6) in "cgroup/connect6";
             kep_sendmsg4: Socket(Send, V4) in "cgroup/sendmsg4";
             kep_sendmsg6: Socket(Send, V6) in "cgroup/sendmsg6";
+            kep_sockops: Handshakes in "sockops";
             kep_ingress: Packet(Ingress, Ethernet) in "classifier";
             kep_egress: Packet(Egress, Ethernet) in "classifier";
             kep_ingress_ip: Packet(Ingress, Ip) in "classifier";

@@ -1,7 +1,9 @@
 //! What the kernel programs report: counters, and events while someone listens.
 
 use crate::{
-    choice, layout,
+    choice,
+    handshake::{Micros, Outcome},
+    layout,
     nat::Engine,
     net::{Peer, Protocol},
     service::ServiceId,
@@ -72,7 +74,7 @@ impl DropReason {
 
 layout! {
     /// Kept for each CPU.
-    pub struct Counters [264] {
+    pub struct Counters [304] {
         /// By [`DropReason`], with room for more.
         pub drops: [u64; 16],
         /// By [`Engine`].
@@ -87,6 +89,10 @@ layout! {
         pub leases_granted: u64,
         /// By [`crate::offload::Obstacle`].
         pub leases_refused: [u64; 8],
+        /// By [`Outcome`]. Those of unknown outcome found no room.
+        pub handshakes: [u64; 4],
+        /// What the answered ones have taken together.
+        pub handshake_micros: u64,
     }
 }
 
@@ -98,9 +104,9 @@ choice! {
 }
 
 layout! {
-    /// A backend choice or a drop.
-    pub struct Event [88] {
-        /// On the socket path the client has no address yet, and this is unspecified.
+    /// A backend choice, the outcome of its handshake, or a drop.
+    pub struct Event [96] {
+        /// A socket has no address until its handshake, and before that this is unspecified.
         pub client: Peer,
         pub frontend: Peer,
         /// Unless `dropped`.
@@ -116,6 +122,8 @@ layout! {
         pub is_opaque: bool,
         /// Of a backend choice on the packet path.
         pub engine: Engine,
-        pub _pad: u8,
+        pub outcome: Outcome,
+        pub waited: Micros,
+        pub _pad: u32,
     }
 }

@@ -14,6 +14,7 @@ pub mod choose;
 pub mod conntrack;
 pub mod event;
 pub mod flow;
+pub mod handshake;
 pub mod hash;
 pub mod maglev;
 pub mod nat;

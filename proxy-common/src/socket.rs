@@ -1,6 +1,12 @@
 //! What is stored with a translated socket.
 
-use crate::{layout, net::Peer, node::Epoch, service::ServiceId};
+use crate::{
+    flow::Phase,
+    layout,
+    net::{Peer, Seconds},
+    node::Epoch,
+    service::ServiceId,
+};
 
 layout! {
     /// A frontend that a socket addresses, and the backend that it really talks to.
@@ -24,3 +30,43 @@ pub struct UdpBindings {
 }
 
 const _: () = assert!(size_of::<UdpBindings>() == 264);
+
+layout! {
+    /// The kernel's name for a socket.
+    pub struct SocketCookie [8] {
+        pub cookie: u64,
+    }
+}
+
+layout! {
+    /// A translated TCP socket, for `flows`. Tools cannot walk through what sockets store.
+    pub struct Connected [88] {
+        pub client: Peer,
+        pub frontend: Peer,
+        pub backend: Peer,
+        pub service: ServiceId,
+        pub created: Seconds,
+        pub state: SocketState,
+    }
+}
+
+layout! {
+    /// As the kernel's `tcp_states.h` numbers it.
+    pub struct SocketState [4] {
+        pub number: u32,
+    }
+}
+
+impl SocketState {
+    pub const SYN_SENT: Self = Self { number: 2 };
+    pub const CLOSE: Self = Self { number: 7 };
+
+    pub fn phase(self) -> Phase {
+        match self.number {
+            1 => Phase::Established,
+            2 | 3 => Phase::Opening,
+            4 | 5 | 8 => Phase::HalfClosed,
+            _ => Phase::Closed,
+        }
+    }
+}

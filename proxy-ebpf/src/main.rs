@@ -24,6 +24,10 @@ mod report;
 #[allow(unsafe_code, reason = "a global function needs a symbol")]
 mod absence;
 
+/// From a SYN to its outcome.
+#[allow(unsafe_code, reason = "a global function needs a symbol, and takes pointers")]
+mod handshake;
+
 /// From bytes to one description of a packet.
 mod parse;
 

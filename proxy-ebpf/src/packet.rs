@@ -14,6 +14,7 @@ use proxy_common::{
 use crate::{
     choose::is_local,
     deliver::{self, Refusals, Shortcut},
+    handshake,
     kernel::{Clock, Kernel, RouteQuery, Scratch, Skb, Ticket, Verdict},
     maps::scratch,
     offload::{self, Arrival},
@@ -55,6 +56,9 @@ pub fn handle(skb: Skb, hook: Hook, link: Link) -> Verdict {
     let locals = locals.get();
     if !locals.packet.parse(skb, hook, link, family) {
         return Verdict::Pass;
+    }
+    if locals.packet.content == Content::Transport {
+        handshake::observe(&locals.packet.key, &locals.packet.segment);
     }
     match (hook, link) {
         (Hook::Ingress, Link::Ethernet) => {

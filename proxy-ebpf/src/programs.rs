@@ -5,7 +5,8 @@ use core::ffi::c_void;
 use proxy_common::catalog::{Call::*, Family::*, Hook::*, Link::*, Role};
 
 use crate::{
-    kernel::{Skb, Socket},
+    handshake,
+    kernel::{Permission, Skb, Socket, SocketEvent},
     packet, record, socket, upgrade,
 };
 
@@ -23,18 +24,26 @@ macro_rules! programs {
 proxy_common::for_each_program!(programs);
 
 /// # Safety
-/// `context` must be a socket call's for [`Role::Socket`], and otherwise a TC hook's.
+/// `context` must be of the kind that the role's section gives it.
 unsafe fn run(role: Role, context: *mut c_void) -> i32 {
     // SAFETY: the caller vouches for the context, and each role uses only its own kind.
     let (skb, call) = unsafe { (Skb::new(context), |family| Socket::new(context, family)) };
+    // SAFETY: the same.
+    let event = unsafe { SocketEvent::new(context) };
     match role {
         Role::Socket(PeerName, family) => socket::peer_name(call(family)) as i32,
         Role::Socket(Receive, family) => socket::receive(call(family)) as i32,
         Role::Socket(Connect, family) => socket::connect(call(family)) as i32,
         Role::Socket(Send, family) => socket::send(call(family)) as i32,
+        Role::Handshakes => {
+            socket::follow(event);
+            Permission::Allow as i32
+        }
         Role::Packet(hook, link) => packet::handle(skb, hook, link) as i32,
         Role::Handover(hook, link) => upgrade::hand_over(skb, hook, link) as i32,
-        Role::Collector => record::start_collector().is_none().into(),
+        Role::Collector => {
+            record::start_collector().and(handshake::start_expiry()).is_none().into()
+        }
         Role::Importer => upgrade::import_batch(skb) as i32,
     }
 }

@@ -3,8 +3,9 @@
 use proxy_common::{
     event::{Counters, DropReason, Event, Path},
     flow::FlowKey,
+    handshake::{Handshake, Micros, Outcome},
     nat::Engine,
-    net::{Family, Peer, Seconds},
+    net::{Family, Peer, Protocol, Seconds},
     offload::Obstacle,
     platform::{Platform, Shared},
     service::ServiceId,
@@ -58,6 +59,23 @@ pub fn served(key: &FlowKey, service: ServiceId, backend: &Peer, how: Served) {
     });
 }
 
+#[inline(never)]
+pub fn concluded(handshake: &Handshake, outcome: Outcome, waited: Micros) {
+    count(|counters| {
+        if outcome == Outcome::Answered {
+            counters.handshake_micros += u64::from(waited.micros);
+        }
+        &mut counters.handshakes[core::hint::black_box(outcome as usize) % 4]
+    });
+    emit(|event| {
+        (event.client, event.frontend) = (handshake.client, handshake.frontend);
+        (event.backend, event.service) = (handshake.backend, handshake.service);
+        (event.path, event.engine) = (handshake.path, handshake.engine);
+        (event.masquerade, event.protocol) = (handshake.masquerade, Protocol::Tcp);
+        (event.outcome, event.waited) = (outcome, waited);
+    });
+}
+
 pub fn opened(engine: Engine) {
     count(|counters| &mut counters.flows_opened[engine as usize]);
 }
@@ -96,6 +114,14 @@ fn note_drop(key: &FlowKey, service: ServiceId, path: Path, reason: DropReason, 
 }
 
 fn trace(key: &FlowKey, service: ServiceId, path: Path, describe: impl FnOnce(&mut Event)) {
+    emit(|event| {
+        (event.client, event.frontend) = (key.source(), key.destination());
+        (event.service, event.protocol, event.path) = (service, key.protocol, path);
+        describe(event);
+    });
+}
+
+fn emit(describe: impl FnOnce(&mut Event)) {
     let until = TRACE_UNTIL.value().map_or(Seconds::default(), |until| *until.view());
     if until.seconds == 0 || until <= Kernel.now() {
         return;
@@ -103,9 +129,6 @@ fn trace(key: &FlowKey, service: ServiceId, path: Path, describe: impl FnOnce(&m
     let Some(mut entry) = EVENTS.reserve(0) else {
         return count(|counters| &mut counters.events_lost);
     };
-    let event = entry.write(Event::default());
-    (event.client, event.frontend) = (key.source(), key.destination());
-    (event.service, event.protocol, event.path) = (service, key.protocol, path);
-    describe(event);
+    describe(entry.write(Event::default()));
     entry.submit(0);
 }

@@ -27,6 +27,10 @@ pub struct Flags {
     #[arg(long, env = "KUBE_EBPF_PROXY_ALGORITHM", value_parser = algorithm())]
     pub(super) algorithm: Option<Algorithm>,
 
+    /// Route around backends that fail their TCP handshakes, unless a Service says otherwise
+    #[arg(long, env = "KUBE_EBPF_PROXY_EJECT_FAILING_BACKENDS")]
+    pub(super) eject_failing_backends: bool,
+
     /// Leave Service addresses in these ranges alone
     #[arg(long, env = "KUBE_EBPF_PROXY_EXCLUDE_CIDRS", value_name = "CIDR,...")]
     #[arg(value_parser = value::cidrs)]

@@ -31,7 +31,7 @@ use self::{
     value::{DetectLocalMode, Mode, NodePortRange},
 };
 use crate::{
-    dataplane::{self, NodePolicy, NodePortAddresses, PodDetector},
+    dataplane::{self, NodePolicy, NodePortAddresses, PodDetector, Switch},
     logging::LogFormat,
     model::decode::algorithm_name,
     printable::Printable,
@@ -57,6 +57,7 @@ pub struct Config {
     pub node_policy: NodePolicy,
     pub uses_node_cidrs: bool,
     pub algorithm: Algorithm,
+    pub eject_failing_backends: bool,
     pub exclude_cidrs: Vec<IpNet>,
     pub prefer_same_traffic_distribution: bool,
     pub conntrack: Conntrack,
@@ -97,6 +98,10 @@ impl Config {
             "--{}-sync-period cannot be 0: use a longer time, such as 30s",
             if settings.mode == Mode::Ipvs { "ipvs" } else { "iptables" }
         );
+        ensure!(
+            !flags.eject_failing_backends || flags.dataplane.count_handshakes == Switch::On,
+            "--eject-failing-backends needs the counts: leave out --count-handshakes=off"
+        );
         let gate = |name| settings.feature_gates.get(name).copied();
         Ok(Self {
             node_name: node_name(&settings.hostname_override)?,
@@ -112,6 +117,7 @@ impl Config {
             node_policy: node_policy(&settings)?,
             uses_node_cidrs: settings.detect_local_mode == DetectLocalMode::NodeCIDR,
             algorithm: flags.algorithm.or(scheduler_algorithm(&settings)).unwrap_or_default(),
+            eject_failing_backends: flags.eject_failing_backends,
             exclude_cidrs: flags.exclude_cidrs(),
             prefer_same_traffic_distribution: gate(PREFER_SAME_GATE).or(gate("AllBeta"))
                 != Some(false),

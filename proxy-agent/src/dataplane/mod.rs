@@ -9,6 +9,7 @@ mod filters;
 mod flows;
 mod heart;
 mod hooks;
+mod ledger;
 mod loopback;
 mod map;
 mod nat;
@@ -34,6 +35,7 @@ use flows::Flows;
 pub(crate) use flows::{FLOW_TICK, kernel_time};
 pub use heart::{Heart, timestamp};
 use hooks::Hooks;
+pub(crate) use ledger::{Alarms, Ledger};
 use map::Map;
 use nat::{Nat, Orphans};
 use node::NodeMaps;
@@ -48,9 +50,10 @@ use proxy_common::{
     node::{Occupancy, Settings, Status},
     symbol::Feature,
 };
-pub(crate) use reader::{OffloadedFlow, PinnedTables, TrackedFlow};
+pub(crate) use reader::{OffloadedFlow, PinnedTables, Standing, TrackedFlow};
 pub use reader::{Presence, Reader, Stats};
 pub use services::Outcome;
+pub(crate) use services::service_id;
 use services::{KernelMaps, Kind, Services};
 pub(crate) use upgrade::WaitingFlows;
 
@@ -121,6 +124,7 @@ impl Dataplane {
         let mut programs = Programs::open(options, &pins, symbols)?;
         programs.load_usual(options)?;
         let nat_settings = Copied::adopt(pins.map(&map::NAT)?)?;
+        Ledger::open(&pins)?.configure(options)?;
         nat.start(&nat_settings.value)?;
         Ok(Self {
             services: Services::adopt(KernelMaps::open(options, &pins, &programs)?)?,
@@ -220,6 +224,10 @@ impl Dataplane {
         outcomes
     }
 
+    pub fn ledger(&self) -> Result<Ledger> {
+        Ledger::open(&self.pins)
+    }
+
     /// What has become of a Service's latest plan by now.
     pub fn outcome(&self, name: &ObjectName) -> Outcome {
         self.services.outcome(name)
@@ -246,6 +254,9 @@ impl Dataplane {
             None => Ok(()),
         });
         self.forget_deleted_services()?;
+        if prune && services.is_ok() {
+            self.ledger()?.prune()?;
+        }
         let hosted = if prune { self.offload.hosted.repair() } else { Ok(()) };
         node.and(services.map_err(Into::into)).and(hosted.map_err(Into::into))
     }

@@ -76,6 +76,10 @@ pub struct Options {
     #[arg(long, env = "KUBE_EBPF_PROXY_COUNT_CONNECTIONS")]
     pub count_connections: bool,
 
+    /// Count for each backend whether it answers TCP's handshakes, and how soon
+    #[arg(long, env = "KUBE_EBPF_PROXY_COUNT_HANDSHAKES", value_enum, default_value = "on")]
+    pub count_handshakes: Switch,
+
     /// Log what the kernel programs decide. For debugging: it slows every new connection
     #[arg(long, env = "KUBE_EBPF_PROXY_BPF_LOG")]
     pub bpf_log: bool,

@@ -22,6 +22,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use aya::maps::{Map as AyaMap, MapData, RingBuf};
 use proxy_common::LAYOUT_VERSION;
 
 use super::{
@@ -199,6 +200,12 @@ impl Pins {
     pub fn open(&self, map: &Spec) -> Result<RawMap> {
         let (folder, name) = map.pin();
         self.raw_map(folder, &name)
+    }
+
+    pub fn ring(&self, map: &Spec) -> Result<RingBuf<MapData>> {
+        MapData::from_pin(self.path_of(map))
+            .and_then(|data| RingBuf::try_from(AyaMap::RingBuf(data)))
+            .with_context(|| format!("cannot open the ring {}", map.name))
     }
 
     /// Records how to undo a change. The first record of a name stands.

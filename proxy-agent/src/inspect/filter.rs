@@ -1,7 +1,7 @@
 //! Narrows a command's output to some Services or addresses.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     net::{IpAddr, SocketAddr},
     str::FromStr,
 };
@@ -9,11 +9,15 @@ use std::{
 use anyhow::Result;
 use proxy_common::service::ServiceId;
 
-use super::view::ServicePort;
+use super::{name::Name, view::ServicePort};
 use crate::dataplane::Reader;
 
 #[derive(Debug, clap::Args)]
 pub struct Filter {
+    /// Only this Service, or this port of it
+    #[arg(value_name = Name::SHAPE)]
+    name: Option<Name>,
+
     /// Only Services in this namespace
     #[arg(short, long)]
     namespace: Option<String>,
@@ -22,29 +26,54 @@ pub struct Filter {
     #[arg(short, long, value_name = "[NAMESPACE/]NAME")]
     service: Option<String>,
 
-    /// Only what involves this frontend, backend or client
-    #[arg(short, long, value_name = "IP|IP:PORT|:PORT")]
-    address: Option<Pattern>,
+    /// Only what involves one of these frontends, backends or clients
+    #[arg(short, long, value_name = "IP|IP:PORT|:PORT", value_delimiter = ',')]
+    address: Vec<Pattern>,
+}
+
+/// A filter whose name has been looked up.
+pub struct Selection<'a> {
+    filter: &'a Filter,
+    named: Option<BTreeSet<ServicePort>>,
 }
 
 impl Filter {
+    pub fn select(&self, reader: &Reader) -> Result<Selection<'_>> {
+        let find = |name: &Name| {
+            let namespace = name.namespace.clone().or(self.namespace.clone());
+            Name { namespace, ..name.clone() }.find(reader)
+        };
+        let found = self.name.as_ref().map(find).transpose()?;
+        let named = found.map(|found| found.into_iter().map(|it| it.port).collect());
+        Ok(Selection { filter: self, named })
+    }
+}
+
+impl Selection<'_> {
+    pub fn names_a_service(&self) -> bool {
+        self.named.is_some() || self.filter.service.is_some()
+    }
+
     /// `None` stands for a Service that has been deleted.
     pub fn takes_service(&self, port: Option<&ServicePort>) -> bool {
-        let Some(port) = port else { return self.namespace.is_none() && self.service.is_none() };
-        self.namespace.as_ref().is_none_or(|namespace| *namespace == port.namespace)
-            && self.service.as_ref().is_none_or(|service| match service.split_once('/') {
+        let Filter { namespace, service, .. } = self.filter;
+        let Some(port) = port else { return namespace.is_none() && !self.names_a_service() };
+        self.named.as_ref().is_none_or(|named| named.contains(port))
+            && namespace.as_ref().is_none_or(|namespace| *namespace == port.namespace)
+            && service.as_ref().is_none_or(|service| match service.split_once('/') {
                 Some((namespace, name)) => namespace == port.namespace && name == port.name,
                 None => *service == port.name,
             })
     }
 
     pub fn takes_any(&self, addresses: impl IntoIterator<Item = SocketAddr>) -> bool {
-        self.address.is_none_or(|Pattern { ip, port }| {
-            addresses.into_iter().any(|address| {
+        let is_taken = |address: SocketAddr| {
+            self.filter.address.iter().any(|Pattern { ip, port }| {
                 ip.is_none_or(|ip| ip.to_canonical() == address.ip())
                     && port.is_none_or(|port| port == address.port())
             })
-        })
+        };
+        self.filter.address.is_empty() || addresses.into_iter().any(is_taken)
     }
 }
 

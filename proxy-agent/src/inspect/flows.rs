@@ -1,18 +1,26 @@
-//! `flows`: the connections that the packet path translates, and those that are offloaded.
+//! `flows`: the connections of both paths, and those that are offloaded.
 
 use std::{io::Write, net::SocketAddr};
 
 use anyhow::Result;
-use proxy_common::flow::Phase;
+use proxy_common::{
+    event::Path,
+    flow::Phase,
+    net::{Protocol, Seconds},
+    socket::Connected,
+};
 use serde::Serialize;
 
 use super::{
     Common,
     filter::{Filter, service_ports},
     output::{age, or_none},
-    view::ServicePort,
+    view::{ServicePort, path_name},
 };
-use crate::dataplane::{OffloadedFlow, TrackedFlow};
+use crate::dataplane::{OffloadedFlow, TrackedFlow, kernel_time};
+
+/// Stands for no engine, and for no path.
+const NONE: &str = "none";
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -42,6 +50,7 @@ struct Item<'a> {
     idle_seconds: u32,
     engine: &'static str,
     offloaded: bool,
+    path: &'static str,
 }
 
 pub fn run(
@@ -49,6 +58,7 @@ pub fn run(
     out: &mut impl Write,
 ) -> Result<()> {
     let reader = common.reader()?;
+    let filter = filter.select(&reader)?;
     let (ports, mut items) = (service_ports(&reader)?, Vec::new());
     let is_wanted = |service| filter.takes_service(ports.get(&service));
     let is_shown = |item: &Item| {
@@ -60,6 +70,13 @@ pub fn run(
         let lease = leased.remove(&(flow.protocol, flow.client, flow.frontend));
         items.extend(Some(Item::new(&flow, ports.get(&flow.service), lease)).filter(is_shown));
     })?;
+    let (sockets, now) = (reader.sockets()?, kernel_time()?);
+    for socket in sockets.iter().filter(|socket| is_wanted(socket.service)) {
+        let lease = leased.remove(&(Protocol::Tcp, socket.client, socket.backend));
+        items.extend(
+            Some(Item::of_socket(socket, now, ports.get(&socket.service), lease)).filter(is_shown),
+        );
+    }
     let untracked = leased.values().filter(|flow| is_wanted(flow.service));
     items.extend(untracked.map(|it| Item::untracked(it, ports.get(&it.service))).filter(is_shown));
     items.sort_unstable();
@@ -74,6 +91,7 @@ pub fn run(
         "IDLE",
         "ENGINE",
         "OFFLOADED",
+        "PATH",
     ];
     Ok(common.output.list(out, &items, headings, Item::row)?)
 }
@@ -92,21 +110,38 @@ impl<'a> Item<'a> {
             backend: flow.backend.into(),
             // Only a lease knows of a masquerade that the CNI adds.
             source: lease.map_or(flow.source, |lease| lease.source).into(),
-            state: match flow.phase {
-                Phase::Opening => "Opening",
-                Phase::Answered => "Answered",
-                Phase::Established => "Established",
-                Phase::HalfClosed => "HalfClosed",
-                Phase::Closed => "Closed",
-            },
+            state: state_name(flow.phase),
             age_seconds: flow.age.seconds,
             idle_seconds: flow.idle.seconds,
             engine: flow.engine.name(),
             offloaded: lease.is_some(),
+            path: path_name(Path::Packet),
         }
     }
 
-    /// One that a socket, or another node, has translated. Only its lease knows of it.
+    fn of_socket(
+        socket: &Connected,
+        now: Seconds,
+        service: Option<&'a ServicePort>,
+        lease: Option<OffloadedFlow>,
+    ) -> Self {
+        Self {
+            service,
+            protocol: Protocol::Tcp.to_string(),
+            client: socket.client.into(),
+            frontend: socket.frontend.into(),
+            backend: socket.backend.into(),
+            source: lease.map_or(socket.client, |lease| lease.source).into(),
+            state: state_name(socket.state.phase()),
+            age_seconds: now.since(socket.created).seconds,
+            idle_seconds: 0,
+            engine: NONE,
+            offloaded: lease.is_some(),
+            path: path_name(Path::Socket),
+        }
+    }
+
+    /// One that another node has translated, or that needs no translation. Only its lease knows of it.
     fn untracked(flow: &OffloadedFlow, service: Option<&'a ServicePort>) -> Self {
         Self {
             service,
@@ -118,12 +153,14 @@ impl<'a> Item<'a> {
             state: "Established",
             age_seconds: 0,
             idle_seconds: 0,
-            engine: "none",
+            engine: NONE,
             offloaded: true,
+            path: NONE,
         }
     }
 
-    fn row(&self) -> [String; 10] {
+    fn row(&self) -> [String; 11] {
+        let time = |seconds: u32, keeper| or_none((keeper != NONE).then(|| age(seconds.into())));
         [
             or_none(self.service),
             self.client.to_string(),
@@ -131,10 +168,21 @@ impl<'a> Item<'a> {
             self.backend.to_string(),
             self.source.to_string(),
             self.state.into(),
-            age(self.age_seconds.into()),
-            age(self.idle_seconds.into()),
+            time(self.age_seconds, self.path),
+            time(self.idle_seconds, self.engine),
             self.engine.into(),
             self.offloaded.to_string(),
+            self.path.into(),
         ]
+    }
+}
+
+fn state_name(phase: Phase) -> &'static str {
+    match phase {
+        Phase::Opening => "Opening",
+        Phase::Answered => "Answered",
+        Phase::Established => "Established",
+        Phase::HalfClosed => "HalfClosed",
+        Phase::Closed => "Closed",
     }
 }

@@ -1,11 +1,13 @@
 //! The commands that show what the kernel does. None of them needs a running agent.
 
+pub mod backends;
 mod check;
 mod explain;
 mod filter;
 mod flows;
+pub mod name;
 mod notice;
-mod output;
+pub mod output;
 mod services;
 mod status;
 mod trace;
@@ -24,11 +26,13 @@ pub enum Command {
     Status(Common),
     /// List the frontends, with their policies and backends
     Services(services::Arguments),
-    /// List the flows that the packet path tracks
+    /// List how backends answer this node's connections, worst first
+    Backends(backends::Arguments),
+    /// List the connections to Services
     Flows(flows::Arguments),
     /// Tell what this node does with a new connection, and why
     Explain(explain::Arguments),
-    /// Follow backend choices and drops as they happen
+    /// Follow new connections and drops as they happen
     Trace(trace::Arguments),
     /// Tell whether this node can run the proxy, without changing it
     Check(check::Arguments),
@@ -40,6 +44,7 @@ impl Command {
         let result = match self {
             Self::Status(arguments) => status::run(&arguments, out),
             Self::Services(arguments) => services::run(&arguments, out),
+            Self::Backends(arguments) => backends::run(&arguments, out),
             Self::Flows(arguments) => flows::run(&arguments, out),
             Self::Explain(arguments) => explain::run(&arguments, out),
             Self::Trace(arguments) => trace::run(&arguments, out),

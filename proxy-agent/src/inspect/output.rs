@@ -106,6 +106,10 @@ pub fn seconds_since(at: Timestamp, now: Timestamp) -> u64 {
     now.duration_since(at).as_secs().try_into().unwrap_or(0)
 }
 
+pub fn milliseconds(microseconds: u64) -> String {
+    format!("{:.2}ms", microseconds as f64 / 1e3)
+}
+
 /// A duration in the largest unit of which it has two.
 pub fn age(seconds: u64) -> String {
     let units = [(86400, 'd'), (3600, 'h'), (60, 'm')];

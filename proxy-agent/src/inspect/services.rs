@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
+use proxy_common::service::EndpointKey;
 use serde::Serialize;
 
 use super::{
@@ -34,9 +35,11 @@ struct Item<'a> {
 
 pub fn run(Arguments { filter, backends, common }: &Arguments, out: &mut impl Write) -> Result<()> {
     let reader = common.reader()?;
+    let filter = filter.select(&reader)?;
     let mut ports = service_ports(&reader)?;
     ports.retain(|_, port| filter.takes_service(Some(port)));
     let endpoints = reader.endpoints(|service| ports.contains_key(&service))?;
+    let ejections = reader.ejections()?;
     let source_ranges = reader.source_ranges()?;
 
     let mut frontends: Vec<_> = (reader.frontends()?.into_iter())
@@ -47,7 +50,10 @@ pub fn run(Arguments { filter, backends, common }: &Arguments, out: &mut impl Wr
         service,
         frontend: Frontend::new(&key, &frontend, &source_ranges),
         backends: (endpoints.get(&frontend.service).into_iter().flatten())
-            .map(|&(address, state)| Backend::new(address, state, state.is_in(frontend.policy)))
+            .map(|&(backend, state)| {
+                let ejection = ejections.get(&EndpointKey { service: frontend.service, backend });
+                Backend::new(backend, state, state.is_in(frontend.policy), ejection)
+            })
             .collect(),
     });
     let items: Vec<_> = items

@@ -26,6 +26,7 @@ struct Status {
     /// While it may hold flows of ours.
     conntrack: Option<MapUse>,
     drops: BTreeMap<&'static str, u64>,
+    backends: Backends,
     offload: Offload,
     maps: Vec<MapUse>,
     attachments: Vec<Hook>,
@@ -37,6 +38,12 @@ struct Agent {
     running: bool,
     last_informed: Option<Timestamp>,
     superseded: bool,
+}
+
+#[derive(Serialize)]
+struct Backends {
+    failing: usize,
+    ejected: usize,
 }
 
 #[derive(Serialize)]
@@ -69,6 +76,7 @@ pub fn run(common: &Common, out: &mut impl Write) -> Result<()> {
     let reader = common.reader()?;
     let stats = reader.stats()?;
     let Presence { is_running, informed_at, has_successor } = reader.presence()?;
+    let bad = reader.bad_backends()?;
     let status = Status {
         agent: Agent { running: is_running, last_informed: informed_at, superseded: has_successor },
         last_sync: timestamp(stats.status.synced_at),
@@ -76,6 +84,10 @@ pub fn run(common: &Common, out: &mut impl Write) -> Result<()> {
         engine: stats.engine.name(),
         conntrack: stats.conntrack.map(|it| MapUse::new(("conntrack", it))),
         drops: stats.drops().map(|(reason, count)| (reason.name(), count)).into(),
+        backends: Backends {
+            failing: bad.iter().filter(|(_, it)| it.is_failing).count(),
+            ejected: bad.iter().filter(|(_, it)| it.ejection.is_some()).count(),
+        },
         offload: Offload {
             on: stats.offloads,
             flows: reader.offloaded()?.len(),
@@ -122,12 +134,14 @@ impl Status {
         let Offload { on, flows, packets, refusals } = &self.offload;
         let offload =
             if *on { format!("on, flows={flows}, packets={packets}") } else { "off".into() };
+        let Backends { failing, ejected } = self.backends;
         let facts = [
             ["Agent:".into(), if self.agent.running { "running" } else { "not running" }.into()],
             ["Last sync:".into(), or_none(last_sync)],
             ["Services waiting:".into(), self.services_waiting.to_string()],
             ["NAT engine:".into(), self.engine.into()],
             ["Drops:".into(), counts(&self.drops)],
+            ["Backends:".into(), format!("failing={failing}, ejected={ejected}")],
             ["Offload:".into(), offload],
             ["Not offloaded:".into(), counts(refusals)],
         ];

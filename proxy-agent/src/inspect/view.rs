@@ -5,16 +5,17 @@ use std::{collections::HashMap, fmt, net::SocketAddr};
 use ipnet::IpNet;
 use proxy_common::{
     event::Path,
+    handshake::Ejection,
     net::Peer,
     service::{
         self, EndpointState, FrontendKey, FrontendKind, Label, ServiceLabel, SetId, TrafficPolicy,
     },
 };
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::model::decode::algorithm_name;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ServicePort {
     pub namespace: String,
@@ -99,16 +100,25 @@ pub struct Backend {
     pub local: bool,
     /// Whether it takes new connections.
     pub eligible: bool,
+    /// The cause, if this node has taken it out.
+    pub ejected: Option<&'static str>,
 }
 
 impl Backend {
-    pub fn new(address: Peer, state: EndpointState, eligible: bool) -> Self {
+    pub fn new(
+        address: Peer,
+        state: EndpointState,
+        eligible: bool,
+        ejection: Option<&Ejection>,
+    ) -> Self {
         let EndpointState { ready, serving, terminating, local, .. } = state;
-        Self { address: address.into(), ready, serving, terminating, local, eligible }
+        let ejected = ejection.map(|ejection| ejection.cause.name());
+        Self { address: address.into(), ready, serving, terminating, local, eligible, ejected }
     }
 
     pub fn condition(&self) -> &'static str {
         match (self.ready, self.terminating) {
+            (true, _) if self.ejected.is_some() => "Ejected",
             (true, _) => "Ready",
             (false, true) => "Terminating",
             (false, false) => "NotReady",

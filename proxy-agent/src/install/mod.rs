@@ -27,12 +27,13 @@ use self::{
     adopt::{Choices, Existing},
     api::Api,
     kube_proxy::KubeProxy,
-    objects::{NAME, NAMESPACE, Settings},
+    objects::Settings,
     placement::Stage,
     selector::Selector,
 };
 pub use self::{
     migrate::Migrate,
+    objects::{AGENT, NAME, NAME_LABEL, NAMESPACE},
     uninstall::{CleanNodes, Uninstall},
 };
 use crate::printable::Printable;

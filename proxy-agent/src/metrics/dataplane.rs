@@ -14,7 +14,7 @@ use prometheus_client::{
 use proxy_common::{nat::Engine, net::Family, node::Occupancy};
 use tracing::debug;
 
-use super::Labels;
+use super::{Labels, service_labels};
 use crate::dataplane::{Reader, Stats};
 
 #[derive(Debug)]
@@ -138,15 +138,7 @@ impl Collector for StaleFlows {
 fn connections(stats: &Stats) -> BTreeMap<Labels<3>, u64> {
     let mut sums = BTreeMap::new();
     for (service, count) in &stats.connections {
-        // Prometheus gives `namespace` and `service` to the scraped pod.
-        let labels = [
-            ("service_namespace", service.namespace),
-            ("service_name", service.name),
-            ("port_name", service.port_name),
-        ];
-        let labels =
-            labels.map(|(key, text)| (key, String::from_utf8_lossy(text.as_bytes()).into()));
-        *sums.entry(labels).or_default() += count;
+        *sums.entry(service_labels(service)).or_default() += count;
     }
     sums
 }

@@ -1,5 +1,6 @@
 //! Prometheus metrics: kube-proxy's, the process's, and the dataplane's own.
 
+mod backends;
 mod dataplane;
 mod kube_proxy;
 mod problems;
@@ -14,7 +15,7 @@ use prometheus_client::{
     encoding::{prometheus_text, text},
     registry::Registry,
 };
-use proxy_common::net::Family;
+use proxy_common::{net::Family, service::ServiceLabel};
 use tokio::{sync::Mutex, task};
 
 pub use self::kube_proxy::{KubeProxyMetrics, Probe, SyncKind};
@@ -46,6 +47,7 @@ impl Metrics {
         let own = registry.sub_registry_with_prefix(PREFIX);
         own.register_collector(Box::new(problems));
         own.register_collector(Box::new(dataplane::PinnedMaps(pin_dir.into())));
+        own.register_collector(Box::new(backends::Backends(pin_dir.into())));
         Self { kube_proxy, registry: Arc::new(Mutex::new(registry)) }
     }
 
@@ -66,3 +68,13 @@ impl Metrics {
 
 /// Names and values of labels.
 type Labels<const N: usize> = [(&'static str, String); N];
+
+fn service_labels(service: &ServiceLabel) -> Labels<3> {
+    // Prometheus gives `namespace` and `service` to the scraped pod.
+    let labels = [
+        ("service_namespace", service.namespace),
+        ("service_name", service.name),
+        ("port_name", service.port_name),
+    ];
+    labels.map(|(key, text)| (key, String::from_utf8_lossy(text.as_bytes()).into()))
+}

@@ -109,7 +109,10 @@ async fn ports_that_lack_a_local_endpoint_are_counted_while_they_do() {
             algorithm: Default::default(),
             affinity: None,
             frontends: [FrontendPlan { kind, address, policy, source_ranges: [].into() }].into(),
-            endpoints: states.iter().map(|&state| EndpointPlan { address, state }).collect(),
+            endpoints: states
+                .iter()
+                .map(|&state| EndpointPlan { address, state, weight: Default::default() })
+                .collect(),
         };
         Some(ServicePlan { ports: [port].into(), health_check: None })
     };

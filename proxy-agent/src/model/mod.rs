@@ -5,8 +5,14 @@ pub mod decode;
 pub mod fixtures;
 mod intern;
 
-use std::{fmt, net::IpAddr, sync::Arc, time::SystemTime};
+use std::{
+    fmt,
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
+use http::uri::PathAndQuery;
 use ipnet::IpNet;
 use proxy_common::{
     net::{Family, Port, Protocol, Seconds},
@@ -89,6 +95,45 @@ pub struct Service {
     /// False if it has opted out of the socket path.
     pub socket_lb: bool,
     pub health_check_port: Option<Port>,
+    /// Whether to eject its failing backends, if it says.
+    pub ejects: Option<bool>,
+    pub check: Option<Arc<Check>>,
+    /// Sorted. They take precedence over a slice's.
+    pub weights: Box<[(IpAddr, Weight)]>,
+    /// `kubectl describe` finds Events by this.
+    pub uid: Option<Box<str>>,
+}
+
+/// An active check of each backend of a Service.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Check {
+    /// What to ask for over HTTP. Without it, a TCP handshake passes.
+    pub path: Option<PathAndQuery>,
+    /// Instead of the backend's own.
+    pub port: Option<Port>,
+    pub interval: Duration,
+}
+
+/// A backend's share of new connections, relative to the others of its set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Weight(u8);
+
+impl Weight {
+    pub const MAX: u8 = 100;
+
+    pub fn new(number: u8) -> Option<Self> {
+        (1..=Self::MAX).contains(&number).then_some(Self(number))
+    }
+
+    pub fn get(self) -> usize {
+        self.0.into()
+    }
+}
+
+impl Default for Weight {
+    fn default() -> Self {
+        Self(1)
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -107,6 +152,8 @@ pub struct EndpointSlice {
     pub ports: Box<[SlicePort]>,
     /// Sorted, so that a mere reordering is no change.
     pub endpoints: Box<[Endpoint]>,
+    /// Of each endpoint.
+    pub weight: Weight,
     /// When the Pod or Service changed that led to this version.
     pub trigger_time: Option<SystemTime>,
 }

@@ -5,24 +5,23 @@ use std::{net::SocketAddr, sync::Arc};
 use proxy_common::{net::Family, service::EndpointState};
 
 use super::{EndpointPlan, Policy};
-use crate::model::{Endpoint, EndpointSlice, Placement, ServicePort};
+use crate::model::{Endpoint, EndpointSlice, Placement, Service, ServicePort, Weight};
 
-struct Candidate<'a> {
+pub(super) struct Candidate<'a> {
     address: SocketAddr,
     local: bool,
+    is_up: bool,
+    weight: Weight,
     endpoint: &'a Endpoint,
 }
 
 pub(super) fn plan(
-    slices: &[Arc<EndpointSlice>],
-    port: &ServicePort,
-    family: Family,
+    candidates: &[Candidate],
     needs_local_set: bool,
     zone: Option<&str>,
     policy: &Policy,
 ) -> Box<[EndpointPlan]> {
-    let candidates = candidates(slices, port, family, &policy.node_name);
-    let ready = || candidates.iter().filter(|candidate| candidate.endpoint.ready);
+    let ready = || candidates.iter().filter(|it| it.endpoint.ready && it.is_up);
     let any_ready = ready().next().is_some();
     let any_ready_here = ready().any(|candidate| candidate.local);
 
@@ -34,8 +33,9 @@ pub(super) fn plan(
         verdicts.clone().all(|verdict| verdict.is_some()) && verdicts.any(|it| it == Some(true))
     });
 
-    let plan = |&Candidate { address, local, endpoint }: &Candidate<'_>| {
+    let plan = |&Candidate { address, local, is_up, weight, endpoint }: &Candidate<'_>| {
         let &Endpoint { ready, serving, terminating, ref placement, .. } = endpoint;
+        let (ready, serving) = (ready && is_up, serving && is_up);
         let hinted = hint.is_none_or(|hint| hint.selects(placement) == Some(true));
         let last_resort = serving && terminating;
         let in_cluster_set = if any_ready { ready && hinted } else { last_resort };
@@ -43,32 +43,41 @@ pub(super) fn plan(
             needs_local_set && local && if any_ready_here { ready } else { last_resort };
         let state =
             EndpointState { ready, serving, terminating, local, in_cluster_set, in_local_set };
-        EndpointPlan { address, state }
+        EndpointPlan { address, state, weight }
     };
     candidates.iter().map(plan).collect()
 }
 
 /// The endpoints that have `port`, sorted by address and each address once.
-fn candidates<'a>(
+pub(super) fn candidates<'a>(
+    service: &Service,
     slices: &'a [Arc<EndpointSlice>],
+    down: &[SocketAddr],
     port: &ServicePort,
     family: Family,
-    node_name: &str,
+    policy: &Policy,
 ) -> Vec<Candidate<'a>> {
     let mut candidates = Vec::new();
     for slice in slices.iter().filter(|slice| slice.family == family) {
         let targets = slice.ports.iter();
         for target in targets.filter(|it| it.name == port.name && it.protocol == port.protocol) {
-            candidates.extend(slice.endpoints.iter().map(|endpoint| Candidate {
-                address: SocketAddr::new(endpoint.ip, target.port.number),
-                local: endpoint.placement.node.as_deref() == Some(node_name),
-                endpoint,
+            candidates.extend(slice.endpoints.iter().map(|endpoint| {
+                let address = SocketAddr::new(endpoint.ip, target.port.number);
+                let named = service.weights.binary_search_by_key(&endpoint.ip, |&(ip, _)| ip);
+                Candidate {
+                    address,
+                    local: endpoint.placement.node.as_deref() == Some(&policy.node_name),
+                    is_up: down.binary_search(&address).is_err(),
+                    weight: named.map_or(slice.weight, |place| service.weights[place].1),
+                    endpoint,
+                }
             }));
         }
     }
     // Among copies the local one wins, then the most usable. The order of slices never decides.
-    candidates.sort_unstable_by_key(|&Candidate { address, local, endpoint }| {
-        (address, !local, !endpoint.ready, !endpoint.serving, !endpoint.terminating, endpoint)
+    candidates.sort_unstable_by_key(|&Candidate { address, local, weight, endpoint, .. }| {
+        let &Endpoint { ready, serving, terminating, .. } = endpoint;
+        (address, !local, !ready, !serving, !terminating, endpoint, weight)
     });
     candidates.dedup_by_key(|candidate| candidate.address);
     candidates

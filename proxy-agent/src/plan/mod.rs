@@ -7,7 +7,11 @@ mod output;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::HashSet, net::IpAddr, sync::Arc};
+use std::{
+    collections::HashSet,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use ipnet::IpNet;
 pub use output::{EndpointPlan, FrontendPlan, HealthCheckPlan, PortPlan, ServicePlan};
@@ -33,10 +37,12 @@ pub struct Policy {
     pub excluded: Vec<IpNet>,
 }
 
-/// `None` if the Service has no frontend on this node, whose zone is `zone`.
+/// `None` if the Service has no frontend on this node, whose zone is `zone`. The backends in
+/// `down`, which is sorted, count as not ready.
 pub fn plan(
     service: &Service,
     slices: &[Arc<EndpointSlice>],
+    down: &[SocketAddr],
     zone: Option<&str>,
     policy: &Policy,
 ) -> Option<ServicePlan> {
@@ -53,6 +59,7 @@ pub fn plan(
                 continue;
             }
             let needs_local_set = frontends.iter().any(|it| it.policy == TrafficPolicy::Local);
+            let candidates = endpoints::candidates(service, slices, down, port, family, policy);
             ports.push(PortPlan {
                 name: port.name.clone(),
                 protocol: port.protocol,
@@ -61,7 +68,7 @@ pub fn plan(
                 socket_lb: service.socket_lb,
                 affinity: service.affinity,
                 frontends,
-                endpoints: endpoints::plan(slices, port, family, needs_local_set, zone, policy),
+                endpoints: endpoints::plan(&candidates, needs_local_set, zone, policy),
             });
         }
     }

@@ -8,6 +8,8 @@ use proxy_common::{
     service::{Algorithm, EndpointState, FrontendKind, TrafficPolicy},
 };
 
+use crate::model::Weight;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServicePlan {
     pub ports: Box<[PortPlan]>,
@@ -44,6 +46,7 @@ pub struct FrontendPlan {
 pub struct EndpointPlan {
     pub address: SocketAddr,
     pub state: EndpointState,
+    pub weight: Weight,
 }
 
 /// What a `healthCheckNodePort` answers.

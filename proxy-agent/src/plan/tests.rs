@@ -17,7 +17,7 @@ fn plan_with(patch: &str, slices: &[Value], policy: &Policy) -> Option<ServicePl
         Object::EndpointSlice(slice) => slice,
         _ => unreachable!(),
     });
-    plan(&service, &slices.collect::<Vec<_>>(), Some("z"), policy)
+    plan(&service, &slices.collect::<Vec<_>>(), &[], Some("z"), policy)
 }
 
 fn planned(patch: &str, slices: &[Value]) -> ServicePlan {

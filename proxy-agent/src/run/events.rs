@@ -1,4 +1,4 @@
-//! Kubernetes Events, with kube-proxy's reasons. They are a courtesy: a lost one is only logged.
+//! Kubernetes Events, with kube-proxy's reasons where it has any. They are a courtesy: a lost one is only logged.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 use tracing::warn;
 
-use crate::{model::ObjectName, printable::Printable};
+use crate::{ejection::Ruling, model::ObjectName, printable::Printable};
 
 pub const HEALTH_FAILED: &str = "FailedToStartProxierHealthcheck";
 pub const METRICS_FAILED: &str = "FailedToStartMetricServer";
@@ -52,6 +52,24 @@ impl Events {
             "note": note,
         });
         self.clone().record(service.clone(), event)
+    }
+
+    pub fn ruling(&self, ruling: &Ruling, uid: Option<&str>) -> impl Future<Output = ()> + use<> {
+        let ObjectName { namespace, name } = &ruling.service;
+        let (kind, reason, action) = match ruling.cause {
+            Some(_) => ("Warning", "BackendEjected", "Eject"),
+            None => ("Normal", "BackendRestored", "Restore"),
+        };
+        let event = json!({
+            "regarding": {
+                "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": uid,
+            },
+            "type": kind,
+            "reason": reason,
+            "action": action,
+            "note": format!("On node {}, {}", self.node_name, ruling.note()),
+        });
+        self.clone().record(ruling.service.clone(), event)
     }
 
     fn on_node(&self, kind: &str, reason: &str, note: String) -> impl Future<Output = ()> + use<> {

@@ -1,6 +1,6 @@
 //! The loop that keeps the dataplane equal to the cluster. It sleeps unless there is work.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, future, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use proxy_common::nat::Engine;
@@ -15,7 +15,9 @@ use super::{
     node, tuning,
 };
 use crate::{
+    checks::Checks,
     dataplane::{Dataplane, FLOW_TICK, NodePolicy, Outcome, UnservedDevices, WaitingFlows},
+    ejection::{Ejector, Matter},
     http::HealthCheckPorts,
     metrics::SyncKind,
     model::ObjectName,
@@ -33,6 +35,8 @@ struct Syncer {
     inputs: Inputs,
     dataplane: Dataplane,
     health_checks: HealthCheckPorts,
+    checks: Checks,
+    ejector: Ejector,
     audit: Audit,
     node_policy: NodePolicy,
     plan_policy: Policy,
@@ -57,7 +61,10 @@ pub async fn run(shared: Arc<Shared>, mut inputs: Inputs) -> Result<()> {
     let dataplane = inputs.start().await?;
     let node_policy = inputs.node.policy(&shared.config, &shared.families)?;
     let events = shared.events.clone();
+    let is_plain_host = shared.config.manifests.is_some();
     let mut syncer = Syncer {
+        checks: Checks::adopt(dataplane.ledger()?, is_plain_host, &mut inputs.cluster)?,
+        ejector: Ejector::adopt(dataplane.ledger()?, shared.config.eject_failing_backends)?,
         health_checks: HealthCheckPorts::new(shared.health.clone(), move |service, note| {
             tokio::spawn(events.health_check_failed(service, note));
         }),
@@ -97,9 +104,20 @@ pub async fn run(shared: Arc<Shared>, mut inputs: Inputs) -> Result<()> {
 
 impl Syncer {
     async fn step(&mut self) -> Result<()> {
+        let has_changes = !self.inputs.cluster.pending_changes().services.is_empty();
         let news = tokio::select! {
             news = self.inputs.next() => Some(news?),
             () = sleep_until(self.next_reconcile.min(self.next_collection)) => None,
+            matter = self.ejector.next() => {
+                self.attend(matter?);
+                None
+            }
+            Some(change) = self.checks.next() => {
+                self.checks.take(change, &mut self.inputs.cluster);
+                None
+            }
+            // Planning one Service can mark it again.
+            () = future::ready(()), if has_changes => None,
         };
         self.shared.health.queued();
         if news == Some(News::Node) {
@@ -151,6 +169,19 @@ impl Syncer {
             }
         }
         missing
+    }
+
+    fn attend(&mut self, matter: Matter) {
+        let outcome = self.ejector.attend(matter, &mut self.inputs.cluster, &self.plan_policy);
+        let Some(ruling) = self.report(Work::Ejection, outcome).flatten() else { return };
+        match ruling.cause {
+            Some(_) => warn!("{}", ruling.note()),
+            None => info!("{}", ruling.note()),
+        }
+        if ruling.is_news {
+            let uid = self.inputs.cluster.service(&ruling.service).and_then(|it| it.uid.as_deref());
+            tokio::spawn(self.shared.events.ruling(&ruling, uid));
+        }
     }
 
     fn follow_node(&mut self) {
@@ -236,7 +267,9 @@ impl Syncer {
     fn apply(&mut self, names: &[&ObjectName]) {
         let mut health_checks = Vec::with_capacity(names.len());
         let outcomes = self.dataplane.apply(names.iter().map(|&name| {
-            let plan = self.inputs.cluster.plan(name, &self.plan_policy);
+            let mut plan = self.inputs.cluster.plan(name, &self.plan_policy);
+            self.checks.follow(name, plan.as_ref(), &mut self.inputs.cluster);
+            self.ejector.amend(name, plan.as_mut(), &self.inputs.cluster);
             self.shared.metrics.kube_proxy.planned(name, plan.as_ref());
             self.audit.note(name, plan.as_ref());
             health_checks.push(plan.as_ref().and_then(|plan| plan.health_check.clone()));

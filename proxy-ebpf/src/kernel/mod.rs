@@ -7,20 +7,25 @@ mod memory;
 mod shared;
 mod skb;
 mod socket;
+mod socket_event;
 mod symbol;
 mod timer;
 
 use core::{ffi::c_void, ops::ControlFlow, ptr};
 
 use aya_ebpf::helpers::{
-    bpf_csum_diff, bpf_get_prandom_u32, bpf_jiffies64, bpf_ktime_get_coarse_ns, bpf_loop,
+    bpf_csum_diff, bpf_get_prandom_u32, bpf_jiffies64, bpf_ktime_get_coarse_ns, bpf_ktime_get_ns,
+    bpf_loop,
 };
 pub use frame::{Both, Checksum, Frame};
 pub use map::{Hash, Lookup, Scratch, Single, Table, TableShape, Update, longest_match};
-use proxy_common::{checksum::Sum, net::Seconds, offload::Moment, platform::Platform};
+use proxy_common::{
+    checksum::Sum, handshake::Micros, net::Seconds, offload::Moment, platform::Platform,
+};
 pub use shared::Handle;
 pub use skb::{Buffer, Depth, NetDevice, RouteQuery, Routing, Skb, Ticket, Verdict};
 pub use socket::{Permission, Socket};
+pub use socket_event::{SocketEvent, Stage};
 pub use timer::{Tick, Timer};
 
 /// Where the code of `proxy_common` runs. The modules above give it their maps.
@@ -40,6 +45,13 @@ impl Platform for Kernel {
     fn repeat(self, times: u32, body: impl FnMut(u32) -> ControlFlow<()>) {
         repeat(times, body);
     }
+}
+
+/// The other readings are as old as the kernel's last tick, and cheaper.
+pub fn precise_time() -> (Micros, Seconds) {
+    // SAFETY: the helper takes no arguments.
+    let now = unsafe { bpf_ktime_get_ns() };
+    (Micros::from_nanoseconds(now), seconds(now))
 }
 
 fn nanoseconds() -> u64 {

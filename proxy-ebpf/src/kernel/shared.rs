@@ -5,7 +5,7 @@
 
 use core::{arch::asm, ptr::NonNull};
 
-use proxy_common::{flow::Token, platform::Shared};
+use proxy_common::{flow::Token, handshake::Syn, platform::Shared};
 
 pub struct Handle<T>(NonNull<T>);
 
@@ -105,5 +105,22 @@ impl Handle<Token> {
             );
         }
         found == expected.token
+    }
+}
+
+impl Handle<Syn> {
+    /// An atomic compare-and-swap.
+    pub fn swap(self, expected: Syn, new: Syn) -> bool {
+        let mut found = expected.word;
+        // SAFETY: the pointer is valid and aligned.
+        unsafe {
+            asm!(
+                "r0 = cmpxchg_64(r1 + 0, r0, r2)",
+                inout("r0") found,
+                in("r1") self.0.as_ptr(),
+                in("r2") new.word,
+            );
+        }
+        found == expected.word
     }
 }

@@ -39,6 +39,7 @@ macro_rules! field {
         unsafe { (&raw const (*pointer).$($field)+).read_volatile() }
     }};
 }
+pub(super) use field;
 
 impl Socket {
     /// # Safety
@@ -133,22 +134,12 @@ impl Socket {
 
     /// What is stored with this socket. It is freed with the socket, and never evicted.
     pub fn stored<T>(self, map: &SkStorage<T>) -> Option<Handle<T>> {
-        self.storage(map, 0)
+        storage(self.sock(), map, 0)
     }
 
     /// As [`Self::stored`], but starts with zeros if there is nothing.
     pub fn store<T>(self, map: &SkStorage<T>) -> Option<Handle<T>> {
-        self.storage(map, BPF_SK_STORAGE_GET_F_CREATE)
-    }
-
-    fn storage<T>(self, map: &SkStorage<T>, flags: u32) -> Option<Handle<T>> {
-        let (map, sock) = (ptr::from_ref(map).cast_mut().cast(), self.sock().cast());
-        // SAFETY: the map's values are `T`s, all valid as zeros, that live as long as the socket.
-        unsafe {
-            Handle::new(
-                helpers::bpf_sk_storage_get(map, sock, ptr::null_mut(), flags.into()).cast(),
-            )
-        }
+        storage(self.sock(), map, BPF_SK_STORAGE_GET_F_CREATE)
     }
 
     pub fn refuse(self) -> Permission {
@@ -156,6 +147,14 @@ impl Socket {
         // SAFETY: the helper takes no pointers.
         unsafe { helpers::bpf_set_retval(-ECONNREFUSED) };
         Permission::Deny
+    }
+}
+
+pub(super) fn storage<T>(sock: *mut bpf_sock, map: &SkStorage<T>, flags: u32) -> Option<Handle<T>> {
+    let (map, sock) = (ptr::from_ref(map).cast_mut().cast(), sock.cast());
+    // SAFETY: the map's values are `T`s, all valid as zeros, that live as long as the socket.
+    unsafe {
+        Handle::new(helpers::bpf_sk_storage_get(map, sock, ptr::null_mut(), flags.into()).cast())
     }
 }
 

@@ -167,6 +167,20 @@ step!(fn insert_in_conntrack(opening, skb, attempt: u32; packet: *const Packet =
     0
 });
 
+pub fn await_answer(syn: &Packet) {
+    file_syn(syn);
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn file_syn(syn: *const Packet) -> u32 {
+    // SAFETY: `await_answer` passes a reference.
+    if let Some((syn, mut opening)) = unsafe { syn.as_ref() }.zip(Opening::take()) {
+        opening.get().await_answer(syn);
+    }
+    0
+}
+
 /// Gives a flow its SNAT, as its first packet is about to leave.
 pub fn masquerade(skb: Skb, translation: &mut Translation) -> Result<(), DropReason> {
     masquerade_flow(skb.context(), translation);

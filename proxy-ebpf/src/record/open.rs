@@ -4,7 +4,7 @@ use proxy_common::{
     choose::{Crossing, Passage, Source, Tables, Target},
     event::{DropReason, Path},
     flow::{
-        Flow, FlowKey, FlowKind, Hook, Masquerade, Step,
+        Flow, FlowKey, FlowKind, Hook, Masquerade, Seq, Step,
         table::{self as flows, Opened, Search, SourcePort, Translation},
     },
     nat::Engine,
@@ -21,6 +21,7 @@ use super::{
 use crate::{
     absence,
     choose::{Misses, find_entry, find_exit, find_route, note_chosen},
+    handshake,
     kernel::{Kernel, RouteQuery, Scratch, Single, Skb},
     maps::{NAT, SETTINGS, scratch},
     parse::{Content, Packet},
@@ -34,6 +35,8 @@ pub struct Opening {
     pub(super) drafted: Result<Passage, DropReason>,
     pub(super) attempted: Attempt,
     pub(super) outcome: Result<(), DropReason>,
+    /// Who has recorded the draft, unless another processor was quicker with the same flow.
+    recorder: Option<Engine>,
     pub(super) target: Target,
     pub(super) crossing: Crossing,
     pub(super) hand_off: HandOff,
@@ -76,6 +79,9 @@ pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<b
         Engine::Conntrack if hook == Hook::Ingress => global::hand_off(skb, packet).map(|()| false),
         _ => global::add(skb, port).map(|()| true),
     });
+    if is_ours.is_ok() && packet.key.protocol == Protocol::Tcp {
+        global::await_answer(packet);
+    }
     is_ours.map_err(|reason| report::dropped(&packet.key, service, Path::Packet, reason))
 }
 
@@ -95,6 +101,7 @@ impl Opening {
         if packet.content == Content::Truncated {
             return Err(DropReason::Malformed);
         }
+        self.recorder = None;
         let Self { target, crossing: Crossing { choice, client, .. }, draft, .. } = self;
         let kind = if *client == Client::Node { FlowKind::FromNode } else { FlowKind::Forwarded };
         draft.reset(&packet.key, kind, Kernel.now());
@@ -170,7 +177,20 @@ impl Opening {
         outcome
     }
 
-    fn report(&self, engine: Engine) {
+    /// Files the SYN for which the draft was recorded.
+    pub(super) fn await_answer(&self, Packet { key, segment, .. }: &Packet) -> Option<()> {
+        let engine = self.recorder?;
+        handshake::begin(segment.seq, |it| {
+            (it.client, it.frontend) = (key.source(), key.destination());
+            (it.backend, it.service) = (self.crossing.choice.backend, self.draft.service);
+            it.last = Seq { number: segment.next.number.wrapping_sub(1) };
+            (it.path, it.engine) = (Path::Packet, engine);
+            it.masquerade = self.crossing.source.is_masqueraded();
+        })
+    }
+
+    fn report(&mut self, engine: Engine) {
+        self.recorder = Some(engine);
         let Self { draft, crossing: Crossing { choice, source, .. }, .. } = self;
         report::opened(engine);
         if draft.kind != FlowKind::NullBinding {

@@ -16,6 +16,7 @@ use proxy_common::{
     service::Client,
     socket::Binding,
 };
+pub use tcp::follow;
 pub use udp::{receive, send};
 
 use crate::{

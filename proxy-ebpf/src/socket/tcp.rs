@@ -1,11 +1,19 @@
 //! TCP sockets.
 
-use proxy_common::{net::Protocol, platform::Shared};
+use proxy_common::{
+    event::Path,
+    flow::Seq,
+    handshake::Handshake,
+    net::Protocol,
+    platform::{Platform, Shared},
+    socket::{Binding, Connected, SocketState},
+};
 
 use super::{Call, Outcome};
 use crate::{
-    kernel::{Permission, Single, Socket},
-    maps::{SETTINGS, TCP_SOCKETS},
+    handshake,
+    kernel::{Kernel, Lookup, Permission, Single, Socket, SocketEvent, Stage, Update},
+    maps::{CONNECTED, SETTINGS, TCP_SOCKETS},
 };
 
 pub fn connect(socket: Socket) -> Permission {
@@ -37,4 +45,39 @@ pub fn peer_name(socket: Socket) -> Permission {
         binding.read(|binding| binding.in_use.then(|| socket.set_address(&binding.frontend)));
     }
     Permission::Allow
+}
+
+/// The packet programs cannot do this, since a SYN for a dead neighbour never reaches a device.
+pub fn follow(event: SocketEvent) -> Option<()> {
+    let binding = || event.stored(&TCP_SOCKETS).filter(|binding| binding.view().in_use);
+    match event.stage()? {
+        Stage::Connecting(seq) => begin(event, binding()?.view(), seq)?,
+        // For an answer that has met no hook on its way, as a pod's to itself.
+        Stage::Connected(seq) => handshake::answered(&binding()?.view().backend.addr, seq),
+        Stage::Entering(SocketState::CLOSE) => _ = CONNECTED.delete(&event.cookie()),
+        Stage::Entering(state) => CONNECTED.find(&event.cookie())?.write(|it| it.state = state),
+    }
+    Some(())
+}
+
+fn begin(event: SocketEvent, binding: &Binding, seq: Seq) -> Option<()> {
+    let Binding { frontend, backend, service, .. } = *binding;
+    let client = event.local(backend.addr.family());
+    if handshake::is_counting() && event.announce_states() {
+        let (created, state) = (Kernel.now(), SocketState::SYN_SENT);
+        let connected = Connected { client, frontend, backend, service, created, state };
+        let _ = CONNECTED.add(&event.cookie(), &connected);
+    }
+    handshake::begin(seq, |it| {
+        let path = Path::Socket;
+        *it = Handshake {
+            client,
+            frontend,
+            backend,
+            service,
+            last: seq,
+            path,
+            ..Handshake::default()
+        };
+    })
 }

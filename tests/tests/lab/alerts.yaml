@@ -25,3 +25,15 @@ tests:
           - {labels: '{alertname="KubeEbpfProxyProblems",instance="cut-off"}', value: 1}
           - {labels: '{alertname="KubeEbpfProxyAgentDown",instance="crashed"}', value: 1}
           - {labels: '{alertname="KubeEbpfProxyAgentMissing",instance="deleted"}', value: 1}
+  - interval: 1m
+    input_series:
+      - {series: 'kube_ebpf_proxy_backend_failing{instance="a",service_name="web",backend="10.1.1.7:80"}', values: 1x30}
+      - {series: 'kube_ebpf_proxy_backend_failing{instance="b",service_name="web",backend="10.1.1.7:80"}', values: 1x30}
+      - {series: 'kube_ebpf_proxy_backend_failing{instance="a",service_name="web",backend="10.1.1.8:80"}', values: 1x3 stale}
+      - {series: 'kube_ebpf_proxy_backend_ejected{instance="a",service_name="web",backend="10.1.1.9:80"}', values: 1x30}
+    promql_expr_test:
+      - expr: count by (alertname, backend) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KubeEbpfProxyBackendFailing",backend="10.1.1.7:80"}', value: 1}
+          - {labels: '{alertname="KubeEbpfProxyBackendEjected",backend="10.1.1.9:80"}', value: 1}

@@ -5,6 +5,7 @@ mod algorithms;
 mod anchor;
 mod api_load;
 mod attachments;
+mod backends;
 mod bpftool;
 mod cni;
 mod coexistence;

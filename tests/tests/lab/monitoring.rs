@@ -1,7 +1,7 @@
 //! The dataplane's metrics, and the dashboard and alert rules that use them.
 
 use serde_json::{Value, json};
-use tests::{Family, Lab, Protocol, Proxy, kubernetes_binary, succeed, wait_until};
+use tests::{Family, Lab, PATIENCE, Protocol, Proxy, kubernetes_binary, succeed, wait_until};
 
 const DASHBOARD: &str = include_str!("../../../deploy/monitoring/dashboard.json");
 const ALERTS: &str = include_str!("../../../deploy/monitoring/alerts.yaml");
@@ -13,7 +13,9 @@ fn connections_are_counted_and_every_query_names_real_metrics() {
     let node = &lab.nodes()[0];
     let (client, server) = (node.pod("client"), node.pod("server"));
     let [web, gone] = ["web", "gone"].map(|name| lab.service(name).endpoints([server.endpoint()]));
-    lab.apply(&gone);
+    let sick = lab.service("sick").annotation("kube-ebpf-proxy.io/eject-failing-backends", "true");
+    let sick = sick.endpoints([1, 2, 8080].map(|port| server.endpoint().port(port)));
+    lab.apply_all([&gone, &sick]);
     // The latency of programming appears with the first slice that tells when its cause occurred.
     let now = node.sh("date -u +%FT%T.%NZ");
     for mut object in web.objects() {
@@ -31,6 +33,11 @@ fn connections_are_counted_and_every_query_names_real_metrics() {
     let mut flow = client.connect(Protocol::Udp, web.cluster_ip(Family::V4)).unwrap();
     (0..3).for_each(|_| drop(flow.ping().unwrap()));
     client.ask(Protocol::Tcp, gone.cluster_ip(Family::V4));
+    wait_until("a failing and an ejected backend", || {
+        (0..9).for_each(|_| _ = client.probe(Protocol::Tcp, sick.cluster_ip(Family::V4), PATIENCE));
+        let page = node.metrics().unwrap();
+        page.contains("backend_failing{") && page.contains("backend_ejected{")
+    });
     let page = node.metrics().unwrap();
     for (name, port, count) in [("web", "tcp", 4), ("web", "udp", 1), ("gone", "tcp", 1)] {
         let labels =
@@ -56,7 +63,7 @@ fn connections_are_counted_and_every_query_names_real_metrics() {
 }
 
 #[test]
-fn alerts_fire_for_a_problem_and_for_a_missing_agent() {
+fn alerts_fire_for_a_problem_a_missing_agent_and_a_bad_backend() {
     let mut promtool = std::process::Command::new(kubernetes_binary("promtool"));
     succeed(promtool.args([
         "test",

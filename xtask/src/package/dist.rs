@@ -16,6 +16,8 @@ use crate::{
     process::{Run, command},
 };
 
+/// Under this name the agent is a plugin of kubectl.
+const PLUGIN: &str = "kubectl-ebpf_proxy";
 const MANUAL: [&str; 4] = ["README.md", "deploy", "docs", "examples"];
 
 pub fn name(arch: Arch) -> String {
@@ -26,6 +28,7 @@ pub fn build(agent: &Agent, image: &[u8]) -> Result<Vec<u8>> {
     let top = name(agent.arch);
     let mut archive = Archive::new();
     archive.copy(format!("{top}/{AGENT}"), PROGRAM, &agent.path)?;
+    archive.link(&format!("{top}/{PLUGIN}"), AGENT)?;
     archive.add(format!("{top}/{}", image::file_name()), DATA, image)?;
     for path in LICENCES.into_iter().chain(MANUAL) {
         archive.copy(format!("{top}/{path}"), DATA, &host::workspace().join(path))?;
@@ -48,7 +51,7 @@ mod tests {
 
         let read =
             |path: &str| fs::read(folder.path().join(name(agent.arch)).join(path)).expect(path);
-        assert!(read(AGENT) == fs::read(&agent.path).unwrap());
+        assert!(read(AGENT) == fs::read(&agent.path).unwrap() && read(PLUGIN) == read(AGENT));
         assert!(read(&image::file_name()) == b"image");
         for path in [
             "docs/install.md",

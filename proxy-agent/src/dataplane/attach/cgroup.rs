@@ -12,7 +12,7 @@ use proxy_common::catalog::{Call, Role};
 
 use super::{ensure_link, unlinked};
 use crate::dataplane::{
-    Options, SocketLb, anchor,
+    Options, SocketLb, Switch, anchor,
     pins::{Folder, Pins},
     preflight,
     programs::{CATALOG, Programs},
@@ -28,7 +28,11 @@ const NOTE: &str = "cgroup";
 /// Each socket program with its name and its hook, in the order in which they are attached.
 pub(super) fn hooks() -> impl DoubleEndedIterator<Item = (Role, &'static str, AttachType)> {
     CATALOG.iter().filter_map(|&(role, name)| {
-        let Role::Socket(call, family) = role else { return None };
+        let (call, family) = match role {
+            Role::Socket(call, family) => (call, family),
+            Role::Handshakes => return Some((role, name, BPF_CGROUP_SOCK_OPS)),
+            _ => return None,
+        };
         let by_family = match call {
             Call::PeerName => [BPF_CGROUP_INET4_GETPEERNAME, BPF_CGROUP_INET6_GETPEERNAME],
             Call::Receive => [BPF_CGROUP_UDP4_RECVMSG, BPF_CGROUP_UDP6_RECVMSG],
@@ -51,13 +55,15 @@ pub(super) fn anchored(pins: &Pins) -> io::Result<Option<File>> {
 pub struct Sockets {
     /// `None` with `--socket-lb=off`.
     cgroup: Option<PathBuf>,
+    count_handshakes: Switch,
 }
 
 impl Sockets {
     /// Finds the cgroup, but attaches nothing.
     pub fn prepare(options: &Options) -> Result<Self> {
         let find = || preflight::cgroup_root(options.cgroup_root.as_deref());
-        Ok(Self { cgroup: (options.socket_lb != SocketLb::Off).then(find).transpose()? })
+        let cgroup = (options.socket_lb != SocketLb::Off).then(find).transpose()?;
+        Ok(Self { cgroup, count_handshakes: options.count_handshakes })
     }
 
     pub fn attach(&self, pins: &Pins, programs: &mut Programs) -> Result<()> {
@@ -69,6 +75,11 @@ impl Sockets {
             pins.note_undo(NOTE, &path.to_string_lossy())?;
         }
         for (role, name, hook) in hooks() {
+            if role == Role::Handshakes && self.count_handshakes == Switch::Off {
+                pins.remove(Folder::Links, name)?;
+                is_anchored.then(|| unlinked::remove(target.0, hook)).transpose()?;
+                continue;
+            }
             let attached = match is_anchored {
                 true => unlinked::ensure(programs.get(role)?, target.0, hook),
                 false => ensure_link(pins, name, programs.get(role)?, target, hook),

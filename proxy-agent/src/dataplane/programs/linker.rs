@@ -65,6 +65,7 @@ impl Linker {
             ProgramSection::CgroupSockAddr { attach_type } => {
                 (BPF_PROG_TYPE_CGROUP_SOCK_ADDR, Some(attach_type.into()))
             }
+            ProgramSection::SockOps => (BPF_PROG_TYPE_SOCK_OPS, None),
             _ => bail!("the program {name} is of an unexpected type"),
         };
         let image = Image {

@@ -26,7 +26,7 @@ use proxy_common::catalog::{
 pub use symbols::Symbols;
 
 use super::{
-    Options, SocketLb, anchor, bpf_log,
+    Options, SocketLb, Switch, anchor, bpf_log,
     pins::{Folder, Pins},
     sys::{self, RawMap},
 };
@@ -119,7 +119,7 @@ impl Programs {
         })
     }
 
-    /// Starts the timer that expires flows, or takes it over from an earlier agent's program.
+    /// Starts the timers that expire flows and handshakes, or takes them over from an earlier agent.
     pub fn start_collector(&mut self) -> Result<()> {
         let failed = sys::run(self.get(Role::Collector)?.fd(), &[0; 16])?;
         ensure!(failed == 0, "the kernel cannot start the collector's timer; check its memory");
@@ -130,6 +130,9 @@ impl Programs {
     pub fn load_usual(&mut self, options: &Options) -> Result<()> {
         self.load(|role| match role {
             Role::Socket(..) => options.socket_lb != SocketLb::Off,
+            Role::Handshakes => {
+                options.socket_lb != SocketLb::Off && options.count_handshakes == Switch::On
+            }
             Role::Packet(_, link) => link == Ethernet,
             Role::Collector => true,
             Role::Handover(..) | Role::Importer => false,

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use aya::maps::{Map as AyaMap, MapData, RingBuf};
+use aya::maps::{MapData, RingBuf};
 use bytemuck::checked::try_pod_read_unaligned;
 use nix::poll::{PollFd, PollFlags, poll};
 use proxy_common::{
@@ -56,9 +56,7 @@ impl Reader {
     pub(crate) fn listen(&self) -> Result<Listener> {
         let claim = Claim { pins: self.pins.clone(), token: fastrand::u64(..).to_string() };
         self.pins.set_listener(&claim.token).context("cannot take the event ring")?;
-        let mut ring = MapData::from_pin(self.pins.path_of(&map::EVENTS))
-            .and_then(|data| RingBuf::try_from(AyaMap::RingBuf(data)))
-            .context("cannot open the event ring")?;
+        let mut ring = self.pins.ring(&map::EVENTS)?;
         // These were for an earlier listener.
         while ring.next().is_some() {}
         let counters = self.pins.map(&map::COUNTERS)?;

@@ -1,11 +1,13 @@
 //! Reads the pinned maps, whether or not an agent is running.
 
+mod backends;
 mod events;
 mod flows;
 mod leases;
 mod node;
 mod presence;
 mod services;
+mod sockets;
 mod tables;
 
 use std::path::Path;
@@ -21,7 +23,8 @@ use proxy_common::{
 };
 
 pub use self::{
-    flows::TrackedFlow, leases::OffloadedFlow, presence::Presence, tables::PinnedTables,
+    backends::Standing, flows::TrackedFlow, leases::OffloadedFlow, presence::Presence,
+    tables::PinnedTables,
 };
 use super::{anchor, map, pins::Pins};
 use crate::host::netfilter::conntrack;

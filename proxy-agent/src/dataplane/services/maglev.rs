@@ -34,7 +34,12 @@ impl Lookup {
                 return Some(Self::Rankings(rankings.into()));
             }
         }
-        Some(table(backends)).filter(|table| !table.is_empty()).map(Self::Table)
+        table(backends, 0..backends.len()).map(Self::Table)
+    }
+
+    /// For backends that take these turns, by their indices.
+    pub fn weighted(backends: &[Peer], turns: &[u32]) -> Option<Self> {
+        table(backends, turns.iter().map(|&turn| turn as usize)).map(Self::Table)
     }
 
     /// Zero without a table.
@@ -95,18 +100,18 @@ fn is_even(rankings: &MaglevChunk, count: usize) -> bool {
     shares.iter().all(|share| SMALL.abs_diff(share * count) * 100 <= SMALL * MAX_SKEW)
 }
 
-/// Each entry is an index into `backends`. Empty for too few or too many of them.
-fn table(backends: &[Peer]) -> Vec<u16> {
+/// Each entry is an index into `backends`. `None` for too few or too many of them.
+fn table(backends: &[Peer], turns: impl Iterator<Item = usize> + Clone) -> Option<Vec<u16>> {
     let size = match backends.len() {
         count @ 2.. if count <= SMALL / 10 => SMALL,
         count @ 2.. if count <= LARGE / 4 => LARGE,
-        _ => return Vec::new(),
+        _ => return None,
     };
     let mut walks: Vec<_> = backends.iter().map(|backend| Permutation::of(backend, size)).collect();
     const FREE: u16 = u16::MAX;
     let mut table = vec![FREE; size];
     // The backends take turns to claim the next free entry of their permutations.
-    for slot in (0..backends.len()).cycle().take(size) {
+    for slot in turns.cycle().take(size) {
         let Permutation { offset: entry, skip } = &mut walks[slot];
         while table[*entry] != FREE {
             *entry += *skip;
@@ -114,7 +119,7 @@ fn table(backends: &[Peer]) -> Vec<u16> {
         }
         table[*entry] = slot as u16;
     }
-    table
+    Some(table)
 }
 
 #[cfg(test)]
@@ -172,7 +177,7 @@ mod tests {
         for (count, per_mille) in [(2, 1), (5, 10), (10, 20), (32, 35)] {
             let all = backends(count);
             assert_eq!(Lookup::of(&all).unwrap().table_size(), 0);
-            let pairs = choices(&all).into_iter().zip(table(&all));
+            let pairs = choices(&all).into_iter().zip(table(&all, 0..count).unwrap());
             let differ = pairs.filter(|&(choice, slot)| choice != all[usize::from(slot)]).count();
             assert!(differ * 1000 <= SMALL * per_mille, "{count} backends: {differ}");
         }
@@ -182,10 +187,24 @@ mod tests {
     fn shares_differ_by_at_most_one_entry() {
         for count in [2, 7, 1638, 1639, 5000] {
             let mut shares = vec![0; count];
-            table(&backends(count)).into_iter().for_each(|slot| shares[usize::from(slot)] += 1);
+            table(&backends(count), 0..count)
+                .unwrap()
+                .into_iter()
+                .for_each(|slot| shares[usize::from(slot)] += 1);
             let (least, most) = (shares.iter().min().unwrap(), shares.iter().max().unwrap());
             assert!(*least > 0 && most - least <= 1, "{count} backends: {least} to {most}");
         }
+    }
+
+    #[test]
+    fn weights_set_the_shares_and_move_few_flows_between_the_others() {
+        let all = backends(3);
+        let [even, uneven] =
+            [&[0, 1, 2][..], &[2, 0, 1, 2]].map(|it| table(&all, it.iter().copied()).unwrap());
+        let share = |slot| uneven.iter().filter(|&&it| it == slot).count() * 100 / SMALL;
+        assert_eq!([share(0), share(1), share(2)], [24, 24, 50]);
+        let moved = even.iter().zip(&uneven).filter(|&(old, new)| old != new && *new != 2);
+        assert!(moved.count() * 100 < SMALL * 3);
     }
 
     #[test]

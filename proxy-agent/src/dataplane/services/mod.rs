@@ -13,6 +13,7 @@ mod state;
 mod store;
 #[cfg(test)]
 mod tests;
+mod weights;
 
 use std::collections::{HashMap, HashSet};
 

@@ -111,8 +111,9 @@ impl ServiceRows {
 
         let [cluster, local] = [TrafficPolicy::Cluster, TrafficPolicy::Local].map(|policy| {
             let members = port.endpoints.iter().filter(|endpoint| endpoint.state.is_in(policy));
-            let backends: Vec<Peer> = members.map(|endpoint| endpoint.address.into()).collect();
-            self.sets.add_backends(service, &backends, port.algorithm)
+            let (backends, weights): (Vec<_>, Vec<_>) =
+                members.map(|endpoint| (Peer::from(endpoint.address), endpoint.weight)).unzip();
+            self.sets.add_backends(service, &backends, &weights, port.algorithm)
         });
         for plan in &port.frontends {
             let address = Peer::from(plan.address);

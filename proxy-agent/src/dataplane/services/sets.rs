@@ -13,8 +13,8 @@ use proxy_common::{
 };
 use sha2::{Digest, Sha256};
 
-use super::{maglev::Lookup, store::Row};
-use crate::dataplane::map::SourceRangeKey;
+use super::{maglev::Lookup, store::Row, weights};
+use crate::{dataplane::map::SourceRangeKey, model::Weight};
 
 /// Cryptographic, so that no tenant can craft a Service that takes another's identifier.
 pub fn digest(parts: &[&[u8]]) -> u64 {
@@ -40,18 +40,30 @@ impl Sets {
         &mut self,
         service: ServiceId,
         backends: &[Peer],
+        weights: &[Weight],
         algorithm: Algorithm,
     ) -> BackendSet {
         if backends.is_empty() {
             return BackendSet::default();
         }
-        let mut maglev = if algorithm == Algorithm::Maglev { Lookup::of(backends) } else { None };
+        let (turns, is_flat) = (weights::turns(weights), backends.len() <= MAX_FLAT_SET);
+        let mut maglev = match &turns {
+            _ if algorithm != Algorithm::Maglev => None,
+            Some(turns) => Lookup::weighted(backends, turns),
+            None => Lookup::of(backends),
+        };
+        // Without a table to weigh them, a backend has a slot for each of its turns.
+        let repeated = turns.as_ref().filter(|_| maglev.is_none());
+        let repeated =
+            repeated.map(|it| Vec::from_iter(it.iter().map(|&at| backends[at as usize])));
+        let backends = repeated.as_deref().unwrap_or(backends);
         // With Maglev's rows it is another set, so that a change of algorithm is one switch too.
         let id = |content: &[u8], has_maglev: bool| {
-            let parts = [bytes_of(&service), content, b"maglev"];
+            let table = turns.as_deref().map_or(&b"maglev"[..], cast_slice);
+            let parts = [bytes_of(&service), content, table];
             SetId { id: digest(&parts[..2 + usize::from(has_maglev)]) }
         };
-        let (set, mut rows) = if backends.len() <= MAX_FLAT_SET {
+        let (set, mut rows) = if is_flat {
             let set = id(cast_slice(backends), maglev.is_some());
             (set, slots(set, backends))
         } else {

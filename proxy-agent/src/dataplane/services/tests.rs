@@ -141,6 +141,7 @@ fn plan(service: u8, members: u8, external: bool, algorithm: Algorithm) -> Servi
         ));
     }
     let endpoints = (0..8).filter(|bit| members >> bit & 1 == 1).map(|bit| EndpointPlan {
+        weight: Default::default(),
         address: SocketAddr::from(([10, 1, service, bit], 8080)),
         state: EndpointState {
             in_cluster_set: true,
@@ -169,7 +170,11 @@ fn simple(service: u8, members: u8) -> (u8, ServicePlan) {
 fn large(ports: impl IntoIterator<Item = u16>, algorithm: Algorithm) -> (u8, ServicePlan) {
     let mut plan = plan(1, 1, false, algorithm);
     let state = plan.ports[0].endpoints[0].state;
-    let endpoint = |port| EndpointPlan { address: SocketAddr::from(([10, 1, 1, 1], port)), state };
+    let endpoint = |port| EndpointPlan {
+        address: SocketAddr::from(([10, 1, 1, 1], port)),
+        state,
+        weight: Default::default(),
+    };
     plan.ports[0].endpoints = ports.into_iter().map(endpoint).collect();
     (1, plan)
 }

@@ -19,12 +19,14 @@ use std::{
     ptr,
 };
 
+use aya::maps::{MapData, RingBuf};
 use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_cmd::*};
 pub use hook::{Program, bind_map};
 pub use link::{AttachType, LinkInfo, Target, create_link, detach_link, link_info, update_link};
 pub use map::RawMap;
 pub use program::{Image, Rejection, load_btf, load_program, module_btf, program_id};
 use proxy_common::node::NetnsCookie;
+use tokio::io::{Interest, unix::AsyncFd};
 
 /// For the kernel's plain C structures.
 fn zeroed<T: Copy>() -> T {
@@ -98,6 +100,12 @@ pub fn run(program: BorrowedFd, data: &[u8]) -> io::Result<u32> {
     (attr.test.data_in, attr.test.data_size_in) = (data.as_ptr() as u64, data.len() as u32);
     // SAFETY: the kernel only reads `data`, and `test` is the member that was written.
     unsafe { bpf(BPF_PROG_TEST_RUN, &mut attr).map(|_| attr.test.retval) }
+}
+
+/// Lets a task wait for a ring's records.
+pub fn watch(ring: RingBuf<MapData>) -> io::Result<AsyncFd<RingBuf<MapData>>> {
+    // SAFETY: a ring owns its descriptor, and never replaces it.
+    Ok(unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }?)
 }
 
 /// The cookie of this thread's network namespace.

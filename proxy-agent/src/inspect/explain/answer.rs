@@ -9,7 +9,7 @@ use std::{
 use serde::Serialize;
 
 use crate::inspect::{
-    output::{aligned, or_none, table},
+    output::{aligned, milliseconds, or_none, table},
     view::{Backend, Frontend, ServicePort},
 };
 
@@ -63,6 +63,14 @@ pub struct Candidate {
     /// Who would record the flow, and why. On the socket path nobody does.
     pub engine: Option<&'static str>,
     pub engine_message: Option<&'static str>,
+    pub probe: Option<Probe>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Probe {
+    pub outcome: &'static str,
+    pub microseconds: Option<u64>,
+    pub message: &'static str,
 }
 
 impl Answer {
@@ -110,6 +118,20 @@ impl Answer {
                 ]
                 .map(String::from)
             });
-        table(out, ["BACKEND", "STATE", "NODE", "ELIGIBLE", "SEES", "ENGINE", "BECAUSE"], rows)
+        table(out, ["BACKEND", "STATE", "NODE", "ELIGIBLE", "SEES", "ENGINE", "BECAUSE"], rows)?;
+        self.print_probes(out)
+    }
+
+    fn print_probes(&self, out: &mut impl Write) -> io::Result<()> {
+        let rows = Vec::from_iter(self.backends.iter().filter_map(|candidate| {
+            let Probe { outcome, microseconds, message } = *candidate.probe.as_ref()?;
+            let (address, time) = (candidate.backend.address, microseconds.map(milliseconds));
+            Some([address.to_string(), outcome.replace('_', " "), or_none(time), message.into()])
+        }));
+        if rows.is_empty() {
+            return Ok(());
+        }
+        writeln!(out)?;
+        table(out, ["PROBED", "OUTCOME", "TIME", "MEANING"], rows)
     }
 }

@@ -3,6 +3,7 @@
 use proxy_common::{
     choose::{NoFrontend, PacketPath, Passage, Source},
     event::DropReason,
+    handshake::{Cause, Ejection},
     net::Protocol,
     service::{Client, EndpointState, TrafficPolicy},
 };
@@ -89,9 +90,19 @@ pub fn failure(reason: DropReason) -> (Verdict, &'static str) {
     }
 }
 
-pub fn not_a_member(state: EndpointState, policy: TrafficPolicy) -> &'static str {
+pub fn not_a_member(
+    state: EndpointState,
+    policy: TrafficPolicy,
+    ejection: Option<Ejection>,
+) -> &'static str {
     if policy == TrafficPolicy::Local && !state.local {
         "the policy is Local, and it is not on this node"
+    } else if let Some(Ejection { cause, .. }) = ejection {
+        match cause {
+            Cause::Unanswered => "it is ejected: it does not answer handshakes",
+            Cause::Refused => "it is ejected: it refuses connections",
+            Cause::Check => "it fails the Service's health check",
+        }
     } else if state.ready {
         "topology hints prefer other endpoints"
     } else if state.terminating && state.serving {

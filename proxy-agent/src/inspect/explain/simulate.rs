@@ -13,25 +13,19 @@ use proxy_common::{
     nat::NatSettings,
     net::{Addr, Family, IfIndex, Peer, Protocol},
     node::{Device, LOOPBACK, Settings},
-    service::{Client, EndpointState, FrontendKey, ServiceId, SetId, Treatment},
+    service::{Client, EndpointKey, EndpointState, FrontendKey, ServiceId, SetId, Treatment},
 };
 
 use super::{
     answer::{Answer, Candidate, Offload, Verdict},
+    question::Question,
     reasons,
 };
 use crate::{
-    dataplane::{OffloadedFlow, PinnedTables, Reader, kernel_time},
+    dataplane::{OffloadedFlow, PinnedTables, Reader, Standing, kernel_time},
     host::Route,
     inspect::view::{self, Backend, path_name},
 };
-
-pub struct Question {
-    pub to: SocketAddr,
-    pub from: Option<IpAddr>,
-    pub protocol: Protocol,
-    pub unconnected: bool,
-}
 
 /// What several questions share, read once.
 pub struct Node {
@@ -44,6 +38,7 @@ pub struct Node {
     devices: BTreeMap<IfIndex, Device>,
     endpoints: HashMap<ServiceId, Vec<(Peer, EndpointState)>>,
     source_ranges: HashMap<SetId, Vec<IpNet>>,
+    standings: HashMap<EndpointKey, Standing>,
 }
 
 /// The client, as the programs see it.
@@ -110,6 +105,7 @@ impl Node {
             devices: reader.devices()?,
             endpoints: reader.endpoints(|service| services.contains(&service))?,
             source_ranges: reader.source_ranges()?,
+            standings: reader.standings()?,
             reader,
             tables,
         })
@@ -213,19 +209,27 @@ impl Node {
         }
 
         for &(address, state) in self.endpoints.get(&frontend.service).into_iter().flatten() {
+            let key = EndpointKey { service: frontend.service, backend: address };
+            let Standing { tally, is_failing, ejection } =
+                self.standings.get(&key).copied().unwrap_or_default();
             let excluded = if !members.contains(&address) {
-                Some(reasons::not_a_member(state, treatment.policy))
+                Some(reasons::not_a_member(state, treatment.policy, ejection))
             } else if failure.is_some() {
                 Some("the client is not admitted")
             } else {
                 held.filter(|&held| held != address).map(|_| "affinity holds another backend")
             };
+            if is_failing && excluded.is_none() {
+                let (address, streak) = (SocketAddr::from(address), tally.streak);
+                answer.warnings.push(format!("{address} has failed its last {streak} handshakes"));
+            }
             let (source, message, passage) = match excluded {
                 Some(reason) => (None, reason, None),
                 None => self.reach(call, on_socket_path, address),
             };
             answer.backends.push(Candidate {
-                backend: Backend::new(address, state, excluded.is_none()),
+                backend: Backend::new(address, state, excluded.is_none(), ejection.as_ref()),
+                probe: None,
                 source,
                 message,
                 engine: passage.map(|passage| passage.engine().name()),

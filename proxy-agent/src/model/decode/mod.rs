@@ -1,6 +1,7 @@
 //! From the API's JSON to the model, reading only the fields that the proxy uses.
 
 pub mod address;
+mod annotations;
 mod node;
 mod service;
 mod slice;
@@ -12,7 +13,8 @@ use std::fmt;
 use proxy_common::net::{Port, Protocol};
 use serde::{Deserialize, Deserializer, de::IgnoredAny};
 
-pub use self::service::{ALGORITHMS, algorithm_name};
+use self::annotations::Annotations;
+pub use self::annotations::{ALGORITHMS, algorithm_name};
 use super::{Kind, Object, ObjectId, ObjectName, intern::NAMES};
 use crate::printable::Printable;
 
@@ -122,6 +124,7 @@ pub fn identify<'de>(json: impl Deserializer<'de>) -> Identity {
 struct Metadata {
     name: String,
     namespace: String,
+    uid: Option<Box<str>>,
     resource_version: Option<String>,
     deletion_timestamp: Option<IgnoredAny>,
     #[serde(deserialize_with = "nullable")]
@@ -141,17 +144,6 @@ struct Labels {
     service: Option<String>,
     #[serde(rename = "topology.kubernetes.io/zone")]
     zone: Option<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(expecting = "a map")]
-struct Annotations {
-    #[serde(rename = "kube-ebpf-proxy.io/algorithm")]
-    algorithm: Option<String>,
-    #[serde(rename = "kube-ebpf-proxy.io/socket-lb")]
-    socket_lb: Option<serde_json::Value>,
-    #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")]
-    trigger_time: Option<String>,
 }
 
 /// The API writes an empty list as `null`, and YAML reads a key without a value as that.

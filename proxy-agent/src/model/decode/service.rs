@@ -5,28 +5,18 @@ use std::{collections::HashSet, net::IpAddr, sync::Arc};
 use ipnet::IpNet;
 use proxy_common::{
     net::Seconds,
-    service::{Algorithm, FrontendKind, TrafficPolicy},
+    service::{FrontendKind, TrafficPolicy},
 };
 use serde::Deserialize;
-use serde_json::Value;
 
 use super::{Flaw, Metadata, Wire, address, choose, each, nullable, port, protocol};
-use crate::model::{self, Object, intern::NAMES};
+use crate::model::{self, Kind, Object, intern::NAMES};
 
 const DEFAULT_AFFINITY: u32 = 3 * 60 * 60;
 const MAX_AFFINITY: u32 = 24 * 60 * 60;
 
 const POLICIES: [(&str, TrafficPolicy); 2] =
     [("Cluster", TrafficPolicy::Cluster), ("Local", TrafficPolicy::Local)];
-pub const ALGORITHMS: [(&str, Algorithm); 3] = [
-    ("random", Algorithm::Random),
-    ("round-robin", Algorithm::RoundRobin),
-    ("maglev", Algorithm::Maglev),
-];
-
-pub fn algorithm_name(algorithm: Algorithm) -> &'static str {
-    ALGORITHMS.iter().find(|(_, each)| *each == algorithm).map_or("", |it| it.0)
-}
 
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "a map")]
@@ -115,35 +105,25 @@ impl Wire for Service {
         let external_policy = policy("spec.externalTrafficPolicy", &spec.external_traffic_policy)?;
         let health_checked = spec.r#type.as_deref() == Some("LoadBalancer")
             && external_policy == TrafficPolicy::Local;
+        let (addresses, ports) = (spec.addresses(status, skipped)?, spec.ports()?);
+        let Metadata { annotations, uid, .. } = metadata;
+        annotations.report_strays(Kind::Service, skipped);
         Ok(Some(Object::Service(Arc::new(model::Service {
-            addresses: spec.addresses(status, skipped)?,
-            ports: spec.ports()?,
+            addresses,
             source_ranges: spec.source_ranges(skipped)?,
             internal_policy: policy("spec.internalTrafficPolicy", &spec.internal_traffic_policy)?,
             external_policy,
             affinity: spec.affinity()?,
-            algorithm: algorithm(&metadata.annotations.algorithm, skipped),
-            socket_lb: socket_lb(&metadata.annotations.socket_lb, skipped),
+            algorithm: annotations.algorithm(skipped),
+            socket_lb: annotations.socket_lb(skipped),
             health_check_port: port(spec.health_check_node_port).filter(|_| health_checked),
+            ejects: annotations.ejects(skipped),
+            check: annotations.check(&ports, skipped).map(Arc::new),
+            weights: annotations.weights(skipped),
+            ports,
+            uid,
         }))))
     }
-}
-
-/// YAML reads a bare `off` as false.
-fn socket_lb(annotation: &Option<Value>, skipped: &mut Vec<Flaw>) -> bool {
-    const CHOICES: [(&str, bool); 4] =
-        [("on", true), ("off", false), ("true", true), ("false", false)];
-    let text = annotation.as_ref().map(|it| it.as_str().map_or(it.to_string(), str::to_lowercase));
-    choose(&text, &CHOICES).unwrap_or_else(|cause| {
-        skipped.push(Flaw::new("metadata.annotations.kube-ebpf-proxy.io/socket-lb", cause));
-        true
-    })
-}
-
-fn algorithm(annotation: &Option<String>, skipped: &mut Vec<Flaw>) -> Option<Algorithm> {
-    annotation.as_ref().filter(|text| !text.is_empty())?;
-    let field = "metadata.annotations.kube-ebpf-proxy.io/algorithm";
-    choose(annotation, &ALGORITHMS).map_err(|cause| skipped.push(Flaw::new(field, cause))).ok()
 }
 
 impl Spec {

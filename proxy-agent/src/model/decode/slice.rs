@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use proxy_common::net::Family;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{Flaw, Metadata, Wire, address, choose, each, nullable, parse, port, protocol};
 use crate::model::{
-    self, Object, Placement,
+    self, Kind, Object, Placement,
     intern::{NAMES, PLACEMENTS},
 };
 
@@ -88,13 +87,14 @@ impl Wire for EndpointSlice {
         });
         ports.sort_unstable();
         endpoints.sort_unstable();
-        let trigger_time = annotations.trigger_time.and_then(|time| time.parse::<Timestamp>().ok());
+        annotations.report_strays(Kind::EndpointSlice, skipped);
         Ok(Some(Object::EndpointSlice(Arc::new(model::EndpointSlice {
             service: service.into(),
             family,
             ports: ports.into(),
             endpoints: endpoints.into(),
-            trigger_time: trigger_time.map(Into::into),
+            weight: annotations.weight(skipped),
+            trigger_time: annotations.trigger_time(),
         }))))
     }
 }

@@ -66,7 +66,7 @@ struct Options {
 
     /// Rounds of each measure of traffic [--full: 101]
     #[arg(long, value_name = "N", default_value = "21", default_value_if("full", "true", "101"))]
-    #[arg(value_parser = value_parser!(u32).range(1..=1000))]
+    #[arg(value_parser = value_parser!(u32).range(1..=10_000))]
     rounds: u32,
 
     /// Cold starts of each proxy, each followed by three endpoint changes [--full: 3]

@@ -47,7 +47,7 @@ fn bar(figure: &Figure, y: f64, scale: f64) -> String {
         Contender::Iptables => "#d55e00",
         Contender::Nftables => "#e69f00",
         Contender::Agent => "#0072b2",
-        Contender::AgentNoOffload => "#cc79a7",
+        Contender::AgentNoOffload | Contender::AgentNoCounting => "#cc79a7",
         Contender::AgentFastPath => "#56b4e9",
         Contender::Baseline => "#009e73",
         Contender::BaselineFastPath => "#7fceb9",

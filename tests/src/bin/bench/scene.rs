@@ -20,6 +20,7 @@ pub enum Contender {
     Agent,
     AgentNoOffload,
     AgentFastPath,
+    AgentNoCounting,
     /// The build that `--baseline` names.
     Baseline,
     BaselineFastPath,
@@ -44,6 +45,7 @@ impl Contender {
             Self::Agent => Some(Proxy::agent()),
             Self::AgentNoOffload => Some(Proxy::agent().flag("--offload=off")),
             Self::AgentFastPath => Some(Proxy::agent().flag("--fast-path")),
+            Self::AgentNoCounting => Some(Proxy::agent().flag("--count-handshakes=off")),
             Self::Baseline => other_build(Self::Agent),
             Self::BaselineFastPath => other_build(Self::AgentFastPath),
         }
@@ -66,6 +68,7 @@ impl Contender {
             Self::Agent => "agent",
             Self::AgentNoOffload => "agent --offload=off",
             Self::AgentFastPath => "agent --fast-path",
+            Self::AgentNoCounting => "agent --count-handshakes=off",
             Self::Baseline => "baseline",
             Self::BaselineFastPath => "baseline --fast-path",
         }
@@ -84,6 +87,8 @@ pub enum Part {
     Vxlan,
     /// Every proxy, on routed veths with no netfilter rule
     Bare,
+    /// The agent, with and without its counting of handshakes
+    Handshakes,
     /// The agent alone, with very many Services in manifests
     Manifests,
     /// The agent alone, with one large Service
@@ -112,6 +117,7 @@ impl Scene {
             scene(Part::Bridge, sizes[0]),
             scene(Part::Vxlan, sizes[0]),
             scene(Part::Bare, sizes[0]),
+            scene(Part::Handshakes, sizes[0]),
             scene(Part::Manifests, options.manifest_services / 10),
             scene(Part::Manifests, options.manifest_services),
             Self { endpoints: options.endpoints, ..scene(Part::Endpoints, sizes[0]) },
@@ -124,6 +130,7 @@ impl Scene {
     pub fn contenders(self, options: &Options) -> Vec<Contender> {
         let usual: &[_] = match self.part {
             Part::Compare | Part::Bridge | Part::Vxlan | Part::Bare => &Contender::USUAL,
+            Part::Handshakes => &[Contender::NoProxy, Contender::Agent, Contender::AgentNoCounting],
             _ => &[Contender::NoProxy, Contender::Agent],
         };
         let baselines = usual.iter().filter_map(|contender| contender.baseline());
@@ -156,6 +163,7 @@ impl fmt::Display for Scene {
             Part::Bridge => write!(f, ", bridge"),
             Part::Vxlan => write!(f, ", bridge and VXLAN"),
             Part::Bare => write!(f, ", no netfilter rule"),
+            Part::Handshakes => write!(f, ", with and without counting"),
             Part::Manifests => write!(f, " in manifests"),
             Part::Endpoints => write!(f, ", one with {} endpoints", self.endpoints),
             Part::Limits => write!(f, " of {} endpoints in manifests", self.filler_endpoints()),

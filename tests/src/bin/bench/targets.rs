@@ -21,6 +21,7 @@ pub enum Base {
     /// The better mode of kube-proxy.
     Best,
     BestRss,
+    NoCounting,
     /// The same contender in the smallest cluster.
     Smallest,
     /// The same contender in a cluster of a tenth the size.
@@ -48,6 +49,8 @@ const TARGETS: &[(Sizes, Measure, Base, f64)] = &[
     (ANY, Measure::round_trip(NoService), Base::Best, 1.02),
     (ANY, Measure::traffic(NoService, UdpRoundTrip), Base::Best, 1.02),
     (ANY, Measure::traffic(NoService, Stream), Base::Best, 1.02),
+    (ANY, Measure::connection(ClusterIp), Base::NoCounting, 1.01),
+    (ANY, Measure::connection(NodePort), Base::NoCounting, 1.01),
     (LARGE, Measure::Start, Base::Best, 0.3),
     (LARGE, Measure::Change, Base::Best, 0.01),
     (LARGE, Measure::Change, Base::Smallest, 1.0),
@@ -77,7 +80,8 @@ pub struct Verdict {
 
 pub fn verdicts(figures: &Figures) -> Vec<Verdict> {
     let mut scenes = figures.scenes();
-    scenes.retain(|scene| matches!(scene.part, Part::Compare | Part::Bridge | Part::Manifests));
+    let parts = [Part::Compare, Part::Bridge, Part::Handshakes, Part::Manifests];
+    scenes.retain(|scene| parts.contains(&scene.part));
     let mut verdicts = Vec::new();
     let contender = Agent;
     for &(ref sizes, measure, base, limit) in TARGETS {
@@ -108,6 +112,7 @@ impl Base {
             Self::NoProxy => ("no proxy", to(measure, NoProxy)),
             Self::Best => ("best", to_best(measure)),
             Self::BestRss => ("best's RSS", to_best(Measure::PeakRss)),
+            Self::NoCounting => ("no counting", to(measure, Contender::AgentNoCounting)),
             Self::Smallest => {
                 let is_smaller = |other: &Scene| other.services < scene.services;
                 let mut scenes = figures.scenes().into_iter().filter(is_smaller);

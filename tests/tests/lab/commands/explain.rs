@@ -185,8 +185,7 @@ fn explain_gives_its_reasons() {
         "to from protocol clientType clientMessage verdict verdictMessage dropReason service \
          frontend path pathMessage offload backends warnings",
     );
-    let fields =
-        "address ready serving terminating local eligible source message engine engineMessage";
+    let fields = "address ready serving terminating local eligible ejected probe source message engine engineMessage";
     assert_fields(&answer["backends"][0], fields);
     assert_eq!([&answer["clientType"], &answer["path"]], ["Outside", "packet"]);
 

@@ -42,7 +42,7 @@ fn services_lists_and_filters_frontends() {
     });
     assert_eq!(items(node, "services -n shop")[0], expected);
     let backend = &items(node, "services -s web")[0]["backends"][0];
-    assert_fields(backend, "address ready serving terminating local eligible");
+    assert_fields(backend, "address ready serving terminating local eligible ejected");
 
     // `web` has four kinds of frontend, each with two protocols and two families.
     for (filter, count) in [
@@ -97,7 +97,7 @@ fn flows_shows_each_translation_and_its_state() {
             assert_fields(
                 &flows[0],
                 "service protocol client frontend backend source state ageSeconds idleSeconds engine \
-                 offloaded",
+                 offloaded path",
             );
             assert_eq!(
                 flows[0]["engine"],
@@ -142,14 +142,14 @@ fn status_shows_maps_and_attachments_of_every_kind() {
     let status = json(node, "status");
     assert_fields(
         &status,
-        "agent lastSync servicesWaiting engine conntrack drops offload maps attachments",
+        "agent lastSync servicesWaiting engine conntrack drops offload backends maps attachments",
     );
     assert_fields(&status["agent"], "running lastInformed superseded");
     assert_fields(&status["maps"][0], "name entries maxEntries");
     assert_fields(&status["attachments"][0], "target hook mechanism program programId");
     assert!(status["lastSync"].as_str().unwrap().ends_with('Z'));
     let attachments = status["attachments"].as_array().unwrap();
-    assert_eq!(attachments.iter().filter(|it| it["mechanism"] == "cgroup").count(), 8);
+    assert_eq!(attachments.iter().filter(|it| it["mechanism"] == "cgroup").count(), 9);
 
     let mut elsewhere = node.command("unshare");
     elsewhere.arg("--net").arg(tests::agent_binary()).arg("status");

@@ -56,9 +56,12 @@ fn trace_shows_choices_and_drops_on_the_path_that_explain_names() {
                 serde_json::from_str(lines.nth(events).unwrap_or_default())
             });
             events += 1;
-            let fields =
-                "time path service protocol client frontend backend masquerade dropReason engine";
+            let fields = "time path service protocol client frontend backend masquerade dropReason \
+                          engine outcome handshakeMicroseconds";
             assert_fields(&event, fields);
+            if protocol == "tcp" && said["verdict"] == "Forwarded" {
+                assert!(event["outcome"] == "answered" && event["client"].is_string(), "{event}");
+            }
             let seen = ["service", "frontend", "path", "backend", "dropReason", "engine"]
                 .map(|it| &event[it]);
             let (path, backend) = (&said["path"], &said["backends"][0]["address"]);

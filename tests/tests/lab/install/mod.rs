@@ -3,6 +3,7 @@
 mod helm;
 mod installer;
 mod migrate;
+mod plugin;
 
 use std::{fs, os::unix::fs::symlink, process::Command, thread, time::Instant};
 
@@ -72,6 +73,7 @@ impl<'a> Cluster<'a> {
         fs::create_dir_all(desk.path("/run/bin")).unwrap();
         for (target, place) in [
             (agent_binary(), "/run/bin/proxy-agent"),
+            (agent_binary(), "/run/bin/kubectl-ebpf_proxy"),
             (kubernetes_binary("kubectl"), "/run/bin/kubectl"),
             (kubernetes_binary("helm"), "/run/bin/helm"),
             (concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy").into(), "/run/deploy"),
@@ -222,6 +224,7 @@ fn the_installer_and_the_chart_install_upgrade_and_uninstall() {
     let lab = lab().start();
     let cluster = Cluster::start(&lab);
     cluster.install_beside_a_static_pod();
+    cluster.find_a_dead_backend_by_names();
     cluster.uninstall();
     cluster.use_the_chart();
 }

@@ -1,20 +1,27 @@
-//! `trace`: backend choices and drops, as they happen.
+//! `trace`: new connections and drops, as they happen.
+
+mod pending;
 
 use std::{
     collections::{HashMap, hash_map::Entry},
     io::{self, Write},
     net::SocketAddr,
+    time::Instant,
 };
 
 use anyhow::Result;
 use jiff::Timestamp;
-use proxy_common::event::{Event, Path};
+use proxy_common::{
+    event::{Event, Path},
+    handshake::Outcome,
+};
 use serde::Serialize;
 
+use self::pending::Pending;
 use super::{
     Common,
-    filter::Filter,
-    output::{self, or_none},
+    filter::{Filter, Selection},
+    output::{self, milliseconds, or_none},
     view::{ServicePort, path_name},
 };
 
@@ -46,7 +53,7 @@ struct Item<'a> {
     path: &'static str,
     service: Option<&'a ServicePort>,
     protocol: String,
-    /// A socket that connects has no address yet.
+    /// A socket has no address before its handshake.
     client: Option<SocketAddr>,
     frontend: SocketAddr,
     backend: Option<SocketAddr>,
@@ -54,10 +61,16 @@ struct Item<'a> {
     drop_reason: Option<&'static str>,
     /// Only a flow of the packet path has one.
     engine: Option<&'static str>,
+    /// Of a TCP handshake.
+    outcome: Option<&'static str>,
+    /// Until its answer or refusal.
+    handshake_microseconds: Option<u32>,
 }
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     let (reader, json) = (arguments.common.reader()?, arguments.common.output.is_json());
+    let filter = arguments.filter.select(&reader)?;
+    let mut pending = reader.counts_handshakes()?.then(Pending::default);
     let mut listener = reader.listen()?;
     writeln!(io::stderr(), "Listening. Press Ctrl-C to stop.")?;
     if !json {
@@ -68,14 +81,18 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     let mut left = arguments.count.unwrap_or(u64::MAX);
     while left > 0 {
         out.flush()?;
-        for event in listener.receive()? {
+        let mut events = listener.receive()?;
+        if let Some(pending) = &mut pending {
+            events = pending.sift(events, Instant::now());
+        }
+        for event in events {
             if let Entry::Vacant(entry) = ports.entry(event.service)
                 && let Some(label) = reader.label(event.service)?
             {
                 entry.insert(ServicePort::from(label));
             }
             let item = Item::new(&event, ports.get(&event.service));
-            if left > 0 && arguments.takes(&item) {
+            if left > 0 && arguments.takes(&filter, &item) {
                 left -= 1;
                 if json {
                     writeln!(out, "{}", serde_json::to_string(&item)?)?;
@@ -92,27 +109,33 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
 }
 
 impl Arguments {
-    fn takes(&self, item: &Item) -> bool {
+    fn takes(&self, filter: &Selection, item: &Item) -> bool {
         let addresses = [item.client, Some(item.frontend), item.backend];
         (item.drop_reason.is_some() || !self.drops)
-            && self.filter.takes_service(item.service)
-            && self.filter.takes_any(addresses.into_iter().flatten())
+            && filter.takes_service(item.service)
+            && filter.takes_any(addresses.into_iter().flatten())
     }
 }
 
 impl<'a> Item<'a> {
     fn new(event: &Event, service: Option<&'a ServicePort>) -> Self {
+        let outcome = Some(event.outcome).filter(|&outcome| outcome != Outcome::Unknown);
         Self {
             time: Timestamp::now(),
             path: path_name(event.path),
             service,
             protocol: if event.is_opaque { "unknown".into() } else { event.protocol.to_string() },
-            client: (event.path == Path::Packet).then_some(event.client.into()),
+            client: (event.path == Path::Packet || outcome.is_some())
+                .then_some(event.client.into()),
             frontend: event.frontend.into(),
             backend: (!event.dropped).then_some(event.backend.into()),
             masquerade: event.masquerade,
             drop_reason: event.dropped.then_some(event.reason.name()),
             engine: (event.path == Path::Packet && !event.dropped).then_some(event.engine.name()),
+            outcome: outcome.map(Outcome::name),
+            handshake_microseconds: outcome
+                .filter(|&it| it != Outcome::TimedOut)
+                .map(|_| event.waited.micros),
         }
     }
 
@@ -122,7 +145,18 @@ impl<'a> Item<'a> {
             None => {
                 let masquerade = if self.masquerade { " (masquerade)" } else { "" };
                 let engine = self.engine.map(|engine| format!(" by {engine}")).unwrap_or_default();
-                format!("{}{masquerade}{engine}", or_none(self.backend))
+                let outcome = self
+                    .outcome
+                    .map(|it| format!(": {}", it.replace('_', " ")))
+                    .unwrap_or_default();
+                let time = self
+                    .handshake_microseconds
+                    .map(|it| format!(" in {}", milliseconds(it.into())));
+                format!(
+                    "{}{masquerade}{engine}{outcome}{}",
+                    or_none(self.backend),
+                    time.unwrap_or_default()
+                )
             }
         };
         [

@@ -1,0 +1,199 @@
+//! Active checks, which do for a plain host what a kubelet's probes do for a cluster.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    net::SocketAddr,
+    sync::Arc,
+};
+
+use anyhow::Result;
+use proxy_common::{
+    handshake::{Cause, Ejection, Outcome},
+    net::Protocol,
+    service::EndpointKey,
+};
+use tokio::{
+    sync::{Semaphore, mpsc},
+    task::AbortHandle,
+    time::sleep,
+};
+use tracing::{info, warn};
+
+use crate::{
+    cluster::Cluster,
+    dataplane::{Ledger, service_id},
+    model::{Check, ObjectName},
+    plan::ServicePlan,
+    printable::Printable,
+    probe,
+};
+
+/// How many results in a row change a backend's state. Its very first does so alone.
+const STREAK: u32 = 2;
+
+/// Checks under way.
+static PERMITS: Semaphore = Semaphore::const_new(256);
+
+pub struct Checks {
+    /// False in a cluster, where a tenant could otherwise make every node send requests.
+    is_allowed: bool,
+    /// The Services that have been warned of that.
+    ignored: HashSet<ObjectName>,
+    ledger: Ledger,
+    services: HashMap<ObjectName, BTreeMap<SocketAddr, Checked>>,
+    sender: mpsc::UnboundedSender<Change>,
+    changes: mpsc::UnboundedReceiver<Change>,
+}
+
+#[derive(Default)]
+struct Checked {
+    task: Option<Task>,
+    is_down: bool,
+    /// Where the ledger says that it is down: one key for each port that it serves.
+    recorded: Vec<EndpointKey>,
+}
+
+struct Task(Arc<Check>, AbortHandle);
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.1.abort();
+    }
+}
+
+pub struct Change {
+    service: ObjectName,
+    backend: SocketAddr,
+    result: Result<(), String>,
+}
+
+impl Checks {
+    /// Backends that an earlier agent found down stay so until they pass.
+    pub fn adopt(ledger: Ledger, is_allowed: bool, cluster: &mut Cluster) -> Result<Self> {
+        let mut services = HashMap::<_, BTreeMap<_, Checked>>::new();
+        for (service, key, _) in ledger.ejections(|cause| cause == Cause::Check)? {
+            cluster.set_down(&service, key.backend.into(), true);
+            let checked =
+                services.entry(service).or_default().entry(key.backend.into()).or_default();
+            checked.is_down = true;
+            checked.recorded.push(key);
+        }
+        let (sender, changes) = mpsc::unbounded_channel();
+        Ok(Self { is_allowed, ignored: HashSet::new(), ledger, services, sender, changes })
+    }
+
+    /// Nothing is lost if the future is dropped.
+    pub async fn next(&mut self) -> Option<Change> {
+        self.changes.recv().await
+    }
+
+    pub fn take(&mut self, Change { service, backend, result }: Change, cluster: &mut Cluster) {
+        let checked = self.services.get_mut(&service).and_then(|it| it.get_mut(&backend));
+        let Some(checked) = checked.filter(|it| it.is_down != result.is_err()) else { return };
+        checked.is_down = result.is_err();
+        cluster.set_down(&service, backend, checked.is_down);
+        match result {
+            Ok(()) => info!("backend {backend} of Service {service} passes its check again"),
+            Err(cause) => {
+                warn!(
+                    "backend {backend} of Service {service} fails its check: {}",
+                    Printable(&cause)
+                )
+            }
+        }
+    }
+
+    /// Checks the backends of a Service's new plan, and no others.
+    pub fn follow(&mut self, name: &ObjectName, plan: Option<&ServicePlan>, cluster: &mut Cluster) {
+        let check = cluster.service(name).and_then(|service| service.check.clone());
+        if check.is_none() {
+            self.ignored.remove(name);
+        } else if !self.is_allowed && self.ignored.insert(name.clone()) {
+            warn!(
+                "ignoring the health-check of Service {name}: in a cluster, use a readinessProbe"
+            );
+        }
+        let mut old = self.services.remove(name).unwrap_or_default();
+        let mut new = BTreeMap::new();
+        if let Some((check, plan)) = check.zip(plan).filter(|_| self.is_allowed) {
+            for (backend, keys) in targets(name, plan, &check) {
+                let mut checked = old.remove(&backend).unwrap_or_default();
+                if checked.task.as_ref().is_none_or(|task| task.0 != check) {
+                    let run = run(name.clone(), backend, check.clone(), self.sender.clone());
+                    checked.task = Some(Task(check.clone(), tokio::spawn(run).abort_handle()));
+                }
+                let keys = if checked.is_down { keys } else { Vec::new() };
+                checked.record(&self.ledger, keys);
+                new.insert(backend, checked);
+            }
+            self.services.insert(name.clone(), new);
+        }
+        for (backend, mut checked) in old.into_iter().filter(|(_, it)| it.is_down) {
+            checked.record(&self.ledger, Vec::new());
+            cluster.set_down(name, backend, false);
+        }
+    }
+}
+
+impl Checked {
+    fn record(&mut self, ledger: &Ledger, keys: Vec<EndpointKey>) {
+        self.recorded.iter().filter(|it| !keys.contains(it)).for_each(|it| ledger.erase(it));
+        let down = Ejection { since: ledger.now(), cause: Cause::Check, ..Ejection::default() };
+        keys.iter()
+            .filter(|it| !self.recorded.contains(it))
+            .for_each(|it| ledger.record(it, &down));
+        self.recorded = keys;
+    }
+}
+
+/// A backend of a UDP port is checked only at the check's own port, or as one of a TCP port.
+fn targets(
+    name: &ObjectName,
+    plan: &ServicePlan,
+    check: &Check,
+) -> impl Iterator<Item = (SocketAddr, Vec<EndpointKey>)> {
+    let mut targets = BTreeMap::<_, (bool, Vec<_>)>::new();
+    for port in &plan.ports {
+        let service = service_id(name, port);
+        for endpoint in &port.endpoints {
+            let (is_checked, keys) = targets.entry(endpoint.address).or_default();
+            *is_checked |= port.protocol == Protocol::Tcp || check.port.is_some();
+            keys.push(EndpointKey { service, backend: endpoint.address.into() });
+        }
+    }
+    targets
+        .into_iter()
+        .filter_map(|(backend, (is_checked, keys))| is_checked.then_some((backend, keys)))
+}
+
+async fn run(
+    service: ObjectName,
+    backend: SocketAddr,
+    check: Arc<Check>,
+    changes: mpsc::UnboundedSender<Change>,
+) {
+    let target = SocketAddr::new(backend.ip(), check.port.map_or(backend.port(), |it| it.number));
+    let (mut passes, mut streak) = (None, 0);
+    loop {
+        let result = attempt(target, &check).await;
+        streak = if passes == Some(result.is_ok()) { 0 } else { streak + 1 };
+        if passes.is_none() || streak >= STREAK {
+            (passes, streak) = (Some(result.is_ok()), 0);
+            let _ = changes.send(Change { service: service.clone(), backend, result });
+        }
+        // Checks that began together drift apart.
+        sleep(check.interval.mul_f32(0.9 + 0.2 * fastrand::f32())).await;
+    }
+}
+
+async fn attempt(target: SocketAddr, check: &Check) -> Result<(), String> {
+    let _permit = PERMITS.acquire().await;
+    match &check.path {
+        Some(path) => probe::get(target, path).await.map_err(|it| format!("GET {path}: {it:#}")),
+        None => match probe::handshake(target).await.map_err(|error| error.to_string())? {
+            Outcome::Answered => Ok(()),
+            Outcome::Refused => Err(format!("{target} refuses the connection")),
+            _ => Err(format!("{target} does not answer")),
+        },
+    }
+}

@@ -1,0 +1,74 @@
+//! Handshakes, and the backends that fail them.
+
+use std::{fmt, net::SocketAddr, path::PathBuf};
+
+use anyhow::Result;
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, EncodeMetric},
+    metrics::{
+        MetricType::{Counter, Gauge},
+        counter::ConstCounter,
+        gauge::ConstGauge,
+    },
+};
+use proxy_common::{event::Counters, handshake::Outcome};
+
+use super::{Labels, service_labels};
+use crate::dataplane::{Reader, Standing};
+
+/// How many backends each of the two metrics names. The totals count all.
+const MAX_NAMED: usize = 100;
+
+#[derive(Debug)]
+pub struct Backends(pub PathBuf);
+
+/// Some backends: how many they are, and the labels of the worst.
+type Group = (usize, Vec<Labels<4>>);
+
+impl Backends {
+    fn read(&self) -> Result<(Counters, [Group; 2])> {
+        let reader = Reader::open(&self.0)?;
+        let bad = reader.bad_backends()?;
+        let group = |test: fn(&Standing) -> bool| -> Result<Group> {
+            let (members, mut named) = (bad.iter().filter(|(_, it)| test(it)), Vec::new());
+            for (key, _) in members.clone().take(MAX_NAMED) {
+                let backend = ("backend", SocketAddr::from(key.backend).to_string());
+                let labels = reader.label(key.service)?.as_ref().map(service_labels);
+                named
+                    .extend(labels.map(|[namespace, name, port]| [namespace, name, port, backend]));
+            }
+            // A TCP and a UDP port can have one name.
+            named.sort_unstable();
+            named.dedup();
+            Ok((members.count(), named))
+        };
+        Ok((reader.counters()?, [group(|it| it.is_failing)?, group(|it| it.ejection.is_some())?]))
+    }
+}
+
+impl Collector for Backends {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let Ok((counters, groups)) = self.read() else { return Ok(()) };
+        let help = "TCP handshakes with backends, by their outcome.";
+        let mut outcomes = encoder.encode_descriptor("handshakes", help, None, Counter)?;
+        for outcome in Outcome::ALL {
+            let count = ConstCounter::new(counters.handshakes[outcome as usize]);
+            count.encode(outcomes.encode_family(&[("outcome", outcome.name())])?)?;
+        }
+        let help = "The time that the answered handshakes have taken together.";
+        ConstCounter::new(counters.handshake_micros as f64 / 1e6)
+            .encode(encoder.encode_descriptor("handshake_seconds", help, None, Counter)?)?;
+
+        for (state, (count, named)) in ["failing", "ejected"].into_iter().zip(groups) {
+            let (name, help) = (format!("backends_{state}"), format!("Backends that are {state}."));
+            ConstGauge::new(count as u32)
+                .encode(encoder.encode_descriptor(&name, &help, None, Gauge)?)?;
+            let name = format!("backend_{state}");
+            let help = format!("One for each {state} backend, up to {MAX_NAMED} of them.");
+            let mut gauges = encoder.encode_descriptor(&name, &help, None, Gauge)?;
+            named.iter().try_for_each(|it| ConstGauge::new(1).encode(gauges.encode_family(it)?))?;
+        }
+        Ok(())
+    }
+}

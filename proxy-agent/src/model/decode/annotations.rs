@@ -1,0 +1,209 @@
+//! The annotations that the proxy reads. A bad one is reported, and counts as absent.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    net::IpAddr,
+    ops::RangeInclusive,
+    time::{Duration, SystemTime},
+};
+
+use http::uri::PathAndQuery;
+use jiff::Timestamp;
+use proxy_common::{net::Protocol, service::Algorithm};
+use serde::{
+    Deserialize, Deserializer,
+    de::{IgnoredAny, MapAccess, Visitor},
+};
+use serde_json::Value;
+
+use super::{Flaw, address, choose, port};
+use crate::{
+    duration::GoDuration,
+    model::{Check, Kind, ServicePort, Weight},
+};
+
+const PREFIX: &str = "kube-ebpf-proxy.io/";
+const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
+
+const ALGORITHM: &str = "algorithm";
+const SOCKET_LB: &str = "socket-lb";
+const EJECT: &str = "eject-failing-backends";
+const CHECK: &str = "health-check";
+const CHECK_PATH: &str = "health-check-path";
+const CHECK_PORT: &str = "health-check-port";
+const CHECK_INTERVAL: &str = "health-check-interval";
+const WEIGHTS: &str = "weights";
+const WEIGHT: &str = "weight";
+
+const OF_SERVICES: [&str; 8] =
+    [ALGORITHM, SOCKET_LB, EJECT, CHECK, CHECK_PATH, CHECK_PORT, CHECK_INTERVAL, WEIGHTS];
+
+const DEFAULT_INTERVAL: Duration = Duration::from_secs(2);
+const INTERVALS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(1);
+
+pub const ALGORITHMS: [(&str, Algorithm); 3] = [
+    ("random", Algorithm::Random),
+    ("round-robin", Algorithm::RoundRobin),
+    ("maglev", Algorithm::Maglev),
+];
+
+pub fn algorithm_name(algorithm: Algorithm) -> &'static str {
+    ALGORITHMS.iter().find(|(_, each)| *each == algorithm).map_or("", |it| it.0)
+}
+
+#[derive(Default)]
+pub struct Annotations {
+    /// Without their prefix, and trimmed.
+    ours: BTreeMap<String, String>,
+    trigger_time: Option<Timestamp>,
+}
+
+impl Annotations {
+    pub fn trigger_time(&self) -> Option<SystemTime> {
+        self.trigger_time.map(Into::into)
+    }
+
+    pub fn algorithm(&self, skipped: &mut Vec<Flaw>) -> Option<Algorithm> {
+        self.read(ALGORITHM, skipped, |text| one_of(text, &ALGORITHMS))
+    }
+
+    pub fn socket_lb(&self, skipped: &mut Vec<Flaw>) -> bool {
+        self.read(SOCKET_LB, skipped, switch).unwrap_or(true)
+    }
+
+    pub fn ejects(&self, skipped: &mut Vec<Flaw>) -> Option<bool> {
+        self.read(EJECT, skipped, switch)
+    }
+
+    pub fn weight(&self, skipped: &mut Vec<Flaw>) -> Weight {
+        self.read(WEIGHT, skipped, weight).unwrap_or_default()
+    }
+
+    pub fn weights(&self, skipped: &mut Vec<Flaw>) -> Box<[(IpAddr, Weight)]> {
+        self.read(WEIGHTS, skipped, weights).unwrap_or_default()
+    }
+
+    /// A bad port or path leaves no check, since a check of something else could fail them all.
+    pub fn check(&self, ports: &[ServicePort], skipped: &mut Vec<Flaw>) -> Option<Check> {
+        let interval = self.read(CHECK_INTERVAL, skipped, interval).unwrap_or(DEFAULT_INTERVAL);
+        let flaws = skipped.len();
+        let is_http = self.read(CHECK, skipped, |it| one_of(it, &[("tcp", false), ("http", true)]));
+        let path = self.read(CHECK_PATH, skipped, path);
+        let port = self.read(CHECK_PORT, skipped, |text| {
+            port(text.parse().ok()).ok_or(format!("{text:?} is not a port from 1 to 65535"))
+        });
+        let has_tcp = ports.iter().any(|port| port.protocol == Protocol::Tcp);
+        let (name, cause) = match is_http {
+            _ if skipped.len() > flaws => return None,
+            None if !self.ours.keys().any(|name| name.starts_with(CHECK)) => return None,
+            None => (CHECK, "missing: set it to tcp or http"),
+            Some(false) if path.is_some() => (CHECK_PATH, "only an http check has a path"),
+            Some(_) if port.is_none() && !has_tcp => {
+                (CHECK_PORT, "missing, and the Service has no TCP port to check")
+            }
+            Some(is_http) => {
+                let path = is_http.then(|| path.unwrap_or(PathAndQuery::from_static("/")));
+                return Some(Check { path, port, interval });
+            }
+        };
+        skipped.push(flaw(name, cause));
+        None
+    }
+
+    /// Reports those with our prefix that mean nothing on this kind of object.
+    pub fn report_strays(&self, kind: Kind, skipped: &mut Vec<Flaw>) {
+        let known: &[&str] = if kind == Kind::Service { &OF_SERVICES } else { &[WEIGHT] };
+        for name in self.ours.keys().filter(|name| !known.contains(&name.as_str())) {
+            skipped.push(flaw(name, format!("unknown: {kind}s take {}", known.join(", "))));
+        }
+    }
+
+    fn read<T>(
+        &self,
+        name: &str,
+        skipped: &mut Vec<Flaw>,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Option<T> {
+        parse(self.ours.get(name)?).map_err(|cause| skipped.push(flaw(name, cause))).ok()
+    }
+}
+
+fn flaw(name: &str, cause: impl fmt::Display) -> Flaw {
+    Flaw::new(format!("metadata.annotations.{PREFIX}{name}"), cause)
+}
+
+fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    choose(&Some(text.to_lowercase()), choices)
+}
+
+/// YAML reads a bare `off` as false.
+fn switch(text: &str) -> Result<bool, String> {
+    one_of(text, &[("on", true), ("off", false), ("true", true), ("false", false)])
+}
+
+fn weight(text: &str) -> Result<Weight, String> {
+    let weight = text.parse().ok().and_then(Weight::new);
+    weight.ok_or_else(|| format!("{text:?} is not a whole number from 1 to {}", Weight::MAX))
+}
+
+fn weights(text: &str) -> Result<Box<[(IpAddr, Weight)]>, String> {
+    let mut weights = BTreeMap::new();
+    for pair in text.split([',', '\n']).map(str::trim).filter(|pair| !pair.is_empty()) {
+        let (ip, number) = (pair.split_once('='))
+            .ok_or_else(|| format!("{pair:?} is not like 10.0.0.1=3; put commas between those"))?;
+        let ip = address::unicast(ip.trim())?;
+        if weights.insert(ip, weight(number.trim())?).is_some() {
+            return Err(format!("{ip} has two weights"));
+        }
+    }
+    Ok(weights.into_iter().collect())
+}
+
+fn path(text: &str) -> Result<PathAndQuery, String> {
+    let path = text.parse().ok().filter(|_| text.starts_with('/'));
+    path.ok_or_else(|| format!("{text:?} is not a path like /healthz"))
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    let GoDuration(interval) = text.parse().map_err(|remedy| format!("{text:?}: {remedy}"))?;
+    let (least, most) = (GoDuration(*INTERVALS.start()), GoDuration(*INTERVALS.end()));
+    let interval = Some(interval).filter(|it| INTERVALS.contains(it));
+    interval.ok_or_else(|| format!("{text:?} is not from {least} to {most}"))
+}
+
+impl<'de> Deserialize<'de> for Annotations {
+    fn deserialize<D: Deserializer<'de>>(json: D) -> Result<Self, D::Error> {
+        json.deserialize_map(Self::default())
+    }
+}
+
+/// Skips the values of other programs' annotations, which can be large.
+impl<'de> Visitor<'de> for Annotations {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a map")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(key) = map.next_key::<String>()? {
+            if key != TRIGGER_TIME && !key.starts_with(PREFIX) {
+                map.next_value::<IgnoredAny>()?;
+                continue;
+            }
+            // A manifest may leave the quotes off a number or a switch.
+            let text = match map.next_value()? {
+                Value::String(text) => text.trim().into(),
+                Value::Null => String::new(),
+                value => value.to_string(),
+            };
+            match key.strip_prefix(PREFIX) {
+                Some(_) if text.is_empty() => {}
+                Some(name) => _ = self.ours.insert(name.into(), text),
+                None => self.trigger_time = text.parse().ok(),
+            }
+        }
+        Ok(self)
+    }
+}

@@ -1,0 +1,263 @@
+//! What becomes of TCP's handshakes with each backend.
+//!
+//! A SYN is filed under its sequence number, which no NAT changes. So whichever hook first sees
+//! the answer can find it, on any path.
+
+use crate::{
+    choice,
+    event::Path,
+    flow::Seq,
+    hash::mix,
+    layout,
+    nat::Engine,
+    net::{Peer, Seconds},
+    service::ServiceId,
+};
+
+/// Long enough for the answer to a SYN's first retransmission.
+pub const PATIENCE: Micros = Micros { micros: 1_500_000 };
+
+pub const BUCKETS: u32 = 1024;
+pub const PLACES: usize = 8;
+
+layout! {
+    /// A span of time, or a reading of the monotonic clock that wraps.
+    pub struct Micros [4] {
+        pub micros: u32,
+    }
+}
+
+impl Micros {
+    pub fn from_nanoseconds(nanoseconds: u64) -> Self {
+        Self { micros: (nanoseconds / 1000) as u32 }
+    }
+}
+
+choice! {
+    pub enum Outcome {
+        /// A backend has been chosen, and that is all that is known.
+        Unknown,
+        Answered,
+        Refused,
+        TimedOut,
+    }
+}
+
+impl Outcome {
+    pub const ALL: [Self; 4] = [Self::Unknown, Self::Answered, Self::Refused, Self::TimedOut];
+
+    /// As metrics and commands print it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unknown => "unknown",
+            Self::Answered => "answered",
+            Self::Refused => "refused",
+            Self::TimedOut => "timed_out",
+        }
+    }
+}
+
+layout! {
+    /// Says what one place of a [`Bucket`] holds: a SYN's sequence number, and when it was sent.
+    /// Whoever swaps it for [`Self::CONCLUDING`] counts the outcome.
+    pub struct Syn [8] {
+        pub word: u64,
+    }
+}
+
+impl Syn {
+    pub const NONE: Self = Self { word: 0 };
+    pub const CONCLUDING: Self = Self { word: 2 };
+
+    pub fn new(seq: Seq, sent: Micros) -> Self {
+        Self { word: u64::from(seq.number) << 32 | u64::from(sent.micros) | 1 }
+    }
+
+    pub fn is_waiting(self) -> bool {
+        self.word & 1 == 1
+    }
+
+    pub fn seq(self) -> Seq {
+        Seq { number: (self.word >> 32) as u32 }
+    }
+
+    /// Zero if another processor has sent it since `now` was read.
+    pub fn age(self, now: Micros) -> Micros {
+        Micros { micros: (now.micros.wrapping_sub(self.word as u32) as i32).max(0) as u32 }
+    }
+}
+
+/// By the upper bits, so that an answer which acknowledges a SYN's data nearly always finds it.
+pub fn bucket_of(seq: Seq) -> u32 {
+    seq.number >> (u32::BITS - BUCKETS.ilog2())
+}
+
+layout! {
+    pub struct Handshake [88] {
+        pub client: Peer,
+        pub frontend: Peer,
+        pub backend: Peer,
+        pub service: ServiceId,
+        /// The last sequence number of the SYN, which under TCP Fast Open has data.
+        pub last: Seq,
+        pub path: Path,
+        /// These two are of the packet path.
+        pub engine: Engine,
+        pub masquerade: bool,
+        pub _pad: u8,
+    }
+}
+
+impl Handshake {
+    /// A digest of the source that the backend sees, and that a NetworkPolicy judges.
+    pub fn asker(&self) -> Asker {
+        Asker { digest: if self.masquerade { 1 } else { mix(self.client.addr.fold()) as u32 | 2 } }
+    }
+}
+
+#[repr(C)]
+pub struct Bucket {
+    pub syns: [Syn; PLACES],
+    pub handshakes: [Handshake; PLACES],
+}
+
+layout! {
+    pub struct Counting [2] {
+        pub is_on: bool,
+        /// Whether a SYN may be waiting. While none is, the timer does not look.
+        pub is_busy: bool,
+    }
+}
+
+/// The state of the timer that gives up on SYNs.
+#[repr(C)]
+pub struct Expiry {
+    pub passes: u64,
+}
+
+layout! {
+    /// Tells clients apart. Zero is nobody.
+    pub struct Asker [4] {
+        pub digest: u32,
+    }
+}
+
+layout! {
+    /// The outcomes of this node's handshakes with one backend of one Service port.
+    pub struct Tally [56] {
+        pub answered: u64,
+        pub refused: u64,
+        pub timed_out: u64,
+        /// What all answered handshakes have taken together, in microseconds.
+        pub waited: u64,
+        pub last_answer: Seconds,
+        pub last_failure: Seconds,
+        /// The failures since the last answer.
+        pub streak: u32,
+        /// Of the last handshake.
+        pub asker: Asker,
+        /// The first translated socket of the streak. Unlike a packet, a socket cannot be forged.
+        pub witness: Asker,
+        /// Whether another client's socket has failed since.
+        pub is_seconded: bool,
+        pub _pad: [u8; 3],
+    }
+}
+
+impl Tally {
+    /// The streak from which a backend counts as failing, and for how long after its last failure.
+    pub const FAILING_STREAK: u32 = 3;
+    const MEMORY: Seconds = Seconds::new(300);
+
+    /// All but the sums, which take atomic additions. Two processors may lose an update here.
+    pub fn note(&mut self, handshake: &Handshake, outcome: Outcome, now: Seconds) {
+        self.asker = handshake.asker();
+        if outcome == Outcome::Answered {
+            self.last_answer = now;
+            return self.end_streak();
+        }
+        (self.last_failure, self.streak) = (now, self.streak.saturating_add(1));
+        if handshake.path == Path::Socket && self.witness != self.asker {
+            match self.witness.digest {
+                0 => self.witness = self.asker,
+                _ => self.is_seconded = true,
+            }
+        }
+    }
+
+    pub fn end_streak(&mut self) {
+        (self.streak, self.witness, self.is_seconded) = (0, Asker::default(), false);
+    }
+
+    pub fn is_failing(&self, now: Seconds) -> bool {
+        self.streak >= Self::FAILING_STREAK && now.since(self.last_failure) <= Self::MEMORY
+    }
+}
+
+choice! {
+    pub enum Cause {
+        Unanswered,
+        Refused,
+        /// It fails its Service's active check.
+        Check,
+    }
+}
+
+impl Cause {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unanswered => "unanswered",
+            Self::Refused => "refused",
+            Self::Check => "check",
+        }
+    }
+}
+
+layout! {
+    /// Why a backend gets none of this node's new connections. The programs never read it: the
+    /// agent leaves the backend out of its sets.
+    pub struct Ejection [16] {
+        pub since: Seconds,
+        /// When it is tried again.
+        pub until: Seconds,
+        /// How many terms in a row it has had before this one.
+        pub terms: u32,
+        pub cause: Cause,
+        pub _pad: [u8; 3],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use core::net::SocketAddr;
+
+    use super::{Outcome::*, *};
+
+    #[test]
+    fn a_syn_ages_across_the_clocks_wrap_and_never_from_the_future() {
+        let at = |micros| Micros { micros };
+        let syn = Syn::new(Seq { number: 0 }, at(u32::MAX - 10));
+        assert!(syn.is_waiting() && !Syn::NONE.is_waiting() && !Syn::CONCLUDING.is_waiting());
+        assert_eq!([syn.age(at(9)), syn.age(at(u32::MAX - 500))], [at(20), at(0)]);
+    }
+
+    #[test]
+    fn only_a_second_clients_socket_seconds_a_streak_and_an_answer_ends_it() {
+        let mut tally = Tally::default();
+        for (host, path, outcome, streak, is_seconded) in [
+            (1, Path::Packet, TimedOut, 1, false),
+            (2, Path::Packet, TimedOut, 2, false),
+            (3, Path::Socket, Refused, 3, false),
+            (3, Path::Socket, TimedOut, 4, false),
+            (4, Path::Socket, TimedOut, 5, true),
+            (1, Path::Packet, Answered, 0, false),
+            (4, Path::Socket, TimedOut, 1, false),
+        ] {
+            let client = SocketAddr::from(([10, 0, 0, host], 1000 + streak as u16)).into();
+            tally.note(&Handshake { client, path, ..Default::default() }, outcome, Seconds::new(9));
+            assert_eq!((tally.streak, tally.is_seconded), (streak, is_seconded));
+            assert_eq!(tally.is_failing(Seconds::new(10)), streak >= 3);
+            assert!(!tally.is_failing(Seconds::new(1000)));
+        }
+    }
+}
