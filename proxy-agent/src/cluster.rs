@@ -6,7 +6,7 @@ mod tests;
 use std::{
     collections::{HashMap, HashSet},
     mem,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::SystemTime,
 };
@@ -21,6 +21,7 @@ pub struct Cluster {
     node: Option<(ObjectName, Arc<Node>)>,
     /// Outlasts a Node that is deleted, or created again and not yet labelled.
     zone: Option<String>,
+    peers: HashMap<ObjectName, Arc<[IpAddr]>>,
     services: HashMap<ObjectName, Arc<Service>>,
     slices: HashMap<ObjectName, Arc<EndpointSlice>>,
     slices_by_service: HashMap<ObjectName, Vec<Arc<EndpointSlice>>>,
@@ -42,6 +43,8 @@ pub struct Cluster {
 pub struct Changes {
     /// The Services to plan again, deleted ones included.
     pub services: HashSet<ObjectName>,
+    /// Whether [`Cluster::peers`] has changed.
+    pub has_new_peers: bool,
     /// How many times a Service changed.
     pub service_changes: u64,
     /// How many times an EndpointSlice changed.
@@ -55,6 +58,7 @@ impl Default for Cluster {
         Self {
             node: None,
             zone: None,
+            peers: HashMap::new(),
             services: HashMap::new(),
             slices: HashMap::new(),
             slices_by_service: HashMap::new(),
@@ -84,7 +88,7 @@ impl Cluster {
 
     /// Whether every kind has been listed in full, so that what is not here can be pruned.
     pub fn is_listed(&self) -> bool {
-        self.listed.len() == Kind::ALL.len()
+        Kind::ALL.iter().all(|kind| self.listed.contains(kind))
     }
 
     /// Whether the changes can be programmed, even if nothing can be pruned yet.
@@ -99,6 +103,11 @@ impl Cluster {
 
     pub fn node(&self) -> Option<&Node> {
         self.node.as_ref().map(|(_, node)| &**node)
+    }
+
+    /// The nodes' addresses, once they have been listed.
+    pub fn peers(&self) -> Option<&HashMap<ObjectName, Arc<[IpAddr]>>> {
+        self.listed.contains(&Kind::Peer).then_some(&self.peers)
     }
 
     pub fn pending_changes(&self) -> &Changes {
@@ -153,6 +162,7 @@ impl Cluster {
             Kind::Node => self.node.iter().map(|(name, _)| name.clone()).collect(),
             Kind::EndpointSlice => self.slices.keys().cloned().collect(),
             Kind::Service => self.services.keys().cloned().collect(),
+            Kind::Peer => self.peers.keys().cloned().collect(),
         }
     }
 
@@ -170,7 +180,7 @@ impl Cluster {
         for name in self.unconfirmed.remove(&kind).unwrap_or_default() {
             self.delete(ObjectId { kind, name });
         }
-        self.listed.insert(kind);
+        self.changes.has_new_peers |= self.listed.insert(kind) && kind == Kind::Peer;
         if self.is_listed() {
             self.changes.services.extend(mem::take(&mut self.withheld));
         }
@@ -181,6 +191,10 @@ impl Cluster {
             Object::Node(node) => {
                 self.confirm(Kind::Node, &name);
                 self.set_node(Some((name, node)));
+            }
+            Object::Peer(ips) => {
+                self.confirm(Kind::Peer, &name);
+                self.changes.has_new_peers |= self.peers.insert(name, ips.clone()) != Some(ips);
             }
             Object::EndpointSlice(slice) => {
                 self.confirm(Kind::EndpointSlice, &name);
@@ -201,6 +215,7 @@ impl Cluster {
     fn delete(&mut self, ObjectId { kind, name }: ObjectId) {
         match kind {
             Kind::Node => self.set_node(None),
+            Kind::Peer => self.changes.has_new_peers |= self.peers.remove(&name).is_some(),
             Kind::EndpointSlice => {
                 let old = self.slices.remove(&name);
                 self.replace_slice(&name.namespace, old, None);

@@ -8,6 +8,7 @@ mod cluster;
 mod config;
 mod dataplane;
 mod document;
+mod dsr;
 mod duration;
 mod ejection;
 mod errand;

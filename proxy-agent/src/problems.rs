@@ -22,11 +22,13 @@ pub enum Work {
     Offload,
     Flows,
     Ejection,
+    DirectReturn,
+    Xdp,
 }
 
 impl Work {
     /// Every value of [`Self::label`].
-    pub const LABELS: [&str; 12] = [
+    pub const LABELS: [&str; 14] = [
         "watch",
         "manifests",
         "configuration",
@@ -39,6 +41,8 @@ impl Work {
         "offload",
         "flows",
         "ejection",
+        "dsr",
+        "xdp",
     ];
 
     /// Its name in the metric.
@@ -56,6 +60,8 @@ impl Work {
             Self::Offload => "offload",
             Self::Flows => "flows",
             Self::Ejection => "ejection",
+            Self::DirectReturn => "dsr",
+            Self::Xdp => "xdp",
         }
     }
 }
@@ -74,6 +80,8 @@ impl fmt::Display for Work {
             Self::Offload => "setting up the offload",
             Self::Flows => "looking after the flow table",
             Self::Ejection => "judging failing backends",
+            Self::DirectReturn => "setting up direct return",
+            Self::Xdp => "attaching the XDP program",
         })
     }
 }

@@ -3,6 +3,7 @@
 pub use crate::{
     absence::{Beat, Heartbeat, Successor},
     anchor::{PinText, Pinned},
+    dsr::{DsrSettings, PeerNode},
     event::{Counters, Event},
     flow::{
         Flow, FlowFilter, FlowId, FlowKey, FragmentKey, FragmentPorts, Hook, Owner,
@@ -12,7 +13,9 @@ pub use crate::{
     handshake::{Bucket, Counting, Ejection, Expiry, Tally},
     nat::NatSettings,
     net::{Addr, Family, IfIndex, Peer, Seconds},
-    node::{Device, LocalAddress, Mac, NetnsCookie, RangeKey, Settings, Status, SubnetKey},
+    node::{
+        Device, LocalAddress, Mac, NetnsCookie, RangeKey, Settings, Status, SubnetKey, XdpDevice,
+    },
     offload::{Cell, Lease, OffloadSettings},
     service::{
         Affinity, AffinityKey, EndpointKey, EndpointState, Frontend, FrontendKey, MaglevChunk,
@@ -57,6 +60,9 @@ macro_rules! for_each_map {
             MACS = "macs", Derived 1, Maps: Table[1] Mac => bool;
             IPSEC_PEERS = "ipsec_peers", Derived 1, Maps: Trie[1048576] RangeKey => bool;
             HOSTED = "hosted", Derived 1, Maps: Table[1] FrontendKey => ServiceId;
+            HOMES = "homes", Derived 1, Maps: Table[1] EndpointKey => Addr;
+            DSR = "dsr", Derived 1, Maps: Array[1] u32 => DsrSettings;
+            XDP_DEVICES = "xdp_devices", Derived 1, Maps: Hash[64] IfIndex => XdpDevice;
             OFFLOAD = "offload", Derived 1, Maps: Array[1] u32 => OffloadSettings;
             NAT = "nat", Derived 1, Maps: Array[1] u32 => NatSettings;
             SETTINGS = "settings", Derived 1, Maps: Array[1] u32 => Settings;
@@ -92,6 +98,7 @@ macro_rules! for_each_map {
             FLOW_FILTER = "flow_filter", Live 2, Internal: Array[1] u32 => FlowFilter;
             FLOW_IDS = "flow_ids", Live 2, Internal: Hash[4096] u32 => IdPage;
             ANCHOR = "kep_anchor", Live 1, Internal: Hash[4096] PinText => Pinned;
+            PEERS = "peers", Live 1, Maps: Table[1] Addr => PeerNode;
             AFFINITY = "affinity", Live 1, Maps: Lru[65536] AffinityKey => Affinity;
             TCP_SOCKETS = "tcp_sockets", Live 1, Internal: Sockets[0] i32 => Binding;
             UDP_SOCKETS = "udp_sockets", Live 1, Internal: Sockets[0] i32 => UdpBindings;
@@ -138,6 +145,8 @@ pub enum Role {
     /// Follows translated TCP sockets, from their handshake to their end.
     Handshakes,
     Packet(Hook, Link),
+    /// Forwards in the driver what the packet programs would forward past the stack.
+    Xdp,
     /// Stands in for a packet program during an upgrade from version 1 of the flow table.
     Handover(Hook, Link),
     /// Never attached: the agent runs it, to start the timers.
@@ -170,6 +179,7 @@ macro_rules! for_each_program {
             kep_egress: Packet(Egress, Ethernet) in "classifier";
             kep_ingress_ip: Packet(Ingress, Ip) in "classifier";
             kep_egress_ip: Packet(Egress, Ip) in "classifier";
+            kep_xdp: Xdp in "xdp.frags";
             kep_up_in: Handover(Ingress, Ethernet) in "classifier";
             kep_up_out: Handover(Egress, Ethernet) in "classifier";
             kep_up_in_ip: Handover(Ingress, Ip) in "classifier";

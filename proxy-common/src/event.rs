@@ -15,7 +15,7 @@ choice! {
         NoEndpoints,
         /// The traffic policy asks for an endpoint on this node, and there is none.
         NoLocalEndpoints,
-        /// The client is outside `loadBalancerSourceRanges`.
+        /// The client is outside the frontend's source ranges.
         SourceNotAllowed,
         FlowTableFull,
         SourcePortsExhausted,
@@ -34,11 +34,15 @@ choice! {
         IcmpRedirect,
         /// Netfilter's table is at `nf_conntrack_max`, or has no memory.
         ConntrackFull,
+        /// It would not fit the route once it is wrapped. The client is told so.
+        TooBig,
+        /// Another node has wrapped it for a backend or a frontend that this one does not have.
+        Misdirected,
     }
 }
 
 impl DropReason {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 14] = [
         Self::NoEndpoints,
         Self::NoLocalEndpoints,
         Self::SourceNotAllowed,
@@ -51,6 +55,8 @@ impl DropReason {
         Self::OutOfMemory,
         Self::IcmpRedirect,
         Self::ConntrackFull,
+        Self::TooBig,
+        Self::Misdirected,
     ];
 
     /// As metrics and commands print it.
@@ -68,13 +74,15 @@ impl DropReason {
             Self::OutOfMemory => "out_of_memory",
             Self::IcmpRedirect => "icmp_redirect",
             Self::ConntrackFull => "conntrack_full",
+            Self::TooBig => "too_big",
+            Self::Misdirected => "misdirected",
         }
     }
 }
 
 layout! {
     /// Kept for each CPU.
-    pub struct Counters [304] {
+    pub struct Counters [328] {
         /// By [`DropReason`], with room for more.
         pub drops: [u64; 16],
         /// By [`Engine`].
@@ -93,6 +101,9 @@ layout! {
         pub handshakes: [u64; 4],
         /// What the answered ones have taken together.
         pub handshake_micros: u64,
+        pub packets_wrapped: u64,
+        pub packets_unwrapped: u64,
+        pub packets_in_xdp: u64,
     }
 }
 

@@ -12,6 +12,7 @@ pub mod catalog;
 pub mod checksum;
 pub mod choose;
 pub mod conntrack;
+pub mod dsr;
 pub mod event;
 pub mod flow;
 pub mod handshake;

@@ -28,7 +28,7 @@ impl Engine {
 }
 
 layout! {
-    pub struct NatSettings [12] {
+    pub struct NatSettings [14] {
         /// The source ports of the flows that conntrack masquerades. Zero leaves them to the kernel.
         pub conntrack_ports: PortRange,
         /// The engine of new flows, unless one needs ours.
@@ -45,6 +45,9 @@ layout! {
         pub has_veth_gateway: bool,
         /// Whether any device has several subnets in one family, so that its masquerade has a choice.
         pub has_second_subnet: bool,
+        /// Whether any device may be in `xdp_devices`.
+        pub has_xdp: bool,
+        pub _pad: u8,
     }
 }
 

@@ -127,6 +127,15 @@ impl Device {
 }
 
 layout! {
+    /// A device that has the XDP program, with those two fields of its [`Device`].
+    pub struct XdpDevice [12] {
+        pub routed: IfIndex,
+        pub mac: Mac,
+        pub _pad: u16,
+    }
+}
+
+layout! {
     /// One of the node's own addresses. 127.0.0.1 stands for all of 127.0.0.0/8.
     pub struct LocalAddress [2] {
         pub serves_node_ports: bool,

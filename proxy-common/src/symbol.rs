@@ -9,6 +9,8 @@
 pub enum Definition {
     /// One, if the kernel has all of the symbol's feature.
     Presence,
+    /// One if the kernel has registered this type of file system.
+    FileSystem(&'static str),
     Function(&'static str),
     /// The offset of a member, as in `tuplehash[1].tuple`, in a structure.
     Offset(&'static str, &'static str),
@@ -72,6 +74,8 @@ symbols! {
     Sockets UpperLayer = Offset("inet_connection_sock", "icsk_ulp_ops");
     Sockets OutputHookV4 = Offset("net", "nf.hooks_ipv4[3]");
     Sockets OutputHookV6 = Offset("net", "nf.hooks_ipv6[3]");
+    Sockets HookCount = Offset("nf_hook_entries", "num_hook_entries");
+    Sockets HasSelinux = FileSystem("selinuxfs");
 
     Packets ReadsPackets = Presence;
     Packets PacketDevice = Offset("sk_buff", "dev");

@@ -43,10 +43,15 @@ mod rewrite;
 /// On to the stack, or past it.
 mod deliver;
 
+/// Wrapped for the backend's node, which answers the client directly.
+mod dsr;
+
 /// Past the stack, for a flow that it has judged.
 mod offload;
 
 mod packet;
+
+mod xdp;
 
 mod socket;
 

@@ -6,19 +6,19 @@
 
 use proxy_common::{
     catalog::Link,
-    event::DropReason,
-    flow::{FlowKind, Hook, Step, Tenure, table::Translation},
+    event::{DropReason, Path},
+    flow::{FlowKind, Hook, Signal, Step, Tenure, table::Translation},
     node::LOOPBACK,
 };
 
 use crate::{
     choose::is_local,
     deliver::{self, Refusals, Shortcut},
-    handshake,
+    dsr, handshake,
     kernel::{Clock, Kernel, RouteQuery, Scratch, Skb, Ticket, Verdict},
     maps::scratch,
     offload::{self, Arrival},
-    parse::{Content, Packet, Quote},
+    parse::{Content, Packet, Quote, wire},
     record::{self, Record},
     report::{self, Dropped},
     rewrite,
@@ -51,11 +51,23 @@ pub fn handle(skb: Skb, hook: Hook, link: Link) -> Verdict {
         }
         return Verdict::Pass;
     }
+    if hook == Hook::Ingress
+        && skb.take_head_mark()
+        && dsr::keep_head(skb, wire::link_header_len(link)).is_err()
+    {
+        return Verdict::Drop;
+    }
     let Some(family) = skb.family() else { return Verdict::Pass };
     let Some(mut locals) = Scratch::take(&LOCALS) else { return Verdict::Pass };
     let locals = locals.get();
     if !locals.packet.parse(skb, hook, link, family) {
         return Verdict::Pass;
+    }
+    if hook == Hook::Ingress && dsr::is_wrapped(&locals.packet) {
+        match dsr::unwrap(skb, &mut locals.packet) {
+            Verdict::Pass => {}
+            verdict => return verdict,
+        }
     }
     if locals.packet.content == Content::Transport {
         handshake::observe(&locals.packet.key, &locals.packet.segment);
@@ -108,9 +120,37 @@ fn serve(skb: Skb, hook: Hook, locals: &mut Locals) -> Result<Verdict, Dropped> 
         }
         Content::Opaque => None,
     };
+    // Nothing that was wrapped may reach the stack but as a request for a backend here.
+    let is_request = || (translation.kind, translation.step) == (FlowKind::Direct, Step::Dnat);
+    if hook == Hook::Ingress && packet.was_wrapped && !(record.is_some() && is_request()) {
+        let service = Default::default();
+        return Err(report::dropped(&packet.key, service, Path::Packet, DropReason::Misdirected));
+    }
     locals.has_flow = record.is_some();
     let Some(record) = record else { return Ok(Verdict::Pass) };
+    if hook == Hook::Ingress && locals.translation.kind == FlowKind::Wrapped {
+        return wrap(skb, record, locals);
+    }
     carry(skb, hook, record, locals).map_err(|reason| record::dropped(record, reason))
+}
+
+/// Sends a request, or an ICMP error about a reply, to the backend's node as it is.
+fn wrap(skb: Skb, record: Record, locals: &mut Locals) -> Result<Verdict, Dropped> {
+    let Locals { packet, clock, translation, refusals, .. } = locals;
+    match packet.content {
+        _ if translation.step != Step::Dnat => return Ok(Verdict::Pass),
+        Content::Transport => record::track(packet, record, translation, clock),
+        Content::IcmpError => {}
+        Content::IcmpRedirect => return Err(record::dropped(record, DropReason::IcmpRedirect)),
+        _ => return Err(record::dropped(record, DropReason::Malformed)),
+    }
+    let dsr::Sent { outcome, room } = dsr::send(skb, packet, translation);
+    match outcome.map_err(|reason| record::dropped(record, reason)) {
+        Err(dropped) if dropped.reason() == DropReason::TooBig => {
+            Ok(deliver::refuse_size(skb, packet, refusals, room))
+        }
+        outcome => outcome,
+    }
 }
 
 /// Rewrites and delivers a packet of a flow.
@@ -139,6 +179,10 @@ fn carry(skb: Skb, hook: Hook, record: Record, locals: &mut Locals) -> Result<Ve
         } else if shortcut == Shortcut::IntoPod {
             shortcut = Shortcut::OutOfDevice;
         }
+        let is_direct = hook == Hook::Egress && translation.kind == FlowKind::Direct;
+        if is_direct && packet.segment.signal == Signal::SynAck {
+            dsr::limit_segments(skb, packet);
+        }
         if translation.step.rewrites() {
             rewrite::packet(skb, packet, &translation.to)?;
         }
@@ -154,8 +198,11 @@ fn carry(skb: Skb, hook: Hook, record: Record, locals: &mut Locals) -> Result<Ve
         Hook::Ingress if translation.step == Step::PassReply && translation.origin.index != 0 => {
             deliver::to_gateway(skb, translation.origin)
         }
+        Hook::Ingress if packet.was_wrapped => {
+            deliver::to_stack_at(skb, packet, translation.origin)
+        }
         _ if translation.kind != FlowKind::FromNode => Ok(Verdict::Pass),
         Hook::Egress => deliver::to_backend(skb, packet, &translation.to, route),
-        Hook::Ingress => deliver::to_node_client(skb, packet, translation.origin),
+        Hook::Ingress => deliver::to_stack_at(skb, packet, translation.origin),
     }
 }

@@ -6,8 +6,8 @@ use proxy_common::catalog::{Call::*, Family::*, Hook::*, Link::*, Role};
 
 use crate::{
     handshake,
-    kernel::{Permission, Skb, Socket, SocketEvent},
-    packet, record, socket, upgrade,
+    kernel::{Permission, Skb, Socket, SocketEvent, Xdp},
+    packet, record, socket, upgrade, xdp,
 };
 
 macro_rules! programs {
@@ -29,7 +29,7 @@ unsafe fn run(role: Role, context: *mut c_void) -> i32 {
     // SAFETY: the caller vouches for the context, and each role uses only its own kind.
     let (skb, call) = unsafe { (Skb::new(context), |family| Socket::new(context, family)) };
     // SAFETY: the same.
-    let event = unsafe { SocketEvent::new(context) };
+    let (event, frame) = unsafe { (SocketEvent::new(context), Xdp::new(context)) };
     match role {
         Role::Socket(PeerName, family) => socket::peer_name(call(family)) as i32,
         Role::Socket(Receive, family) => socket::receive(call(family)) as i32,
@@ -40,6 +40,7 @@ unsafe fn run(role: Role, context: *mut c_void) -> i32 {
             Permission::Allow as i32
         }
         Role::Packet(hook, link) => packet::handle(skb, hook, link) as i32,
+        Role::Xdp => xdp::handle(frame) as i32,
         Role::Handover(hook, link) => upgrade::hand_over(skb, hook, link) as i32,
         Role::Collector => {
             record::start_collector().and(handshake::start_expiry()).is_none().into()

@@ -11,8 +11,8 @@ use std::{
 use serde_json::Value;
 
 use crate::{
-    ApiServer, ECHO_PORT, Echo, Endpoint, Family, Host, Iptables, Node, Protocol, Proxy, Service,
-    Shape, cluster::Cluster, concurrently, network::Network,
+    ApiServer, Cables, ECHO_PORT, Echo, Endpoint, Family, Host, Iptables, Node, Protocol, Proxy,
+    Service, Shape, cluster::Cluster, concurrently, network::Network,
 };
 
 /// The API server's own Service has the first address.
@@ -81,6 +81,11 @@ impl Builder {
         self
     }
 
+    pub fn cables(mut self, cables: Cables) -> Self {
+        self.network.cables = cables;
+        self
+    }
+
     /// Backends and Services speak SCTP beside TCP and UDP. The kernel must have it.
     pub fn sctp(mut self) -> Self {
         self.network.protocols.push(Protocol::Sctp);
@@ -142,6 +147,7 @@ impl Lab {
             strict_rp_filter: false,
             two_uplinks: false,
             offloads: true,
+            cables: Cables::Veth,
             protocols: vec![Protocol::Tcp, Protocol::Udp],
         };
         Builder { network, proxy: Some(Proxy::agent()), api_server: false }

@@ -16,6 +16,7 @@
 
 pub mod addresses;
 mod binaries;
+pub mod bpf;
 mod cluster;
 mod daemon;
 mod echo;
@@ -47,7 +48,7 @@ pub use echo::{Answer, ECHO_PORT, Echo};
 pub use host::Host;
 pub use kubelet::{BUSYBOX_IMAGE, RealCluster, STATIC_PODS, pack_tools, succeed};
 pub use lab::{Builder, Lab};
-pub use network::{Iptables, Shape};
+pub use network::{Cables, Iptables, Shape};
 pub use node::{HEALTH_PORT, METRICS_PORT, Node, Pod};
 pub use probe::{Connection, Outcome, Response};
 pub use proxy::{KubeProxyMode, Proxy};

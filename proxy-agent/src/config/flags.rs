@@ -36,6 +36,11 @@ pub struct Flags {
     #[arg(value_parser = value::cidrs)]
     exclude_cidrs: Vec<Ranges>,
 
+    /// Only clients in these ranges may use NodePorts. A Service can narrow that further
+    #[arg(long, env = "KUBE_EBPF_PROXY_NODEPORT_SOURCE_RANGES", value_name = "CIDR,...")]
+    #[arg(value_parser = value::cidrs)]
+    pub(super) nodeport_source_ranges: Vec<Ranges>,
+
     /// Serve /readyz here too, for a probe that must work while kube-proxy has the health port
     #[arg(long, env = "KUBE_EBPF_PROXY_READYZ_BIND_ADDRESS", value_name = "IP:PORT")]
     pub(super) readyz_bind_address: Option<SocketAddr>,

@@ -59,6 +59,7 @@ pub struct Config {
     pub algorithm: Algorithm,
     pub eject_failing_backends: bool,
     pub exclude_cidrs: Vec<IpNet>,
+    pub node_port_source_ranges: Vec<IpNet>,
     pub prefer_same_traffic_distribution: bool,
     pub conntrack: Conntrack,
     pub oom_score_adj: i32,
@@ -119,6 +120,7 @@ impl Config {
             algorithm: flags.algorithm.or(scheduler_algorithm(&settings)).unwrap_or_default(),
             eject_failing_backends: flags.eject_failing_backends,
             exclude_cidrs: flags.exclude_cidrs(),
+            node_port_source_ranges: flags.nodeport_source_ranges.concat(),
             prefer_same_traffic_distribution: gate(PREFER_SAME_GATE).or(gate("AllBeta"))
                 != Some(false),
             conntrack: conntrack(&settings),

@@ -7,7 +7,7 @@ use anyhow::Result;
 use proxy_common::{nat::Engine, symbol::Feature};
 
 use super::{
-    Options, SocketLb, Switch, nat::Nat, offload, pins::Pins, preflight, programs::Programs,
+    Options, SocketLb, Switch, nat::Nat, offload, pins::Pins, preflight, programs::Programs, xdp,
 };
 use crate::host::Inventory;
 
@@ -27,6 +27,8 @@ pub struct Checkup {
     pub blind_sockets: Option<String>,
     /// Why no flow would be offloaded, though that is asked for.
     pub no_offload: Option<String>,
+    /// For each of `--xdp-devices`.
+    pub xdp: Vec<Result<()>>,
 }
 
 pub fn checkup(options: &Options, inventory: &Inventory) -> Checkup {
@@ -54,6 +56,7 @@ pub fn checkup(options: &Options, inventory: &Inventory) -> Checkup {
         engine,
         blind_sockets,
         no_offload,
+        xdp: options.xdp_devices().map(|name| xdp::check(name, inventory)).collect(),
         must_mount_bpffs: preflight::must_mount_bpffs(&options.pins.pin_dir),
         has_pins: if pins.exist() { pins.check_layout().map(|_| true) } else { Ok(false) },
         privileges,

@@ -5,6 +5,7 @@ mod attach;
 mod bpf_log;
 mod checkup;
 mod cleanup;
+mod dsr;
 mod filters;
 mod flows;
 mod heart;
@@ -24,6 +25,7 @@ mod services;
 mod sys;
 mod table;
 mod upgrade;
+mod xdp;
 
 use std::io;
 
@@ -31,6 +33,7 @@ use anyhow::Result;
 pub(crate) use attach::{Attachment, Mechanism, UnservedDevices};
 pub(crate) use checkup::{Checkup, checkup};
 pub use cleanup::cleanup;
+pub(crate) use dsr::DsrMaps;
 use flows::Flows;
 pub(crate) use flows::{FLOW_TICK, kernel_time};
 pub use heart::{Heart, timestamp};
@@ -72,6 +75,7 @@ pub struct Dataplane {
     orphans: Orphans,
     node_maps: NodeMaps,
     offload: Offload,
+    xdp: xdp::Drivers,
     settings: Copied<Settings>,
     status: Copied<Status>,
     node: Option<(NodePolicy, Inventory)>,
@@ -134,6 +138,7 @@ impl Dataplane {
             orphans: Orphans::start()?,
             node_maps: NodeMaps::open(&pins, &programs)?,
             offload: Offload::open(&pins, &programs)?,
+            xdp: xdp::Drivers::default(),
             settings: Copied::adopt(pins.map(&map::SETTINGS)?)?,
             status: Copied::adopt(pins.map(&map::STATUS)?)?,
             node: None,
@@ -216,12 +221,17 @@ impl Dataplane {
             self.services.apply(name, plan)
         };
         let outcomes = plans.into_iter().map(apply).collect();
+        self.announce();
+        outcomes
+    }
+
+    /// Has UDP flows look at their backends again.
+    pub fn announce(&mut self) {
         if let Err(error) = self.finish_sync() {
             tracing::error!(
                 "cannot announce a change to the programs, and will try again: {error}"
             );
         }
-        outcomes
     }
 
     pub fn ledger(&self) -> Result<Ledger> {

@@ -9,6 +9,8 @@ use proxy_common::{
     node::MESH_PORTS,
 };
 
+use crate::model::Forwarding;
+
 /// The one option that the agent and every inspecting command share.
 #[derive(Clone, Debug, PartialEq, Eq, clap::Args)]
 pub struct PinDir {
@@ -43,6 +45,19 @@ pub struct Options {
     /// Redirect Service traffic past the host's stack. Bypasses netfilter, and NetworkPolicy with it
     #[arg(long, env = "KUBE_EBPF_PROXY_FAST_PATH")]
     pub fast_path: bool,
+
+    /// How clients outside reach a backend on another node, unless its Service says otherwise
+    #[arg(long, env = "KUBE_EBPF_PROXY_FORWARDING", value_enum, default_value = "snat")]
+    pub forwarding: Forwarding,
+
+    /// Forward outside traffic for other nodes' backends in these devices' drivers. Bypasses netfilter
+    #[arg(
+        long,
+        env = "KUBE_EBPF_PROXY_XDP_DEVICES",
+        value_name = "NAME,...",
+        value_delimiter = ','
+    )]
+    xdp_devices: Vec<String>,
 
     /// Source ports of masqueraded flows. Best kept clear of the ephemeral and NodePort ranges
     /// [default: 10000-29999, and the rest of 1024-65535 when those run short; conntrack
@@ -86,6 +101,15 @@ pub struct Options {
 }
 
 impl Options {
+    /// An empty value names none.
+    pub fn xdp_devices(&self) -> impl Iterator<Item = &str> {
+        self.xdp_devices.iter().map(|name| name.trim()).filter(|name| !name.is_empty())
+    }
+
+    pub fn has_xdp(&self) -> bool {
+        self.xdp_devices().next().is_some()
+    }
+
     pub(super) fn preferred_ports(&self) -> PortRange {
         self.snat_port_range
             .unwrap_or(PortRange { first: Port::new(10000), last: Port::new(29999) })

@@ -36,6 +36,8 @@ pub struct Device {
     pub is_slave: bool,
     pub link: Link,
     pub addresses: Vec<Address>,
+    /// The id of its XDP program. The kernel announces no change of it.
+    pub xdp_program: Option<u32>,
     /// Changes if the device may have left and come back, which takes its programs off, or has got
     /// someone else's TC filter.
     pub generation: u64,
@@ -149,6 +151,7 @@ fn dump<H: Pod>(kind: u16) -> io::Result<Vec<Vec<u8>>> {
 pub(super) fn device(body: &[u8]) -> Option<(IfIndex, Device)> {
     const ARPHRD_RAWIP: u16 = 519;
     const ARPHRD_IP6GRE: u16 = 823;
+    const IFLA_XDP_PROG_ID: u16 = 4;
     // A bridge reports on its ports in a family of its own, and deletes one that merely leaves it.
     let (header, attributes) =
         netlink::split::<LinkHeader>(body).filter(|(it, _)| it.family == 0)?;
@@ -182,6 +185,7 @@ pub(super) fn device(body: &[u8]) -> Option<(IfIndex, Device)> {
         },
         kind,
         addresses: Vec::new(),
+        xdp_program: attributes.nested(libc::IFLA_XDP).get(IFLA_XDP_PROG_ID),
         generation: 0,
     };
     Some((IfIndex { index: header.index }, device))

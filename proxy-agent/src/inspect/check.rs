@@ -1,6 +1,6 @@
 //! `check`: whether this node can run the proxy.
 
-use std::io::Write;
+use std::{io::Write, mem};
 
 use anyhow::{Context, Result, ensure};
 use proxy_common::nat::Engine;
@@ -53,7 +53,7 @@ pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> R
     // What the agent would warn of as it starts goes to standard error here too.
     logging::start(LogFormat::Text, 0);
     let inventory = Inventory::read().context("cannot list the devices")?;
-    let checkup = dataplane::checkup(options, &inventory);
+    let mut checkup = dataplane::checkup(options, &inventory);
     let engine = checkup.engine.iter().flatten().next().copied().unwrap_or_default();
     let offload = match &checkup.no_offload {
         _ if options.offload == Switch::Off => (Grade::Skip, "not wanted with --offload=off"),
@@ -62,7 +62,14 @@ pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> R
         None => (Grade::Pass, "flows can skip the stack once it has forwarded them"),
     };
     let offload = item("offload", Ok(offload));
-    let mut items = Vec::from_iter(kernel(checkup).into_iter().chain([offload]));
+    let xdp = options.xdp_devices().zip(mem::take(&mut checkup.xdp)).map(|(name, outcome)| {
+        let warning = format!(
+            "outside traffic on {name:?} for other nodes' backends will bypass netfilter, and so \
+             the node's firewall; guard NodePorts with --nodeport-source-ranges"
+        );
+        item("xdp", outcome.map(|()| (Grade::Warn, warning)).with_context(|| format!("{name:?}")))
+    });
+    let mut items = Vec::from_iter(kernel(checkup).into_iter().chain([offload]).chain(xdp));
     let unforwarded = obstacles::unforwarded(inventory.source_addresses());
     items.extend(warnings("forwarding", &unforwarded, "on for the node's families"));
     let serving = Serving { engine, fast_path: options.fast_path, ..Serving::default() };

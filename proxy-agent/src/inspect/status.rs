@@ -115,6 +115,7 @@ impl From<Attachment> for Hook {
                 Mechanism::Cgroup => "cgroup",
                 Mechanism::Tcx => "tcx",
                 Mechanism::Clsact => "clsact",
+                Mechanism::Xdp => "xdp",
             }),
             program_id: program.as_ref().map(|&(.., id)| id),
             program: program.map(|(_, name, _)| name),

@@ -14,7 +14,7 @@ use prometheus_client::{
 };
 use proxy_common::{event::Counters, handshake::Outcome};
 
-use super::{Labels, service_labels};
+use super::{Labels, encode_counters, service_labels};
 use crate::dataplane::{Reader, Standing};
 
 /// How many backends each of the two metrics names. The totals count all.
@@ -51,11 +51,9 @@ impl Collector for Backends {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let Ok((counters, groups)) = self.read() else { return Ok(()) };
         let help = "TCP handshakes with backends, by their outcome.";
-        let mut outcomes = encoder.encode_descriptor("handshakes", help, None, Counter)?;
-        for outcome in Outcome::ALL {
-            let count = ConstCounter::new(counters.handshakes[outcome as usize]);
-            count.encode(outcomes.encode_family(&[("outcome", outcome.name())])?)?;
-        }
+        let outcomes =
+            Outcome::ALL.map(|it| ([("outcome", it.name())], counters.handshakes[it as usize]));
+        encode_counters(&mut encoder, "handshakes", help, outcomes)?;
         let help = "The time that the answered handshakes have taken together.";
         ConstCounter::new(counters.handshake_micros as f64 / 1e6)
             .encode(encoder.encode_descriptor("handshake_seconds", help, None, Counter)?)?;

@@ -14,7 +14,7 @@ use prometheus_client::{
 use proxy_common::{nat::Engine, net::Family, node::Occupancy};
 use tracing::debug;
 
-use super::{Labels, service_labels};
+use super::{Labels, encode_counters, service_labels};
 use crate::dataplane::{Reader, Stats};
 
 #[derive(Debug)]
@@ -54,6 +54,13 @@ impl Collector for Stats {
                 "Leases granted, each to one direction of a flow.",
                 counters.leases_granted,
             ),
+            ("wrapped_packets", "Packets wrapped for a backend's node.", counters.packets_wrapped),
+            (
+                "unwrapped_packets",
+                "Packets unwrapped for a backend here.",
+                counters.packets_unwrapped,
+            ),
+            ("xdp_packets", "Packets forwarded in a driver.", counters.packets_in_xdp),
             ("trace_events_lost", "Events that a trace was too slow for.", counters.events_lost),
         ] {
             ConstCounter::new(count)
@@ -61,11 +68,9 @@ impl Collector for Stats {
         }
 
         let help = "Flows that the packet path has opened, by who records them.";
-        let mut opened = encoder.encode_descriptor("engine_flows_opened", help, None, Counter)?;
-        for engine in Engine::ALL {
-            let count = ConstCounter::new(counters.flows_opened[engine as usize]);
-            count.encode(opened.encode_family(&[("engine", engine.name())])?)?;
-        }
+        let opened =
+            Engine::ALL.map(|it| ([("engine", it.name())], counters.flows_opened[it as usize]));
+        encode_counters(&mut encoder, "engine_flows_opened", help, opened)?;
 
         let help = "One for the NAT engine of new flows, and zero for the other.";
         let mut engines = encoder.encode_descriptor("nat_engine", help, None, Gauge)?;
@@ -83,17 +88,12 @@ impl Collector for Stats {
         )?)?;
 
         let help = "Packets dropped and connections refused.";
-        let mut drops = encoder.encode_descriptor("drops", help, None, Counter)?;
-        for (reason, count) in self.drops() {
-            ConstCounter::new(count).encode(drops.encode_family(&[("reason", reason.name())])?)?;
-        }
+        let drops = self.drops().map(|(reason, count)| ([("reason", reason.name())], count));
+        encode_counters(&mut encoder, "drops", help, drops)?;
 
         let help = "Times that a flow of an endpoint was left to the stack.";
-        let mut refusals = encoder.encode_descriptor("offload_refusals", help, None, Counter)?;
-        for (reason, count) in self.leases_refused() {
-            ConstCounter::new(count)
-                .encode(refusals.encode_family(&[("reason", reason.name())])?)?;
-        }
+        let refusals = self.leases_refused().map(|(it, count)| ([("reason", it.name())], count));
+        encode_counters(&mut encoder, "offload_refusals", help, refusals)?;
 
         let conntrack = self.conntrack.map(|occupancy| ("conntrack", occupancy));
         let maps = self.occupancy().into_iter().chain(conntrack);
@@ -108,11 +108,7 @@ impl Collector for Stats {
         }
 
         let help = "New connections to a Service port, under --count-connections.";
-        let mut ports = encoder.encode_descriptor("service_connections", help, None, Counter)?;
-        for (labels, count) in connections(self) {
-            ConstCounter::new(count).encode(ports.encode_family(&labels)?)?;
-        }
-        Ok(())
+        encode_counters(&mut encoder, "service_connections", help, connections(self))
     }
 }
 
@@ -126,11 +122,8 @@ impl Collector for StaleFlows {
         let stale = counters.unwrap_or_default().stale_flows;
         let name = "conntrack_reconciler_deleted_entries";
         let help = "UDP flows that were ended because their backend had gone.";
-        let mut families = encoder.encode_descriptor(name, help, None, Counter)?;
-        self.1.iter().try_for_each(|&family| {
-            let labels = [("ip_family", family.to_string())];
-            ConstCounter::new(stale[family as usize]).encode(families.encode_family(&labels)?)
-        })
+        let counts = self.1.iter().map(|&it| ([("ip_family", it.to_string())], stale[it as usize]));
+        encode_counters(&mut encoder, name, help, counts)
     }
 }
 

@@ -8,11 +8,12 @@ mod process;
 #[cfg(test)]
 mod tests;
 
-use std::{path::Path, sync::Arc};
+use std::{fmt, path::Path, sync::Arc};
 
 use anyhow::Result;
 use prometheus_client::{
-    encoding::{prometheus_text, text},
+    encoding::{DescriptorEncoder, EncodeLabelSet, EncodeMetric, prometheus_text, text},
+    metrics::{MetricType, counter::ConstCounter},
     registry::Registry,
 };
 use proxy_common::{net::Family, service::ServiceLabel};
@@ -68,6 +69,19 @@ impl Metrics {
 
 /// Names and values of labels.
 type Labels<const N: usize> = [(&'static str, String); N];
+
+fn encode_counters(
+    encoder: &mut DescriptorEncoder,
+    name: &str,
+    help: &str,
+    counts: impl IntoIterator<Item = (impl EncodeLabelSet, u64)>,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+    let mut counts = counts.into_iter();
+    counts.try_for_each(|(labels, count)| {
+        ConstCounter::new(count).encode(family.encode_family(&labels)?)
+    })
+}
 
 fn service_labels(service: &ServiceLabel) -> Labels<3> {
     // Prometheus gives `namespace` and `service` to the scraped pod.

@@ -40,15 +40,17 @@ pub enum Kind {
     Node,
     EndpointSlice,
     Service,
+    /// Any node's Node. Only direct return needs them.
+    Peer,
 }
 
 impl Kind {
-    /// Each kind comes after those that planning it needs.
+    /// Those that every agent follows. Each comes after those that planning it needs.
     pub const ALL: [Self; 3] = [Self::Node, Self::EndpointSlice, Self::Service];
 
     pub fn name(self) -> &'static str {
         match self {
-            Self::Node => "Node",
+            Self::Node | Self::Peer => "Node",
             Self::EndpointSlice => "EndpointSlice",
             Self::Service => "Service",
         }
@@ -79,6 +81,8 @@ pub enum Object {
     Node(Arc<Node>),
     EndpointSlice(Arc<EndpointSlice>),
     Service(Arc<Service>),
+    /// Its addresses, as in [`Node::ips`].
+    Peer(Arc<[IpAddr]>),
 }
 
 /// A Service that has a ClusterIP.
@@ -92,6 +96,9 @@ pub struct Service {
     pub external_policy: TrafficPolicy,
     pub affinity: Option<Seconds>,
     pub algorithm: Option<Algorithm>,
+    pub forwarding: Option<Forwarding>,
+    /// If it has any, the sources that may use its NodePorts.
+    pub node_port_ranges: Option<Box<[IpNet]>>,
     /// False if it has opted out of the socket path.
     pub socket_lb: bool,
     pub health_check_port: Option<Port>,
@@ -102,6 +109,16 @@ pub struct Service {
     pub weights: Box<[(IpAddr, Weight)]>,
     /// `kubectl describe` finds Events by this.
     pub uid: Option<Box<str>>,
+}
+
+/// How a client outside reaches a backend on another node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Forwarding {
+    /// Masqueraded, so that the answers come back through the first node
+    #[default]
+    Snat,
+    /// Direct server return: wrapped for the backend's node, which answers the client itself
+    Dsr,
 }
 
 /// An active check of each backend of a Service.

@@ -48,6 +48,10 @@ pub(super) fn plan(
     candidates.iter().map(plan).collect()
 }
 
+pub(super) fn homes(candidates: &[Candidate]) -> Box<[Arc<Placement>]> {
+    candidates.iter().map(|it| it.endpoint.placement.clone()).collect()
+}
+
 /// The endpoints that have `port`, sorted by address and each address once.
 pub(super) fn candidates<'a>(
     service: &Service,

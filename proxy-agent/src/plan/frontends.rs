@@ -27,6 +27,7 @@ pub(super) fn plan(
         },
         source_ranges: match kind {
             FrontendKind::LoadBalancer => source_ranges(service, family, policy),
+            FrontendKind::NodePort => node_port_ranges(service, family, policy),
             _ => Box::default(),
         },
     };
@@ -55,6 +56,27 @@ fn source_ranges(service: &Service, family: Family, policy: &Policy) -> Box<[IpN
         ranges.extend(own.map(|(_, ip)| IpNet::from(ip)));
         ranges.sort_unstable();
         ranges.dedup();
+    }
+    ranges.into()
+}
+
+/// What both the operator and the Service allow. A list closes a family of which it has no range.
+fn node_port_ranges(service: &Service, family: Family, policy: &Policy) -> Box<[IpNet]> {
+    let of_node = Some(&*policy.node_port_ranges).filter(|ranges| !ranges.is_empty());
+    let mut lists = of_node.into_iter().chain(service.node_port_ranges.as_deref());
+    let Some(first) = lists.next() else { return Box::default() };
+    let second = lists.next().unwrap_or(first);
+    // Two ranges are apart, or one is within the other.
+    let within = |inner: &[IpNet], outer: &[IpNet]| {
+        Vec::from_iter(
+            inner.iter().copied().filter(|it| outer.iter().any(|range| range.contains(it))),
+        )
+    };
+    let mut ranges = IpNet::aggregate(&[within(first, second), within(second, first)].concat());
+    ranges.retain(|range| Family::of(range.addr()) == family);
+    if ranges.is_empty() {
+        // No client has this address.
+        ranges.push(family.unspecified().into());
     }
     ranges.into()
 }

@@ -20,7 +20,7 @@ use proxy_common::{
     service::{Algorithm, FrontendKind, TrafficPolicy},
 };
 
-use crate::model::{EndpointSlice, Service};
+use crate::model::{EndpointSlice, Forwarding, Service};
 
 /// What this node and its configuration contribute to every plan.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,8 +29,11 @@ pub struct Policy {
     pub node_ips: Vec<IpAddr>,
     /// The families that this node serves.
     pub families: Vec<Family>,
-    /// For Services that name none.
+    /// These two are for Services that name none.
     pub algorithm: Algorithm,
+    pub forwarding: Forwarding,
+    /// Unless it is empty, the sources that may use any NodePort.
+    pub node_port_ranges: Vec<IpNet>,
     /// Whether to honour `hints.forNodes`.
     pub node_hints: bool,
     /// Addresses that never become frontends.
@@ -60,6 +63,9 @@ pub fn plan(
             }
             let needs_local_set = frontends.iter().any(|it| it.policy == TrafficPolicy::Local);
             let candidates = endpoints::candidates(service, slices, down, port, family, policy);
+            let is_direct = service.forwarding.unwrap_or(policy.forwarding) == Forwarding::Dsr
+                && service.external_policy == TrafficPolicy::Cluster
+                && frontends.iter().any(|it| it.kind != FrontendKind::ClusterIp);
             ports.push(PortPlan {
                 name: port.name.clone(),
                 protocol: port.protocol,
@@ -69,6 +75,7 @@ pub fn plan(
                 affinity: service.affinity,
                 frontends,
                 endpoints: endpoints::plan(&candidates, needs_local_set, zone, policy),
+                homes: if is_direct { endpoints::homes(&candidates) } else { Box::default() },
             });
         }
     }
@@ -96,6 +103,8 @@ impl Policy {
             node_ips: vec![[192, 0, 2, 1].into()],
             families: Family::ALL.into(),
             algorithm: Algorithm::Random,
+            forwarding: Forwarding::Snat,
+            node_port_ranges: Vec::new(),
             node_hints: true,
             excluded: Vec::new(),
         }

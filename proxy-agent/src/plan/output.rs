@@ -8,7 +8,7 @@ use proxy_common::{
     service::{Algorithm, EndpointState, FrontendKind, TrafficPolicy},
 };
 
-use crate::model::Weight;
+use crate::model::{Placement, Weight};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServicePlan {
@@ -30,6 +30,8 @@ pub struct PortPlan {
     pub frontends: Box<[FrontendPlan]>,
     /// Every endpoint, usable or not, sorted by address and without duplicates.
     pub endpoints: Box<[EndpointPlan]>,
+    /// Where each of them runs, if clients outside are to be served by direct return. Otherwise empty.
+    pub homes: Box<[Arc<Placement>]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

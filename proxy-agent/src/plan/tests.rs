@@ -172,6 +172,29 @@ fn a_range_around_the_node_admits_the_load_balancer_and_other_families_stay_open
 }
 
 #[test]
+fn a_node_port_admits_what_both_the_flag_and_the_annotation_do() {
+    const NOBODY: [&str; 2] = ["[0.0.0.0/32]", "[::/128]"];
+    for (flag, annotation, expected) in [
+        ("", " , ", ["[]", "[]"]),
+        ("10.0.0.0/8", "", ["[10.0.0.0/8]", NOBODY[1]]),
+        ("", "10.1.0.0/16,\tfd00::/8 ,", ["[10.1.0.0/16]", "[fd00::/8]"]),
+        ("10.0.0.0/8 fd00::/16", "10.1.0.0/16, ::/0", ["[10.1.0.0/16]", "[fd00::/16]"]),
+        ("10.0.0.0/8", "11.0.0.0/8", NOBODY),
+        ("", "10.0.0.0/33", NOBODY),
+    ] {
+        let node_port_ranges = flag.split_whitespace().map(|it| it.parse().unwrap()).collect();
+        let patch = format!(
+            "metadata: {{annotations: {{kube-ebpf-proxy.io/nodeport-source-ranges: {annotation:?}}}}},
+             spec: {{clusterIPs: [10.96.0.1, 'fd00::1'], ports: [{{port: 80, nodePort: 30080}}]}}"
+        );
+        let plan = plan_with(&patch, &[], &Policy { node_port_ranges, ..Policy::example() });
+        let all = plan.iter().flat_map(|plan| &plan.ports).flat_map(|port| &port.frontends);
+        let ranges = Vec::from_iter(all.map(|it| format!("{:?}", it.source_ranges)));
+        assert_eq!(ranges, ["[]", expected[0], "[]", expected[1]], "{flag:?} and {annotation:?}");
+    }
+}
+
+#[test]
 fn the_policy_leaves_out_families_and_addresses() {
     let only_v6 = Policy { families: vec![Family::V6], ..Policy::example() };
     let plan = plan_with(DUAL_STACK, &[], &only_v6).unwrap();

@@ -18,7 +18,7 @@ use proxy_common::{nat::Engine, net::Family};
 use tokio::{
     runtime::{self, Handle},
     signal::unix::{Signal, SignalKind, signal},
-    sync::{mpsc, oneshot, watch},
+    sync::{Notify, mpsc, oneshot, watch},
 };
 use tracing::info;
 
@@ -45,6 +45,8 @@ struct Shared {
     heart: Heart,
     metrics: Arc<Metrics>,
     events: Events,
+    /// Starts the watch of all Nodes.
+    need_of_peers: Arc<Notify>,
 }
 
 /// Serves until a signal or a changed configuration file, and leaves the dataplane running.
@@ -104,12 +106,22 @@ async fn serve(
     node::warn_of_undetected_pods(&config);
 
     let (objects, object_queue) = mpsc::channel(QUEUE_LENGTH);
-    let events = start_source(&config, objects, reloads)?;
+    let need_of_peers = Arc::new(Notify::new());
+    let events = start_source(&config, objects, reloads, need_of_peers.clone())?;
     tuning::tune_process(config.oom_score_adj);
     let health = Health::new(families.clone(), config.sync_period, problems.clone());
     let metrics =
         Arc::new(Metrics::new(&families, &config.dataplane.pins.pin_dir, problems.clone()));
-    let shared = Arc::new(Shared { config, families, health, problems, heart, metrics, events });
+    let shared = Arc::new(Shared {
+        config,
+        families,
+        health,
+        problems,
+        heart,
+        metrics,
+        events,
+        need_of_peers,
+    });
     let Shared { config, health, metrics, .. } = &*shared;
 
     let readiness_routes = http::readiness_routes(health.clone());
@@ -133,6 +145,7 @@ fn start_source(
     config: &Config,
     objects: mpsc::Sender<Event>,
     reloads: watch::Receiver<()>,
+    need_of_peers: Arc<Notify>,
 ) -> Result<Events> {
     let node_name: Arc<str> = config.node_name.as_str().into();
     if let Some(path) = &config.manifests {
@@ -140,6 +153,11 @@ fn start_source(
         return Ok(Events::new(None, node_name));
     }
     let client = api::client(config.kubeconfig.as_deref(), config.master.as_deref())?;
+    let peers = api::run_peers(client.clone(), objects.clone());
+    tokio::spawn(async move {
+        need_of_peers.notified().await;
+        peers.await
+    });
     tokio::spawn(api::run(client.clone(), node_name.clone(), objects));
     Ok(Events::new(Some(client), node_name))
 }

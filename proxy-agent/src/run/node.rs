@@ -140,6 +140,8 @@ pub fn plan_policy(config: &Config, families: &[Family], node: &NodePolicy) -> P
         node_ips: node.node_ips.clone(),
         families: families.to_vec(),
         algorithm: config.algorithm,
+        forwarding: config.dataplane.forwarding,
+        node_port_ranges: config.node_port_source_ranges.clone(),
         node_hints: config.prefer_same_traffic_distribution,
         excluded: config.exclude_cidrs.clone(),
     }

@@ -17,6 +17,7 @@ use super::{
 use crate::{
     checks::Checks,
     dataplane::{Dataplane, FLOW_TICK, NodePolicy, Outcome, UnservedDevices, WaitingFlows},
+    dsr::DirectReturn,
     ejection::{Ejector, Matter},
     http::HealthCheckPorts,
     metrics::SyncKind,
@@ -37,6 +38,7 @@ struct Syncer {
     health_checks: HealthCheckPorts,
     checks: Checks,
     ejector: Ejector,
+    direct_return: DirectReturn,
     audit: Audit,
     node_policy: NodePolicy,
     plan_policy: Policy,
@@ -58,13 +60,14 @@ struct Syncer {
 /// Blocks its thread, and returns only if something fails for good.
 pub async fn run(shared: Arc<Shared>, mut inputs: Inputs) -> Result<()> {
     let began = Instant::now();
-    let dataplane = inputs.start().await?;
+    let mut dataplane = inputs.start().await?;
     let node_policy = inputs.node.policy(&shared.config, &shared.families)?;
     let events = shared.events.clone();
     let is_plain_host = shared.config.manifests.is_some();
     let mut syncer = Syncer {
         checks: Checks::adopt(dataplane.ledger()?, is_plain_host, &mut inputs.cluster)?,
         ejector: Ejector::adopt(dataplane.ledger()?, shared.config.eject_failing_backends)?,
+        direct_return: DirectReturn::adopt(dataplane.dsr_maps()?, shared.need_of_peers.clone())?,
         health_checks: HealthCheckPorts::new(shared.health.clone(), move |service, note| {
             tokio::spawn(events.health_check_failed(service, note));
         }),
@@ -110,6 +113,12 @@ impl Syncer {
             () = sleep_until(self.next_reconcile.min(self.next_collection)) => None,
             matter = self.ejector.next() => {
                 self.attend(matter?);
+                None
+            }
+            matter = self.direct_return.next() => {
+                if self.direct_return.attend(matter) {
+                    self.dataplane.announce();
+                }
                 None
             }
             Some(change) = self.checks.next() => {
@@ -191,6 +200,7 @@ impl Syncer {
         if policy.node_ips != self.node_policy.node_ips {
             self.plan_policy = node::plan_policy(config, families, &policy);
             self.inputs.cluster.mark_all();
+            self.tend_direct_return();
         }
         self.node_policy = policy;
     }
@@ -198,7 +208,19 @@ impl Syncer {
     fn configure(&mut self) -> Result<()> {
         let Some(inventory) = self.inputs.inventory() else { return Ok(()) };
         self.health_checks.set_addresses(&self.node_policy, inventory.addresses());
-        self.dataplane.configure(&self.node_policy, &inventory)
+        let outcome = self.dataplane.configure(&self.node_policy, &inventory);
+        self.tend_xdp();
+        outcome
+    }
+
+    fn tend_xdp(&mut self) {
+        let outcome = self.dataplane.tend_xdp();
+        self.report(Work::Xdp, outcome);
+    }
+
+    fn tend_direct_return(&mut self) {
+        let outcome = self.direct_return.tend(&self.inputs.cluster, &self.plan_policy);
+        self.report(Work::DirectReturn, outcome);
     }
 
     /// The verdict on an engine may take reading every rule, so it waits for a cause.
@@ -245,10 +267,14 @@ impl Syncer {
         if self.dataplane.has_stale_rows() {
             kind = SyncKind::Full;
         }
+        if kind == SyncKind::Full || changes.has_new_peers || self.direct_return.is_behind() {
+            self.tend_direct_return();
+        }
         if kind == SyncKind::Full {
             self.pruned = self.inputs.cluster.is_listed();
             let outcome = self.dataplane.reconcile(self.pruned);
             self.follow_filters(true);
+            self.tend_xdp();
             let period = shared.config.sync_period;
             let done = self.report(Work::Repair, outcome);
             self.next_reconcile = Instant::now() + done.map_or(period.min(RETRY), |()| period);
@@ -270,6 +296,7 @@ impl Syncer {
             let mut plan = self.inputs.cluster.plan(name, &self.plan_policy);
             self.checks.follow(name, plan.as_ref(), &mut self.inputs.cluster);
             self.ejector.amend(name, plan.as_mut(), &self.inputs.cluster);
+            self.direct_return.follow(name, plan.as_ref());
             self.shared.metrics.kube_proxy.planned(name, plan.as_ref());
             self.audit.note(name, plan.as_ref());
             health_checks.push(plan.as_ref().and_then(|plan| plan.health_check.clone()));

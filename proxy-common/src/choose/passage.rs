@@ -20,6 +20,10 @@ pub enum Passage {
     FromNode,
     /// Its packets are redirected past the stack.
     FastPath,
+    /// The same, and in the driver after the first.
+    Xdp,
+    /// Its two directions take different ways.
+    DirectReturn,
     /// The kernel lets programs insert only TCP and UDP entries.
     Sctp,
     /// No masquerade rule applies to an entry that a program has inserted.
@@ -55,6 +59,9 @@ impl Crossing {
         if self.client == Client::Node {
             return Passage::FromNode;
         }
+        if self.route.has_xdp && self.suits_xdp(tables, target) {
+            return Passage::Xdp;
+        }
         if nat.engine == Engine::Bpf && !nat.fast_path {
             return Passage::Setting;
         }
@@ -73,6 +80,14 @@ impl Crossing {
         } else {
             Passage::Conntrack
         }
+    }
+
+    /// Whether it only passes through, from outside to a backend elsewhere.
+    fn suits_xdp(&self, tables: impl Tables, target: &Target) -> bool {
+        self.client == Client::Outside
+            && self.source == Source::Policy
+            && target.key.protocol != Protocol::Sctp
+            && !self.has_local_backend(tables, target)
     }
 
     /// Whether no CNI has a reason to masquerade the flow: it stays on the node, or among the pods.

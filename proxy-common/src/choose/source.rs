@@ -18,6 +18,8 @@ pub struct Route {
     pub exit: IfIndex,
     /// Whether it arrived by a port of a switch.
     pub is_switched: bool,
+    /// Whether it arrived by a device that has the XDP program.
+    pub has_xdp: bool,
 }
 
 impl Route {

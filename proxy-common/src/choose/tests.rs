@@ -315,7 +315,7 @@ fn a_source_is_masqueraded_only_where_replies_would_go_astray() {
 }
 
 fn route(exit: IfIndex, next_hop: u8) -> Route {
-    Route { next_hop: addr(next_hop), entry: UPLINK, exit, is_switched: false }
+    Route { next_hop: addr(next_hop), entry: UPLINK, exit, is_switched: false, has_xdp: false }
 }
 
 #[test]

@@ -39,6 +39,7 @@ impl Timeouts {
 /// No flow expires sooner than this.
 pub const SHORTEST_TIMEOUT: Seconds = Seconds::new(2);
 const CLOSED: Seconds = Seconds::new(10);
+const ONE_WAY_UNDER_PRESSURE: Seconds = Seconds::new(30);
 const OPENING: Seconds = Seconds::new(60);
 /// Linux stays in TIME-WAIT for 60 s, on a coarse timer.
 const TIME_WAIT: Seconds = Seconds::new(65);
@@ -61,7 +62,7 @@ pub enum Phase {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pressure {
     Low,
-    /// Flows that carry nothing are given up early. Established ones never are.
+    /// Flows that carry nothing are given up early. Established ones only if they are wrapped.
     High,
 }
 
@@ -102,7 +103,14 @@ impl Flow {
     pub fn timeout(&self, timeouts: &Timeouts, pressure: Pressure) -> Seconds {
         let (is_udp, is_pressed) =
             (self.original.protocol == Protocol::Udp, pressure == Pressure::High);
+        let is_one_way = self.kind == FlowKind::Wrapped;
         let usual = match self.phase() {
+            // Two forged packets make such a flow, so it cannot claim its room for good.
+            Phase::Established if is_one_way && is_pressed => return ONE_WAY_UNDER_PRESSURE,
+            _ if is_one_way && is_pressed => return SHORTEST_TIMEOUT,
+            Phase::Established if is_one_way && !is_udp => return timeouts.established,
+            // Nothing tells of the backend's FIN. While it sends, the client's ACKs keep the flow.
+            Phase::HalfClosed if is_one_way => return OPENING,
             Phase::Opening | Phase::Closed if is_pressed => return SHORTEST_TIMEOUT,
             Phase::Answered if is_pressed => return CLOSED.min(timeouts.udp),
             Phase::Established if is_udp => return timeouts.udp_stream,
@@ -148,6 +156,8 @@ impl Flow {
             _ if self.tenure == Tenure::Collided => Succession::Ends,
             Phase::Opening if is_repeat => Succession::StaysIfServed,
             Phase::Opening | Phase::Closed => Succession::Ends,
+            Phase::HalfClosed if self.kind == FlowKind::Wrapped => Succession::Ends,
+            _ if self.kind == FlowKind::Wrapped => Succession::StaysIfServed,
             _ if is_abandoned || request.close != Close::None => Succession::StaysIfServed,
             _ => Succession::Stays,
         }

@@ -73,6 +73,10 @@ choice! {
         /// Not for a Service. It reserves its reply tuple, as conntrack's null binding does, and
         /// gets another source port if a flow has that tuple already.
         NullBinding,
+        /// Its requests are wrapped for the backend's node, and its replies never come here.
+        Wrapped,
+        /// As `Forwarded` without SNAT, and its requests may also arrive wrapped.
+        Direct,
     }
 }
 
@@ -104,7 +108,8 @@ layout! {
         pub original: FlowKey,
         /// What that hook makes of them.
         pub translated: FlowKey,
-        /// Their source after egress, once `masquerade` is bound.
+        /// Their source after egress, once `masquerade` is bound. A `Wrapped` flow has the
+        /// address of the backend's node here.
         pub snat: Peer,
         pub service: ServiceId,
         pub request: Half,
@@ -115,7 +120,8 @@ layout! {
         /// When the backend and the source address were last known to be good.
         pub epoch: Epoch,
         /// Where replies must meet the stack: the device by which a `FromNode` flow first tried to
-        /// leave, or the node's own on a switch that would take them past it. Otherwise zero.
+        /// leave, or the node's own on a switch that would take them past it. For a `Direct` flow,
+        /// the device that leads to the client. Otherwise zero.
         pub origin: IfIndex,
         pub kind: FlowKind,
         pub masquerade: Masquerade,

@@ -239,6 +239,27 @@ fn pressure_shortens_no_established_flow() {
 }
 
 #[test]
+fn a_wrapped_flow_goes_by_the_client_alone_and_yields_to_pressure() {
+    let wrapped = Flow { kind: FlowKind::Wrapped, ..Flow::default() };
+    let [syn, _, ack] = HANDSHAKE;
+    for (packets, phase, seconds) in [
+        (&[syn][..], Phase::Opening, [60, 2]),
+        (&[syn, ack], Phase::Established, [86400, 30]),
+        // Another first node has seen the handshake.
+        (&[ack], Phase::Established, [86400, 30]),
+        (&[syn, (CLIENT, Ack, 1 << 31, 1 << 31, 0)], Phase::Opening, [60, 2]),
+        (&[syn, ack, (CLIENT, Reset, 7, 7, 0)], Phase::Established, [86400, 30]),
+        (&[syn, ack, (CLIENT, Reset, 101, 101, 0)], Phase::Closed, [10, 2]),
+        (&[syn, ack, CLIENT_CLOSES[0]], Phase::HalfClosed, [60, 2]),
+    ] {
+        let flow = continued(wrapped, packets);
+        let timeouts =
+            [Pressure::Low, Pressure::High].map(|it| flow.timeout(&Timeouts::DEFAULT, it));
+        assert_eq!((flow.phase(), timeouts.map(|it| it.seconds)), (phase, seconds), "{packets:?}");
+    }
+}
+
+#[test]
 fn a_flow_of_version_1_goes_on_from_any_state_and_still_closes() {
     use v1::{Ending, Entry, State};
     let entry = |state, ack, next| Entry {

@@ -244,6 +244,9 @@ impl Half {
 impl Flow {
     /// Notes a packet. Each direction counts at one step only, that of the DNAT.
     pub fn track(&mut self, step: Step, segment: &Segment, now: Seconds) {
+        if self.kind == FlowKind::Wrapped {
+            return self.track_one_way(segment, now);
+        }
         if step == Step::ReverseDnat && self.is_collision(segment) {
             self.tenure = Tenure::Collided;
             return;
@@ -276,6 +279,7 @@ impl Flow {
         };
         let is_next = segment.signal == Signal::Ack
             && self.original.protocol == Protocol::Tcp
+            && self.kind != FlowKind::Wrapped
             && (sender.close, segment.seq) == (Close::None, sender.next);
         let is_usual = (sender.progress, peer.progress) == (Progress::Open, Progress::Open)
             && (is_next || segment.signal == Signal::Datagram);
@@ -286,6 +290,29 @@ impl Flow {
             sender.send_tcp(peer, &Segment { signal: Signal::Ack, ..*segment });
         }
         is_usual
+    }
+
+    /// Only the client's numbers can be checked, and the backend is taken to agree with it.
+    fn track_one_way(&mut self, segment: &Segment, now: Seconds) {
+        let Self { request, reply, .. } = self;
+        (request.last_seen, reply.last_seen) = (now, now);
+        if request.progress == Progress::Silent {
+            (request.progress, request.mark) = (Progress::SynSent, segment.seq);
+            request.next = segment.next;
+        }
+        let fits = segment.seq.is_within(request.next.minus(UNSEEN), request.next.plus(UNSEEN));
+        match segment.signal {
+            Signal::Datagram => {
+                (request.progress, reply.progress) = (Progress::Open, Progress::Open)
+            }
+            Signal::Ack | Signal::Fin if fits => {
+                (request.progress, reply.progress) = (Progress::Open, Progress::Open);
+                request.accept(reply, segment);
+                reply.ack = request.mark;
+            }
+            Signal::Reset => request.has_reset |= segment.seq == request.next,
+            _ => {}
+        }
     }
 
     /// Keeps a SYN that disagrees with the tracked handshake, and goes over to it if the other end

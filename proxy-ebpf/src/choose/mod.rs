@@ -2,18 +2,20 @@
 
 mod endpoints;
 mod misses;
+mod peers;
 mod route;
 
 use aya_ebpf::{bindings::BPF_NOEXIST, btf_maps::lpm_trie::Key};
 pub use endpoints::{note_chosen, service_at};
 pub use misses::Misses;
+pub use peers::{has_ipsec_policy, is_ipsec_peer, wants_direct_return};
 use proxy_common::{
     catalog::*,
     choose::{Balancer, Tables},
     maglev,
     platform::{Platform, Shared},
 };
-pub use route::{find_entry, find_exit, find_route};
+pub use route::{find_entry, find_exit, find_route, find_way_back};
 
 use crate::{
     kernel::{Kernel, Lookup, longest_match},

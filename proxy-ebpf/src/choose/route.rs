@@ -37,6 +37,12 @@ pub fn find_exit(skb: Skb, request: &FlowKey, query: &mut RouteQuery, route: &mu
     route.next_hop = if agrees { query.next_hop() } else { request.dst };
 }
 
+/// The device by which the node reaches a packet's source.
+#[inline(never)]
+pub fn find_way_back(skb: Skb, packet: &FlowKey, query: &mut RouteQuery) -> Option<IfIndex> {
+    look_up(skb, &packet.answer(), LOOPBACK, query)
+}
+
 fn look_up(skb: Skb, request: &FlowKey, from: IfIndex, query: &mut RouteQuery) -> Option<IfIndex> {
     let is_routed = skb.route(query, request, from, 1).found_next_hop();
     is_routed.then(|| Kernel.device(query.device, |_| query.device)).flatten()

@@ -4,6 +4,7 @@ use proxy_common::{event::DropReason, flow::FlowKey};
 
 use super::{address_frame, ipsec};
 use crate::{
+    choose::is_ipsec_peer,
     kernel::{Lookup, RouteQuery, Routing, Skb, Verdict},
     maps::DEVICES,
     parse::Packet,
@@ -31,7 +32,7 @@ impl Shortcut {
         let Some(arrival) = DEVICES.find(&skb.device()).filter(|_| packet.hop_limit > 1) else {
             return Self::None;
         };
-        if ipsec::is_peer(&to.dst) || ipsec::is_peer(&packet.key.src) {
+        if is_ipsec_peer(&to.dst) || is_ipsec_peer(&packet.key.src) {
             return Self::None;
         }
         let size = packet.size_on_wire(skb.segment_size(), arrival.view().mtu);
@@ -40,6 +41,8 @@ impl Shortcut {
         match exit.as_ref().map(|exit| exit.view()) {
             None => Self::None,
             Some(exit) if routing != Routing::Resolved || !exit.ethernet => Self::ToNextHop,
+            // A gateway is no pod, though a node in a container has it behind a veth.
+            Some(_) if route.next_hop() != to.dst => Self::OutOfDevice,
             Some(exit) if exit.has_peer && skb.is_for_device() && packet.has_link_header() => {
                 Self::IntoPod
             }

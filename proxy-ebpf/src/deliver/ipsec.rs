@@ -7,27 +7,16 @@ use proxy_common::{
     event::DropReason,
     flow::{FlowKind, Step, table::Translation},
     nat::UNTRACKED_MAC,
-    net::Addr,
     node::{LOOPBACK, Mac},
 };
 
 use super::address_frame;
 use crate::{
-    choose::is_local,
-    kernel::{Single, Skb, Verdict, longest_match},
-    maps::{IPSEC_PEERS, NAT},
+    choose::{has_ipsec_policy, is_local},
+    kernel::{Single, Skb, Verdict},
+    maps::NAT,
     parse::Packet,
 };
-
-/// Whether a policy may apply to packets for this address.
-pub fn is_peer(addr: &Addr) -> bool {
-    NAT.value().is_some_and(|nat| nat.view().has_ipsec) && has_policy(addr)
-}
-
-#[inline(never)]
-fn has_policy(addr: &Addr) -> bool {
-    longest_match(&IPSEC_PEERS, addr.words()).is_some_and(|it| *it.view())
-}
 
 /// Whether a forwarded packet at ingress is for, or from, a peer that knows the flow by addresses
 /// other than those that the stack would see.
@@ -42,7 +31,7 @@ fn concerns_peer(packet: &Packet, translation: &Translation) -> bool {
     // The node's own answers have met the policies before they reach a hook.
     translation.kind == FlowKind::Forwarded
         && !is_local(backend)
-        && (has_policy(client) || (translation.is_masqueraded && has_policy(backend)))
+        && (has_ipsec_policy(client) || (translation.is_masqueraded && has_ipsec_policy(backend)))
 }
 
 pub(super) fn through_stack(skb: Skb, packet: &Packet) -> Result<Verdict, DropReason> {

@@ -6,10 +6,10 @@ mod node;
 mod refuse;
 
 pub use fast::Shortcut;
-pub use ipsec::{is_peer as is_ipsec_peer, needs_policy};
-pub use node::{to_backend, to_node_client};
+pub use ipsec::needs_policy;
+pub use node::{to_backend, to_stack_at};
 use proxy_common::{event::DropReason, net::IfIndex, node::Mac};
-pub use refuse::{Refusals, refuse};
+pub use refuse::{Refusals, is_offloaded, refuse, refuse_size, send_back};
 
 use crate::{
     kernel::{Frame, Lookup, Skb, Verdict},
@@ -44,7 +44,7 @@ fn receive_on(skb: Skb, packet: &Packet, index: IfIndex) -> Result<Verdict, Drop
 }
 
 /// Writes the Ethernet header, adding one if the packet came without.
-fn address_frame(skb: Skb, packet: &Packet, dst: Mac, src: Mac) -> Result<(), DropReason> {
+pub fn address_frame(skb: Skb, packet: &Packet, dst: Mac, src: Mac) -> Result<(), DropReason> {
     if !packet.has_link_header() {
         skb.prepend(size::<Ethernet>())?;
     }

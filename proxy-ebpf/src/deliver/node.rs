@@ -9,7 +9,7 @@ use proxy_common::{
 
 use super::{address_frame, ipsec, receive_on};
 use crate::{
-    choose::is_local,
+    choose::{is_ipsec_peer, is_local},
     kernel::{Lookup, RouteQuery, Routing, Skb, Verdict},
     maps::DEVICES,
     parse::Packet,
@@ -24,7 +24,7 @@ pub fn to_backend(
     to: &FlowKey,
     route: &mut RouteQuery,
 ) -> Result<Verdict, DropReason> {
-    if ipsec::is_peer(&to.dst) && !is_local(&to.dst) {
+    if is_ipsec_peer(&to.dst) && !is_local(&to.dst) {
         rewrite::allow_fragmenting(skb, packet)?;
         return ipsec::through_stack(skb, packet);
     }
@@ -53,11 +53,11 @@ pub fn to_backend(
     skb.route_out_of(if unrouted { origin.view().routed } else { route.device })
 }
 
-/// Hands a reply to the stack on the device by which the request first tried to leave: the only
-/// one on which a strict reverse-path filter expects the frontend's address.
-pub fn to_node_client(skb: Skb, packet: &Packet, origin: IfIndex) -> Result<Verdict, DropReason> {
+/// Hands a packet to the stack on the one device on which a strict reverse-path filter expects its
+/// source. For a reply to the node, that is where the request first tried to leave.
+pub fn to_stack_at(skb: Skb, packet: &Packet, origin: IfIndex) -> Result<Verdict, DropReason> {
     // A redirect also sheds the record of its decryption, which no policy for the frontend allows.
-    if skb.device() == origin && origin != LOOPBACK && !ipsec::is_peer(&packet.key.src) {
+    if skb.device() == origin && origin != LOOPBACK && !is_ipsec_peer(&packet.key.src) {
         return Ok(Verdict::Pass);
     }
     receive_on(skb, packet, origin)

@@ -1,4 +1,6 @@
-//! Turns a packet for a Service without endpoints into its own refusal.
+//! Turns a packet into its own refusal: its Service has no endpoints, or it is too big.
+
+use core::num::NonZero;
 
 use proxy_common::{
     checksum::{Sum, crc32c},
@@ -36,15 +38,24 @@ pub struct Refusals {
 /// For a packet that has been counted as dropped, and is if it cannot be answered.
 #[inline(never)]
 pub fn refuse(skb: Skb, packet: &Packet, state: &mut Refusals) -> Verdict {
-    let plain_ip = packet.transport - packet.network == wire::ip_header_len(packet.family);
-    let simple = plain_ip && packet.fragment == Fragment::Whole;
+    let simple = packet.is_simple();
     // Linux's TCP ignores an ICMP error that arrives during `connect`, as one from the same node
     // does, and its SCTP ignores them all.
     let built = match packet.key.protocol {
         Protocol::Tcp if simple => reset(skb, packet),
         Protocol::Sctp if simple => abort(skb, packet),
-        _ => port_unreachable(skb, packet, state),
+        _ => icmp_error(skb, packet, state, None),
     };
+    built.and_then(|()| send_back(skb, packet)).unwrap_or(Verdict::Drop)
+}
+
+/// The same for a packet that is larger than `mtu`.
+#[inline(never)]
+pub fn refuse_size(skb: Skb, packet: &Packet, state: &mut Refusals, mtu: u32) -> Verdict {
+    if packet.is_icmp() || packet.fragment == Fragment::Later {
+        return Verdict::Drop;
+    }
+    let built = icmp_error(skb, packet, state, NonZero::new(mtu));
     built.and_then(|()| send_back(skb, packet)).unwrap_or(Verdict::Drop)
 }
 
@@ -87,8 +98,14 @@ fn abort(skb: Skb, packet: &Packet) -> Result<(), DropReason> {
     store_ip_header(skb, packet, Protocol::Sctp as u8, size::<Sctp>())
 }
 
+/// "Too big" with an MTU, and "port unreachable" without.
 #[inline(never)]
-fn port_unreachable(skb: Skb, packet: &Packet, state: &mut Refusals) -> Result<(), DropReason> {
+fn icmp_error(
+    skb: Skb,
+    packet: &Packet,
+    state: &mut Refusals,
+    mtu: Option<NonZero<u32>>,
+) -> Result<(), DropReason> {
     let now = Kernel.now();
     state.errors = if state.second == now { state.errors + 1 } else { 1 };
     state.second = now;
@@ -111,21 +128,32 @@ fn port_unreachable(skb: Skb, packet: &Packet, state: &mut Refusals) -> Result<(
     skb.load_prefix(packet.network, summed, &mut state.quote).ok_or(DropReason::Malformed)?;
 
     let length = size::<Icmp>() + quoted;
-    let (protocol, kind, code, pseudo) = match packet.family {
-        Family::V4 => (wire::ICMP, 3, 3, Sum::default()),
-        Family::V6 => (wire::ICMPV6, 1, 4, pseudo_header(packet, wire::ICMPV6, length)),
+    let (protocol, pseudo) = match packet.family {
+        Family::V4 => (wire::ICMP, Sum::default()),
+        Family::V6 => (wire::ICMPV6, pseudo_header(packet, wire::ICMPV6, length)),
     };
-    let sum = pseudo + Sum::of_field([kind, code]) + kernel::sum(&state.quote) + rest;
+    let [kind, code] = match (packet.family, mtu) {
+        (Family::V4, None) => [3, 3],
+        (Family::V4, Some(_)) => [3, 4],
+        (Family::V6, None) => [1, 4],
+        (Family::V6, Some(_)) => [2, 0],
+    };
+    let mtu = mtu.map_or(0, NonZero::get).to_be();
+    let sum = pseudo
+        + Sum::of_field([kind, code])
+        + Sum::of_words(&[mtu])
+        + kernel::sum(&state.quote)
+        + rest;
     let header = wire::ip_header_len(packet.family);
     skb.insert_before_ip(header + size::<Icmp>())?;
-    skb.store(packet.network + header, &Icmp { kind, code, checksum: sum.checksum(), rest: 0 })?;
+    skb.store(packet.network + header, &Icmp { kind, code, checksum: sum.checksum(), rest: mtu })?;
     store_ip_header(skb, packet, protocol, length)
 }
 
 /// Whether a device will compute the checksum at this offset. No helper tells, but the one that
 /// accounts for changed payload leaves such a checksum alone.
 #[inline(never)]
-fn is_offloaded(skb: Skb, at: u32) -> bool {
+pub fn is_offloaded(skb: Skb, at: u32) -> bool {
     let before = skb.load::<u16>(at);
     let _ =
         skb.adjust_checksum(at, Sum::of_field([1, 1]), Checksum::Transport { is_optional: false });
@@ -146,35 +174,14 @@ fn store_ip_header(
     protocol: u8,
     payload: u32,
 ) -> Result<(), DropReason> {
-    const HOP_LIMIT: u8 = 64;
-    const DONT_FRAGMENT: u16 = 0x4000;
-    let (src, dst) = (packet.key.dst.words(), packet.key.src.words());
-    if packet.family == Family::V6 {
-        let ip = Ipv6 {
-            version_and_label: Be32::new(6 << 28),
-            payload_length: Be16::new(payload as u16),
-            next_header: protocol,
-            hop_limit: HOP_LIMIT,
-            src,
-            dst,
-        };
-        return skb.store(packet.network, &ip);
+    let ends = (&packet.key.dst, &packet.key.src);
+    match packet.family {
+        Family::V4 => skb.store(packet.network, &Ipv4::new(ends, protocol, payload, 0)),
+        Family::V6 => skb.store(packet.network, &Ipv6::new(ends, protocol, payload, 0)),
     }
-    let mut ip = Ipv4 {
-        version_and_length: 0x45,
-        total_length: Be16::new((size::<Ipv4>() + payload) as u16),
-        fragment: Be16::new(DONT_FRAGMENT),
-        ttl: HOP_LIMIT,
-        protocol,
-        src: src[3],
-        dst: dst[3],
-        ..Ipv4::default()
-    };
-    ip.checksum = Sum::of_words(&bytemuck::cast::<_, [u32; 5]>(ip)).checksum();
-    skb.store(packet.network, &ip)
 }
 
-fn send_back(skb: Skb, packet: &Packet) -> Result<Verdict, DropReason> {
+pub fn send_back(skb: Skb, packet: &Packet) -> Result<Verdict, DropReason> {
     if packet.key.hook == Hook::Egress {
         let device = DEVICES.find(&skb.device()).ok_or(DropReason::Changing)?;
         return receive_on(skb, packet, device.view().routed);

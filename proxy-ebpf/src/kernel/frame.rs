@@ -1,7 +1,7 @@
 //! All that parsing and rewriting need of a packet, so that they serve any kind of hook.
 
 use bytemuck::{Pod, Zeroable};
-use proxy_common::{checksum::Sum, event::DropReason};
+use proxy_common::{checksum::Sum, event::DropReason, net::Family};
 
 /// Which checksum a change concerns, and how. That matters where a device has yet to complete it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,4 +48,7 @@ pub trait Frame: Copy {
     fn store_summed<T: Pod>(self, offset: u32, value: &T) -> Result<(), DropReason>;
 
     fn adjust_checksum(self, offset: u32, change: Sum, kind: Checksum) -> Result<(), DropReason>;
+
+    /// Makes room before the IP header for a UDP tunnel's. The link header must then be written anew.
+    fn make_room(self, len: u32, family: Family) -> Result<(), DropReason>;
 }

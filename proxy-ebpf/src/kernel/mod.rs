@@ -1,6 +1,7 @@
 //! Safe wrappers for the kernel's helpers, contexts and maps: all of this crate's `unsafe`.
 
 pub mod conntrack;
+mod fib;
 mod frame;
 mod map;
 mod memory;
@@ -10,6 +11,7 @@ mod socket;
 mod socket_event;
 mod symbol;
 mod timer;
+mod xdp;
 
 use core::{ffi::c_void, ops::ControlFlow, ptr};
 
@@ -17,16 +19,18 @@ use aya_ebpf::helpers::{
     bpf_csum_diff, bpf_get_prandom_u32, bpf_jiffies64, bpf_ktime_get_coarse_ns, bpf_ktime_get_ns,
     bpf_loop,
 };
+pub use fib::{RouteQuery, Routing};
 pub use frame::{Both, Checksum, Frame};
 pub use map::{Hash, Lookup, Scratch, Single, Table, TableShape, Update, longest_match};
 use proxy_common::{
     checksum::Sum, handshake::Micros, net::Seconds, offload::Moment, platform::Platform,
 };
 pub use shared::Handle;
-pub use skb::{Buffer, Depth, NetDevice, RouteQuery, Routing, Skb, Ticket, Verdict};
+pub use skb::{Buffer, Depth, NetDevice, Skb, Ticket, Verdict};
 pub use socket::{Permission, Socket};
 pub use socket_event::{SocketEvent, Stage};
 pub use timer::{Tick, Timer};
+pub use xdp::{Action, Xdp};
 
 /// Where the code of `proxy_common` runs. The modules above give it their maps.
 #[derive(Clone, Copy)]
@@ -91,6 +95,12 @@ impl Clock {
     pub fn moment(&mut self) -> Moment {
         self.advance();
         self.moment
+    }
+
+    /// A number that changes every few milliseconds.
+    pub fn tick(&mut self) -> u64 {
+        self.advance();
+        self.tick
     }
 
     fn advance(&mut self) {

@@ -105,23 +105,27 @@ impl Socket {
     /// Whether a TCP socket has a protocol on top of it. Before it connects, only MPTCP's have.
     #[inline(never)]
     pub fn has_upper_layer(self) -> bool {
-        self.follow(&[Symbol::UpperLayer])
+        self.follow(&[Symbol::UpperLayer]).is_some()
     }
 
     /// Whether netfilter has a hook for what the socket's namespace sends in a family.
     #[inline(never)]
     pub fn has_output_hook(self, family: Family) -> bool {
-        match family {
+        let hooks = match family {
             Family::V4 => self.follow(&[Symbol::SocketNetns, Symbol::OutputHookV4]),
             Family::V6 => self.follow(&[Symbol::SocketNetns, Symbol::OutputHookV6]),
-        }
+        };
+        // SELinux has one in every namespace, which does not look at addresses.
+        hooks.is_some_and(|it| {
+            usize::from(it.get(Symbol::HookCount).0 as u16) > constant(Symbol::HasSelinux)
+        })
     }
 
-    /// Follows pointers from the kernel's `struct sock`, and returns whether the last is set. False
-    /// if the kernel does not let programs read its memory.
-    fn follow(self, members: &[Symbol]) -> bool {
-        constant(Symbol::ReadsSockets) != 0
-            && !members.iter().fold(Address::of(self.sock()), |base, &it| base.get(it)).is_null()
+    /// Follows pointers from the kernel's `struct sock`. `None` if the last is null, or the kernel
+    /// does not let programs read its memory.
+    fn follow(self, members: &[Symbol]) -> Option<Address> {
+        let last = || members.iter().fold(Address::of(self.sock()), |base, &it| base.get(it));
+        (constant(Symbol::ReadsSockets) != 0).then(last).filter(|it| !it.is_null())
     }
 
     /// Whether TCP to this address would find a listener in the socket's namespace.

@@ -13,8 +13,7 @@ use super::{
     witness::{Witness, tracker_of},
 };
 use crate::{
-    choose::service_at,
-    deliver::is_ipsec_peer,
+    choose::{is_ipsec_peer, service_at},
     kernel::{Depth, Lookup, Scratch, Single, Skb, conntrack::Query},
     maps::{CELLS, DEVICES, LEASES, OFFLOAD, scratch},
     parse::Packet,

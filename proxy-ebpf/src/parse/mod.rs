@@ -9,10 +9,10 @@ pub mod wire;
 use proxy_common::{
     catalog::Link,
     flow::{FlowKey, Hook, Segment, Signal},
-    net::{Family, Protocol},
+    net::{Family, Peer, Protocol},
 };
 pub use quote::Quote;
-use wire::{Ethernet, Ports, Tcp, Udp, size};
+use wire::{Ports, Tcp, Udp, size};
 
 use crate::kernel::Frame;
 
@@ -41,6 +41,8 @@ pub struct Packet {
     /// An ICMP error has only the addresses and the hook.
     pub key: FlowKey,
     pub segment: Segment,
+    /// If it `was_wrapped`, the backend that the first node has chosen.
+    pub consignee: Peer,
     /// The offsets of the IP header, of the transport header, of what that carries, and of the end.
     pub network: u32,
     pub transport: u32,
@@ -58,16 +60,37 @@ pub struct Packet {
     pub has_checksum: bool,
     /// Whether it is whole TCP or UDP right behind the IP header, and [`Frame::peek`] reaches both.
     pub is_plain: bool,
+    pub was_wrapped: bool,
 }
 
 impl Packet {
     /// Returns false for anything that cannot belong to a flow.
     pub fn parse(&mut self, frame: impl Frame, hook: Hook, link: Link, family: Family) -> bool {
-        let network = if link == Link::Ip { 0 } else { size::<Ethernet>() };
-        self.key.hook = hook;
+        self.parse_if_plain(frame, hook, link, family) || self.parse_any(frame).is_some()
+    }
+
+    pub fn parse_if_plain(
+        &mut self,
+        frame: impl Frame,
+        hook: Hook,
+        link: Link,
+        family: Family,
+    ) -> bool {
+        let network = wire::link_header_len(link);
+        (self.key.hook, self.was_wrapped) = (hook, false);
         (self.network, self.family, self.content) = (network, family, Content::Transport);
         self.is_plain = self.parse_plain(frame, network, family).is_some();
-        self.is_plain || self.parse_any(frame).is_some()
+        self.is_plain
+    }
+
+    /// Whether it is no fragment, and has neither IP options nor extension headers.
+    pub fn is_simple(&self) -> bool {
+        self.transport - self.network == wire::ip_header_len(self.family)
+            && self.fragment == Fragment::Whole
+    }
+
+    pub fn has_tcp_options(&self) -> bool {
+        self.payload > self.transport + size::<Tcp>()
     }
 
     pub fn is_icmp(&self) -> bool {

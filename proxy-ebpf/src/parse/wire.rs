@@ -2,9 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 use proxy_common::{
+    catalog::Link,
     checksum::Sum,
     flow::{FlowKey, Seq},
-    net::{Family, Port, Protocol},
+    net::{Addr, Family, Port, Protocol},
 };
 
 pub const ICMP: u8 = 1;
@@ -80,6 +81,51 @@ pub struct Ipv6 {
     pub hop_limit: u8,
     pub src: [u32; 4],
     pub dst: [u32; 4],
+}
+
+const HOP_LIMIT: u8 = 64;
+
+impl Ipv4 {
+    pub const DONT_FRAGMENT: u16 = 0x4000;
+    pub const MORE_FRAGMENTS: u16 = 0x2000;
+
+    pub fn new((src, dst): (&Addr, &Addr), protocol: u8, payload: u32, tos: u8) -> Self {
+        Self {
+            version_and_length: 0x45,
+            tos,
+            total_length: length_field(size::<Self>() + payload),
+            fragment: Be16::new(Self::DONT_FRAGMENT),
+            ttl: HOP_LIMIT,
+            protocol,
+            src: src.words()[3],
+            dst: dst.words()[3],
+            ..Self::default()
+        }
+        .summed()
+    }
+
+    pub fn summed(self) -> Self {
+        let words: [u32; 5] = bytemuck::cast(Self { checksum: [0; 2], ..self });
+        Self { checksum: Sum::of_words(&words).checksum(), ..self }
+    }
+}
+
+impl Ipv6 {
+    pub fn new((src, dst): (&Addr, &Addr), next_header: u8, payload: u32, class: u8) -> Self {
+        Self {
+            version_and_label: Be32::new(6 << 28 | u32::from(class) << 20),
+            payload_length: length_field(payload),
+            next_header,
+            hop_limit: HOP_LIMIT,
+            src: src.words(),
+            dst: dst.words(),
+        }
+    }
+}
+
+/// Zero for a GSO packet that is too long for it.
+pub fn length_field(length: u32) -> Be16 {
+    Be16::new(length.try_into().unwrap_or(0))
 }
 
 /// The first eight bytes of any IPv6 extension header.
@@ -214,6 +260,10 @@ impl TransportHeader for Udp {
 
 pub const fn size<T>() -> u32 {
     size_of::<T>() as u32
+}
+
+pub fn link_header_len(link: Link) -> u32 {
+    if link == Link::Ip { 0 } else { size::<Ethernet>() }
 }
 
 /// The length of an IP header without options or extensions.

@@ -2,7 +2,7 @@
 
 use proxy_common::{
     choose::{Crossing, Target},
-    conntrack::Entry,
+    conntrack::{Entry, Status},
     event::DropReason,
     flow::{FlowKey, table::FlowTable},
     nat::NatSettings,
@@ -68,6 +68,13 @@ impl HandOff {
             }
         }
         stays == Some(true)
+    }
+
+    /// Whether netfilter sends a packet to a backend.
+    pub fn is_translated(&mut self, skb: Skb, packet: &Packet) -> bool {
+        self.query.aim(&packet.key);
+        self.query.examine(skb, &mut self.entry, |_| true).is_some()
+            && self.entry.status.has(Status::DNAT)
     }
 
     /// Conntrack takes an inserted entry for a stream from its second answer on, and would keep

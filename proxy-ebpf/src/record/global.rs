@@ -9,10 +9,10 @@ use proxy_common::{
     choose::Passage,
     event::DropReason,
     flow::{
-        Flow, Segment, Step,
+        Flow, Segment, Signal, Step,
         table::{SourcePort, Translation},
     },
-    net::Seconds,
+    net::{Protocol, Seconds},
 };
 
 use super::{
@@ -21,7 +21,7 @@ use super::{
     open::Opening,
     reconsider,
 };
-use crate::{kernel::Skb, parse::Packet};
+use crate::{choose::wants_direct_return, kernel::Skb, parse::Packet};
 
 /// Notes a packet in its flow's state.
 pub fn observe(record: Record, translation: &Translation, segment: &Segment, now: Seconds) {
@@ -112,9 +112,37 @@ step!(fn shorten_in_conntrack(opening, skb; answer: *const Packet => as_ref) {
 pub fn draft(skb: Skb, packet: &Packet) -> Result<Passage, DropReason> {
     choose_backend(packet);
     result(|opening| opening.outcome)?;
+    if wants_direct_return() && plan_direct_return(skb.context(), false.into()) != 0 {
+        return Ok(Passage::DirectReturn);
+    }
     plan_crossing(skb.context());
     result(|opening| opening.drafted)
 }
+
+/// The same for a packet in mid-stream. Returns false unless it is to be wrapped.
+pub fn draft_resumed(skb: Skb, packet: &Packet) -> bool {
+    find_resumable(skb.context(), packet) != 0 && {
+        choose_backend(packet);
+        result(|opening| opening.outcome).is_ok()
+            && plan_direct_return(skb.context(), true.into()) != 0
+    }
+}
+
+step!(fn find_resumable(opening, skb; packet: *const Packet => as_ref) {
+    opening.find_resumable(skb, packet).is_some().into()
+});
+
+step!(fn plan_direct_return(opening, skb, is_resumed: u32;) {
+    opening.plan_direct(skb, is_resumed != 0).is_some().into()
+});
+
+pub fn draft_unwrapped(skb: Skb, packet: &Packet) -> bool {
+    accept_unwrapped(skb.context(), packet) != 0
+}
+
+step!(fn accept_unwrapped(opening, skb; packet: *const Packet => as_ref) {
+    opening.draft_unwrapped(skb, packet).is_some().into()
+});
 
 #[inline(never)]
 #[unsafe(no_mangle)]
@@ -167,8 +195,10 @@ step!(fn insert_in_conntrack(opening, skb, attempt: u32; packet: *const Packet =
     0
 });
 
-pub fn await_answer(syn: &Packet) {
-    file_syn(syn);
+pub fn await_answer(packet: &Packet) {
+    if packet.key.protocol == Protocol::Tcp && packet.segment.signal == Signal::Syn {
+        file_syn(packet);
+    }
 }
 
 #[inline(never)]

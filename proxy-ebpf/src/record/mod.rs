@@ -1,6 +1,7 @@
 //! From a packet to its flow. The table itself, and the state machine, are `proxy_common`'s.
 
 mod conntrack;
+mod direct;
 #[allow(unsafe_code, reason = "a global function needs a symbol, and takes pointers")]
 mod global;
 mod need;
@@ -45,7 +46,8 @@ pub fn find_or_open(
     // Conntrack knows no flow of the fast path, so its NAT may give another the same tuple.
     let found = found.filter(|_| !(translation.is_fast_request_at_egress() && skb.has_nat()));
     // Mid-stream packets without a flow may belong to one that netfilter translates.
-    if !matches!(packet.segment.signal, Signal::Syn | Signal::Datagram) {
+    let is_first = matches!(packet.segment.signal, Signal::Syn | Signal::Datagram);
+    if !is_first && (found.is_some() || !direct::may_resume(hook, packet)) {
         return Ok(found);
     }
     let port = match found {
@@ -58,7 +60,10 @@ pub fn find_or_open(
         }
         Some(_) => return Ok(found),
     };
-    let is_open = open::open(skb, hook, packet, port)?;
+    let is_open = match hook == Hook::Ingress && (packet.was_wrapped || !is_first) {
+        true => direct::open(skb, packet, port)?,
+        false => open::open(skb, hook, packet, port)?,
+    };
     Ok(if is_open { translation.find_rarely(Kernel, &packet.key) } else { None })
 }
 
@@ -68,10 +73,17 @@ pub fn dropped(record: Record, reason: DropReason) -> Dropped {
 }
 
 /// Whether this is a SYN, or the first datagram since the agent changed anything.
-fn may_be_outdated(packet: &Packet, record: Record, found: &Translation) -> bool {
+pub fn may_be_outdated(packet: &Packet, record: Record, found: &Translation) -> bool {
     found.step == Step::Dnat
         && packet.content == Content::Transport
-        && (packet.segment.signal == Signal::Syn || record.read(|flow| flow.epoch) != epoch())
+        && (packet.segment.signal == Signal::Syn
+            || record.read(|flow| flow.epoch) != epoch()
+            || has_moved(packet, found))
+}
+
+/// Whether another first node has taken over a client that came through this one.
+fn has_moved(packet: &Packet, found: &Translation) -> bool {
+    packet.was_wrapped && found.kind != FlowKind::Direct
 }
 
 pub fn epoch() -> Epoch {
@@ -87,11 +99,12 @@ fn reconsider(
     let (epoch, now) = (epoch(), Kernel.now());
     if let Some(record) = Kernel.record(found.owner.flow) {
         let succession = match packet.segment.signal {
+            _ if has_moved(packet, found) => Succession::Ends,
             Signal::Syn => record.read(|flow| flow.succession(&packet.segment, now)),
             _ => Succession::StaysIfServed,
         };
         if succession == Succession::Stays
-            || (succession == Succession::StaysIfServed && is_served(record, target))
+            || (succession == Succession::StaysIfServed && is_served(record, packet, target))
         {
             found.update(record, |flow| flow.epoch = epoch);
             return Ok(None);
@@ -105,13 +118,17 @@ fn reconsider(
 
 /// Whether the flow's backend still serves its frontend, and its SNAT address is still the node's.
 #[inline(never)]
-fn is_served(record: Record, target: &mut Target) -> bool {
+fn is_served(record: Record, packet: &Packet, target: &mut Target) -> bool {
     record.read(|flow| {
         let Flow { original, translated, .. } = flow;
+        if packet.was_wrapped {
+            return direct::has_backend(flow);
+        }
         flow.kind == FlowKind::NullBinding
             || (target.find(Kernel, &original.dst, original.dst_port, original.protocol).is_ok()
                 && target.still_serves(Kernel, flow.service, translated.destination())
-                && flow.snat_address().is_none_or(is_local))
+                && flow.snat_address().is_none_or(is_local)
+                && (flow.kind != FlowKind::Wrapped || direct::has_home(flow)))
     })
 }
 
@@ -120,6 +137,17 @@ pub fn track(packet: &Packet, record: Record, translation: &Translation, clock: 
     if matches!(translation.step, Step::Dnat | Step::ReverseDnat) {
         global::observe(record, translation, &packet.segment, clock.now());
     }
+}
+
+/// The same for a packet whose translation has the steps of both hooks.
+pub fn track_through(
+    packet: &Packet,
+    record: Record,
+    translation: &Translation,
+    clock: &mut Clock,
+) {
+    let (is_request, now) = (translation.step != Step::ReverseDnat, clock.now());
+    translation.update(record, |flow| global::note(flow, is_request, &packet.segment, now));
 }
 
 /// The same for a packet that skips the other stages. Returns false if its flow has ended.

@@ -22,8 +22,8 @@ use crate::{
     absence,
     choose::{Misses, find_entry, find_exit, find_route, note_chosen},
     handshake,
-    kernel::{Kernel, RouteQuery, Scratch, Single, Skb},
-    maps::{NAT, SETTINGS, scratch},
+    kernel::{Kernel, Lookup, RouteQuery, Scratch, Single, Skb},
+    maps::{NAT, SETTINGS, XDP_DEVICES, scratch},
     parse::{Content, Packet},
     report::{self, Dropped, Served},
 };
@@ -36,14 +36,14 @@ pub struct Opening {
     pub(super) attempted: Attempt,
     pub(super) outcome: Result<(), DropReason>,
     /// Who has recorded the draft, unless another processor was quicker with the same flow.
-    recorder: Option<Engine>,
+    pub(super) recorder: Option<Engine>,
     pub(super) target: Target,
     pub(super) crossing: Crossing,
     pub(super) hand_off: HandOff,
-    draft: Flow,
+    pub(super) draft: Flow,
     search: Search,
-    query: RouteQuery,
-    misses: Misses,
+    pub(super) query: RouteQuery,
+    pub(super) misses: Misses,
 }
 
 scratch!(OPENING, "opening", Opening);
@@ -79,7 +79,7 @@ pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<b
         Engine::Conntrack if hook == Hook::Ingress => global::hand_off(skb, packet).map(|()| false),
         _ => global::add(skb, port).map(|()| true),
     });
-    if is_ours.is_ok() && packet.key.protocol == Protocol::Tcp {
+    if is_ours.is_ok() {
         global::await_answer(packet);
     }
     is_ours.map_err(|reason| report::dropped(&packet.key, service, Path::Packet, reason))
@@ -122,6 +122,7 @@ impl Opening {
         let Self { target, crossing, hand_off, draft, query, .. } = self;
         let Crossing { choice, route, client, source } = crossing;
         find_entry(skb, route);
+        route.has_xdp = nat.has_xdp && XDP_DEVICES.find(&skb.device()).is_some();
         if *client == Client::Node || route.is_switched || nat.asks_for_route() {
             find_route(skb, &draft.translated, query, route);
         }
@@ -132,7 +133,7 @@ impl Opening {
             Passage::Conntrack if !conntrack::is_consulted(nat) => Passage::Setting,
             passage => passage,
         };
-        draft.fast = passage == Passage::FastPath;
+        draft.fast = matches!(passage, Passage::FastPath | Passage::Xdp);
         hand_off.ports = PortRange::default();
         if passage == Passage::FromNode || crossing.is_answered_by_switch(nat) {
             draft.origin = crossing.route.entry;
@@ -156,7 +157,7 @@ impl Opening {
         // With SNAT or from the node, it would take over a direct connection to the backend that
         // has the client's port, and the backend could not object.
         let keeps_port = match self.draft.kind {
-            FlowKind::NullBinding => true,
+            FlowKind::NullBinding | FlowKind::Wrapped | FlowKind::Direct => true,
             FlowKind::Forwarded => self.crossing.source == Source::Kept,
             FlowKind::FromNode => false,
         };
@@ -177,9 +178,9 @@ impl Opening {
         outcome
     }
 
-    /// Files the SYN for which the draft was recorded.
+    /// Files the SYN for which the draft was recorded, if its answer will come this way.
     pub(super) fn await_answer(&self, Packet { key, segment, .. }: &Packet) -> Option<()> {
-        let engine = self.recorder?;
+        let engine = self.recorder.filter(|_| self.draft.kind != FlowKind::Wrapped)?;
         handshake::begin(segment.seq, |it| {
             (it.client, it.frontend) = (key.source(), key.destination());
             (it.backend, it.service) = (self.crossing.choice.backend, self.draft.service);

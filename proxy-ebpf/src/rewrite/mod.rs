@@ -46,6 +46,13 @@ pub fn tcp_or_udp(frame: impl Frame, packet: &Packet, to: &FlowKey) -> Result<()
     }
 }
 
+/// Swaps the addresses and the ports, which changes no checksum.
+pub fn turn_round(frame: impl Frame, packet: &Packet) -> Result<(), DropReason> {
+    let answer = packet.key.answer();
+    addresses(frame, packet, &answer)?;
+    frame.store(packet.transport, &Ports::of(&answer))
+}
+
 /// Returns false, and does nothing, if the checksum would stay the same.
 fn plain(frame: impl Frame, packet: &Packet, to: &FlowKey) -> Result<bool, DropReason> {
     let sum = |key: &FlowKey| Sum::of_addr(key.src) + Sum::of_addr(key.dst);

@@ -9,7 +9,7 @@ mod switch;
 mod tunnels;
 mod vpc;
 
-use std::net::IpAddr;
+use std::{net::IpAddr, process::Command};
 
 use ipnet::IpNet;
 
@@ -20,6 +20,7 @@ use crate::{
     addresses::{
         EXTERNAL_IP_RANGE, LAN, LOAD_BALANCER_RANGE, SECOND_LAN, SERVICE_RANGE, node_pod_range,
     },
+    succeed,
 };
 
 /// How pods are joined to their node, and to those of other nodes.
@@ -58,6 +59,16 @@ impl Shape {
     }
 }
 
+/// What joins the nodes to the router.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cables {
+    Veth,
+    /// A veth's far end takes frames from XDP only with GRO, and must leave no checksum to it.
+    VethForXdp,
+    /// The same, but the first node has one of the virtual machine's two network cards.
+    Virtio,
+}
+
 const ROUTER: u32 = 1;
 const GATEWAY: u32 = 1;
 const OUTSIDE: u32 = 100;
@@ -72,6 +83,7 @@ pub(crate) struct Network {
     pub strict_rp_filter: bool,
     pub two_uplinks: bool,
     pub offloads: bool,
+    pub cables: Cables,
     /// What the backends serve.
     pub protocols: Vec<Protocol>,
 }
@@ -215,11 +227,18 @@ impl Network {
 
     fn plug(&self, router: &Host, bridge: &str, host: &Host, device: &str, ips: Dual<IpNet>) {
         let port = format!("{}-{device}", host.name());
-        let cable = veth(&port, host, device, 1500).join("\n");
-        router.configure(&format!("{cable}\nlink set {port} master {bridge}"));
+        if self.cables == Cables::Virtio && port == "node-a-eth0" {
+            lend_cards([(router, &port), (host, device)]);
+        } else {
+            router.configure(&veth(&port, host, device, 1500).join("\n"));
+        }
+        router.configure(&format!("link set {port} up master {bridge}"));
         let addresses = addresses(device, ips).join("\n");
         host.configure(&format!("link set lo up\nlink set {device} up\n{addresses}"));
         self.set_offloads([(router, &port), (host, device)]);
+        if self.cables != Cables::Veth && host.name().starts_with("node-") {
+            router.sh(&format!("ethtool -K {port} tx off gro on"));
+        }
     }
 
     /// Without offloads a veth computes and verifies every checksum, and carries no aggregates.
@@ -229,6 +248,20 @@ impl Network {
                 host.sh(&format!("ethtool -K {device} rx off tx off tso off gso off gro off"));
             }
         }
+    }
+}
+
+/// The two are wired to each other, and to nothing else.
+fn lend_cards(ends: [(&Host, &str); 2]) {
+    let run = |script: &str| succeed(Command::new("sh").args(["-ec", script])).expect(script);
+    for (number, (host, name)) in (1..).zip(ends) {
+        // No real machine has these addresses, so no card of one is ever taken.
+        let file = format!("grep -l 02:6b:65:70:ff:0{number} /sys/class/net/*/address");
+        let card = format!("$(basename $(dirname $({file})))");
+        run(&format!(
+            "modprobe virtio_net; {file}; ip link set {card} netns {} name {name}",
+            host.pid()
+        ));
     }
 }
 

@@ -216,6 +216,14 @@ impl<'a> Table<'a> {
         if answered.len() == wanted { Ok(()) } else { Err(format!("{answered:?} answered")) }
     }
 
+    fn returns_directly(&self, Row { setting, dial, .. }: &Row) -> bool {
+        self.proxy.has_flag("--forwarding=dsr")
+            && dial.client == Client::Outside
+            && dial.frontend != Frontend::ClusterIp
+            && dial.transport != Transport::Sctp
+            && *setting != Setting::NoDetector
+    }
+
     fn check_source(&self, row: &Row, source: Source, answer: &Answer) -> Result<(), String> {
         let (client, backend) = (row.dial.client, answer.backend.as_str());
         let seen = self.cast.whose(answer.source.ip(), client);
@@ -229,6 +237,7 @@ impl<'a> Table<'a> {
             (Client::RemotePod, _, Source::Client) if by_cni => Seen::NodeB,
             // A packet for the node itself never comes to source translation.
             (_, NODE_A, _) | (_, _, Source::Client) => Seen::Client,
+            _ if self.returns_directly(row) => Seen::Client,
             (_, _, Source::Masqueraded) => Seen::NodeA,
         };
         let service = self.services.iter().find(|service| service.name == row.service);

@@ -13,6 +13,7 @@ mod commands;
 mod core;
 mod deploy;
 mod devices;
+mod edge;
 mod engines;
 mod fast_path;
 mod faults;

@@ -35,7 +35,7 @@ fn own_table(shape: Shape) -> Builder {
 }
 
 /// Everything that makes a network harder to serve.
-fn strict(lab: Builder) -> Builder {
+pub fn strict(lab: Builder) -> Builder {
     lab.strict_rp_filter().two_uplinks().offloads_off()
 }
 

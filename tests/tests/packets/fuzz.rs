@@ -26,16 +26,21 @@ use crate::{
 
 const ROUNDS: u32 = 3000;
 
+pub fn rounds() -> (Rng, impl Iterator) {
+    let setting = |name| env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
+    let end = setting("FUZZ_SECONDS").map(|time| Instant::now() + Duration::from_secs(time));
+    let goes_on = move |&round: &u32| end.map_or(round < ROUNDS, |end| Instant::now() < end);
+    (Rng::with_seed(setting("FUZZ_SEED").unwrap_or(1)), (0..).take_while(goes_on))
+}
+
 #[test]
 fn any_packet_is_left_alone_dropped_or_rewritten_faithfully() {
-    let setting = |name| env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
     let rig = Rig::take();
     let bystanders =
         Family::BOTH.map(|it| Connection::open(&rig, outsider(it), SERVICES.web.cluster_ip(it)));
-    let mut rng = Rng::with_seed(setting("FUZZ_SEED").unwrap_or(1));
-    let end = setting("FUZZ_SECONDS").map(|time| Instant::now() + Duration::from_secs(time));
+    let (mut rng, rounds) = rounds();
     let mut outcomes = BTreeMap::<_, u32>::new();
-    for _ in (0..).take_while(|&round| end.map_or(round < ROUNDS, |end| Instant::now() < end)) {
+    for _ in rounds {
         let (mut packet, hooks) = generate(&mut rng, &rig);
         for &hook in hooks {
             let frame = rig.frame_ip(&packet);
@@ -88,7 +93,7 @@ fn generate(rng: &mut Rng, rig: &Rig) -> (Vec<u8>, &'static [Hook]) {
     (bytes, hooks)
 }
 
-fn mutate(rng: &mut Rng, mut packet: Vec<u8>) -> Vec<u8> {
+pub fn mutate(rng: &mut Rng, mut packet: Vec<u8>) -> Vec<u8> {
     // Recent kernels refuse to run a program on less than an IP header.
     let least = if is_v6(&packet) { 40 } else { 20 };
     for _ in 0..rng.usize(..6).saturating_sub(2) {
@@ -145,7 +150,7 @@ fn crc_error(sctp: &[u8]) -> u32 {
 }
 
 /// Only addresses, ports and checksums differ, and each checksum is as right or wrong as it was.
-fn assert_faithful(before: &[u8], after: &[u8], is_quote: bool) {
+pub fn assert_faithful(before: &[u8], after: &[u8], is_quote: bool) {
     assert_eq!(before.len(), after.len());
     let layout = Layout::of(before);
     let Layout { protocol, transport: at, end, .. } = layout;

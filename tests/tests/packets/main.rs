@@ -5,6 +5,7 @@
 mod bad_input;
 mod checksum_complete;
 mod connection;
+mod edge;
 mod flows;
 mod fuzz;
 mod programs;

@@ -18,7 +18,7 @@ use crate::{
 fn every_program_loads_with_and_without_the_options() {
     let rig = Rig::take();
     let names = "collect connect4 connect6 egress egress_ip ingress ingress_ip peername4 \
-                 peername6 recvmsg4 recvmsg6 sendmsg4 sendmsg6";
+                 peername6 recvmsg4 recvmsg6 sendmsg4 sendmsg6 sockops";
     for node in [rig.node, rig.tuned.node] {
         for name in names.split(' ') {
             eventually(name, || fs::metadata(node.path(&format!("{PROGRAMS}/kep_{name}"))));

@@ -48,6 +48,10 @@ pub static SERVICES: LazyLock<Services> = LazyLock::new(|| {
         hashed: service("hashed", 15, 8).annotation(algorithm, "maglev"),
         scarce: service("scarce", 16, 1).target_port(9090),
         waiting: service("waiting", 17, 1).target_port(9091),
+        passing: service("passing", 18, 1).target_port(9092),
+        direct: (service("direct", 19, 0).endpoints([Endpoint::new(backend_ips(0)).on("node-a")]))
+            .target_port(9093)
+            .annotation("kube-ebpf-proxy.io/forwarding", "dsr"),
     }
 });
 
@@ -64,14 +68,20 @@ pub struct Services {
     pub scarce: Service,
     /// The same, for ports in the backend's TIME-WAIT.
     pub waiting: Service,
+    /// The same, for flows through XDP.
+    pub passing: Service,
+    /// The tuned node wraps its packets for the plain one.
+    pub direct: Service,
 }
 
 fn start() -> Lab {
     let lab = Lab::builder().bare().no_proxy().start();
-    let Services { web, twin, empty, pods_only, alternating, hashed, scarce, waiting } = &*SERVICES;
+    let Services { web, twin, empty, pods_only, alternating, hashed, scarce, waiting, .. } =
+        &*SERVICES;
     lab.apply_all([web, twin, empty, pods_only, alternating, hashed, scarce, waiting]);
+    lab.apply_all([&SERVICES.passing, &SERVICES.direct]);
     let plain = Proxy::agent().flag(format!("--nodeport-addresses={LAN},127.0.0.0/8"));
-    let tuned = (plain.clone().flag("--fast-path").flag("--bpf-log"))
+    let tuned = (plain.clone().flag("--fast-path").flag("--bpf-log").flag("--xdp-devices=eth0"))
         .flag(format!("--snat-port-range=10000-{}", 9999 + FEW_PORTS));
     for (node, proxy) in lab.nodes().iter().zip([plain, tuned]) {
         let Dual { v4, v6 } = tunnel_ips();
@@ -149,7 +159,7 @@ pub struct Port {
 pub struct Rig {
     /// `eth0` of a node with the default options.
     plain: Port,
-    /// `eth0` of a node with `--fast-path`, `--bpf-log` and [`FEW_PORTS`].
+    /// `eth0` of a node with `--fast-path`, `--bpf-log`, XDP and [`FEW_PORTS`].
     pub tuned: Port,
     _turn: MutexGuard<'static, ()>,
 }
@@ -230,6 +240,15 @@ impl Port {
         };
         test_run::run(program.as_fd(), &context, self.flags, frame)
             .unwrap_or_else(|error| panic!("{error}, for the frame {hook:?} {frame:02x?}"))
+    }
+
+    /// The same for the XDP program.
+    #[track_caller]
+    pub fn run_in_driver(&self, frame: &[u8]) -> (Verdict, Vec<u8>) {
+        setns(&self.netns, CloneFlags::CLONE_NEWNET).expect("entering the node");
+        let program = ProgramInfo::from_pin(self.node.path(&format!("{PROGRAMS}/kep_xdp")));
+        test_run::run_xdp(program.and_then(|it| it.fd()).unwrap().as_fd(), self.index, frame)
+            .unwrap_or_else(|error| panic!("{error}, for the frame {frame:02x?}"))
     }
 
     /// Takes and returns an IP packet.

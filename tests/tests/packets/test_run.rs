@@ -47,13 +47,36 @@ struct Attributes {
 }
 
 /// Runs a TC program once. Devices are those of the calling thread's network namespace.
-#[expect(unsafe_code)]
 pub fn run(
     program: BorrowedFd,
     context: &Context,
     flags: u32,
     frame: &[u8],
 ) -> io::Result<(Verdict, Vec<u8>)> {
+    let (verdict, output) = run_any(program, context, flags, frame)?;
+    let verdicts = [(-1, Verdict::Pass), (2, Verdict::Drop), (7, Verdict::Redirect)];
+    Ok((named(verdict, verdicts), output))
+}
+
+/// The same for an XDP program, whose redirect is back out of the same device.
+pub fn run_xdp(program: BorrowedFd, device: u32, frame: &[u8]) -> io::Result<(Verdict, Vec<u8>)> {
+    let (verdict, output) = run_any(program, &[0, frame.len() as u32, 0, device, 0, 0], 0, frame)?;
+    let verdicts = [(2, Verdict::Pass), (1, Verdict::Drop), (3, Verdict::Redirect)];
+    Ok((named(verdict, verdicts), output))
+}
+
+fn named(verdict: i32, names: [(i32, Verdict); 3]) -> Verdict {
+    let name = names.into_iter().find(|&(number, _)| number == verdict);
+    name.unwrap_or_else(|| panic!("the program returned {verdict}")).1
+}
+
+#[expect(unsafe_code)]
+fn run_any<C>(
+    program: BorrowedFd,
+    context: &C,
+    flags: u32,
+    frame: &[u8],
+) -> io::Result<(i32, Vec<u8>)> {
     const BPF_PROG_TEST_RUN: libc::c_long = 10;
     let mut output = vec![0; frame.len() + 256];
     let mut attributes = Attributes {
@@ -62,7 +85,7 @@ pub fn run(
         size_out: output.len() as u32,
         data_in: frame.as_ptr() as u64,
         data_out: output.as_mut_ptr() as u64,
-        context_size_in: size_of::<Context>() as u32,
+        context_size_in: size_of::<C>() as u32,
         context_in: std::ptr::from_ref(context) as u64,
         flags,
         ..Attributes::default()
@@ -73,11 +96,5 @@ pub fn run(
         return Err(io::Error::last_os_error());
     }
     output.truncate(attributes.size_out as usize);
-    let verdict = match attributes.verdict {
-        -1 => Verdict::Pass,
-        2 => Verdict::Drop,
-        7 => Verdict::Redirect,
-        other => panic!("the program returned {other}"),
-    };
-    Ok((verdict, output))
+    Ok((attributes.verdict, output))
 }

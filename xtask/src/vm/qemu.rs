@@ -1,4 +1,4 @@
-//! The virtual machine. It has no network, and can only read the host's files.
+//! The virtual machine. It has no link out, and can only read the host's files.
 
 use std::{
     fs::{self, File},
@@ -44,6 +44,7 @@ pub fn boot(
         .args(["-accel", if has_kvm { "kvm" } else { "tcg" }])
         .args(["-cpu", if has_kvm { "host" } else { processor }, "-smp", &cores.to_string()])
         .args(["-virtfs", HOST_FILES, "-serial", "stdio"])
+        .args([1, 2].into_iter().flat_map(card))
         .args(["-append", &format!("console={console} {KERNEL_OPTIONS}")])
         .args(["-kernel".as_ref(), kernel.image.as_path(), "-initrd".as_ref(), initramfs])
         .stdin(Stdio::null())
@@ -78,6 +79,13 @@ pub fn boot(
         "" => bail!("the guest ended before its work did; its last words are above"),
         status => bail!("a command in the guest failed (exit status: {status})"),
     }
+}
+
+/// A network card for the tests of XDP. Its hub joins it to the other card alone.
+fn card(number: u8) -> [String; 4] {
+    let device =
+        format!("virtio-net-pci,netdev=port{number},mac=02:6b:65:70:ff:0{number},romfile=");
+    ["-netdev".into(), format!("hubport,id=port{number},hubid=0"), "-device".into(), device]
 }
 
 /// Without the processor's support, a `/dev/kvm` is a software one, which hangs stock kernels.

@@ -7,7 +7,7 @@ use std::{
 
 use proxy_common::{flow::Hook, net::IfIndex, node::LOOPBACK};
 
-use super::{cgroup, clsact, devices, unlinked};
+use super::{cgroup, clsact, devices, drivers, unlinked};
 use crate::{
     dataplane::{
         pins::{Folder, Pins},
@@ -21,6 +21,7 @@ pub enum Mechanism {
     Cgroup,
     Tcx,
     Clsact,
+    Xdp,
 }
 
 #[derive(Clone, Debug)]
@@ -57,6 +58,11 @@ pub fn list(pins: &Pins, inventory: &Inventory) -> io::Result<Vec<Attachment>> {
             let (target, program) = (device.name.clone(), on_device(index, hook)?.map(named));
             attachments.push(Attachment { target, hook: name, program });
         }
+        attachments.extend(live_link(pins, &drivers::link_name(index))?.map(|link| Attachment {
+            target: device.name.clone(),
+            hook: "driver",
+            program: Some(named((Mechanism::Xdp, link.program_id))),
+        }));
     }
     Ok(attachments)
 }

@@ -6,6 +6,7 @@
 mod cgroup;
 mod clsact;
 mod devices;
+pub mod drivers;
 mod listing;
 mod unlinked;
 

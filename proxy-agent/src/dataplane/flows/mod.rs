@@ -27,7 +27,7 @@ use super::{
     table::Table,
     upgrade,
 };
-use crate::kill_point;
+use crate::{kill_point, model::Forwarding};
 
 /// How often [`Flows::tend`] wants to be called. It makes two system calls, unless a resize is on.
 pub const FLOW_TICK: Duration = Duration::from_secs(1);
@@ -79,7 +79,8 @@ impl Flows {
     ) -> Result<Self> {
         let most = memory::flows_that_fit(options.max_flows.unwrap_or(DEFAULT_FLOWS));
         // A table that takes all flows must absorb a burst at once, and also while no agent runs.
-        let may_wait = engine == Engine::Conntrack && options.max_flows.is_none();
+        let is_edge = options.has_xdp() || options.forwarding == Forwarding::Dsr;
+        let may_wait = engine == Engine::Conntrack && !is_edge && options.max_flows.is_none();
         let least = if may_wait { most.min(FLOWS_BESIDE_CONNTRACK) } else { most };
         let first = least.max(upgrade::room_for_inherited_flows(pins)?);
         let records = Table::open(&map::FLOWS, first, pins, programs)?;

@@ -137,6 +137,8 @@ impl Nat {
             filters_switched_v6: filters(Family::V6),
             has_veth_gateway: inventory.has_veth_gateway(),
             has_second_subnet: inventory.devices.values().any(Device::has_second_subnet),
+            has_xdp: options.has_xdp(),
+            _pad: 0,
         }
     }
 

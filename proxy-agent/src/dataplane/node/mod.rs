@@ -38,13 +38,13 @@ impl NodeMaps {
     /// Returns whether the node's addresses have changed.
     pub fn write(&mut self, policy: &NodePolicy, inventory: &Inventory) -> Result<bool> {
         let subnets = describe::subnets(policy, inventory);
-        mirror_trie(&self.pins.open(&map::SUBNETS)?, &subnets)
+        mirror_map(&self.pins.open(&map::SUBNETS)?, &subnets)
             .context("cannot write the subnets")?;
         self.write_devices(&describe::devices(policy, inventory), inventory)?;
         let (ranges, trie) =
             (describe::local_ranges(policy, inventory), self.pins.open(&map::LOCAL_RANGES)?);
         mirror_table(&mut self.addresses, &describe::addresses(policy, inventory))
-            .and_then(|moved| Ok(moved | mirror_trie(&trie, &ranges)?))
+            .and_then(|moved| Ok(moved | mirror_map(&trie, &ranges)?))
             .context("cannot write the node's addresses")
     }
 
@@ -72,7 +72,7 @@ impl NodeMaps {
     pub fn write_ipsec_peers(&self) -> Result<bool> {
         let peers = ipsec::peers().context("cannot read the IPsec policies")?;
         let rows = peers.iter().map(|(range, &protects)| (describe::range_key(range), protects));
-        mirror_trie(&self.pins.open(&map::IPSEC_PEERS)?, &rows.collect())
+        mirror_map(&self.pins.open(&map::IPSEC_PEERS)?, &rows.collect())
             .context("cannot write the IPsec peers")?;
         Ok(!peers.is_empty())
     }
@@ -89,10 +89,10 @@ pub fn mirror_table(
     difference.prune(table.map())
 }
 
-fn mirror_trie(trie: &RawMap, wanted: &BTreeMap<impl Layout, impl Layout>) -> io::Result<bool> {
-    let difference = Difference::of(trie, wanted)?;
-    trie.put(&difference.keys, &difference.values)?;
-    difference.prune(trie)
+pub fn mirror_map(map: &RawMap, wanted: &BTreeMap<impl Layout, impl Layout>) -> io::Result<bool> {
+    let difference = Difference::of(map, wanted)?;
+    map.put(&difference.keys, &difference.values)?;
+    difference.prune(map)
 }
 
 /// The entries that a map lacks, and the keys that it should not have.

@@ -14,7 +14,7 @@ use aya_obj::{Object, ProgramSection, generated::bpf_prog_type::*};
 use super::{OBJECT, Symbols, maps};
 use crate::dataplane::{
     pins::Pins,
-    sys::{self, Image, Rejection},
+    sys::{self, AttachType, Image, Rejection},
 };
 
 pub struct Linker {
@@ -65,6 +65,7 @@ impl Linker {
             ProgramSection::CgroupSockAddr { attach_type } => {
                 (BPF_PROG_TYPE_CGROUP_SOCK_ADDR, Some(attach_type.into()))
             }
+            ProgramSection::Xdp { .. } => (BPF_PROG_TYPE_XDP, Some(AttachType::BPF_XDP)),
             ProgramSection::SockOps => (BPF_PROG_TYPE_SOCK_OPS, None),
             _ => bail!("the program {name} is of an unexpected type"),
         };

@@ -134,6 +134,7 @@ impl Programs {
                 options.socket_lb != SocketLb::Off && options.count_handshakes == Switch::On
             }
             Role::Packet(_, link) => link == Ethernet,
+            Role::Xdp => options.has_xdp(),
             Role::Collector => true,
             Role::Handover(..) | Role::Importer => false,
         })?;

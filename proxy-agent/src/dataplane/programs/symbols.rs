@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    fs::File,
+    fs::{self, File},
     io,
     os::fd::{AsRawFd, OwnedFd},
     path::Path,
@@ -109,6 +109,10 @@ fn resolve(feature: Feature, types: &[Btf]) -> Result<Vec<(i32, Value)>> {
     let define = |&(symbol, _, definition): &(Symbol, _, _)| {
         let value = match definition {
             Definition::Presence => Value::Constant(1),
+            Definition::FileSystem(name) => {
+                let known = fs::read_to_string("/proc/filesystems")?;
+                Value::Constant(known.split_whitespace().any(|it| it == name).into())
+            }
             Definition::Function(name) => {
                 let (module, id, _) = find(types, name, |it| matches!(it, Type::Func(_)))?;
                 Value::Function { id, module: module as i16 }

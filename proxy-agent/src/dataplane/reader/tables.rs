@@ -3,7 +3,11 @@
 use std::{cell::Cell, io};
 
 use anyhow::{Context, Result};
-use proxy_common::{catalog::*, choose::Tables};
+use proxy_common::{
+    catalog::*,
+    choose::Tables,
+    dsr::{Attendance, Peers},
+};
 
 use super::Reader;
 use crate::dataplane::map::{self, Layout, Map};
@@ -20,6 +24,10 @@ pub struct PinnedTables {
     endpoints: Map<EndpointKey, EndpointState>,
     source_ranges: Map<SourceRangeKey, bool>,
     affinity: Map<AffinityKey, Affinity>,
+    homes: Map<EndpointKey, Addr>,
+    peers: Map<Addr, PeerNode>,
+    ipsec_peers: Map<RangeKey, bool>,
+    xdp_devices: Map<IfIndex, XdpDevice>,
     /// A lookup cannot fail in the kernel, so the shared code takes a failure for a missing entry.
     failure: Cell<Option<io::Error>>,
 }
@@ -38,6 +46,10 @@ impl Reader {
             endpoints: self.pins.map(&map::ENDPOINTS)?,
             source_ranges: self.pins.map(&map::SOURCE_RANGES)?,
             affinity: self.pins.map(&map::AFFINITY)?,
+            homes: self.pins.map(&map::HOMES)?,
+            peers: self.pins.map(&map::PEERS)?,
+            ipsec_peers: self.pins.map(&map::IPSEC_PEERS)?,
+            xdp_devices: self.pins.map(&map::XDP_DEVICES)?,
             failure: Cell::new(None),
         })
     }
@@ -47,6 +59,10 @@ impl PinnedTables {
     /// Fails if a lookup has, so that no answer rests on one.
     pub fn check(&self) -> Result<()> {
         self.failure.take().map_or(Ok(()), Err).context("cannot read the maps")
+    }
+
+    pub fn has_xdp(&self, device: IfIndex) -> bool {
+        self.get(&self.xdp_devices, &device).is_some()
     }
 
     fn get<K: Layout, V: Layout>(&self, map: &Map<K, V>, key: &K) -> Option<V> {
@@ -98,5 +114,19 @@ impl Tables for &PinnedTables {
 
     fn affinity(self, key: &AffinityKey) -> Option<Affinity> {
         self.get(&self.affinity, key)
+    }
+}
+
+impl Peers for &PinnedTables {
+    fn home(self, backend: &EndpointKey) -> Option<Addr> {
+        self.get(&self.homes, backend)
+    }
+
+    fn attendance(self, node: &Addr) -> Option<Attendance> {
+        self.get(&self.peers, node).map(|peer| peer.attendance)
+    }
+
+    fn is_ipsec_peer(self, addr: &Addr) -> bool {
+        self.get(&self.ipsec_peers, &RangeKey::of(*addr)) == Some(true)
     }
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 pub use aya_obj::generated::bpf_attach_type as AttachType;
-use aya_obj::generated::{BPF_F_BEFORE, bpf_attr, bpf_cmd::*, bpf_link_info};
+use aya_obj::generated::{BPF_F_BEFORE, XDP_FLAGS_DRV_MODE, bpf_attr, bpf_cmd::*, bpf_link_info};
 
 use super::{bpf, bpf_fd, info, raw, zeroed};
 
@@ -24,6 +24,8 @@ pub fn create_link(program: BorrowedFd, target: Target, hook: AttachType) -> io:
     attr.link_create.attach_type = hook as u32;
     (attr.link_create.__bindgen_anon_2.target_fd, attr.link_create.flags) = match target {
         Target::Cgroup(fd) => (raw(fd), 0),
+        // The kernel's stand-in for a driver would be slower than TC.
+        Target::Device(index) if hook == AttachType::BPF_XDP => (index, XDP_FLAGS_DRV_MODE),
         Target::Device(index) => (index, BPF_F_BEFORE),
     };
     // SAFETY: there are no pointers.
@@ -62,6 +64,7 @@ pub fn link_info(link: BorrowedFd) -> io::Result<LinkInfo> {
         if info.type_ == CGROUP_LINK {
             details.cgroup.cgroup_id
         } else {
+            // An XDP link has it in the same place.
             details.tcx.ifindex.into()
         }
     };

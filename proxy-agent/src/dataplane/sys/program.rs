@@ -9,7 +9,8 @@ use std::{
 use aya_obj::{
     Function,
     generated::{
-        bpf_attach_type, bpf_attr, bpf_btf_info, bpf_cmd::*, bpf_insn, bpf_prog_info, bpf_prog_type,
+        BPF_F_XDP_HAS_FRAGS, bpf_attach_type, bpf_attr, bpf_btf_info, bpf_cmd::*, bpf_insn,
+        bpf_prog_info, bpf_prog_type,
     },
 };
 
@@ -53,6 +54,10 @@ fn submit(image: &Image, log: &mut [u8]) -> io::Result<OwnedFd> {
     let mut load = zeroed::<aya_obj::generated::bpf_attr__bindgen_ty_4>();
     iter::zip(&mut load.prog_name[..15], image.name.bytes()).for_each(|(to, it)| *to = it as _);
     (load.prog_type, load.license) = (image.kind as u32, image.license.as_ptr() as u64);
+    if image.kind == bpf_prog_type::BPF_PROG_TYPE_XDP {
+        // Without it, a driver refuses the program at an MTU that needs several buffers.
+        load.prog_flags = BPF_F_XDP_HAS_FRAGS;
+    }
     load.expected_attach_type = image.hook.map_or(0, |hook| hook as u32);
     (load.insns, load.insn_cnt) =
         (image.instructions.as_ptr() as u64, image.instructions.len() as u32);

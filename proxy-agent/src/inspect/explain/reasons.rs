@@ -2,6 +2,7 @@
 
 use proxy_common::{
     choose::{NoFrontend, PacketPath, Passage, Source},
+    dsr::Way,
     event::DropReason,
     handshake::{Cause, Ejection},
     net::Protocol,
@@ -60,6 +61,12 @@ pub fn passage(passage: Passage) -> &'static str {
         Passage::Setting => "the programs translate the packets before netfilter sees them",
         Passage::FromNode => "the node's own packets meet the programs only after netfilter",
         Passage::FastPath => "--fast-path takes the packets past netfilter",
+        Passage::Xdp => {
+            "XDP forwards the packets after the first, and all of them bypass netfilter"
+        }
+        Passage::DirectReturn => {
+            "direct return: this node's netfilter sees no packet that it wraps"
+        }
         Passage::Sctp => "the kernel lets programs hand only TCP and UDP to conntrack",
         Passage::CniMayMasquerade => {
             "the backend may be outside the pods, and the CNI must be able to masquerade the flow"
@@ -67,6 +74,24 @@ pub fn passage(passage: Passage) -> &'static str {
         Passage::Switched => {
             "the flow leaves by the switch that it came by, and netfilter would not carry it both ways"
         }
+    }
+}
+
+pub fn way(way: Way) -> &'static str {
+    match way {
+        Way::Here => "direct return: it is on this node",
+        Way::Wrapped => "direct return: its node answers the client",
+        Way::Unattended => "masqueraded: direct return waits for an agent on its node",
+        Way::NoPodTest => "masqueraded: direct return needs a way to detect pods (--cluster-cidr)",
+        Way::Sctp => "masqueraded: direct return is for TCP and UDP",
+        Way::FromNode => "masqueraded: direct return is not for the cluster's nodes",
+        Way::NoHome => {
+            "masqueraded: direct return knows no Node for it with an address of this family"
+        }
+        Way::Silent => {
+            "masqueraded: its node takes no wrapped packets; it needs this release, direct return turned on, and UDP port 10267 open"
+        }
+        Way::Ipsec => "masqueraded: direct return would bypass an IPsec policy",
     }
 }
 
@@ -83,9 +108,10 @@ pub fn source(source: Source) -> &'static str {
 pub fn failure(reason: DropReason) -> (Verdict, &'static str) {
     match reason {
         DropReason::NoEndpoints => (Verdict::Refused, "no node has a usable endpoint"),
-        DropReason::SourceNotAllowed => {
-            (Verdict::Dropped, "the client is outside loadBalancerSourceRanges")
-        }
+        DropReason::SourceNotAllowed => (
+            Verdict::Dropped,
+            "the client is outside loadBalancerSourceRanges, or a NodePort's source ranges",
+        ),
         _ => (Verdict::Dropped, "the policy is Local, and no usable endpoint is here"),
     }
 }

@@ -9,6 +9,7 @@ use anyhow::Result;
 use ipnet::IpNet;
 use proxy_common::{
     choose::{self, Choice, Crossing, NoFrontend, PacketPath, Passage, Source, Tables, Target},
+    dsr::Way,
     event::{DropReason, Path},
     nat::NatSettings,
     net::{Addr, Family, IfIndex, Peer, Protocol},
@@ -310,8 +311,14 @@ impl Node {
             exit: route.device,
             is_switched: (self.devices.iter())
                 .any(|(index, it)| it.routed == caller.entry && *index != it.routed),
+            has_xdp: (self.devices.iter())
+                .any(|(&index, it)| it.routed == caller.entry && tables.has_xdp(index)),
         };
         let (choice, client) = (caller.choice(backend), caller.kind);
+        let way = Way::of(tables, target, (&choice, client), &self.settings, &mut Addr::default());
+        if let Some(way @ (Way::Here | Way::Wrapped)) = way {
+            return (Some(caller.ip), reasons::way(way), Some(Passage::DirectReturn));
+        }
         let source =
             Source::of(tables, &choice, &question.to.ip().into(), &route, (client, *treatment));
         let seen = match source.is_masqueraded() {
@@ -324,7 +331,9 @@ impl Node {
             &self.settings,
             &self.nat,
         );
-        (seen.map(IpAddr::from), reasons::source(source), Some(passage))
+        let message =
+            way.filter(|_| source.is_masqueraded()).map_or(reasons::source(source), reasons::way);
+        (seen.map(IpAddr::from), message, Some(passage))
     }
 }
 

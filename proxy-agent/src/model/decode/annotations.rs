@@ -9,6 +9,7 @@ use std::{
 };
 
 use http::uri::PathAndQuery;
+use ipnet::IpNet;
 use jiff::Timestamp;
 use proxy_common::{net::Protocol, service::Algorithm};
 use serde::{
@@ -20,13 +21,15 @@ use serde_json::Value;
 use super::{Flaw, address, choose, port};
 use crate::{
     duration::GoDuration,
-    model::{Check, Kind, ServicePort, Weight},
+    model::{Check, Forwarding, Kind, ServicePort, Weight},
 };
 
 const PREFIX: &str = "kube-ebpf-proxy.io/";
 const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 
 const ALGORITHM: &str = "algorithm";
+const FORWARDING: &str = "forwarding";
+const NODE_PORT_RANGES: &str = "nodeport-source-ranges";
 const SOCKET_LB: &str = "socket-lb";
 const EJECT: &str = "eject-failing-backends";
 const CHECK: &str = "health-check";
@@ -36,8 +39,18 @@ const CHECK_INTERVAL: &str = "health-check-interval";
 const WEIGHTS: &str = "weights";
 const WEIGHT: &str = "weight";
 
-const OF_SERVICES: [&str; 8] =
-    [ALGORITHM, SOCKET_LB, EJECT, CHECK, CHECK_PATH, CHECK_PORT, CHECK_INTERVAL, WEIGHTS];
+const OF_SERVICES: [&str; 10] = [
+    ALGORITHM,
+    FORWARDING,
+    NODE_PORT_RANGES,
+    SOCKET_LB,
+    EJECT,
+    CHECK,
+    CHECK_PATH,
+    CHECK_PORT,
+    CHECK_INTERVAL,
+    WEIGHTS,
+];
 
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(2);
 const INTERVALS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(1);
@@ -66,6 +79,21 @@ impl Annotations {
 
     pub fn algorithm(&self, skipped: &mut Vec<Flaw>) -> Option<Algorithm> {
         self.read(ALGORITHM, skipped, |text| one_of(text, &ALGORITHMS))
+    }
+
+    pub fn forwarding(&self, skipped: &mut Vec<Flaw>) -> Option<Forwarding> {
+        let choices = [("snat", Forwarding::Snat), ("dsr", Forwarding::Dsr)];
+        self.read(FORWARDING, skipped, |text| one_of(text, &choices))
+    }
+
+    /// Only the bad ranges are left out, since a typing error must not open a port to all.
+    pub fn node_port_ranges(&self, skipped: &mut Vec<Flaw>) -> Option<Box<[IpNet]>> {
+        let texts = self.ours.get(NODE_PORT_RANGES)?.split(',').flat_map(str::split_whitespace);
+        texts.clone().next()?;
+        let mut report =
+            |cause| skipped.push(flaw(NODE_PORT_RANGES, format!("{cause}, so it admits nobody")));
+        let range = |text| address::cidr(text).map_err(&mut report).ok();
+        Some(texts.filter_map(range).collect())
     }
 
     pub fn socket_lb(&self, skipped: &mut Vec<Flaw>) -> bool {

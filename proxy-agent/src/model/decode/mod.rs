@@ -32,6 +32,18 @@ pub struct Decoded {
     pub skipped: Vec<Flaw>,
 }
 
+impl Decoded {
+    /// Of a Node. Its flaws are for its own agent to report.
+    pub fn into_peer(self) -> Self {
+        let id = self.id.map(|id| ObjectId { kind: Kind::Peer, ..id });
+        let object = self.object.map(|object| match object {
+            Some(Object::Node(node)) => Some(Object::Peer(node.ips.as_slice().into())),
+            _ => None,
+        });
+        Self { id, object, skipped: Vec::new(), ..self }
+    }
+}
+
 /// What is wrong with a field.
 #[derive(Debug)]
 pub struct Flaw {
@@ -56,6 +68,7 @@ impl fmt::Display for Flaw {
 pub fn decode<'de>(kind: Kind, json: impl Deserializer<'de> + Copy) -> Decoded {
     match kind {
         Kind::Node => decode_as::<node::Node>(kind, json),
+        Kind::Peer => decode(Kind::Node, json).into_peer(),
         Kind::EndpointSlice => decode_as::<slice::EndpointSlice>(kind, json),
         Kind::Service => decode_as::<service::Service>(kind, json),
     }

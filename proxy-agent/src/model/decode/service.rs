@@ -115,6 +115,8 @@ impl Wire for Service {
             external_policy,
             affinity: spec.affinity()?,
             algorithm: annotations.algorithm(skipped),
+            forwarding: annotations.forwarding(skipped),
+            node_port_ranges: annotations.node_port_ranges(skipped),
             socket_lb: annotations.socket_lb(skipped),
             health_check_port: port(spec.health_check_node_port).filter(|_| health_checked),
             ejects: annotations.ejects(skipped),

@@ -59,6 +59,7 @@ impl Resource {
             Kind::Node => {
                 format!("/api/v1/nodes?{}", fields(&format!("metadata.name={node_name}")))
             }
+            Kind::Peer => format!("/api/v1/nodes?{}", fields("")),
             Kind::EndpointSlice => format!("/apis/discovery.k8s.io/v1/endpointslices?{labels}"),
             Kind::Service => {
                 format!("/api/v1/services?{labels}&{}", fields("spec.clusterIP!=None"))

@@ -205,7 +205,16 @@ impl Gathered<'_> {
         }
     }
 
-    fn add_object(&mut self, Decoded { id, object, skipped, .. }: Decoded, place: &Place) {
+    fn add_object(&mut self, decoded: Decoded, place: &Place) {
+        let is_peer = |id: &ObjectId| {
+            id.kind == Kind::Node && !id.name.name.eq_ignore_ascii_case(self.node_name)
+        };
+        if decoded.id.as_ref().is_some_and(is_peer) {
+            // A fault in another node's Node is none of this file's.
+            let Decoded { id, object, .. } = decoded.into_peer();
+            return self.objects.extend(id.map(|id| (id, object.ok().flatten())));
+        }
+        let Decoded { id, object, skipped, .. } = decoded;
         let note = |lead: fmt::Arguments<'_>, flaw: Flaw| {
             (place.join(&flaw.field), format!("{lead}{flaw}"))
         };
@@ -213,9 +222,6 @@ impl Gathered<'_> {
             self.anonymous = object.err().map(|flaw| note(format_args!(""), flaw));
             return;
         };
-        if id.kind == Kind::Node && !id.name.name.eq_ignore_ascii_case(self.node_name) {
-            return;
-        }
         let skipped = skipped.into_iter().map(|flaw| note(format_args!("{id}: skipping "), flaw));
         self.warnings.extend(skipped);
         if self.objects.remove(&id).is_some() {

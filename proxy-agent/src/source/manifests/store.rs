@@ -242,7 +242,9 @@ impl Store {
             self.reported = Some(completeness);
             match completeness {
                 Completeness::Partial => self.events.push(Event::PartlyListed),
-                Completeness::Full => self.events.extend(Kind::ALL.map(Event::ListFinished)),
+                Completeness::Full => self
+                    .events
+                    .extend([Kind::Peer].into_iter().chain(Kind::ALL).map(Event::ListFinished)),
             }
         }
     }

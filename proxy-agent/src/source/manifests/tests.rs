@@ -5,7 +5,10 @@ use tokio::time::timeout;
 
 use super::*;
 use crate::{
-    model::fixtures::{kind_of, name, node, object, service, slice},
+    model::{
+        Object,
+        fixtures::{kind_of, name, node, object, service, slice},
+    },
     plan::Policy,
     source::follower::Follower,
 };
@@ -53,8 +56,7 @@ fn every_shape_of_file_gives_the_same_defaulted_objects() {
     let others = format!(
         "{{kind: Deployment, spec: {{ports: 7}}, endpoints: x}}\n---\n\
          {{apiVersion: serving.knative.dev/v1, kind: Service, metadata: {{name: web}}}}\n---\n\
-         {}\n---\n{}\n---\n{}",
-        node("metadata: {name: elsewhere}"),
+         {}\n---\n{}",
         service("headless", "spec: {clusterIP: None}"),
         service("x", "metadata: {labels: {service.kubernetes.io/service-proxy-name: other}}"),
     );
@@ -74,6 +76,19 @@ fn every_shape_of_file_gives_the_same_defaulted_objects() {
         assert_eq!(objects, [object(&b), object(&a)], "{text}");
         assert_eq!(content.error, None);
     }
+}
+
+#[test]
+fn another_nodes_node_gives_its_addresses_and_no_error() {
+    let peer = |status| {
+        let text = node(&format!("metadata: {{name: elsewhere}}, status: {status}")).to_string();
+        let content = read(&text).unwrap();
+        assert_eq!(content.error, None);
+        content.objects.into_values().next().unwrap()
+    };
+    let addresses = Object::Peer([[192, 0, 2, 7].into()].into());
+    assert_eq!(peer("{addresses: [{type: InternalIP, address: 192.0.2.7}]}"), Some(addresses));
+    assert_eq!(peer("{addresses: 7}"), None);
 }
 
 #[test]

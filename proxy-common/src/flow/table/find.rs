@@ -6,7 +6,7 @@ use crate::{
     flow::{
         Flow, FlowKey, FlowKind, Hint, Hook, Masquerade, Owner, Step, Tenure, Token, TupleHash,
     },
-    net::IfIndex,
+    net::{Addr, IfIndex},
     platform::Shared,
 };
 
@@ -16,6 +16,8 @@ use crate::{
 pub struct Translation {
     /// The new addresses and ports.
     pub to: FlowKey,
+    /// Of a wrapped flow: the backend's node.
+    pub home: Addr,
     pub owner: Owner,
     pub origin: IfIndex,
     pub kind: FlowKind,
@@ -83,6 +85,9 @@ impl Translation {
             (self.origin, self.kind) = (flow.origin, flow.kind);
             (self.tenure, self.fast) = (flow.tenure, flow.fast);
             self.is_masqueraded = flow.masquerade != Masquerade::Never;
+            if flow.kind == FlowKind::Wrapped {
+                self.home = flow.snat.addr;
+            }
             Some(())
         });
         record.fence();

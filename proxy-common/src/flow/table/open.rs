@@ -5,7 +5,7 @@ use core::ops::ControlFlow;
 use super::{FlowTable, InsertError, Locked, Node, Record, Search, SourcePort, Translation};
 use crate::{
     event::DropReason,
-    flow::{Flow, FlowId, FlowKey, Masquerade, Step, Token, Tuple, TupleHash},
+    flow::{Flow, FlowId, FlowKey, FlowKind, Masquerade, Step, Token, Tuple, TupleHash},
     platform::Shared,
 };
 
@@ -25,12 +25,14 @@ pub fn open<T: FlowTable>(
     search: &mut Search,
 ) -> Result<Opened, DropReason> {
     let flow = Locked::insert(table, draft)?;
-    let outcome = search.run(table, node, flow, (Tuple::Reply, port)).and_then(|()| {
-        match flow.link(table, Tuple::Original) {
-            Ok(()) => Ok(Opened::New),
-            Err(InsertError::Exists) => Ok(Opened::Joined),
-            Err(error) => Err(error.into()),
-        }
+    let replies = match draft.kind {
+        FlowKind::Wrapped => Ok(()),
+        _ => search.run(table, node, flow, (Tuple::Reply, port)),
+    };
+    let outcome = replies.and_then(|()| match flow.link(table, Tuple::Original) {
+        Ok(()) => Ok(Opened::New),
+        Err(InsertError::Exists) => Ok(Opened::Joined),
+        Err(error) => Err(error.into()),
     });
     if outcome == Ok(Opened::New) {
         flow.unlock();

@@ -7,13 +7,14 @@ use core::{mem::MaybeUninit, ptr};
 
 use aya_ebpf::{
     bindings::{
-        BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM,
-        bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
+        BPF_F_ADJ_ROOM_ENCAP_L3_IPV4, BPF_F_ADJ_ROOM_ENCAP_L3_IPV6, BPF_F_ADJ_ROOM_ENCAP_L4_UDP,
+        BPF_F_ADJ_ROOM_FIXED_GSO, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM,
+        bpf_adj_room_mode::{BPF_ADJ_ROOM_MAC, BPF_ADJ_ROOM_NET},
     },
     helpers::generated as helpers,
 };
 use bytemuck::{CheckedBitPattern, Pod};
-use proxy_common::{checksum::Sum, event::DropReason};
+use proxy_common::{checksum::Sum, event::DropReason, net::Family};
 
 use super::{Skb, field, written};
 use crate::kernel::{Checksum, Frame};
@@ -65,6 +66,16 @@ impl Frame for Skb {
         // SAFETY: the helper checks the packet's bounds.
         written(unsafe { helpers::bpf_l4_csum_replace(self.0, offset, 0, change, flags.into()) })
     }
+
+    fn make_room(self, len: u32, family: Family) -> Result<(), DropReason> {
+        let ip = match family {
+            Family::V4 => BPF_F_ADJ_ROOM_ENCAP_L3_IPV4,
+            Family::V6 => BPF_F_ADJ_ROOM_ENCAP_L3_IPV6,
+        };
+        // These tell the device how to cut a GSO packet into segments.
+        let flags = ip | BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_FIXED_GSO;
+        self.adjust_room(len as i32, BPF_ADJ_ROOM_MAC, flags)
+    }
 }
 
 impl Skb {
@@ -100,8 +111,22 @@ impl Skb {
 
     /// Opens a gap between the link header and the IP header.
     pub fn insert_before_ip(self, len: u32) -> Result<(), DropReason> {
+        self.adjust_room(len as i32, BPF_ADJ_ROOM_MAC, 0)
+    }
+
+    /// Removes the bytes that follow the link header.
+    pub fn remove_outer(self, len: u32) -> Result<(), DropReason> {
+        self.adjust_room(-(len as i32), BPF_ADJ_ROOM_MAC, BPF_F_ADJ_ROOM_FIXED_GSO)
+    }
+
+    /// Removes the bytes that follow an IP header without options.
+    pub fn remove_after_ip(self, len: u32) -> Result<(), DropReason> {
+        self.adjust_room(-(len as i32), BPF_ADJ_ROOM_NET, 0)
+    }
+
+    fn adjust_room(self, change: i32, place: u32, flags: u32) -> Result<(), DropReason> {
         // SAFETY: the helper checks the length.
-        written(unsafe { helpers::bpf_skb_adjust_room(self.0, len as i32, BPF_ADJ_ROOM_MAC, 0) })
+        written(unsafe { helpers::bpf_skb_adjust_room(self.0, change, place, flags.into()) })
     }
 
     pub fn prepend(self, len: u32) -> Result<(), DropReason> {

@@ -12,9 +12,9 @@ use proxy_common::{
     event::DropReason,
     net::{Family, IfIndex},
 };
-pub use route::{RouteQuery, Routing};
 
-#[repr(i32)]
+/// As narrow as an error, or a `Result` has undefined bytes, which the verifier will not see moved.
+#[repr(i8)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
     /// On to the next TC program, and then the stack.
@@ -39,6 +39,7 @@ use field;
 /// Bits of `tc_index`, which nothing uses outside the queueing layer.
 const TRANSLATED: u32 = 1 << 15;
 const HAS_TICKET: u32 = 1 << 14;
+const HEAD: u32 = 1 << 13;
 
 /// A small number that a packet carries from ingress to egress.
 #[repr(transparent)]
@@ -122,6 +123,16 @@ impl Skb {
 
     pub fn unmark(self) {
         self.set_tc_index(field!(self, tc_index) & !TRANSLATED);
+    }
+
+    /// Tells the next hook that only the packet's head is to go on.
+    pub fn mark_head(self) {
+        self.set_tc_index(field!(self, tc_index) | HEAD);
+    }
+
+    pub fn take_head_mark(self) -> bool {
+        let index = field!(self, tc_index);
+        (index & HEAD != 0).then(|| self.set_tc_index(index & !HEAD)).is_some()
     }
 
     pub fn set_ticket(self, ticket: Ticket) {

@@ -9,12 +9,14 @@ use aya_ebpf::{
 use proxy_common::{
     event::DropReason,
     flow::FlowKey,
-    net::{Addr, Family, IfIndex, Peer, Port, Protocol},
-    node::Mac,
+    net::{IfIndex, Peer, Port, Protocol},
 };
 
 use super::{Skb, Verdict, written};
-use crate::kernel::socket::{CURRENT_NETNS, read_found, with_tuple};
+use crate::kernel::{
+    RouteQuery, Routing,
+    socket::{CURRENT_NETNS, read_found, with_tuple},
+};
 
 impl Skb {
     /// Makes the stack route the packet again when it next receives it. No helper does just that,
@@ -58,32 +60,8 @@ impl Skb {
     /// Asks the routing table where a packet with this key and size, come by `from`, would go.
     #[inline(never)]
     pub fn route(self, query: &mut RouteQuery, key: &FlowKey, from: IfIndex, size: u16) -> Routing {
-        let family = key.dst.family();
-        let words = |addr: Addr| match family {
-            Family::V4 => [addr.words()[3], 0, 0, 0],
-            Family::V6 => addr.words(),
-        };
-        *query = RouteQuery {
-            family: if family == Family::V4 { AF_INET } else { AF_INET6 },
-            protocol: key.protocol as u8,
-            ports: [key.src_port, key.dst_port].map(|port| port.number.to_be()),
-            size,
-            device: from,
-            tos: 0,
-            src: words(key.src),
-            dst: words(key.dst),
-            _vlan: 0,
-            src_mac: Mac::default(),
-            dst_mac: Mac::default(),
-        };
-        let (params, len) = (ptr::from_mut(query).cast(), size_of::<RouteQuery>() as i32);
-        // SAFETY: `RouteQuery` has the layout of `struct bpf_fib_lookup`.
-        match unsafe { helpers::bpf_fib_lookup(self.0.cast(), params, len, 0) } {
-            0 => Routing::Resolved,
-            5 => Routing::ForwardingOff,
-            7 => Routing::NeighbourUnknown,
-            _ => Routing::Other,
-        }
+        // SAFETY: this is a TC hook's context.
+        unsafe { query.ask(self.0.cast(), key, from, size) }
     }
 
     pub fn send_out_of(self, device: IfIndex) -> Result<Verdict, DropReason> {
@@ -95,6 +73,13 @@ impl Skb {
     pub fn receive_on(self, device: IfIndex) -> Result<Verdict, DropReason> {
         // SAFETY: the helper takes no pointers.
         redirected(unsafe { helpers::bpf_redirect(device.index, BPF_F_INGRESS.into()) })
+    }
+
+    /// Makes a copy of the packet arrive on its device again, once this program has ended.
+    pub fn repeat_arrival(self) -> Result<(), DropReason> {
+        let (device, flags) = (self.device().index, BPF_F_INGRESS.into());
+        // SAFETY: the helper takes no pointer but the context.
+        written(unsafe { helpers::bpf_clone_redirect(self.0, device, flags) })
     }
 
     /// Has the next device take a frame for its own, though this one did not.
@@ -128,51 +113,3 @@ fn redirected(result: i64) -> Result<Verdict, DropReason> {
         Err(DropReason::RewriteFailed)
     }
 }
-
-const AF_INET: u8 = 2;
-const AF_INET6: u8 = 10;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Routing {
-    /// The query holds the device, the next hop and the link addresses.
-    Resolved,
-    /// The query holds the device and the next hop.
-    NeighbourUnknown,
-    ForwardingOff,
-    /// Local, unreachable, too big or encapsulated: a case for the stack.
-    Other,
-}
-
-impl Routing {
-    pub fn found_next_hop(self) -> bool {
-        self == Self::Resolved || self == Self::NeighbourUnknown
-    }
-}
-
-/// `struct bpf_fib_lookup`: the question, and after [`Skb::route`] the answer.
-#[repr(C, align(8))]
-pub struct RouteQuery {
-    family: u8,
-    protocol: u8,
-    ports: [u16; 2],
-    size: u16,
-    pub device: IfIndex,
-    tos: u32,
-    src: [u32; 4],
-    dst: [u32; 4],
-    _vlan: u32,
-    pub src_mac: Mac,
-    pub dst_mac: Mac,
-}
-
-impl RouteQuery {
-    pub fn next_hop(&self) -> Addr {
-        if self.family == AF_INET {
-            Addr::from_v4_word(self.dst[0])
-        } else {
-            Addr::from_words(self.dst)
-        }
-    }
-}
-
-const _: () = assert!(size_of::<RouteQuery>() == 64);

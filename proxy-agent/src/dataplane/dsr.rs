@@ -1,0 +1,100 @@
+//! The maps of direct return.
+
+use std::{collections::BTreeMap, io, net::IpAddr};
+
+use anyhow::Result;
+use bytemuck::bytes_of;
+use proxy_common::{
+    dsr::{DsrSettings, PeerNode},
+    flow::FlowKind,
+    net::{Addr, Family},
+    service::EndpointKey,
+};
+
+use super::{Copied, Dataplane, map, node::mirror_table, pins::Pins, table::Table};
+
+pub struct DsrMaps {
+    pins: Pins,
+    settings: Copied<DsrSettings>,
+    homes: Table,
+    peers: Table,
+}
+
+impl Dataplane {
+    /// Call it once.
+    pub fn dsr_maps(&mut self) -> Result<DsrMaps> {
+        let (pins, programs) = (self.pins.clone(), self.hooks.programs());
+        Ok(DsrMaps {
+            settings: Copied::adopt(pins.map(&map::DSR)?)?,
+            homes: Table::open(&map::HOMES, 64, &pins, programs)?,
+            peers: Table::open(&map::PEERS, 64, &pins, programs)?,
+            pins,
+        })
+    }
+}
+
+impl DsrMaps {
+    pub fn is_on(&self) -> bool {
+        self.settings.value.is_on
+    }
+
+    pub fn switch_on(&mut self, node_ips: &[IpAddr]) -> io::Result<()> {
+        let [source_v4, source_v6] = Family::ALL.map(|family| {
+            node_ips
+                .iter()
+                .copied()
+                .find(|&ip| Family::of(ip) == family)
+                .unwrap_or(family.unspecified())
+                .into()
+        });
+        self.settings.update(|it| *it = DsrSettings { source_v4, source_v6, is_on: true, ..*it })
+    }
+
+    /// Forgets the peers too, unless flows still need them. Returns whether it has.
+    pub fn switch_off(&mut self) -> Result<bool> {
+        self.set_homes(&BTreeMap::new())?;
+        let mut has_flows = false;
+        self.pins.map(&map::FLOWS)?.scan(|_, flow| {
+            has_flows |= matches!(flow.kind, FlowKind::Wrapped | FlowKind::Direct)
+        })?;
+        if !has_flows {
+            self.set_peers(&BTreeMap::new())?;
+            self.settings.update(|settings| settings.is_on = false)?;
+        }
+        Ok(!has_flows)
+    }
+
+    pub fn peers(&self) -> Result<BTreeMap<Addr, PeerNode>> {
+        let mut peers = BTreeMap::new();
+        self.pins.map(&map::PEERS)?.scan(|address, peer| _ = peers.insert(address, peer))?;
+        Ok(peers)
+    }
+
+    pub fn set_peers(&mut self, peers: &BTreeMap<Addr, PeerNode>) -> io::Result<()> {
+        mirror_table(&mut self.peers, peers).map(drop)
+    }
+
+    pub fn put_peer(&mut self, address: &Addr, peer: &PeerNode) -> io::Result<()> {
+        self.peers.put(bytes_of(address), bytes_of(peer), u32::MAX)
+    }
+
+    pub fn set_homes(&mut self, homes: &BTreeMap<EndpointKey, Addr>) -> io::Result<()> {
+        mirror_table(&mut self.homes, homes).map(drop)
+    }
+
+    /// Writes how one Service's rows differ.
+    pub fn replace_homes(
+        &mut self,
+        old: &BTreeMap<EndpointKey, Addr>,
+        new: &BTreeMap<EndpointKey, Addr>,
+    ) -> io::Result<()> {
+        let (mut keys, mut values) = (Vec::new(), Vec::new());
+        for (key, home) in new.iter().filter(|&(key, home)| old.get(key) != Some(home)) {
+            keys.extend_from_slice(bytes_of(key));
+            values.extend_from_slice(bytes_of(home));
+        }
+        self.homes.put(&keys, &values, u32::MAX)?;
+        let gone = old.keys().filter(|key| !new.contains_key(key));
+        self.homes.map().delete(&Vec::from_iter(gone.flat_map(bytes_of).copied()))
+    }
+}

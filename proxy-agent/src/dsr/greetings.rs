@@ -1,0 +1,90 @@
+//! The datagrams by which agents find out who unwraps packets, and exchange passes.
+
+use std::{
+    future, io,
+    net::{IpAddr, SocketAddr, UdpSocket},
+    task::Poll,
+};
+
+use anyhow::{Context, Result};
+use bytemuck::{Pod, Zeroable, bytes_of};
+use proxy_common::dsr::{Label, PORT, Pass, Purpose};
+use tokio::io::ReadBuf;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Message {
+    pub label: Label,
+    /// The pass that the greeter grants. Nobody else knows it, so nobody else can answer.
+    pub voucher: Pass,
+}
+
+impl Message {
+    pub fn new(purpose: Purpose, pass: Pass, voucher: Pass) -> Self {
+        Self { label: Label { pass, purpose, port: [0; 2] }, voucher }
+    }
+}
+
+/// One for each of the node's addresses.
+#[derive(Default)]
+pub struct Sockets(Vec<Pair>);
+
+struct Pair {
+    ip: IpAddr,
+    listener: tokio::net::UdpSocket,
+    /// From another port, or a pod that a CNI masquerades could greet, and be sent a pass.
+    welcomer: UdpSocket,
+}
+
+impl Sockets {
+    /// Keeps those whose address stays.
+    pub fn bind(&mut self, ips: &[IpAddr]) -> Result<()> {
+        self.0.retain(|pair| ips.contains(&pair.ip));
+        let missing =
+            Vec::from_iter(ips.iter().filter(|&&ip| self.0.iter().all(|pair| pair.ip != ip)));
+        // One family's failure must not hold up the other.
+        let bind = |&ip| {
+            let pair = Pair::bind(ip).with_context(|| {
+                format!("cannot listen on UDP {}; free it, and see that the node has its Node's address", SocketAddr::new(ip, PORT.number))
+            });
+            pair.map(|pair| self.0.push(pair))
+        };
+        Vec::from_iter(missing.into_iter().map(bind)).into_iter().collect()
+    }
+
+    /// A datagram that is lost is made up for by the next.
+    pub fn send(&self, to: IpAddr, message: &Message) {
+        let Some(pair) = self.0.iter().find(|pair| pair.ip.is_ipv4() == to.is_ipv4()) else {
+            return;
+        };
+        let (bytes, to) = (bytes_of(message), SocketAddr::new(to, PORT.number));
+        let _ = match message.label.purpose {
+            Purpose::WELCOME => pair.welcomer.send_to(bytes, to),
+            _ => socket2::SockRef::from(&pair.listener).send_to(bytes, &to.into()),
+        };
+    }
+
+    /// `None` for a datagram that is no message. Nothing is lost if the future is dropped.
+    pub async fn receive(&self) -> Option<(IpAddr, Message)> {
+        future::poll_fn(|context| {
+            let mut bytes = [0; size_of::<Message>() + 1];
+            for pair in &self.0 {
+                let mut buffer = ReadBuf::new(&mut bytes);
+                if let Poll::Ready(from) = pair.listener.poll_recv_from(context, &mut buffer) {
+                    let message = bytemuck::try_pod_read_unaligned(buffer.filled()).ok();
+                    return Poll::Ready(from.ok().map(|from| from.ip()).zip(message));
+                }
+            }
+            Poll::Pending
+        })
+        .await
+    }
+}
+
+impl Pair {
+    fn bind(ip: IpAddr) -> io::Result<Self> {
+        let bind =
+            |port| UdpSocket::bind((ip, port)).and_then(|it| it.set_nonblocking(true).map(|()| it));
+        Ok(Self { ip, listener: bind(PORT.number)?.try_into()?, welcomer: bind(0)? })
+    }
+}

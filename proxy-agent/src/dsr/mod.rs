@@ -1,0 +1,157 @@
+//! Direct server return: tells the programs on which node each backend is, and which nodes unwrap.
+//!
+//! Until a Service wants it, nothing here runs, no port is open and no other Node is watched.
+
+mod greetings;
+mod peers;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    future, mem,
+    net::IpAddr,
+    sync::Arc,
+};
+
+use anyhow::Result;
+use proxy_common::{net::Addr, service::EndpointKey};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep_until},
+};
+
+use self::{greetings::Message, peers::Peers};
+use crate::{
+    cluster::Cluster,
+    dataplane::{DsrMaps, service_id},
+    model::{ObjectName, Placement},
+    plan::{Policy, ServicePlan},
+};
+
+type Backends = Vec<(EndpointKey, Arc<Placement>)>;
+
+pub struct DirectReturn {
+    maps: DsrMaps,
+    peers: Peers,
+    services: HashMap<ObjectName, Backends>,
+    /// The other nodes' addresses, by their names. Until they are known, an earlier agent's rows stay.
+    nodes: Option<HashMap<Arc<str>, Arc<[IpAddr]>>>,
+    need_of_peers: Arc<Notify>,
+    /// Whether [`Self::tend`] has yet to write something.
+    is_behind: bool,
+    next_round: Instant,
+}
+
+/// Something to attend to.
+pub enum Matter {
+    Message(Option<(IpAddr, Message)>),
+    Round,
+}
+
+impl DirectReturn {
+    pub fn adopt(maps: DsrMaps, need_of_peers: Arc<Notify>) -> Result<Self> {
+        let (peers, services, next_round) = (Peers::adopt(&maps)?, HashMap::new(), Instant::now());
+        Ok(Self { maps, peers, services, nodes: None, need_of_peers, is_behind: true, next_round })
+    }
+
+    /// Nothing is lost if the future is dropped.
+    pub async fn next(&self) -> Matter {
+        if self.nodes.is_none() {
+            return future::pending().await;
+        }
+        tokio::select! {
+            message = self.peers.sockets.receive() => Matter::Message(message),
+            () = sleep_until(self.next_round) => Matter::Round,
+        }
+    }
+
+    /// Returns whether UDP flows must look at their backends again.
+    pub fn attend(&mut self, matter: Matter) -> bool {
+        let written = match matter {
+            Matter::Message(None) => Ok(()),
+            Matter::Message(Some((from, message))) => {
+                self.peers.hear(from, message, &mut self.maps)
+            }
+            Matter::Round => {
+                self.next_round = Instant::now() + self.peers.interval();
+                let homes = self.services.values().flatten().map(|backend| self.home_of(backend));
+                self.peers.greet_all(&homes.collect(), &mut self.maps)
+            }
+        };
+        self.is_behind |= written.is_err();
+        mem::take(&mut self.peers.has_lost_one)
+    }
+
+    /// Takes a Service's new plan. Call it before that is applied.
+    pub fn follow(&mut self, name: &ObjectName, plan: Option<&ServicePlan>) {
+        let mut new = Backends::new();
+        for port in plan.into_iter().flat_map(|plan| &plan.ports).filter(|it| !it.homes.is_empty())
+        {
+            let service = service_id(name, port);
+            let keys =
+                port.endpoints.iter().map(|it| EndpointKey { service, backend: it.address.into() });
+            new.extend(keys.zip(port.homes.iter().cloned()));
+        }
+        let old = self.services.remove(name).unwrap_or_default();
+        if self.nodes.is_some() {
+            let [old, new] = [&old, &new].map(|backends| self.homes(backends));
+            self.is_behind |= self.maps.replace_homes(&old, &new).is_err();
+            new.into_values().for_each(|home| self.peers.greet_if_new(home));
+        } else {
+            self.is_behind |= !new.is_empty();
+        }
+        if !new.is_empty() {
+            self.services.insert(name.clone(), new);
+        }
+    }
+
+    /// Whether [`Self::tend`] has work before its usual time.
+    pub fn is_behind(&self) -> bool {
+        self.is_behind
+    }
+
+    /// Makes the maps and the sockets what they should be. Call it now and then, and when Nodes change.
+    pub fn tend(&mut self, cluster: &Cluster, policy: &Policy) -> Result<()> {
+        self.is_behind = false;
+        let is_unwanted = self.services.is_empty() && (cluster.is_listed() || !self.maps.is_on());
+        if is_unwanted && (!self.maps.is_on() || self.maps.switch_off()?) {
+            if self.nodes.take().is_some() {
+                self.peers = Peers::adopt(&self.maps)?;
+            }
+            return Ok(());
+        }
+        self.need_of_peers.notify_one();
+        let Some(peers) = cluster.peers() else { return Ok(()) };
+        let others = peers.iter().filter(|(it, _)| it.name != policy.node_name);
+        let nodes =
+            self.nodes.insert(others.map(|(it, ips)| (it.name.clone(), ips.clone())).collect());
+        let addresses =
+            BTreeSet::from_iter(nodes.values().flat_map(|ips| ips.iter()).map(|&ip| ip.into()));
+        self.peers.set_nodes(&addresses, &mut self.maps)?;
+        self.maps.switch_on(&policy.node_ips)?;
+        let homes = self.homes(self.services.values().flatten());
+        if cluster.is_listed() {
+            self.maps.set_homes(&homes)?;
+        } else {
+            self.maps.replace_homes(&BTreeMap::new(), &homes)?;
+        }
+        self.peers.sockets.bind(&policy.node_ips)
+    }
+
+    fn homes<'a>(
+        &self,
+        backends: impl IntoIterator<Item = &'a (EndpointKey, Arc<Placement>)>,
+    ) -> BTreeMap<EndpointKey, Addr> {
+        backends.into_iter().map(|backend| (backend.0, self.home_of(backend))).collect()
+    }
+
+    /// Unspecified unless another node has the backend, and an address of its family.
+    fn home_of(&self, (key, placement): &(EndpointKey, Arc<Placement>)) -> Addr {
+        let ips = self
+            .nodes
+            .as_ref()
+            .zip(placement.node.as_deref())
+            .and_then(|(nodes, name)| nodes.get(name));
+        let mut addresses = ips.into_iter().flat_map(|ips| ips.iter()).map(|&ip| Addr::from(ip));
+        addresses.find(|it| it.family() == key.backend.addr.family()).unwrap_or_default()
+    }
+}

@@ -1,0 +1,125 @@
+//! At the first node.
+
+use proxy_common::{
+    dsr::{self, Label, PORT, Pass, Purpose},
+    event::DropReason,
+    flow::{FlowKey, table::Translation},
+    net::{Family, Port, Protocol},
+    node::{LOOPBACK, Mac},
+};
+
+use super::fragments;
+use crate::{
+    deliver::address_frame,
+    kernel::{Both, Frame, Lookup, RouteQuery, Routing, Single, Skb, Verdict},
+    maps::{DEVICES, DSR, PEERS},
+    parse::{
+        Packet,
+        wire::{self, Ipv4, Ipv6, Ports, Udp, size},
+    },
+    report,
+};
+
+/// The datagram around a packet.
+#[repr(C)]
+pub struct Envelope {
+    pub key: FlowKey,
+    pass: Pass,
+}
+
+impl Envelope {
+    /// Fails if the backend's node has left the cluster.
+    pub fn address(&mut self, flow: &Translation) -> Option<()> {
+        let (settings, key) = (DSR.value()?, &mut self.key);
+        key.src = if flow.home.family() == Family::V4 {
+            settings.view().source_v4
+        } else {
+            settings.view().source_v6
+        };
+        (key.dst, key.dst_port, key.protocol) = (flow.home, PORT, Protocol::Udp);
+        self.pass = PEERS.find(&key.dst)?.view().presented;
+        // Routers and network cards spread flows by it.
+        key.src_port = Port::new(0xc000 | (flow.owner.token.token >> 2) as u16);
+        Some(())
+    }
+
+    /// Wraps a packet whose IP header is at `network`, for the backend in `to`.
+    pub fn seal(
+        &self,
+        frame: impl Frame,
+        network: u32,
+        packet: &Packet,
+        to: &FlowKey,
+    ) -> Result<(), DropReason> {
+        // Without ECN, since a mark on the envelope would be lost with it.
+        let (ends, class) = ((&self.key.src, &self.key.dst), packet.traffic_class & !3);
+        let payload =
+            |family| packet.end - network + dsr::overhead(family) - wire::ip_header_len(family);
+        let label = |family| {
+            // Without a checksum, as tunnels go. The packet inside has its own.
+            let length = wire::length_field(payload(family));
+            let udp = Udp { ports: Ports::of(&self.key), length, checksum: [0; 2] };
+            let port = to.dst_port.number.to_be_bytes();
+            Both::new(udp, Label { pass: self.pass, purpose: Purpose::PACKET, port })
+        };
+        frame.make_room(dsr::overhead(packet.family), packet.family)?;
+        report::count(|counters| &mut counters.packets_wrapped);
+        if packet.family == Family::V4 {
+            let ip = Ipv4::new(ends, Protocol::Udp as u8, payload(Family::V4), class);
+            frame.store_summed(network, &ip)?;
+            frame.store_summed(
+                network + size::<Ipv4>(),
+                &Both::new(label(Family::V4), to.dst.words()[3]),
+            )
+        } else {
+            let ip = Ipv6::new(ends, Protocol::Udp as u8, payload(Family::V6), class);
+            frame.store_summed(network, &ip)?;
+            frame.store_summed(
+                network + size::<Ipv6>(),
+                &Both::new(label(Family::V6), to.dst.words()),
+            )
+        }
+    }
+}
+
+/// The locals of [`send`].
+#[repr(C)]
+pub struct Dispatch {
+    envelope: Envelope,
+    route: RouteQuery,
+}
+
+impl Dispatch {
+    /// After [`DropReason::TooBig`], the largest packet that can be wrapped.
+    pub fn room(&self, family: Family) -> u32 {
+        self.route.mtu().saturating_sub(dsr::overhead(family))
+    }
+
+    pub fn send(
+        &mut self,
+        skb: Skb,
+        packet: &Packet,
+        flow: &Translation,
+    ) -> Result<Verdict, DropReason> {
+        self.envelope.address(flow).ok_or(DropReason::Changing)?;
+        let size = packet.size_on_wire(skb.segment_size(), packet.end - packet.network);
+        let size = size.saturating_add(dsr::overhead(packet.family) as u16);
+        let routing = skb.route(&mut self.route, &self.envelope.key, LOOPBACK, size);
+        if routing == Routing::TooBig {
+            return fragments::split(skb, packet, self.room(packet.family));
+        }
+        let Self { envelope, route } = self;
+        let exit = DEVICES.find(&route.device).filter(|_| routing.found_next_hop());
+        let is_resolved =
+            exit.ok_or(DropReason::RewriteFailed)?.view().ethernet && routing == Routing::Resolved;
+        envelope.seal(skb, packet.network, packet, &flow.to)?;
+        skb.mark_translated();
+        if is_resolved {
+            address_frame(skb, packet, route.dst_mac, route.src_mac)?;
+            skb.send_out_of(route.device)
+        } else {
+            address_frame(skb, packet, Mac::default(), Mac::default())?;
+            skb.route_out_of(route.device)
+        }
+    }
+}

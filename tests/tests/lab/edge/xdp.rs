@@ -1,0 +1,85 @@
+//! Attaching the XDP program, and what it bypasses.
+
+use tests::{
+    Cables, Family, Lab, Outcome,
+    Protocol::Tcp,
+    Proxy, SILENCE,
+    bpf::{Kind, Program, exit_with},
+    held::{Held, assert_unchanged},
+    wait_until,
+};
+
+use super::{packets, wait_for_xdp, with_xdp};
+use crate::commands::{assert_row, failure};
+
+#[test]
+fn no_connection_notices_xdp_come_and_go_and_only_passing_traffic_skips_netfilter() {
+    let lab = Lab::builder().cables(Cables::VethForXdp).start();
+    let ([a, b], client) = (lab.two_nodes(), lab.outside());
+    let [near, far] = [a.pod("near"), b.pod("far")];
+    let [local, remote] =
+        [&near, &far].map(|pod| lab.service(pod.name()).exposed().endpoints([pod.endpoint()]));
+    lab.apply_all([&local, &remote]);
+    lab.settle();
+    let mut held = Vec::new();
+    let xdp = with_xdp(Proxy::agent());
+    for (proxy, when) in [
+        (&Proxy::agent(), "before"),
+        (&xdp, "on"),
+        (&xdp, "replaced"),
+        (&Proxy::agent(), "off"),
+        (&xdp, "on again"),
+    ] {
+        a.start(proxy);
+        assert_eq!(a.sh("ip link show eth0").contains("xdp"), *proxy == xdp, "{when}");
+        assert_unchanged(&mut held, when);
+        for (service, family) in
+            [&local, &remote].into_iter().flat_map(|it| Family::BOTH.map(|f| (it, f)))
+        {
+            held.extend(Held::each_transport(client, service.load_balancer(family)));
+        }
+    }
+    Family::BOTH.into_iter().for_each(|family| wait_for_xdp(&lab, a, remote.load_balancer(family)));
+    assert_row(&a.inspect("status"), "xdp eth0 driver kep_xdp");
+
+    let (before, to) = (packets(a, "xdp"), remote.load_balancer(Family::V4));
+    a.sh("iptables -I FORWARD -j DROP");
+    client.connect(Tcp, to).unwrap().exchange(&[7; 50_000]).unwrap();
+    assert!(packets(a, "xdp") > before + 60, "both directions are forwarded in the driver");
+    assert_eq!(client.probe(Tcp, local.load_balancer(Family::V4), SILENCE), Outcome::Dropped);
+    assert_row(
+        &a.inspect(&format!("explain {to} --from {}", client.ip(Family::V4))),
+        "bypass netfilter",
+    );
+    assert_row(&a.inspect("check --xdp-devices eth0"), "xdp Warn outside traffic on \"eth0\"");
+
+    a.stop();
+    a.inspect("--cleanup");
+    assert!(!a.sh("ip link show eth0").contains("xdp"));
+}
+
+#[test]
+fn a_device_that_is_taken_missing_or_unable_is_left_to_tc() {
+    const XDP_PASS: i32 = 2;
+    let lab = Lab::builder().cables(Cables::VethForXdp).start();
+    let [a, b] = lab.two_nodes();
+    let server = b.pod("server");
+    let web = lab.service("web").exposed().endpoints([server.endpoint()]);
+    lab.apply(&web);
+    Program::load(Kind::Xdp, &exit_with(XDP_PASS)).pin(a, "/sys/fs/bpf/other");
+    a.sh("ip link set eth0 xdpdrv pinned /sys/fs/bpf/other");
+
+    a.start(&Proxy::agent().flag("--xdp-devices=eth0, lo,typo").flag("--iptables-sync-period=1s"));
+    let problems = || a.health("/readyz").unwrap().body;
+    for remedy in ["it has another XDP program", "there is no such device"] {
+        assert_row(&problems(), remedy);
+        assert_row(&failure(a.cli().args(["check", "--xdp-devices=eth0,typo"])), remedy);
+    }
+    assert_eq!(a.log().matches("the driver of \"lo\" cannot run XDP").count(), 1);
+    lab.outside().ask(Tcp, web.load_balancer(Family::V4));
+    assert_eq!(packets(a, "xdp"), 0);
+
+    a.sh("ip link set eth0 xdpdrv off");
+    wait_until("the device to be taken", || !problems().contains("another XDP program"));
+    wait_for_xdp(&lab, a, web.load_balancer(Family::V4));
+}

@@ -1,0 +1,208 @@
+//! Wrapped packets and the XDP program, byte by byte and fuzzed.
+
+use std::{collections::BTreeMap, net::SocketAddr, panic};
+
+use fastrand::Rng;
+use tests::{Family, Protocol, addresses::LAN, wait_until};
+
+use crate::{
+    fuzz::{assert_faithful, mutate, rounds},
+    rig::{ETHERNET, Hook, Rig, SERVICES, backend, outsider},
+    test_run::Verdict,
+    wire::*,
+};
+
+const PORT: u16 = 10267;
+const PROTOCOLS: [Protocol; 2] = [Protocol::Tcp, Protocol::Udp];
+const LABEL: usize = 12;
+
+/// The length of the outer IP header, and of all that wrapping adds.
+fn lengths(packet: &[u8]) -> (usize, usize) {
+    if is_v6(packet) { (40, 76) } else { (20, 44) }
+}
+
+fn direct_backend(family: Family) -> SocketAddr {
+    SocketAddr::new(backend(family).ip(), SERVICES.direct.ports[0].target_port)
+}
+
+/// Waits until the nodes have greeted each other.
+fn take_rig() -> Rig {
+    let rig = Rig::take();
+    for family in Family::BOTH {
+        let question = format!(
+            "explain {} --from {}",
+            SERVICES.direct.load_balancer(family),
+            LAN.nth(100).get(family)
+        );
+        wait_until("direct return", || {
+            rig.tuned.node.inspect(&question).contains("its node answers")
+        });
+    }
+    rig
+}
+
+/// The envelope must be a valid datagram between the two nodes, around the very same packet.
+#[track_caller]
+fn assert_wraps(rig: &Rig, wrapped: &[u8], packet: &[u8]) {
+    let ((ip, overhead), family) = (lengths(packet), Family::of(addresses(packet).0));
+    let (src, dst) =
+        (rig.tuned.node.ips().at(family, word(wrapped, ip)), rig.node.ips().at(family, PORT));
+    let length = match word(packet, if is_v6(packet) { 4 } else { 2 }) {
+        0 => packet.len(),
+        length => usize::from(length) + if is_v6(packet) { ip } else { 0 },
+    };
+    assert_eq!(wrapped[overhead..], *packet);
+    let mut payload = wrapped[ip + 8..].to_vec();
+    payload.resize(overhead - ip - 8 + length, 0);
+    let expected =
+        Packet { payload, has_checksum: false, ..Packet::new(Protocol::Udp, src, dst) }.bytes();
+    // The traffic class is the packet's, and so the checksum may differ too.
+    let [ours, theirs] = [wrapped, &expected].map(|it| {
+        if is_v6(it) { it[4..ip + 8].to_vec() } else { [&it[2..10], &it[12..ip + 8]].concat() }
+    });
+    assert_eq!(ours, theirs);
+    assert!(is_v6(wrapped) || checksum(&[&wrapped[..ip]]) == [0; 2]);
+}
+
+fn wrap(rig: &Rig, packet: &[u8]) -> Vec<u8> {
+    let wrapped = rig.tuned.expect(Verdict::Redirect, Hook::Arriving, packet);
+    assert_wraps(rig, &wrapped, packet);
+    wrapped
+}
+
+#[test]
+fn a_request_is_unwrapped_only_with_the_pass_and_for_a_backend_of_its_service() {
+    let rig = take_rig();
+    for (family, protocol) in Family::BOTH.into_iter().flat_map(|it| PROTOCOLS.map(|p| (it, p))) {
+        let frontend = rig.tuned.node_port(&SERVICES.direct, family);
+        let request = Packet::new(protocol, outsider(family), frontend).carrying(30);
+        let wrapped = wrap(&rig, &request.bytes());
+        let (label, overhead) = (lengths(&wrapped).0 + 8, lengths(&wrapped).1);
+        let changed = |at: usize| {
+            let mut forged = wrapped.clone();
+            forged[at] ^= 0x40;
+            forged
+        };
+        let source = if family == Family::V4 { 15 } else { 23 };
+        for forged in [source, label, label + 7].map(changed) {
+            assert_eq!(rig.expect(Verdict::Pass, Hook::Arriving, &forged), forged);
+        }
+        // Another port or address, a ClusterIP, and a Service whose backend is elsewhere.
+        let other =
+            |to| [&wrapped[..overhead], &request.between((request.src, to)).bytes()].concat();
+        let others = [
+            SERVICES.direct.cluster_ip(family),
+            SERVICES.web.load_balancer(family),
+            direct_backend(family),
+        ];
+        rig.counting(&[("misdirected", 5)], || {
+            for forged in
+                [label + LABEL - 1, overhead - 1].map(changed).into_iter().chain(others.map(other))
+            {
+                rig.expect(Verdict::Drop, Hook::Arriving, &forged);
+            }
+        });
+
+        let served = request.recognise(&rig.forward_bytes(&wrapped));
+        assert_eq!(served.ends(), (request.src, direct_backend(family)));
+        assert_eq!(rig.forward(&served.answer()), request.answer());
+
+        let error = |about: &Packet| {
+            icmp(TOO_BIG, (LAN.nth(1).get(family), about.src.ip()), &about.bytes())
+        };
+        let arrived = rig.forward_bytes(&wrap(&rig, &error(&request.answer())));
+        assert_eq!(addresses(&arrived).1, served.dst.ip());
+        assert!(arrived.ends_with(&served.answer().bytes()));
+    }
+}
+
+#[test]
+fn the_driver_passes_on_vlans_several_buffers_and_frames_for_others() {
+    let rig = take_rig();
+    let request =
+        Packet::new(Protocol::Udp, outsider(Family::V4), SERVICES.direct.load_balancer(Family::V4));
+    wrap(&rig, &request.bytes());
+    let frame = rig.tuned.frame_ip(&request.bytes());
+    wait_until("the driver to take the flow", || {
+        wrap(&rig, &request.bytes());
+        rig.tuned.run_in_driver(&frame).0 == Verdict::Redirect
+    });
+    let tagged = rig.tuned.frame(0x8100, &[&[0, 7, 8, 0], &request.bytes()[..]].concat());
+    let jumbo = rig.tuned.frame_ip(&request.clone().carrying(8000).bytes());
+    for frame in [tagged, jumbo, rig.frame_ip(&request.bytes())] {
+        assert_eq!(rig.tuned.run_in_driver(&frame), (Verdict::Pass, frame));
+    }
+}
+
+/// A valid packet of one of a few flows, or about one.
+fn generate(rng: &mut Rng, flows: &[Packet]) -> Vec<u8> {
+    let mut packet = flows[rng.usize(..flows.len())].clone().carrying(rng.usize(..200));
+    packet.flags = [ACK, ACK, ACK, ACK, SYN, FIN | ACK][rng.usize(..6)];
+    packet.options = usize::from(rng.u8(..8) == 0);
+    packet.has_checksum = packet.protocol == Protocol::Tcp || rng.u8(..8) != 0;
+    match rng.u8(..12) {
+        0 => icmp(TOO_BIG, (packet.src.ip(), packet.dst.ip()), &packet.answer().bytes()),
+        1 => packet.carrying(64).fragment(rng.u16(..2), 24 * rng.usize(..3), 24),
+        _ => packet.bytes(),
+    }
+}
+
+#[test]
+fn the_driver_does_what_tc_would_and_any_wrapped_packet_reaches_its_backend_or_nothing() {
+    let rig = take_rig();
+    let mut flows = Vec::new();
+    for (family, protocol) in Family::BOTH.into_iter().flat_map(|it| PROTOCOLS.map(|p| (it, p))) {
+        let request = |service: &tests::Service| {
+            Packet::new(protocol, outsider(family), service.load_balancer(family))
+        };
+        let [direct, passing] = [&SERVICES.direct, &SERVICES.passing].map(request);
+        flows.extend([rig.tuned.exchange(&passing).answer(), passing, direct.clone(), direct]);
+    }
+    let ((mut rng, rounds), mut outcomes) = (rounds(), BTreeMap::<_, u32>::new());
+    for _ in rounds {
+        let packet = generate(&mut rng, &flows);
+        let frame = [&rig.tuned.frame_ip(&packet)[..ETHERNET], &mutate(&mut rng, packet)].concat();
+        let (by_driver, by_tc) =
+            (rig.tuned.run_in_driver(&frame), rig.tuned.run_frame(Hook::Arriving, &frame));
+        let is_wrapped = by_tc.0 == Verdict::Redirect
+            && by_tc.1.len() == frame.len() + lengths(&frame[ETHERNET..]).1;
+        let outcome = if by_driver.0 == Verdict::Pass {
+            assert_eq!(by_driver.1, frame);
+            "passed on"
+        } else {
+            assert_eq!(by_driver, by_tc, "{frame:02x?}");
+            if is_wrapped { "wrapped in the driver" } else { "masqueraded in the driver" }
+        };
+        *outcomes.entry(outcome).or_default() += 1;
+        if !is_wrapped {
+            continue;
+        }
+        assert_wraps(&rig, &by_tc.1[ETHERNET..], &frame[ETHERNET..]);
+        let wrapped = [
+            &rig.frame_ip(&by_tc.1[ETHERNET..])[..ETHERNET],
+            &mutate(&mut rng, by_tc.1[ETHERNET..].to_vec()),
+        ]
+        .concat();
+        let (verdict, output) = rig.run_frame(Hook::Arriving, &wrapped);
+        let (before, after) = (&wrapped[ETHERNET..], &output[ETHERNET..]);
+        let outcome = panic::catch_unwind(|| judge_unwrapping(verdict, before, after));
+        *outcomes
+            .entry(outcome.unwrap_or_else(|_| panic!("{before:02x?}\n{after:02x?}")))
+            .or_default() += 1;
+    }
+    println!("{outcomes:?}");
+    assert_eq!(outcomes.len(), 6, "some outcome never came up: {outcomes:?}");
+}
+
+fn judge_unwrapping(verdict: Verdict, before: &[u8], after: &[u8]) -> &'static str {
+    if verdict == Verdict::Drop {
+        return "dropped";
+    }
+    if before == after {
+        return "left alone";
+    }
+    assert_faithful(&before[lengths(before).1..], after, false);
+    let to = addresses(after).1;
+    assert_eq!(to, direct_backend(Family::of(to)).ip());
+    "unwrapped"
+}
