@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::{
     commands::Command,
+    edge::Load,
     scene::{Contender, Scene},
     traffic::Route,
     workload::Workload,
@@ -22,6 +23,9 @@ pub enum Measure {
     Processor {
         route: Route,
         workload: Workload,
+    },
+    Packet {
+        load: Load,
     },
     Start,
     BareList,
@@ -54,6 +58,7 @@ impl Measure {
     pub fn unit(self) -> &'static str {
         match self {
             Self::Traffic { .. } | Self::Processor { .. } => "µs",
+            Self::Packet { .. } => "ns a packet",
             Self::ApiBytes => "KiB",
             Self::ApiWatches | Self::ApiOtherRequests => "an hour",
             Self::Start | Self::BareList | Self::Change | Self::Command { .. } => "ms",
@@ -73,6 +78,7 @@ impl fmt::Display for Measure {
             Self::Processor { route, workload } => {
                 return write!(f, "{}, processor", Self::Traffic { route, workload });
             }
+            Self::Packet { load } => return load.fmt(f),
             Self::ApiBytes => "From the API server at start",
             Self::ApiWatches => "Watches renewed",
             Self::ApiOtherRequests => "Other requests while idle",
@@ -102,7 +108,10 @@ impl Figure {
 
     /// Traffic is compared round by round, which cancels the machine's changes of pace.
     pub fn ratio_to(&self, base: &Self) -> f64 {
-        if !matches!(self.measure, Measure::Traffic { .. } | Measure::Processor { .. }) {
+        if !matches!(
+            self.measure,
+            Measure::Traffic { .. } | Measure::Processor { .. } | Measure::Packet { .. }
+        ) {
             return self.median() / base.median();
         }
         let rounds = self.samples.iter().zip(&base.samples);

@@ -3,6 +3,7 @@
 mod api_load;
 mod commands;
 mod control;
+mod edge;
 mod figures;
 mod kernel;
 mod limits;
@@ -21,7 +22,11 @@ use std::{fs, path::PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, value_parser};
 
-use crate::{figures::Figures, scene::Scene, stage::Stage};
+use crate::{
+    figures::Figures,
+    scene::{Part, Scene},
+    stage::Stage,
+};
 
 /// Measures no proxy, kube-proxy and the agent side by side. The defaults take a few minutes.
 #[derive(Parser, serde::Serialize)]
@@ -54,7 +59,7 @@ struct Options {
 
     /// Run only these parts
     #[arg(long, value_name = "PART,...", value_delimiter = ',', value_enum)]
-    only: Vec<scene::Part>,
+    only: Vec<Part>,
 
     /// Measure traffic on these routes only
     #[arg(long, value_name = "ROUTE,...", value_delimiter = ',', value_enum)]
@@ -100,11 +105,15 @@ fn main() -> Result<()> {
     let mut figures = Figures::default();
     for scene in Scene::all(&options) {
         eprintln!("{scene}");
-        let stage = Stage::new(scene, scene.contenders(&options));
-        control::measure(&stage, &options, &mut figures)?;
-        limits::measure(&stage, &mut figures)?;
-        traffic::measure(&stage, &options, &mut figures)?;
-        commands::measure(&stage, &mut figures);
+        if scene.part == Part::Edge {
+            edge::measure(scene, &options, &mut figures)?;
+        } else {
+            let stage = Stage::new(scene, scene.contenders(&options));
+            control::measure(&stage, &options, &mut figures)?;
+            limits::measure(&stage, &mut figures)?;
+            traffic::measure(&stage, &options, &mut figures)?;
+            commands::measure(&stage, &mut figures);
+        }
         // After every scene, so that a long run that fails leaves what it had.
         report::write(output, &environment, &figures)?;
     }

@@ -51,6 +51,11 @@ fn bar(figure: &Figure, y: f64, scale: f64) -> String {
         Contender::AgentFastPath => "#56b4e9",
         Contender::Baseline => "#009e73",
         Contender::BaselineFastPath => "#7fceb9",
+        Contender::AgentDsr
+        | Contender::AgentXdp
+        | Contender::AgentXdpDsr
+        | Contender::BareXdp
+        | Contender::BareTc => "#000000",
     };
     let (name, value) = (figure.contender.name(), rounded(figure.median()));
     let [low, high] = figure.quartiles().map(|value| LABELS + value * scale);

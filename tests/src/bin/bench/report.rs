@@ -11,7 +11,7 @@ use crate::{
     Options,
     figures::{Figure, Figures, Measure, rounded},
     plot,
-    scene::{Contender, Scene},
+    scene::{Contender, Part, Scene},
     targets::{Base, Verdict, verdicts},
     traffic::Route,
 };
@@ -89,6 +89,7 @@ pub fn tables(environment: &Environment, figures: &Figures) -> String {
     for scene in figures.scenes() {
         text += &scene_table(figures, scene);
         text += &baseline_table(figures, scene);
+        text += &rate_table(figures, scene);
     }
     text += &program_table(figures);
     let head = ["Target", "Cluster", "Measured", "At most", ""];
@@ -139,6 +140,24 @@ fn baseline_table(figures: &Figures, scene: Scene) -> String {
     table(&format!("{scene}, against the baseline"), &head, rows.into_iter())
 }
 
+/// Empty but for the edge.
+fn rate_table(figures: &Figures, scene: Scene) -> String {
+    if scene.part != Part::Edge {
+        return String::new();
+    }
+    let contenders = figures.contenders(scene);
+    let row = |measure: Measure| {
+        let all = contenders.iter().filter_map(|&who| figures.get(scene, measure, who));
+        [measure.to_string()].into_iter().chain(all.map(|it| rounded(1e3 / it.median()))).collect()
+    };
+    let head = Vec::from_iter([""].into_iter().chain(contenders.iter().map(|it| it.name())));
+    table(
+        "The same in millions of packets a second",
+        &head,
+        figures.measures(scene).into_iter().map(row),
+    )
+}
+
 /// Of the first scene. The JSON has all.
 fn program_table(figures: &Figures) -> String {
     let Some(scene) = figures.programs.first().map(|cost| cost.scene) else { return String::new() };
@@ -164,9 +183,9 @@ fn verdict_row(verdict: &Verdict) -> Vec<String> {
     };
     vec![
         verdict.measure.to_string(),
-        verdict.scene.to_string(),
+        format!("{}; {}", verdict.scene, verdict.contender.name()),
         format!("{:.3} × {}", verdict.value, verdict.relative_to),
-        verdict.limit.to_string(),
+        rounded(verdict.limit),
         outcome.into(),
     ]
 }

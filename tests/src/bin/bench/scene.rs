@@ -21,6 +21,12 @@ pub enum Contender {
     AgentNoOffload,
     AgentFastPath,
     AgentNoCounting,
+    AgentDsr,
+    AgentXdp,
+    AgentXdpDsr,
+    /// These two change the link address, and send the frame back.
+    BareXdp,
+    BareTc,
     /// The build that `--baseline` names.
     Baseline,
     BaselineFastPath,
@@ -36,10 +42,25 @@ impl Contender {
         Self::AgentFastPath,
     ];
 
+    const AT_THE_EDGE: [Self; 9] = [
+        Self::Iptables,
+        Self::Nftables,
+        Self::Agent,
+        Self::AgentFastPath,
+        Self::AgentDsr,
+        Self::AgentXdp,
+        Self::AgentXdpDsr,
+        Self::BareXdp,
+        Self::BareTc,
+    ];
+
     pub fn proxy(self, options: &Options) -> Option<Proxy> {
         let other_build = |of: Self| Some(of.proxy(options)?.binary(options.baseline.as_ref()?));
         match self {
-            Self::NoProxy => None,
+            Self::NoProxy | Self::BareXdp | Self::BareTc => None,
+            Self::AgentDsr => Some(Proxy::agent().flag("--forwarding=dsr")),
+            Self::AgentXdp => Some(Proxy::agent().flag("--xdp-devices=eth0")),
+            Self::AgentXdpDsr => Some(Self::AgentXdp.proxy(options)?.flag("--forwarding=dsr")),
             Self::Iptables => Some(Proxy::kube_proxy(KubeProxyMode::Iptables)),
             Self::Nftables => Some(Proxy::kube_proxy(KubeProxyMode::Nftables)),
             Self::Agent => Some(Proxy::agent()),
@@ -49,6 +70,10 @@ impl Contender {
             Self::Baseline => other_build(Self::Agent),
             Self::BaselineFastPath => other_build(Self::AgentFastPath),
         }
+    }
+
+    pub fn wraps(self) -> bool {
+        matches!(self, Self::AgentDsr | Self::AgentXdpDsr)
     }
 
     /// The other build with the same flags.
@@ -69,6 +94,11 @@ impl Contender {
             Self::AgentNoOffload => "agent --offload=off",
             Self::AgentFastPath => "agent --fast-path",
             Self::AgentNoCounting => "agent --count-handshakes=off",
+            Self::AgentDsr => "DSR",
+            Self::AgentXdp => "XDP",
+            Self::AgentXdpDsr => "XDP and DSR",
+            Self::BareXdp => "bare XDP",
+            Self::BareTc => "bare TC",
             Self::Baseline => "baseline",
             Self::BaselineFastPath => "baseline --fast-path",
         }
@@ -89,6 +119,8 @@ pub enum Part {
     Bare,
     /// The agent, with and without its counting of handshakes
     Handshakes,
+    /// Packets a second from outside to a remote backend, also with XDP and direct return
+    Edge,
     /// The agent alone, with very many Services in manifests
     Manifests,
     /// The agent alone, with one large Service
@@ -118,6 +150,7 @@ impl Scene {
             scene(Part::Vxlan, sizes[0]),
             scene(Part::Bare, sizes[0]),
             scene(Part::Handshakes, sizes[0]),
+            scene(Part::Edge, 1),
             scene(Part::Manifests, options.manifest_services / 10),
             scene(Part::Manifests, options.manifest_services),
             Self { endpoints: options.endpoints, ..scene(Part::Endpoints, sizes[0]) },
@@ -131,6 +164,7 @@ impl Scene {
         let usual: &[_] = match self.part {
             Part::Compare | Part::Bridge | Part::Vxlan | Part::Bare => &Contender::USUAL,
             Part::Handshakes => &[Contender::NoProxy, Contender::Agent, Contender::AgentNoCounting],
+            Part::Edge => return Contender::AT_THE_EDGE.into(),
             _ => &[Contender::NoProxy, Contender::Agent],
         };
         let baselines = usual.iter().filter_map(|contender| contender.baseline());
@@ -157,13 +191,14 @@ impl Scene {
 
 impl fmt::Display for Scene {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} Services", self.services)?;
+        write!(f, "{} Service{}", self.services, if self.services == 1 { "" } else { "s" })?;
         match self.part {
             Part::Compare => Ok(()),
             Part::Bridge => write!(f, ", bridge"),
             Part::Vxlan => write!(f, ", bridge and VXLAN"),
             Part::Bare => write!(f, ", no netfilter rule"),
             Part::Handshakes => write!(f, ", with and without counting"),
+            Part::Edge => write!(f, ", from outside on one core"),
             Part::Manifests => write!(f, " in manifests"),
             Part::Endpoints => write!(f, ", one with {} endpoints", self.endpoints),
             Part::Limits => write!(f, " of {} endpoints in manifests", self.filler_endpoints()),

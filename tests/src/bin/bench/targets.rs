@@ -5,9 +5,10 @@ use std::ops::RangeInclusive;
 use serde::Serialize;
 
 use crate::{
+    edge::Load,
     figures::{Figure, Figures, Measure},
     scene::{
-        Contender::{self, Agent, Iptables, Nftables, NoProxy},
+        Contender::{self, Agent, AgentXdp, AgentXdpDsr, Iptables, Nftables, NoProxy},
         Part, Scene,
     },
     traffic::Route::{ClusterIp, NoService, NodePort},
@@ -22,6 +23,7 @@ pub enum Base {
     Best,
     BestRss,
     NoCounting,
+    BareXdp,
     /// The same contender in the smallest cluster.
     Smallest,
     /// The same contender in a cluster of a tenth the size.
@@ -66,6 +68,14 @@ const TARGETS: &[(Sizes, Measure, Base, f64)] = &[
     (ANY, Measure::ApiWatches, Base::Best, 1.2),
 ];
 
+/// For XDP, in time: three times the best mode's packets, and 0.6 times the bare forwarder's.
+const XDP_TARGETS: &[(Sizes, Measure, Base, f64)] = &[
+    (ANY, Measure::Packet { load: Load::OneFlow }, Base::Best, 1.0 / 3.0),
+    (ANY, Measure::Packet { load: Load::ManyFlows }, Base::Best, 1.0 / 3.0),
+    (ANY, Measure::Packet { load: Load::OneFlow }, Base::BareXdp, 1.0 / 0.6),
+    (ANY, Measure::Packet { load: Load::ManyFlows }, Base::BareXdp, 1.0 / 0.6),
+];
+
 #[derive(Serialize)]
 pub struct Verdict {
     pub scene: Scene,
@@ -80,11 +90,12 @@ pub struct Verdict {
 
 pub fn verdicts(figures: &Figures) -> Vec<Verdict> {
     let mut scenes = figures.scenes();
-    let parts = [Part::Compare, Part::Bridge, Part::Handshakes, Part::Manifests];
+    let parts = [Part::Compare, Part::Bridge, Part::Handshakes, Part::Edge, Part::Manifests];
     scenes.retain(|scene| parts.contains(&scene.part));
     let mut verdicts = Vec::new();
-    let contender = Agent;
-    for &(ref sizes, measure, base, limit) in TARGETS {
+    let all = [(Agent, TARGETS), (AgentXdp, XDP_TARGETS), (AgentXdpDsr, XDP_TARGETS)];
+    let all = all.into_iter().flat_map(|(who, targets)| targets.iter().map(move |it| (who, it)));
+    for (contender, &(ref sizes, measure, base, limit)) in all {
         verdicts.extend(scenes.iter().filter_map(|&scene| {
             let (relative_to, value) = base.ratio(figures, figures.get(scene, measure, contender)?);
             let value = value?;
@@ -113,6 +124,7 @@ impl Base {
             Self::Best => ("best", to_best(measure)),
             Self::BestRss => ("best's RSS", to_best(Measure::PeakRss)),
             Self::NoCounting => ("no counting", to(measure, Contender::AgentNoCounting)),
+            Self::BareXdp => ("bare XDP", to(measure, Contender::BareXdp)),
             Self::Smallest => {
                 let is_smaller = |other: &Scene| other.services < scene.services;
                 let mut scenes = figures.scenes().into_iter().filter(is_smaller);
