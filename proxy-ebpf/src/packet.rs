@@ -52,8 +52,8 @@ pub fn handle(skb: Skb, hook: Hook, link: Link) -> Verdict {
         return Verdict::Pass;
     }
     if hook == Hook::Ingress
-        && skb.take_head_mark()
-        && dsr::keep_head(skb, wire::link_header_len(link)).is_err()
+        && skb.take_tail_mark()
+        && dsr::keep_tail(skb, wire::link_header_len(link)).is_err()
     {
         return Verdict::Drop;
     }

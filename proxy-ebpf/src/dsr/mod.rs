@@ -6,7 +6,7 @@ mod global;
 mod unwrap;
 mod wrap;
 
-pub use fragments::keep_head;
+pub use fragments::keep_tail;
 pub use global::{Sent, send, unwrap};
 pub use unwrap::{is_wrapped, limit_segments};
 pub use wrap::Envelope;

@@ -1,5 +1,7 @@
 //! At the first node.
 
+use core::ops::Range;
+
 use proxy_common::{
     dsr::{self, Label, PORT, Pass, Purpose},
     event::DropReason,
@@ -8,7 +10,7 @@ use proxy_common::{
     node::{LOOPBACK, Mac},
 };
 
-use super::fragments;
+use super::fragments::{self, HEAD_SIZE};
 use crate::{
     deliver::address_frame,
     kernel::{Both, Frame, Lookup, RouteQuery, Routing, Single, Skb, Verdict},
@@ -43,18 +45,17 @@ impl Envelope {
         Some(())
     }
 
-    /// Wraps a packet whose IP header is at `network`, for the backend in `to`.
+    /// Wraps the IP packet in this part of a frame, for the backend in `to`.
     pub fn seal(
         &self,
         frame: impl Frame,
-        network: u32,
+        Range { start: network, end }: Range<u32>,
         packet: &Packet,
         to: &FlowKey,
     ) -> Result<(), DropReason> {
         // Without ECN, since a mark on the envelope would be lost with it.
         let (ends, class) = ((&self.key.src, &self.key.dst), packet.traffic_class & !3);
-        let payload =
-            |family| packet.end - network + dsr::overhead(family) - wire::ip_header_len(family);
+        let payload = |family| end - network + dsr::overhead(family) - wire::ip_header_len(family);
         let label = |family| {
             // Without a checksum, as tunnels go. The packet inside has its own.
             let length = wire::length_field(payload(family));
@@ -95,6 +96,12 @@ impl Dispatch {
         self.route.mtu().saturating_sub(dsr::overhead(family))
     }
 
+    /// For a packet of `size` bytes before it is wrapped.
+    fn find_route(&mut self, skb: Skb, family: Family, size: u16) -> Routing {
+        let size = size.saturating_add(dsr::overhead(family) as u16);
+        skb.route(&mut self.route, &self.envelope.key, LOOPBACK, size)
+    }
+
     pub fn send(
         &mut self,
         skb: Skb,
@@ -102,17 +109,19 @@ impl Dispatch {
         flow: &Translation,
     ) -> Result<Verdict, DropReason> {
         self.envelope.address(flow).ok_or(DropReason::Changing)?;
-        let size = packet.size_on_wire(skb.segment_size(), packet.end - packet.network);
-        let size = size.saturating_add(dsr::overhead(packet.family) as u16);
-        let routing = skb.route(&mut self.route, &self.envelope.key, LOOPBACK, size);
+        let (family, mut end) = (packet.family, packet.end);
+        let size = packet.size_on_wire(skb.segment_size(), end - packet.network);
+        let mut routing = self.find_route(skb, family, size);
         if routing == Routing::TooBig {
-            return fragments::split(skb, packet, self.room(packet.family));
+            fragments::split(skb, packet, self.room(family))?;
+            end = packet.network + HEAD_SIZE;
+            routing = self.find_route(skb, family, HEAD_SIZE as u16);
         }
         let Self { envelope, route } = self;
         let exit = DEVICES.find(&route.device).filter(|_| routing.found_next_hop());
         let is_resolved =
             exit.ok_or(DropReason::RewriteFailed)?.view().ethernet && routing == Routing::Resolved;
-        envelope.seal(skb, packet.network, packet, &flow.to)?;
+        envelope.seal(skb, packet.network..end, packet, &flow.to)?;
         skb.mark_translated();
         if is_resolved {
             address_frame(skb, packet, route.dst_mac, route.src_mac)?;

@@ -56,7 +56,9 @@ impl Xdp {
     fn place<T>(self, offset: u32) -> Option<*mut T> {
         // The mask gives the verifier a bound. Only plain headers are read, and they lie below it.
         let start = field!(self.0, data) as usize + (offset & 0xff) as usize;
-        (start + size_of::<T>() <= field!(self.0, data_end) as usize).then_some(start as *mut T)
+        // Linux 6.1 learns nothing from a check of one byte. No header ends with such a field.
+        (start + size_of::<T>().max(2) <= field!(self.0, data_end) as usize)
+            .then_some(start as *mut T)
     }
 }
 

@@ -16,7 +16,7 @@ impl Packet {
     }
 
     #[inline(never)]
-    pub(super) fn remember_ports(&self) {
+    pub fn remember_ports(&self) {
         let FlowKey { src_port, dst_port, protocol, .. } = self.key;
         // The map makes room by itself, so this fails only under contention, and loses a datagram.
         let _ = FRAGMENTS.insert(

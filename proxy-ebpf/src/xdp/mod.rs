@@ -63,7 +63,7 @@ fn serve(frame: Xdp, locals: &mut Locals) -> Option<Action> {
     handshake::observe(&packet.key, &packet.segment);
     record::track_through(packet, record, translation, clock);
     let changed = match is_wrapped {
-        true => envelope.seal(frame, size::<Ethernet>(), packet, &translation.to),
+        true => envelope.seal(frame, size::<Ethernet>()..packet.end, packet, &translation.to),
         false => translate(frame, packet, translation),
     };
     Some(changed.and_then(|()| send(frame, hop, packet.family)).unwrap_or_else(|reason| {

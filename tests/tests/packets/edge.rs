@@ -3,11 +3,11 @@
 use std::{collections::BTreeMap, net::SocketAddr, panic};
 
 use fastrand::Rng;
-use tests::{Family, Protocol, addresses::LAN, wait_until};
+use tests::{Family, Protocol, addresses::LAN, flows, wait_until};
 
 use crate::{
     fuzz::{assert_faithful, mutate, rounds},
-    rig::{ETHERNET, Hook, Rig, SERVICES, backend, outsider},
+    rig::{ETHERNET, Hook, Rig, SERVICES, backend, fresh_port, outsider},
     test_run::Verdict,
     wire::*,
 };
@@ -113,6 +113,23 @@ fn a_request_is_unwrapped_only_with_the_pass_and_for_a_backend_of_its_service() 
         let arrived = rig.forward_bytes(&wrap(&rig, &error(&request.answer())));
         assert_eq!(addresses(&arrived).1, served.dst.ip());
         assert!(arrived.ends_with(&served.answer().bytes()));
+    }
+}
+
+#[test]
+fn the_head_of_what_is_too_big_leaves_at_once_and_its_tail_follows() {
+    let (rig, family) = (take_rig(), Family::V4);
+    let drops = || flows::drops(rig.node, "malformed");
+    // A whole packet, and a first fragment.
+    for length in [1472, 2000] {
+        let frontend = rig.tuned.node_port(&SERVICES.direct, family);
+        let request = Packet::new(Protocol::Udp, outsider(family), frontend).carrying(length);
+        let (id, before) = (fresh_port(), drops());
+        let head =
+            rig.tuned.expect(Verdict::Redirect, Hook::Arriving, &request.fragment(id, 0, 1480));
+        assert_wraps(&rig, &head, &request.fragment(id, 0, 1024));
+        // Only the tail is really sent, and means nothing to the backend's node without the head.
+        wait_until("the tail to arrive", || drops() > before);
     }
 }
 

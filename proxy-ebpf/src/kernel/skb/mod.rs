@@ -39,7 +39,7 @@ use field;
 /// Bits of `tc_index`, which nothing uses outside the queueing layer.
 const TRANSLATED: u32 = 1 << 15;
 const HAS_TICKET: u32 = 1 << 14;
-const HEAD: u32 = 1 << 13;
+const TAIL: u32 = 1 << 13;
 
 /// A small number that a packet carries from ingress to egress.
 #[repr(transparent)]
@@ -125,14 +125,14 @@ impl Skb {
         self.set_tc_index(field!(self, tc_index) & !TRANSLATED);
     }
 
-    /// Tells the next hook that only the packet's head is to go on.
-    pub fn mark_head(self) {
-        self.set_tc_index(field!(self, tc_index) | HEAD);
+    /// Tells the next hook that only the packet's tail is to go on.
+    pub fn mark_tail(self) {
+        self.set_tc_index(field!(self, tc_index) | TAIL);
     }
 
-    pub fn take_head_mark(self) -> bool {
+    pub fn take_tail_mark(self) -> bool {
         let index = field!(self, tc_index);
-        (index & HEAD != 0).then(|| self.set_tc_index(index & !HEAD)).is_some()
+        (index & TAIL != 0).then(|| self.set_tc_index(index & !TAIL)).is_some()
     }
 
     pub fn set_ticket(self, ticket: Ticket) {
