@@ -51,6 +51,8 @@ pub struct Serving {
     pub health_check_ports: Option<BTreeSet<Port>>,
     /// A Service with an SCTP port that clients from outside can reach, if there is one.
     pub exposed_sctp: Option<String>,
+    /// One with direct return.
+    pub direct: Option<String>,
 }
 
 pub fn firewall(serving: &Serving, inventory: &Inventory) -> Vec<Finding> {
@@ -61,6 +63,7 @@ pub fn firewall(serving: &Serving, inventory: &Inventory) -> Vec<Finding> {
     let mut findings = closed_to_services(&rules, serving.engine);
     findings.extend(closed_to_health_checks(&rules, serving.health_check_ports.as_ref()));
     findings.extend(bypassed(&rules, serving));
+    findings.extend(bypassed_by_direct_return(&rules, serving));
     findings.extend(closed_to_ipsec(&rules, serving.engine));
     findings.extend(turning_on_uplink(&rules, serving.engine, inventory));
     findings.extend(unserved_rules(&rules, serving.engine));
@@ -171,6 +174,18 @@ fn bypassed(rules: &Ruleset, serving: &Serving) -> Option<Finding> {
         _ => return None,
     };
     Some(Finding { problem, remedy })
+}
+
+/// An annotation is enough for that, so the operator may not know.
+fn bypassed_by_direct_return(rules: &Ruleset, serving: &Serving) -> Option<Finding> {
+    let (service, chain) = (serving.direct.as_ref()?, rules.chain_that_relies_on_nat()?);
+    Some(Finding {
+        problem: format!(
+            "Services such as {service} have direct return, so no rule of {chain} on their \
+             NodePorts or external addresses applies"
+        ),
+        remedy: "guard those with --nodeport-source-ranges and loadBalancerSourceRanges".to_owned(),
+    })
 }
 
 /// Conntrack cannot carry a flow that leaves by the switch that it came by.

@@ -29,6 +29,7 @@ use crate::{
 pub struct Audit {
     health_check_ports: BTreeMap<ObjectName, Port>,
     exposed_sctp: BTreeSet<ObjectName>,
+    direct: BTreeSet<ObjectName>,
     fast_path: bool,
     /// The engine at the last look, or `None` if anything else has changed since.
     audited: Option<Engine>,
@@ -40,8 +41,8 @@ impl Audit {
     pub fn start(node_ips: Vec<IpAddr>, fast_path: bool) -> io::Result<Self> {
         let (requests, queue) = mpsc::channel();
         thread::Builder::new().name("audit".into()).spawn(move || audit(&node_ips, &queue))?;
-        let (health_check_ports, exposed_sctp) = Default::default();
-        Ok(Self { health_check_ports, exposed_sctp, fast_path, audited: None, requests })
+        let (health_check_ports, exposed_sctp, direct) = Default::default();
+        Ok(Self { health_check_ports, exposed_sctp, direct, fast_path, audited: None, requests })
     }
 
     pub fn note(&mut self, name: &ObjectName, plan: Option<&ServicePlan>) {
@@ -50,15 +51,20 @@ impl Audit {
             Some(port) => self.health_check_ports.insert(name.clone(), port),
             None => self.health_check_ports.remove(name),
         };
-        let sctp = plan
-            .into_iter()
-            .flat_map(|plan| &plan.ports)
-            .filter(|it| it.protocol == Protocol::Sctp);
+        let ports = || plan.into_iter().flat_map(|plan| &plan.ports);
+        let sctp = ports().filter(|it| it.protocol == Protocol::Sctp);
         let is_exposed =
             sctp.flat_map(|port| &port.frontends).any(|it| it.kind != FrontendKind::ClusterIp);
-        let is_news = is_exposed && self.exposed_sctp.insert(name.clone());
-        if !is_exposed {
-            self.exposed_sctp.remove(name);
+        let is_direct = ports().any(|it| !it.homes.is_empty());
+        let mut is_news = false;
+        for (set, is_member) in
+            [(&mut self.exposed_sctp, is_exposed), (&mut self.direct, is_direct)]
+        {
+            if is_member {
+                is_news |= set.insert(name.clone());
+            } else {
+                set.remove(name);
+            }
         }
         if is_news || (port.is_some() && port != before) {
             self.audited = None;
@@ -78,6 +84,7 @@ impl Audit {
                 fast_path: self.fast_path,
                 health_check_ports: Some(self.health_check_ports.values().copied().collect()),
                 exposed_sctp: self.exposed_sctp.first().map(ToString::to_string),
+                direct: self.direct.first().map(ToString::to_string),
             });
         }
     }
