@@ -84,7 +84,7 @@ pub fn measure(scene: Scene, options: &Options, figures: &mut Figures) -> Result
                     edge.establish(&frames, &backend)?;
                     home.sh("conntrack -F");
                 }
-                let sample = edge.sample(&frames, load).context(edge.contender.name())?;
+                let sample = edge.sample(&frames, load).with_context(|| edge.describe())?;
                 figures.add(scene, Measure::Packet { load }, edge.contender, sample);
             }
             edges.rotate_left(1);
@@ -127,6 +127,13 @@ impl Edge<'_> {
                 self.node.inspect(&question).contains("its node answers")
             });
         }
+    }
+
+    /// With the agent's reasons for any drops.
+    fn describe(&self) -> String {
+        let status = self.node.proxy().filter(Proxy::is_agent).map(|_| self.node.inspect("status"));
+        let drops = status.iter().flat_map(|it| it.lines()).find(|it| it.starts_with("Drops:"));
+        format!("{} {}", self.contender.name(), drops.unwrap_or_default())
     }
 
     fn forget_flows(&self) {
