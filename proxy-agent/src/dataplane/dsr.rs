@@ -21,6 +21,11 @@ pub struct DsrMaps {
 }
 
 impl Dataplane {
+    /// Conntrack can hold no flow of direct return.
+    pub fn make_room_for_direct_flows(&mut self) {
+        self.flows.expects_many = true;
+    }
+
     /// Call it once.
     pub fn dsr_maps(&mut self) -> Result<DsrMaps> {
         let (pins, programs) = (self.pins.clone(), self.hooks.programs());

@@ -104,6 +104,10 @@ impl DirectReturn {
         }
     }
 
+    pub fn is_wanted(&self) -> bool {
+        !self.services.is_empty()
+    }
+
     /// Whether [`Self::tend`] has work before its usual time.
     pub fn is_behind(&self) -> bool {
         self.is_behind

@@ -219,6 +219,9 @@ impl Syncer {
     }
 
     fn tend_direct_return(&mut self) {
+        if self.direct_return.is_wanted() {
+            self.dataplane.make_room_for_direct_flows();
+        }
         let outcome = self.direct_return.tend(&self.inputs.cluster, &self.plan_policy);
         self.report(Work::DirectReturn, outcome);
     }

@@ -49,6 +49,8 @@ pub struct Flows {
     wanted: u32,
     /// What that becomes once a quarter of it is in use.
     most: u32,
+    /// Whether it is to grow without waiting for that.
+    pub expects_many: bool,
     size: Size,
     repaired: Option<Instant>,
     warnings: Warnings,
@@ -79,8 +81,10 @@ impl Flows {
     ) -> Result<Self> {
         let most = memory::flows_that_fit(options.max_flows.unwrap_or(DEFAULT_FLOWS));
         // A table that takes all flows must absorb a burst at once, and also while no agent runs.
-        let is_edge = options.has_xdp() || options.forwarding == Forwarding::Dsr;
-        let may_wait = engine == Engine::Conntrack && !is_edge && options.max_flows.is_none();
+        let skips_conntrack =
+            options.fast_path || options.has_xdp() || options.forwarding == Forwarding::Dsr;
+        let may_wait =
+            engine == Engine::Conntrack && !skips_conntrack && options.max_flows.is_none();
         let least = if may_wait { most.min(FLOWS_BESIDE_CONNTRACK) } else { most };
         let first = least.max(upgrade::room_for_inherited_flows(pins)?);
         let records = Table::open(&map::FLOWS, first, pins, programs)?;
@@ -95,6 +99,7 @@ impl Flows {
             settings_map,
             wanted,
             most,
+            expects_many: false,
             size: Size::Unknown,
             repaired: None,
             warnings: Warnings::new(pins.map(&map::COUNTERS)?)?,
@@ -156,7 +161,8 @@ impl Flows {
     }
 
     fn is_outgrown(&self) -> io::Result<bool> {
-        Ok(self.wanted < self.most && self.census.read()?.used() > u64::from(self.wanted) / 4)
+        Ok(self.wanted < self.most
+            && (self.expects_many || self.census.read()?.used() > u64::from(self.wanted) / 4))
     }
 
     /// Switches to maps of the wanted size, as soon as the flows fit with room to spare.

@@ -19,9 +19,23 @@ use tests::{
     wait_until,
 };
 
+const TUPLES: u64 = 2 * 524_288;
+
+#[test]
+fn the_flow_table_has_its_full_size_for_traffic_that_skips_conntrack() {
+    let lab = Lab::builder().no_proxy().start();
+    let [a, b] = lab.two_nodes();
+    a.start(&Proxy::agent().flag("--fast-path"));
+    b.start(&Proxy::agent());
+    assert_eq!([a, b].map(|node| capacity(node, "flows")), [TUPLES, TUPLES / 8]);
+
+    let direct = lab.service("direct").exposed().annotation("kube-ebpf-proxy.io/forwarding", "dsr");
+    lab.apply(&direct.endpoints([b.pod("server").endpoint()]));
+    wait_until("the table to grow", || capacity(b, "flows") == TUPLES);
+}
+
 #[test]
 fn the_flow_table_starts_small_beside_conntrack_and_grows_before_it_is_full() {
-    const TUPLES: u64 = 2 * 524_288;
     let proxy = Proxy::agent().flag("--conntrack-udp-timeout=1h");
     let lab = Lab::builder().nodes(1).proxy(proxy.clone()).start();
     let (node, sink) = (&lab.nodes()[0], sink(&lab));
