@@ -84,7 +84,7 @@ fn restarts_lose_nothing_and_a_second_agent_is_refused() {
         }
     });
     report.assert_nothing_lost();
-    assert_eq!(node.sh("bpftool cgroup show /sys/fs/cgroup").matches("kep_").count(), 8);
+    assert_eq!(node.sh("bpftool cgroup show /sys/fs/cgroup").matches("kep_").count(), 9);
     let late = node.pod("late");
     late.wait_for_answer(Protocol::Udp, web.cluster_ip(Family::V4));
 }

@@ -1,7 +1,9 @@
 //! The page about the maps, run as it is written.
 
 use serde_json::Value;
-use tests::{Endpoint, Family, Lab, Protocol, Proxy, faults::inspect::PIN_DIR};
+use tests::{
+    Cables, Endpoint, Family, Lab, Protocol, Proxy, SILENCE, faults::inspect::PIN_DIR, wait_until,
+};
 
 use crate::manual;
 
@@ -9,11 +11,11 @@ const PAGE: &str = include_str!("../../../docs/maps.md");
 
 #[test]
 fn every_map_is_documented_and_dumps_with_named_fields() {
-    let lab = Lab::builder().nodes(1).no_proxy().start();
-    let node = &lab.nodes()[0];
+    let lab = Lab::builder().cables(Cables::VethForXdp).no_proxy().start();
+    let [node, other] = lab.two_nodes();
     node.sh("ip link add spare type bridge; ip route add local 198.18.9.0/24 dev lo
              ip xfrm policy add dir out dst 198.18.8.0/24 action block");
-    node.start(&Proxy::own_table().flag("--count-connections"));
+    node.start(&Proxy::own_table().flag("--count-connections").flag("--xdp-devices=eth0"));
     let server = node.pod("server");
     // Between them they put an entry into every map. The page looks up the first.
     let services = ["maglev", "round-robin"].map(|algorithm| {
@@ -22,8 +24,22 @@ fn every_map_is_documented_and_dumps_with_named_fields() {
             .endpoints([server.endpoint(), node.endpoint()])
     });
     let many = (1000..1300).map(|n| Endpoint::new(node.pod_range().nth(n)));
-    lab.apply_all(services.iter().chain([&lab.service("sharded").endpoints(many)]));
+    let direct = lab.service("direct").exposed().annotation("kube-ebpf-proxy.io/forwarding", "dsr");
+    let direct = direct.endpoints([other.endpoint()]);
+    let failing =
+        (lab.service("failing").endpoints([server.endpoint(), server.endpoint().port(9)]))
+            .annotation("kube-ebpf-proxy.io/eject-failing-backends", "true");
+    lab.apply_all(services.iter().chain([
+        &lab.service("sharded").endpoints(many),
+        &direct,
+        &failing,
+    ]));
     lab.settle();
+    wait_until("an ejection", || {
+        node.probe(Protocol::Tcp, failing.cluster_ip(Family::V4), SILENCE);
+        node.inspect("backends --failing").contains("Ejected")
+    });
+    let _connected = node.connect(Protocol::Tcp, failing.cluster_ip(Family::V4)).unwrap();
     node.stop();
     let frontend = services[1].cluster_ip(Family::V4);
     lab.outside().connect(Protocol::Udp, frontend).unwrap().exchange(&[b'x'; 4000]).unwrap();
