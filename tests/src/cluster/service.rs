@@ -213,6 +213,14 @@ impl Service {
     }
 
     /// The ClusterIP with the first port.
+    pub fn direct_return(self) -> Self {
+        self.annotation("kube-ebpf-proxy.io/forwarding", "dsr")
+    }
+
+    pub fn ejects(self, is_on: bool) -> Self {
+        self.annotation("kube-ebpf-proxy.io/eject-failing-backends", &is_on.to_string())
+    }
+
     pub fn cluster_ip(&self, family: Family) -> SocketAddr {
         self.frontend(SERVICE_RANGE, family)
     }

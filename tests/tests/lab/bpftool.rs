@@ -24,11 +24,11 @@ fn every_map_is_documented_and_dumps_with_named_fields() {
             .endpoints([server.endpoint(), node.endpoint()])
     });
     let many = (1000..1300).map(|n| Endpoint::new(node.pod_range().nth(n)));
-    let direct = lab.service("direct").exposed().annotation("kube-ebpf-proxy.io/forwarding", "dsr");
+    let direct = lab.service("direct").exposed().direct_return();
     let direct = direct.endpoints([other.endpoint()]);
     let failing =
         (lab.service("failing").endpoints([server.endpoint(), server.endpoint().port(9)]))
-            .annotation("kube-ebpf-proxy.io/eject-failing-backends", "true");
+            .ejects(true);
     lab.apply_all(services.iter().chain([
         &lab.service("sharded").endpoints(many),
         &direct,

@@ -162,7 +162,7 @@ fn traffic_that_the_rules_miss_is_named() {
 
     lab.apply(&Service::new("signalling", 99, &[tests::Protocol::Sctp]).with_node_port());
     warnings(node, "sees SCTP for Services such as default/signalling already translated", 1);
-    let direct = lab.service("direct").exposed().annotation("kube-ebpf-proxy.io/forwarding", "dsr");
+    let direct = lab.service("direct").exposed().direct_return();
     lab.apply(&direct.endpoints([node.pod("server").endpoint()]));
     warnings(node, "Services such as default/direct have direct return", 1);
 

@@ -13,7 +13,7 @@ fn connections_are_counted_and_every_query_names_real_metrics() {
     let node = &lab.nodes()[0];
     let (client, server) = (node.pod("client"), node.pod("server"));
     let [web, gone] = ["web", "gone"].map(|name| lab.service(name).endpoints([server.endpoint()]));
-    let sick = lab.service("sick").annotation("kube-ebpf-proxy.io/eject-failing-backends", "true");
+    let sick = lab.service("sick").ejects(true);
     let sick = sick.endpoints([1, 2, 8080].map(|port| server.endpoint().port(port)));
     lab.apply_all([&gone, &sick]);
     // The latency of programming appears with the first slice that tells when its cause occurred.

@@ -51,7 +51,7 @@ pub static SERVICES: LazyLock<Services> = LazyLock::new(|| {
         passing: service("passing", 18, 1).target_port(9092),
         direct: (service("direct", 19, 0).endpoints([Endpoint::new(backend_ips(0)).on("node-a")]))
             .target_port(9093)
-            .annotation("kube-ebpf-proxy.io/forwarding", "dsr"),
+            .direct_return(),
     }
 });
 

@@ -11,7 +11,7 @@ use tests::{
     concurrently, wait_until,
 };
 
-use super::{BlackHole, EJECT, row, wait_for_state};
+use super::{BlackHole, row, wait_for_state};
 use crate::commands::{assert_row, items};
 
 const WAVE: usize = 30;
@@ -37,8 +37,7 @@ fn ejected(node: &Node, service: &Service) -> usize {
 fn a_dead_backend_is_left_out_and_comes_back(lab: &Lab, proxy: &Proxy, families: [Family; 2]) {
     let [a, b] = lab.two_nodes();
     let (client, pods) = (a.pod("client"), [a.pod("near"), b.pod("far"), b.pod("dead")]);
-    let web =
-        lab.service("web").with_node_port().algorithm("round-robin").annotation(EJECT, "true");
+    let web = lab.service("web").with_node_port().algorithm("round-robin").ejects(true);
     let web = web.endpoints(pods.each_ref().map(Pod::endpoint));
     lab.apply(&web);
     lab.settle();
@@ -168,7 +167,7 @@ fn half_of_the_backends_and_the_last_of_a_set_stay_and_affinity_moves() {
     };
     let mostly_dead = service("mostly-dead", &[1, 2, 3, 8080]);
     let lonely = service("lonely", &[1]);
-    let opted_out = service("opted-out", &[1, 8080]).annotation(EJECT, "false");
+    let opted_out = service("opted-out", &[1, 8080]).ejects(false);
     let mut local = service("local", &[1]).internal_local();
     local.endpoints.push(far.endpoint());
     let sticky = service("sticky", &[9001, 9002]).affinity(600);
@@ -192,6 +191,6 @@ fn half_of_the_backends_and_the_last_of_a_set_stay_and_affinity_moves() {
     assert_eq!([&mostly_dead, &lonely, &opted_out, &local].map(|it| ejected(a, it)), [2, 0, 0, 0]);
     assert_eq!(client.probe(Tcp, local.cluster_ip(Family::V4), PATIENCE), Outcome::Refused);
 
-    lab.apply(&mostly_dead.clone().annotation(EJECT, "false"));
+    lab.apply(&mostly_dead.clone().ejects(false));
     wait_until("the annotation to end the ejections", || ejected(a, &mostly_dead) == 0);
 }

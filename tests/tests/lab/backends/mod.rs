@@ -12,8 +12,6 @@ use tests::{Host, Node, Service, eventually};
 
 use crate::commands::items;
 
-const EJECT: &str = "kube-ebpf-proxy.io/eject-failing-backends";
-
 /// The row of `backends` for one backend of a Service's TCP port.
 #[track_caller]
 fn row(node: &Node, service: &Service, backend: SocketAddr) -> Value {

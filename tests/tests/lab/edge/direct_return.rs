@@ -10,7 +10,7 @@ use tests::{
     wait_until,
 };
 
-use super::{FORWARDING, packets, wait_for_direct_return, wait_for_reason, with_dsr, with_xdp};
+use super::{packets, wait_for_direct_return, wait_for_reason, with_dsr, with_xdp};
 use crate::commands::assert_row;
 
 fn route_through(lab: &Lab, service: &Service, node: &Node) {
@@ -26,7 +26,7 @@ fn under_maglev_a_connection_survives_its_move_to_another_first_node() {
     lab.nodes()[1].start(&with_xdp(Proxy::agent()));
     let pods =
         Vec::from_iter(lab.nodes().iter().map(|node| node.pod(&format!("on-{}", node.name()))));
-    let web = lab.service("web").exposed().algorithm("maglev").annotation(FORWARDING, "dsr");
+    let web = lab.service("web").exposed().algorithm("maglev").direct_return();
     let web = web.endpoints(pods.iter().map(Pod::endpoint));
     lab.apply(&web);
     lab.settle();

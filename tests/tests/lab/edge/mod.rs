@@ -8,11 +8,12 @@ mod xdp;
 
 use std::net::SocketAddr;
 
-use tests::{Family, Lab, Node, Protocol::Udp, Proxy, Service, eventually, wait_until};
+use tests::{
+    Family, Lab, Node, Protocol::Udp, Proxy, Service, eventually, faults::inspect::metric,
+    wait_until,
+};
 
 use crate::commands::json;
-
-const FORWARDING: &str = "kube-ebpf-proxy.io/forwarding";
 
 fn with_dsr(proxy: Proxy) -> Proxy {
     proxy.flag("--forwarding=dsr")
@@ -25,8 +26,7 @@ fn with_xdp(proxy: Proxy) -> Proxy {
 /// One of the node's counters of packets.
 #[track_caller]
 fn packets(node: &Node, kind: &str) -> u64 {
-    let (page, name) = (node.metrics().unwrap(), format!("kube_ebpf_proxy_{kind}_packets_total "));
-    page.lines().find_map(|line| line.strip_prefix(&name)?.parse().ok()).expect(kind)
+    metric(node, &format!("kube_ebpf_proxy_{kind}_packets_total"))
 }
 
 /// Waits until `explain` says this of every backend, for the client outside.

@@ -9,7 +9,7 @@ use tests::{
     concurrently,
 };
 
-use super::{FORWARDING, wait_for_direct_return, with_xdp};
+use super::{wait_for_direct_return, with_xdp};
 use crate::commands::assert_row;
 
 #[test]
@@ -27,7 +27,7 @@ fn the_flag_and_the_annotation_both_guard_a_node_port_on_every_path() {
     let too_wide = service("too-wide", &far, "0.0.0.0/0, ::/0");
     let by_conntrack = service("by-conntrack", &near, &only_outside);
     let by_xdp = service("by-xdp", &far, &only_outside);
-    let by_dsr = service("by-dsr", &far, &only_outside).annotation(FORWARDING, "dsr");
+    let by_dsr = service("by-dsr", &far, &only_outside).direct_return();
     let misspelt = service("misspelt", &far, &format!("{}, fd00:18::/6o", LAN.v4));
     lab.apply_all([&by_flag, &too_wide, &by_conntrack, &by_xdp, &by_dsr, &misspelt]);
     lab.settle();

@@ -29,7 +29,7 @@ fn the_flow_table_has_its_full_size_for_traffic_that_skips_conntrack() {
     b.start(&Proxy::agent());
     assert_eq!([a, b].map(|node| capacity(node, "flows")), [TUPLES, TUPLES / 8]);
 
-    let direct = lab.service("direct").exposed().annotation("kube-ebpf-proxy.io/forwarding", "dsr");
+    let direct = lab.service("direct").exposed().direct_return();
     lab.apply(&direct.endpoints([b.pod("server").endpoint()]));
     wait_until("the table to grow", || capacity(b, "flows") == TUPLES);
 }
