@@ -8,8 +8,8 @@ use std::{
 
 use anyhow::Result;
 use proxy_common::{
-    handshake::{Cause, Ejection, Outcome},
-    net::Protocol,
+    base::net::Protocol,
+    features::handshake::{Cause, Ejection, Outcome},
     service::EndpointKey,
 };
 use tokio::{

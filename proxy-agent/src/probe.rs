@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use http::{Request, header, uri::PathAndQuery};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
-use proxy_common::handshake::Outcome;
+use proxy_common::features::handshake::Outcome;
 use tokio::{net::TcpStream, time::timeout};
 
 /// Long enough for the answer to a SYN's first retransmission.

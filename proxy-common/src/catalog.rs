@@ -1,28 +1,30 @@
 //! Every pinned map and every program. The kernel programs and the agent both expand these lists.
 
 pub use crate::{
-    absence::{Beat, Heartbeat, Successor},
-    anchor::{PinText, Pinned},
-    dsr::{DsrSettings, PeerNode},
+    base::net::{Addr, Family, IfIndex, Peer, Seconds},
     event::{Counters, Event},
+    features::{
+        absence::{Beat, Heartbeat, Successor},
+        anchor::{PinText, Pinned},
+        dsr::{DsrSettings, PeerNode},
+        handshake::{Bucket, Counting, Ejection, Expiry, Tally},
+        offload::{Cell, Lease, OffloadSettings},
+        socket::{Binding, Connected, SocketCookie, UdpBindings},
+    },
     flow::{
         Flow, FlowFilter, FlowId, FlowKey, FragmentKey, FragmentPorts, Hook, Owner,
         table::{Census, FlowSettings, IdPage, Sweep},
         v1,
     },
-    handshake::{Bucket, Counting, Ejection, Expiry, Tally},
-    nat::NatSettings,
-    net::{Addr, Family, IfIndex, Peer, Seconds},
     node::{
         Device, LocalAddress, Mac, NetnsCookie, RangeKey, Settings, Status, SubnetKey, XdpDevice,
+        nat::NatSettings,
     },
-    offload::{Cell, Lease, OffloadSettings},
     service::{
         Affinity, AffinityKey, EndpointKey, EndpointState, Frontend, FrontendKey, MaglevChunk,
         ServiceId, ServiceLabel, SetId, SlotKey, SourceRange, SourceRangeKey,
+        shards::ShardDirectory,
     },
-    shards::ShardDirectory,
-    socket::{Binding, Connected, SocketCookie, UdpBindings},
 };
 
 /// What an upgrade does with a map whose version has changed.

@@ -3,30 +3,26 @@
 //! same code runs in the kernel, in `explain` and in tests on the host.
 //!
 //! The layouts are pinned in the kernel and outlive the agent. The [`catalog`] gives each a version.
+//!
+//! Each module uses only those that are declared before it.
 
 #![no_std]
 
-pub mod absence;
-pub mod anchor;
-pub mod catalog;
-pub mod checksum;
-pub mod choose;
-pub mod conntrack;
-pub mod dsr;
-pub mod event;
-pub mod flow;
-pub mod handshake;
-pub mod hash;
-pub mod maglev;
-pub mod nat;
-pub mod net;
-pub mod node;
-pub mod offload;
-pub mod platform;
+pub mod base;
+
 pub mod service;
-pub mod shards;
-pub mod socket;
-pub mod symbol;
+
+pub mod node;
+
+pub mod flow;
+
+pub mod choose;
+
+pub mod features;
+
+pub mod event;
+
+pub mod catalog;
 
 /// Names the versions of all maps together. An agent refuses pins of a later layout than its own.
 pub const LAYOUT_VERSION: u32 = 2;

@@ -2,8 +2,8 @@
 
 use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{
-    absence::AGENT_PRIORITY,
-    platform::{Platform, Shared},
+    base::platform::{Platform, Shared},
+    features::absence::AGENT_PRIORITY,
 };
 
 use crate::{

@@ -3,13 +3,15 @@
 use core::{hint::black_box, ops::ControlFlow, time::Duration};
 
 use proxy_common::{
-    flow::{FlowKey, Segment, Seq, Signal},
-    handshake::{
+    base::{
+        net::{Addr, Protocol},
+        platform::{Platform, Shared},
+    },
+    features::handshake::{
         BUCKETS, Bucket, Expiry, Handshake, Micros, Outcome, PATIENCE, PLACES, Syn, Tally,
         bucket_of,
     },
-    net::{Addr, Protocol},
-    platform::{Platform, Shared},
+    flow::{FlowKey, Segment, Seq, Signal},
     service::EndpointKey,
 };
 

@@ -5,10 +5,10 @@
 //! the third stage, and netfilter rewrites its packets. A flow that is offloaded ends at the first.
 
 use proxy_common::{
+    base::drop::DropReason,
     catalog::Link,
-    event::{DropReason, Path},
     flow::{FlowKind, Hook, Signal, Step, Tenure, table::Translation},
-    node::LOOPBACK,
+    node::{LOOPBACK, nat::Path},
 };
 
 use crate::{

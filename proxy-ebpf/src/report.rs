@@ -1,13 +1,18 @@
 //! Counters and trace events.
 
 use proxy_common::{
-    event::{Counters, DropReason, Event, Path},
+    base::{
+        drop::DropReason,
+        net::{Family, Peer, Protocol, Seconds},
+        platform::{Platform, Shared},
+    },
+    event::{Counters, Event},
+    features::{
+        handshake::{Handshake, Micros, Outcome},
+        offload::Obstacle,
+    },
     flow::FlowKey,
-    handshake::{Handshake, Micros, Outcome},
-    nat::Engine,
-    net::{Family, Peer, Protocol, Seconds},
-    offload::Obstacle,
-    platform::{Platform, Shared},
+    node::nat::{Engine, Path},
     service::ServiceId,
 };
 

@@ -7,14 +7,17 @@
 use core::ops::ControlFlow;
 
 use proxy_common::{
+    base::{
+        drop::DropReason,
+        platform::{Platform, Shared},
+    },
     catalog::{Link, handover_slot},
-    event::{DropReason, Path},
     flow::{
         Flow, FlowKey, Hook, Masquerade, Token, Tuple,
         table::{InsertError, adopt},
         v1::{BATCH_HEADER, Entry, Kind},
     },
-    platform::{Platform, Shared},
+    node::nat::Path,
 };
 
 use crate::{

@@ -17,7 +17,7 @@ use nix::{
     mount::{MsFlags, mount},
     sched::{CloneFlags, unshare},
 };
-use proxy_common::anchor::{PinText, Pinned};
+use proxy_common::features::anchor::{PinText, Pinned};
 
 use super::{
     attach, heart,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use proxy_common::{nat::Engine, symbol::Feature};
+use proxy_common::{base::symbol::Feature, node::nat::Engine};
 
 use super::{
     Options, SocketLb, Switch, nat::Nat, offload, pins::Pins, preflight, programs::Programs, xdp,

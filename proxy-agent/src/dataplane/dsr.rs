@@ -5,9 +5,9 @@ use std::{collections::BTreeMap, io, net::IpAddr};
 use anyhow::Result;
 use bytemuck::bytes_of;
 use proxy_common::{
-    dsr::{DsrSettings, PeerNode},
+    base::net::{Addr, Family},
+    features::dsr::{DsrSettings, PeerNode},
     flow::FlowKind,
-    net::{Addr, Family},
     service::EndpointKey,
 };
 

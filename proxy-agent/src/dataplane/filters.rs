@@ -1,7 +1,7 @@
 //! How the dataplane follows netfilter's rules and the IPsec policies.
 
 use anyhow::Result;
-use proxy_common::nat::Engine;
+use proxy_common::node::nat::Engine;
 
 use super::Dataplane;
 use crate::host::Inventory;

@@ -11,8 +11,8 @@ use std::{
 use anyhow::Result;
 use jiff::Timestamp;
 use proxy_common::{
-    absence::{Beat, Heartbeat},
-    net::Peer,
+    base::net::Peer,
+    features::absence::{Beat, Heartbeat},
 };
 
 use super::{

@@ -1,7 +1,7 @@
 //! The programs on their hooks: first taken over from an earlier agent, and then kept in order.
 
 use anyhow::Result;
-use proxy_common::net::IfIndex;
+use proxy_common::base::net::IfIndex;
 
 use super::{
     Heart, Options, UnservedDevices, anchor, attach, pins::Pins, programs::Programs, upgrade,

@@ -6,8 +6,8 @@ use anyhow::Result;
 use aya::maps::{MapData, RingBuf};
 use bytemuck::checked::try_pod_read_unaligned;
 use proxy_common::{
-    handshake::{Cause, Counting, Ejection, Tally},
-    net::Seconds,
+    base::net::Seconds,
+    features::handshake::{Cause, Counting, Ejection, Tally},
     service::{EndpointKey, Label, ServiceId},
 };
 use tokio::io::unix::AsyncFd;

@@ -49,9 +49,8 @@ pub use options::{
 use pins::{Lock, Pins};
 use programs::Programs;
 use proxy_common::{
-    nat::NatSettings,
-    node::{Occupancy, Settings, Status},
-    symbol::Feature,
+    base::symbol::Feature,
+    node::{Occupancy, Settings, Status, nat::NatSettings},
 };
 pub(crate) use reader::{OffloadedFlow, PinnedTables, Standing, TrackedFlow};
 pub use reader::{Presence, Reader, Stats};

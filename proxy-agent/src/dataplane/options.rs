@@ -4,9 +4,8 @@ use std::{net::IpAddr, path::PathBuf};
 
 use ipnet::IpNet;
 use proxy_common::{
-    flow::Timeouts,
-    net::{Port, PortRange},
-    node::MESH_PORTS,
+    base::net::{Port, PortRange},
+    node::{MESH_PORTS, Timeouts},
 };
 
 use crate::model::Forwarding;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
-use proxy_common::{catalog::Role, net::IfIndex, node::XdpDevice};
+use proxy_common::{base::net::IfIndex, catalog::Role, node::XdpDevice};
 use tracing::{info, warn};
 
 use super::{Dataplane, attach::drivers, map, node::mirror_map, sys::Program};

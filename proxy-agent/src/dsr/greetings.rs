@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable, bytes_of};
-use proxy_common::dsr::{Label, PORT, Pass, Purpose};
+use proxy_common::features::dsr::{Label, PORT, Pass, Purpose};
 use tokio::io::ReadBuf;
 
 #[repr(C)]

@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::Result;
-use proxy_common::{net::Addr, service::EndpointKey};
+use proxy_common::{base::net::Addr, service::EndpointKey};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep_until},

@@ -9,8 +9,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use proxy_common::{
-    dsr::{Attendance, PORT, Pass, PeerNode, Purpose},
-    net::Addr,
+    base::net::Addr,
+    features::dsr::{Attendance, PORT, Pass, PeerNode, Purpose},
 };
 use tracing::{info, warn};
 

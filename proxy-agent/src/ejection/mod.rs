@@ -16,8 +16,8 @@ use std::{
 
 use anyhow::Result;
 use proxy_common::{
-    handshake::{Cause, Ejection, Tally},
-    net::Seconds,
+    base::net::Seconds,
+    features::handshake::{Cause, Ejection, Tally},
     service::{EndpointKey, ServiceId},
 };
 use tokio::{task::JoinSet, time::sleep};

@@ -1,4 +1,4 @@
-use proxy_common::{handshake::Asker, service::TrafficPolicy};
+use proxy_common::{features::handshake::Asker, service::TrafficPolicy};
 use serde_json::json;
 
 use super::*;

@@ -6,7 +6,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use futures::future::{join_all, try_join};
-use proxy_common::handshake::{Cause, Outcome, Tally};
+use proxy_common::features::handshake::{Cause, Outcome, Tally};
 use tokio::time::sleep;
 
 use crate::probe;

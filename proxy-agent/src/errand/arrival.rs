@@ -3,7 +3,7 @@
 use std::{fs, io, ops::ControlFlow, path::Path, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use proxy_common::{choose::is_frontend, net::Protocol};
+use proxy_common::{base::net::Protocol, choose::is_frontend};
 use tracing::warn;
 
 use super::patiently;

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr, path::Path, time::Duration};
 
 use anyhow::{Result, ensure};
-use proxy_common::{net::Family, service::FrontendKind};
+use proxy_common::{base::net::Family, service::FrontendKind};
 
 use super::patiently;
 use crate::{

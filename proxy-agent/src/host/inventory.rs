@@ -8,7 +8,7 @@ use std::{
 
 use bytemuck::{Pod, Zeroable};
 use ipnet::IpNet;
-use proxy_common::{net::IfIndex, node::Mac};
+use proxy_common::{base::net::IfIndex, node::Mac};
 
 use super::{
     netlink::{self, Attributes},

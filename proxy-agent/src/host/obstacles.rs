@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, fmt, fs, io, net::IpAddr};
 
 use proxy_common::{
-    nat::Engine,
-    net::{Family, Port},
+    base::net::{Family, Port},
+    node::nat::Engine,
 };
 
 use super::{

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, io, net::IpAddr, ops::ControlFlow};
 
 use bytemuck::{Pod, Zeroable, bytes_of};
 use ipnet::IpNet;
-use proxy_common::net::{Family, IfIndex};
+use proxy_common::base::net::{Family, IfIndex};
 
 use super::netlink::{self, Attributes, attribute};
 

@@ -1,6 +1,6 @@
 //! How the node's devices hang together: which of them are its edge, and which the stack routes by.
 
-use proxy_common::net::IfIndex;
+use proxy_common::base::net::IfIndex;
 
 use super::{Device, Framing, Inventory, Link};
 

@@ -4,7 +4,7 @@ use std::{convert::Infallible, future, io, os::fd::AsRawFd, time::Duration};
 
 use futures::future::join_all;
 use nix::sys::socket::{MsgFlags, recv};
-use proxy_common::net::IfIndex;
+use proxy_common::base::net::IfIndex;
 use tokio::{sync::watch::Sender, task::spawn_blocking, time::sleep};
 
 use super::{Device, FILTER_HANDLE, Inventory, Link, inventory, netlink, route};

@@ -7,7 +7,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use proxy_common::net::Family;
+use proxy_common::base::net::Family;
 use serde::Serialize;
 use tokio::time::Instant;
 

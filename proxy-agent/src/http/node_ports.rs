@@ -10,7 +10,7 @@ use axum::{
     Router,
     response::{IntoResponse, Response},
 };
-use proxy_common::net::Family;
+use proxy_common::base::net::Family;
 use serde_json::json;
 use tokio::sync::watch;
 

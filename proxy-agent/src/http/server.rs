@@ -10,7 +10,7 @@ use std::{
 use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
-use proxy_common::absence::AGENT_PRIORITY;
+use proxy_common::features::absence::AGENT_PRIORITY;
 use socket2::{Domain, Socket, Type};
 use tokio::{
     net::{TcpListener, TcpStream},

@@ -5,7 +5,7 @@ use std::{
 };
 
 use axum::Router;
-use proxy_common::net::{Family, Port};
+use proxy_common::base::net::{Family, Port};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},

@@ -4,8 +4,8 @@ use std::{cmp::Reverse, io::Write, net::SocketAddr};
 
 use anyhow::Result;
 use proxy_common::{
-    handshake::Tally,
-    net::Seconds,
+    base::net::Seconds,
+    features::handshake::Tally,
     service::{EndpointKey, EndpointState},
 };
 use serde::{Deserialize, Serialize};

@@ -3,7 +3,7 @@
 use std::{io::Write, mem};
 
 use anyhow::{Context, Result, ensure};
-use proxy_common::nat::Engine;
+use proxy_common::node::nat::Engine;
 use serde::Serialize;
 
 use super::output::Output;

@@ -4,10 +4,10 @@ use std::{io::Write, net::SocketAddr};
 
 use anyhow::Result;
 use proxy_common::{
-    event::Path,
+    base::net::{Protocol, Seconds},
+    features::socket::Connected,
     flow::Phase,
-    net::{Protocol, Seconds},
-    socket::Connected,
+    node::nat::Path,
 };
 use serde::Serialize;
 

@@ -4,9 +4,9 @@ use std::{collections::HashMap, fmt, net::SocketAddr};
 
 use ipnet::IpNet;
 use proxy_common::{
-    event::Path,
-    handshake::Ejection,
-    net::Peer,
+    base::net::Peer,
+    features::handshake::Ejection,
+    node::nat::Path,
     service::{
         self, EndpointState, FrontendKey, FrontendKind, Label, ServiceLabel, SetId, TrafficPolicy,
     },

@@ -12,7 +12,7 @@ use prometheus_client::{
         gauge::ConstGauge,
     },
 };
-use proxy_common::{event::Counters, handshake::Outcome};
+use proxy_common::{event::Counters, features::handshake::Outcome};
 
 use super::{Labels, encode_counters, service_labels};
 use crate::dataplane::{Reader, Standing};

@@ -11,7 +11,10 @@ use prometheus_client::{
         gauge::ConstGauge,
     },
 };
-use proxy_common::{nat::Engine, net::Family, node::Occupancy};
+use proxy_common::{
+    base::net::Family,
+    node::{Occupancy, nat::Engine},
+};
 use tracing::debug;
 
 use super::{Labels, encode_counters, service_labels};

@@ -17,7 +17,7 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 use proxy_common::{
-    net::Family,
+    base::net::Family,
     service::{FrontendKind, TrafficPolicy},
 };
 

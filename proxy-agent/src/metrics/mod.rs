@@ -16,7 +16,7 @@ use prometheus_client::{
     metrics::{MetricType, counter::ConstCounter},
     registry::Registry,
 };
-use proxy_common::{net::Family, service::ServiceLabel};
+use proxy_common::{base::net::Family, service::ServiceLabel};
 use tokio::{sync::Mutex, task};
 
 pub use self::kube_proxy::{KubeProxyMetrics, Probe, SyncKind};

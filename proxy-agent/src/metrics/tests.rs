@@ -1,8 +1,7 @@
 use std::time::{Duration, SystemTime};
 
 use proxy_common::{
-    event::DropReason,
-    net::Protocol,
+    base::{drop::DropReason, net::Protocol},
     node::Occupancy,
     service::{EndpointState, FrontendKind, Label, ServiceLabel, TrafficPolicy},
 };

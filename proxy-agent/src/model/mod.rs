@@ -15,7 +15,7 @@ use std::{
 use http::uri::PathAndQuery;
 use ipnet::IpNet;
 use proxy_common::{
-    net::{Family, Port, Protocol, Seconds},
+    base::net::{Family, Port, Protocol, Seconds},
     service::{Algorithm, FrontendKind, TrafficPolicy},
 };
 

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use proxy_common::{net::Family, service::EndpointState};
+use proxy_common::{base::net::Family, service::EndpointState};
 
 use super::{EndpointPlan, Policy};
 use crate::model::{Endpoint, EndpointSlice, Placement, Service, ServicePort, Weight};

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use proxy_common::{
-    net::{Family, Port},
+    base::net::{Family, Port},
     service::FrontendKind,
 };
 

@@ -16,7 +16,7 @@ use std::{
 use ipnet::IpNet;
 pub use output::{EndpointPlan, FrontendPlan, HealthCheckPlan, PortPlan, ServicePlan};
 use proxy_common::{
-    net::Family,
+    base::net::Family,
     service::{Algorithm, FrontendKind, TrafficPolicy},
 };
 

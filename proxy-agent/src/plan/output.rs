@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc};
 
 use ipnet::IpNet;
 use proxy_common::{
-    net::{Family, Port, Protocol, Seconds},
+    base::net::{Family, Port, Protocol, Seconds},
     service::{Algorithm, EndpointState, FrontendKind, TrafficPolicy},
 };
 

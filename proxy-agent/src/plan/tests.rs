@@ -1,4 +1,4 @@
-use proxy_common::net::{Port, Seconds};
+use proxy_common::base::net::{Port, Seconds};
 use serde_json::{Value, json};
 
 use super::*;

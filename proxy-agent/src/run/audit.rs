@@ -11,8 +11,8 @@ use std::{
 
 use nix::time::{ClockId, clock_gettime};
 use proxy_common::{
-    nat::Engine,
-    net::{Port, Protocol},
+    base::net::{Port, Protocol},
+    node::nat::Engine,
     service::FrontendKind,
 };
 use tracing::warn;

@@ -14,7 +14,7 @@ use std::{future, mem, net::SocketAddr, sync::Arc, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 use axum::Router;
-use proxy_common::{nat::Engine, net::Family};
+use proxy_common::{base::net::Family, node::nat::Engine};
 use tokio::{
     runtime::{self, Handle},
     signal::unix::{Signal, SignalKind, signal},

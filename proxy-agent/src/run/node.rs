@@ -5,8 +5,8 @@ use std::{net::IpAddr, path::Path, time::Duration};
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
 use proxy_common::{
-    flow::Timeouts,
-    net::{Family, Seconds},
+    base::net::{Family, Seconds},
+    node::Timeouts,
 };
 use tracing::{info, warn};
 

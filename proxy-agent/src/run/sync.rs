@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, future, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use proxy_common::nat::Engine;
+use proxy_common::node::nat::Engine;
 use sd_notify::NotifyState;
 use tokio::time::{Instant, sleep_until};
 use tracing::{debug, error, info, warn};

@@ -6,7 +6,7 @@ use nix::{
     sys::resource::{Resource, getrlimit, setrlimit},
     unistd::{SysconfVar, sysconf},
 };
-use proxy_common::nat::Engine;
+use proxy_common::node::nat::Engine;
 use tracing::{debug, info, warn};
 
 use crate::{

@@ -2,13 +2,14 @@
 
 use super::{Balancer, Tables, Target};
 use crate::{
-    event::DropReason,
-    maglev,
-    net::{Addr, Peer, Seconds},
+    base::{
+        drop::DropReason,
+        net::{Addr, Peer, Seconds},
+    },
     node::Settings,
     service::{
         AffinityKey, Algorithm, BackendSet, Client, EndpointKey, MAGLEV_CHUNK, SlotKey,
-        SourceRange, TrafficPolicy, Treatment, flow_hash,
+        SourceRange, TrafficPolicy, Treatment, flow_hash, maglev,
     },
 };
 

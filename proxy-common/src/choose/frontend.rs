@@ -2,7 +2,7 @@
 
 use super::{Tables, local_address};
 use crate::{
-    net::{Addr, Peer, Port, Protocol},
+    base::net::{Addr, Peer, Port, Protocol},
     service::{EndpointKey, Frontend, FrontendKey, ServiceId},
 };
 

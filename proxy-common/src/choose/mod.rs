@@ -13,14 +13,15 @@ mod tests;
 
 pub use self::{backend::*, frontend::*, passage::*, path::*, source::*};
 use crate::{
-    net::{Addr, IfIndex, Peer},
+    base::{
+        net::{Addr, IfIndex, Peer},
+        platform::Platform,
+    },
     node::{Device, LocalAddress},
-    platform::Platform,
     service::{
         Affinity, AffinityKey, EndpointKey, EndpointState, Frontend, FrontendKey, MaglevChunk,
-        ServiceId, SetId, SlotKey, SourceRange,
+        ServiceId, SetId, SlotKey, SourceRange, shards::ShardDirectory,
     },
-    shards::ShardDirectory,
 };
 
 /// The maps that a choice reads. Each answer is a copy, since the agent may change them at any time.
@@ -47,7 +48,7 @@ pub trait Balancer: Tables + Platform {
     /// Advances a Service's round-robin position.
     fn next_turn(self, service: ServiceId) -> u64;
     fn return_turn(self, service: ServiceId);
-    /// The slot that a small Maglev set gives a flow: [`crate::maglev::best_ranked`] of its rankings.
+    /// The slot that a small Maglev set gives a flow: [`crate::service::maglev::best_ranked`] of its rankings.
     fn best_ranked(self, set: SetId, flow_hash: u32) -> Option<u32>;
     fn set_affinity(self, key: &AffinityKey, backend: &Peer);
 }

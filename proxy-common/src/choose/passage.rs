@@ -2,9 +2,11 @@
 
 use super::{Choice, Route, Source, Tables, Target};
 use crate::{
-    nat::{Engine, NatSettings},
-    net::{Addr, Family, Protocol},
-    node::{LOOPBACK, Settings},
+    base::net::{Addr, Family, Protocol},
+    node::{
+        LOOPBACK, Settings,
+        nat::{Engine, NatSettings},
+    },
     service::{Client, EndpointKey},
 };
 

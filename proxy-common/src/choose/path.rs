@@ -1,8 +1,7 @@
 //! Whether a connection is translated once in its socket, or packet by packet.
 
 use crate::{
-    event::DropReason,
-    net::Protocol,
+    base::{drop::DropReason, net::Protocol},
     node::Settings,
     service::{Client, Frontend, FrontendKind},
 };

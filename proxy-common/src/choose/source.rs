@@ -2,7 +2,7 @@
 
 use super::{Choice, Tables, local_address};
 use crate::{
-    net::{Addr, Family, IfIndex},
+    base::net::{Addr, Family, IfIndex},
     service::{Client, Treatment},
 };
 

@@ -9,12 +9,16 @@ use std::{collections::BTreeMap, vec::Vec};
 
 use super::*;
 use crate::{
-    conntrack::{Entry, TcpState},
-    event::DropReason,
+    base::{
+        drop::DropReason,
+        net::{Family, Port, Protocol, Seconds},
+    },
+    features::conntrack::{Entry, TcpState},
     flow::FlowKey,
-    nat::{Engine, NatSettings},
-    net::{Family, Port, Protocol, Seconds},
-    node::{LOOPBACK, PodTest, Settings},
+    node::{
+        LOOPBACK, PodTest, Settings,
+        nat::{Engine, NatSettings},
+    },
     service::{Algorithm, BackendSet, Client, FrontendKind, TrafficPolicy, Treatment},
 };
 

@@ -4,7 +4,7 @@
 //! with a single tuple therefore spells out that tuple's fingerprint and its flow's id.
 
 use super::{FlowId, FlowKey};
-use crate::{hash::mix, net::Addr};
+use crate::base::{hash::mix, net::Addr};
 
 const INDEX_BITS: u32 = 18;
 const COUNT_BITS: u32 = 24;
@@ -72,7 +72,7 @@ mod tests {
     use core::net::IpAddr;
 
     use super::*;
-    use crate::net::Port;
+    use crate::base::net::Port;
 
     fn keys(client: &str, server: &str) -> impl Iterator<Item = FlowKey> {
         let [src, dst] = [client, server].map(|ip| ip.parse::<IpAddr>().unwrap().into());

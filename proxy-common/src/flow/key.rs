@@ -1,8 +1,8 @@
 //! What a packet is looked up by.
 
 use crate::{
+    base::net::{Addr, Peer, Port, Protocol},
     choice, layout,
-    net::{Addr, Peer, Port, Protocol},
 };
 
 choice! {

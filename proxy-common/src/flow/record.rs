@@ -10,8 +10,8 @@
 
 use super::{FlowKey, Half, Hook, Syn};
 use crate::{
+    base::net::{Addr, IfIndex, Peer, Seconds},
     choice, layout,
-    net::{Addr, IfIndex, Peer, Seconds},
     node::Epoch,
     service::ServiceId,
 };

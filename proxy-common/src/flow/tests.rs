@@ -2,7 +2,10 @@ use super::{
     Signal::{Ack, Fin, Reset, Syn, SynAck},
     *,
 };
-use crate::net::{Protocol, Seconds};
+use crate::{
+    base::net::{Protocol, Seconds},
+    node::Timeouts,
+};
 
 const CLIENT: Step = Step::Dnat;
 const BACKEND: Step = Step::ReverseDnat;

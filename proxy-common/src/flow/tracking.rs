@@ -5,8 +5,8 @@
 
 use super::{Flow, FlowKind, Step, Tenure};
 use crate::{
+    base::net::{Protocol, Seconds},
     choice, layout,
-    net::{Protocol, Seconds},
 };
 
 layout! {

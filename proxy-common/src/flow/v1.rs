@@ -5,8 +5,8 @@
 
 use super::{Close, Flow, FlowKey, FlowKind, Half, Hook, Masquerade, Progress, Seq, Tenure, Token};
 use crate::{
+    base::net::{IfIndex, Protocol, Seconds},
     choice, layout,
-    net::{IfIndex, Protocol, Seconds},
     node::Epoch,
     service::ServiceId,
 };

@@ -2,9 +2,11 @@
 //! node's own endpoints, and those that it has chosen. An index of all would double the maps.
 
 use proxy_common::{
+    base::{
+        net::{Addr, Peer, Port, Protocol},
+        platform::Shared,
+    },
     choose::Tables,
-    net::{Addr, Peer, Port, Protocol},
-    platform::Shared,
     service::{EndpointKey, FrontendKey, ServiceId},
 };
 

@@ -4,9 +4,11 @@
 //! cost the same lookups again.
 
 use proxy_common::{
+    base::{
+        hash::mix,
+        net::{Addr, Port, Protocol},
+    },
     choose::Target,
-    hash::mix,
-    net::{Addr, Port, Protocol},
     node::Epoch,
 };
 

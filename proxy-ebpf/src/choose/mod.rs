@@ -10,10 +10,10 @@ pub use endpoints::{note_chosen, service_at};
 pub use misses::Misses;
 pub use peers::{has_ipsec_policy, is_ipsec_peer, wants_direct_return};
 use proxy_common::{
+    base::platform::{Platform, Shared},
     catalog::*,
     choose::{Balancer, Tables},
-    maglev,
-    platform::{Platform, Shared},
+    service::maglev,
 };
 pub use route::{find_entry, find_exit, find_route, find_way_back};
 

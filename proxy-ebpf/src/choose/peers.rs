@@ -1,8 +1,8 @@
 //! The other ends of tunnels: the nodes of direct return, and IPsec's peers.
 
 use proxy_common::{
-    dsr::{Attendance, Peers},
-    net::Addr,
+    base::net::Addr,
+    features::dsr::{Attendance, Peers},
     service::EndpointKey,
 };
 

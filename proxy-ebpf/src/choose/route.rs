@@ -1,9 +1,9 @@
 //! Asks the kernel's routes how a flow crosses the node.
 
 use proxy_common::{
+    base::net::IfIndex,
     choose::{Route, Tables},
     flow::{FlowKey, Hook},
-    net::IfIndex,
     node::LOOPBACK,
 };
 

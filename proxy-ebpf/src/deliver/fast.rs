@@ -1,6 +1,6 @@
 //! The fast path: forwards Service traffic without the host's stack, and so without netfilter.
 
-use proxy_common::{event::DropReason, flow::FlowKey};
+use proxy_common::{base::drop::DropReason, flow::FlowKey};
 
 use super::{address_frame, ipsec};
 use crate::{

@@ -4,10 +4,9 @@
 //! and then routed afresh, as if it had arrived on the loopback device.
 
 use proxy_common::{
-    event::DropReason,
+    base::drop::DropReason,
     flow::{FlowKind, Step, table::Translation},
-    nat::UNTRACKED_MAC,
-    node::{LOOPBACK, Mac},
+    node::{LOOPBACK, Mac, nat::UNTRACKED_MAC},
 };
 
 use super::address_frame;

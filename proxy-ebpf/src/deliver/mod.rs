@@ -8,7 +8,10 @@ mod refuse;
 pub use fast::Shortcut;
 pub use ipsec::needs_policy;
 pub use node::{to_backend, to_stack_at};
-use proxy_common::{event::DropReason, net::IfIndex, node::Mac};
+use proxy_common::{
+    base::{drop::DropReason, net::IfIndex},
+    node::Mac,
+};
 pub use refuse::{Refusals, is_offloaded, refuse, refuse_size, send_back};
 
 use crate::{

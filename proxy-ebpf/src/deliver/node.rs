@@ -1,9 +1,8 @@
 //! Delivers the node's own flows, which are translated after the stack has routed them.
 
 use proxy_common::{
-    event::DropReason,
+    base::{drop::DropReason, net::IfIndex},
     flow::FlowKey,
-    net::IfIndex,
     node::{LOOPBACK, Mac},
 };
 

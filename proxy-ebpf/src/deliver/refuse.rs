@@ -3,12 +3,14 @@
 use core::num::NonZero;
 
 use proxy_common::{
-    checksum::{Sum, crc32c},
-    event::DropReason,
+    base::{
+        checksum::{Sum, crc32c},
+        drop::DropReason,
+        net::{Family, Protocol, Seconds},
+        platform::Platform,
+    },
     flow::Hook,
-    net::{Family, Protocol, Seconds},
     node::Mac,
-    platform::Platform,
 };
 
 use super::{address_frame, receive_on};

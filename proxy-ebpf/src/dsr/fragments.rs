@@ -4,7 +4,7 @@
 //! sees one packet, so a marked copy arrives anew for the tail. The head leaves at once: it has the
 //! ports, and the backend's node would drop a fragment that overtook it.
 
-use proxy_common::{event::DropReason, net::Family};
+use proxy_common::base::{drop::DropReason, net::Family};
 
 use crate::{
     deliver::is_offloaded,

@@ -1,10 +1,7 @@
 //! Wrapping and unwrapping as global functions, which the verifier checks once.
 
 use aya_ebpf::bindings::__sk_buff;
-use proxy_common::{
-    event::{DropReason, Path},
-    flow::table::Translation,
-};
+use proxy_common::{base::drop::DropReason, flow::table::Translation, node::nat::Path};
 
 use super::wrap::Dispatch;
 use crate::{

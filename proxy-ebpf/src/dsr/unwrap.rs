@@ -3,13 +3,15 @@
 use core::{hint::black_box, mem::offset_of};
 
 use proxy_common::{
+    base::{
+        checksum::Sum,
+        drop::DropReason,
+        net::{Addr, Family, Port, Protocol},
+        platform::Platform,
+    },
     catalog::Link,
-    checksum::Sum,
-    dsr::{self, Label, PORT, Purpose},
-    event::DropReason,
+    features::dsr::{self, Label, PORT, Purpose},
     flow::Hook,
-    net::{Addr, Family, Port, Protocol},
-    platform::Platform,
 };
 
 use crate::{

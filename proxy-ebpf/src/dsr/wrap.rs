@@ -3,10 +3,12 @@
 use core::ops::Range;
 
 use proxy_common::{
-    dsr::{self, Label, PORT, Pass, Purpose},
-    event::DropReason,
+    base::{
+        drop::DropReason,
+        net::{Family, Port, Protocol},
+    },
+    features::dsr::{self, Label, PORT, Pass, Purpose},
     flow::{FlowKey, table::Translation},
-    net::{Family, Port, Protocol},
     node::{LOOPBACK, Mac},
 };
 

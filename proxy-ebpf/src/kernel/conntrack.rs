@@ -4,10 +4,12 @@ use core::{ffi::c_void, ptr};
 
 use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{
-    conntrack::{Entry, SegmentKind, Status, TcpState},
+    base::{
+        net::{Addr, Family, Peer, Port, Protocol, Seconds},
+        symbol::Symbol,
+    },
+    features::conntrack::{Entry, SegmentKind, Status, TcpState},
     flow::{FlowKey, Seq},
-    net::{Addr, Family, Peer, Port, Protocol, Seconds},
-    symbol::Symbol,
 };
 
 use super::{

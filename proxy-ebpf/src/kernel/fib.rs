@@ -4,8 +4,8 @@ use core::{ffi::c_void, ptr};
 
 use aya_ebpf::helpers::generated as helpers;
 use proxy_common::{
+    base::net::{Addr, Family, IfIndex},
     flow::FlowKey,
-    net::{Addr, Family, IfIndex},
     node::Mac,
 };
 

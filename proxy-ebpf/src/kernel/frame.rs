@@ -1,7 +1,7 @@
 //! All that parsing and rewriting need of a packet, so that they serve any kind of hook.
 
 use bytemuck::{Pod, Zeroable};
-use proxy_common::{checksum::Sum, event::DropReason, net::Family};
+use proxy_common::base::{checksum::Sum, drop::DropReason, net::Family};
 
 /// Which checksum a change concerns, and how. That matters where a device has yet to complete it.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -7,7 +7,7 @@ use aya_ebpf::{
     btf_maps::{Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray},
     helpers::{bpf_map_delete_elem, bpf_map_lookup_elem, bpf_map_update_elem},
 };
-use proxy_common::{flow::table::InsertError, platform::Shared};
+use proxy_common::{base::platform::Shared, flow::table::InsertError};
 
 use super::Handle;
 

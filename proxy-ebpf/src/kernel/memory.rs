@@ -3,7 +3,7 @@
 use core::ffi::c_void;
 
 use aya_ebpf::helpers::generated as helpers;
-use proxy_common::symbol::Symbol;
+use proxy_common::base::symbol::Symbol;
 
 use super::symbol::constant;
 

@@ -23,7 +23,8 @@ pub use fib::{RouteQuery, Routing};
 pub use frame::{Both, Checksum, Frame};
 pub use map::{Hash, Lookup, Scratch, Single, Table, TableShape, Update, longest_match};
 use proxy_common::{
-    checksum::Sum, handshake::Micros, net::Seconds, offload::Moment, platform::Platform,
+    base::{checksum::Sum, net::Seconds, platform::Platform},
+    features::{handshake::Micros, offload::Moment},
 };
 pub use shared::Handle;
 pub use skb::{Buffer, Depth, NetDevice, Skb, Ticket, Verdict};

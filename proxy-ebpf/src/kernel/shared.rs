@@ -5,7 +5,7 @@
 
 use core::{arch::asm, ptr::NonNull};
 
-use proxy_common::{flow::Token, handshake::Syn, platform::Shared};
+use proxy_common::{base::platform::Shared, features::handshake::Syn, flow::Token};
 
 pub struct Handle<T>(NonNull<T>);
 

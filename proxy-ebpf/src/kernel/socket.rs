@@ -8,9 +8,11 @@ use aya_ebpf::{
     helpers::generated as helpers,
 };
 use proxy_common::{
-    net::{Addr, Family, Peer, Port, Protocol},
+    base::{
+        net::{Addr, Family, Peer, Port, Protocol},
+        symbol::Symbol,
+    },
     node::NetnsCookie,
-    symbol::Symbol,
 };
 
 use super::{Handle, memory::Address, symbol::constant};

@@ -11,9 +11,9 @@ use aya_ebpf::{
     helpers::generated as helpers,
 };
 use proxy_common::{
+    base::net::{Addr, Family, Peer, Port},
+    features::socket::{SocketCookie, SocketState},
     flow::Seq,
-    net::{Addr, Family, Peer, Port},
-    socket::{SocketCookie, SocketState},
 };
 
 use super::{

@@ -2,12 +2,12 @@
 
 use core::mem::transmute;
 
-use proxy_common::symbol::Symbol;
+use proxy_common::base::symbol::Symbol;
 
 /// Calls a kernel function. One that the kernel lacks returns zero.
 macro_rules! kfunc {
     ($symbol:ident($($argument:expr => $type:ty),*) -> $result:ty) => {{
-        let number = proxy_common::symbol::Symbol::$symbol.placeholder() as usize;
+        let number = proxy_common::base::symbol::Symbol::$symbol.placeholder() as usize;
         core::mem::transmute::<usize, extern "C" fn($($type),*) -> $result>(number)($($argument),*)
     }};
 }

@@ -6,7 +6,7 @@ use aya_ebpf::{
     btf_maps::Array,
     helpers::generated::{bpf_timer_init, bpf_timer_set_callback, bpf_timer_start},
 };
-use proxy_common::platform::Shared;
+use proxy_common::base::platform::Shared;
 
 use super::{Single, map::raw};
 

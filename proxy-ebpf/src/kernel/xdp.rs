@@ -5,10 +5,12 @@ use core::ffi::c_void;
 use aya_ebpf::{bindings::xdp_md, helpers::generated as helpers};
 use bytemuck::Pod;
 use proxy_common::{
-    checksum::Sum,
-    event::DropReason,
+    base::{
+        checksum::Sum,
+        drop::DropReason,
+        net::{Family, IfIndex},
+    },
     flow::FlowKey,
-    net::{Family, IfIndex},
 };
 
 use super::{Checksum, Frame, RouteQuery, Routing, socket::field};

@@ -1,11 +1,10 @@
 //! Does to a packet what its lease says.
 
 use proxy_common::{
-    event::{DropReason, Path},
+    base::{drop::DropReason, net::Protocol, platform::Shared},
+    features::offload::{Lease, Place, Side, Stage, Tracker},
     flow::FlowKey,
-    net::Protocol,
-    offload::{Lease, Place, Side, Stage, Tracker},
-    platform::Shared,
+    node::nat::Path,
     service::ServiceId,
 };
 

@@ -2,8 +2,8 @@
 
 use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{
+    features::offload::{Moment, Place},
     flow::table::Translation,
-    offload::{Moment, Place},
 };
 
 use super::{

@@ -1,11 +1,15 @@
 //! Compares a witness with what the stack has made of it, and grants a lease.
 
 use proxy_common::{
-    conntrack::{Entry, Status, TcpState},
+    base::{
+        net::{Protocol, Seconds},
+        platform::Shared,
+    },
+    features::{
+        conntrack::{Entry, Status, TcpState},
+        offload::{Cell, Finding, Lease, Moment, Obstacle, Place, Stage},
+    },
     flow::{FlowKey, Hook, Signal, Token, table::Translation},
-    net::{Protocol, Seconds},
-    offload::{Cell, Finding, Lease, Moment, Obstacle, Place, Stage},
-    platform::Shared,
 };
 
 use super::{

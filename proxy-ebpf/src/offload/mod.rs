@@ -8,9 +8,9 @@ mod witness;
 
 pub use global::{judge, witness};
 use proxy_common::{
+    base::platform::Shared,
+    features::offload::{Cell, Place, Side, Stage, Way},
     node::LOOPBACK,
-    offload::{Cell, Place, Side, Stage, Way},
-    platform::Shared,
 };
 
 use crate::{

@@ -1,8 +1,8 @@
 //! A packet as it was before the stack had it.
 
 use proxy_common::{
+    features::offload::{Side, Tracker},
     flow::{FlowKey, Seq, Step, table::Translation},
-    offload::{Side, Tracker},
 };
 
 use super::side_of;

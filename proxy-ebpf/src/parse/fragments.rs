@@ -1,8 +1,8 @@
 //! Only a datagram's first fragment has its ports, so they are kept for the others.
 
 use proxy_common::{
+    base::net::Family,
     flow::{FlowKey, FragmentKey, FragmentPorts, Signal},
-    net::Family,
 };
 
 use super::Packet;

@@ -1,6 +1,6 @@
 //! The IP header, with its options or extensions.
 
-use proxy_common::net::{Addr, Family, Port};
+use proxy_common::base::net::{Addr, Family, Port};
 
 use super::{
     Content, Fragment, Packet,

@@ -7,9 +7,9 @@ mod transport;
 pub mod wire;
 
 use proxy_common::{
+    base::net::{Family, Peer, Protocol},
     catalog::Link,
     flow::{FlowKey, Hook, Segment, Signal},
-    net::{Family, Peer, Protocol},
 };
 pub use quote::Quote;
 use wire::{Ports, Tcp, Udp, size};

@@ -1,8 +1,8 @@
 //! TCP, UDP, SCTP and ICMP.
 
 use proxy_common::{
+    base::net::Family,
     flow::{Segment, Seq, Signal},
-    net::Family,
 };
 
 use super::{

@@ -2,10 +2,12 @@
 
 use bytemuck::{Pod, Zeroable};
 use proxy_common::{
+    base::{
+        checksum::Sum,
+        net::{Addr, Family, Port, Protocol},
+    },
     catalog::Link,
-    checksum::Sum,
     flow::{FlowKey, Seq},
-    net::{Addr, Family, Port, Protocol},
 };
 
 pub const ICMP: u8 = 1;

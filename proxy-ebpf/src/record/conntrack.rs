@@ -1,13 +1,15 @@
 //! Hands flows to netfilter's conntrack, which then translates all of their packets.
 
 use proxy_common::{
+    base::{
+        drop::DropReason,
+        net::{Peer, Port, PortRange, Protocol},
+        platform::Platform,
+    },
     choose::{Crossing, Target},
-    conntrack::{Entry, Status},
-    event::DropReason,
+    features::conntrack::{Entry, Status},
     flow::{FlowKey, table::FlowTable},
-    nat::NatSettings,
-    net::{Peer, Port, PortRange, Protocol},
-    platform::Platform,
+    node::nat::NatSettings,
 };
 
 use crate::{

@@ -1,12 +1,14 @@
 //! Opens the flows of direct return: at the first node, and at the backend's.
 
 use proxy_common::{
+    base::{
+        net::{Addr, Protocol},
+        platform::Platform,
+    },
     choose::{Crossing, Source, Tables},
-    dsr::{Attendance, Peers, Way},
-    event::Path,
+    features::dsr::{Attendance, Peers, Way},
     flow::{Flow, FlowKind, Hook, Signal, Tenure, table::SourcePort},
-    net::{Addr, Protocol},
-    platform::Platform,
+    node::nat::Path,
     service::{Algorithm, Client, EndpointKey, FrontendKey, FrontendKind},
 };
 

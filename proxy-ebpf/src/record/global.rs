@@ -6,13 +6,15 @@
 
 use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{
+    base::{
+        drop::DropReason,
+        net::{Protocol, Seconds},
+    },
     choose::Passage,
-    event::DropReason,
     flow::{
         Flow, Segment, Signal, Step,
         table::{SourcePort, Translation},
     },
-    net::{Protocol, Seconds},
 };
 
 use super::{

@@ -12,16 +12,18 @@ use core::time::Duration;
 
 pub use global::masquerade;
 use proxy_common::{
+    base::{
+        drop::DropReason,
+        net::Protocol,
+        platform::{Platform, Shared},
+    },
     choose::Target,
-    event::{DropReason, Path},
+    features::offload::Tracker,
     flow::{
         Flow, FlowKind, Hook, Signal, Step, Succession, Tenure,
         table::{self as flows, FlowTable, SourcePort, Sweep, Translation},
     },
-    net::Protocol,
-    node::Epoch,
-    offload::Tracker,
-    platform::{Platform, Shared},
+    node::{Epoch, nat::Path},
 };
 
 use crate::{

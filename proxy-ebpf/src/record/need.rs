@@ -1,11 +1,10 @@
 //! Whether a packet without a flow needs one.
 
 use proxy_common::{
+    base::net::{Port, Protocol},
     choose::Target,
     flow::{Hook, table as flows},
-    nat::NatSettings,
-    net::{Port, Protocol},
-    node::{Device, LOOPBACK, Mac, Settings},
+    node::{Device, LOOPBACK, Mac, Settings, nat::NatSettings},
     service::Client,
 };
 

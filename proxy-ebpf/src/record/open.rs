@@ -1,15 +1,17 @@
 //! Opens a flow, in our table or in conntrack's.
 
 use proxy_common::{
+    base::{
+        drop::DropReason,
+        net::{PortRange, Protocol},
+        platform::Platform,
+    },
     choose::{Crossing, Passage, Source, Tables, Target},
-    event::{DropReason, Path},
     flow::{
         Flow, FlowKey, FlowKind, Hook, Masquerade, Seq, Step,
         table::{self as flows, Opened, Search, SourcePort, Translation},
     },
-    nat::Engine,
-    net::{PortRange, Protocol},
-    platform::Platform,
+    node::nat::{Engine, Path},
     service::Client,
 };
 

@@ -1,12 +1,12 @@
 //! Gives `proxy_common`'s flow table its maps.
 
 use proxy_common::{
+    base::{net::PortRange, platform::Shared},
     flow::{
-        Flow, FlowId, FlowKey, Owner, Timeouts, Token, TupleHash,
+        Flow, FlowId, FlowKey, Owner, Token, TupleHash,
         table::{Census, FlowSettings, FlowTable, IdPage, InsertError, Node, Record},
     },
-    net::PortRange,
-    platform::Shared,
+    node::Timeouts,
 };
 
 use crate::{

@@ -2,9 +2,9 @@
 
 use core::mem::offset_of;
 
-use proxy_common::{
+use proxy_common::base::{
     checksum::Sum,
-    event::DropReason,
+    drop::DropReason,
     net::{Family, Protocol},
 };
 

@@ -3,10 +3,12 @@
 use core::mem::offset_of;
 
 use proxy_common::{
-    checksum::Sum,
-    event::DropReason,
+    base::{
+        checksum::Sum,
+        drop::DropReason,
+        net::{Family, Protocol},
+    },
     flow::FlowKey,
-    net::{Family, Protocol},
 };
 
 use super::{addresses, port_change};

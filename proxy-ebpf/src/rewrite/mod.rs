@@ -8,11 +8,13 @@ use core::{mem::offset_of, ops::ControlFlow};
 pub use header::{allow_fragmenting, count_hop};
 pub use icmp::icmp_error;
 use proxy_common::{
-    checksum::{CrcChange, Sum},
-    event::DropReason,
+    base::{
+        checksum::{CrcChange, Sum},
+        drop::DropReason,
+        net::{Family, Protocol},
+        platform::Platform,
+    },
     flow::FlowKey,
-    net::{Family, Protocol},
-    platform::Platform,
 };
 
 use crate::{

@@ -7,14 +7,15 @@ mod tcp;
 mod udp;
 
 use proxy_common::{
+    base::{
+        net::{Addr, Peer, Port, Protocol},
+        platform::Platform,
+    },
     choose::{Caller, Choice, Target, is_frontend, is_rescued, refuses_in_socket, socket_path},
-    event::Path,
+    features::socket::Binding,
     flow::FlowKey,
-    net::{Addr, Peer, Port, Protocol},
-    node::Settings,
-    platform::Platform,
+    node::{Settings, nat::Path},
     service::Client,
-    socket::Binding,
 };
 pub use tcp::follow;
 pub use udp::{receive, send};

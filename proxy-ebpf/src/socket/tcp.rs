@@ -1,12 +1,16 @@
 //! TCP sockets.
 
 use proxy_common::{
-    event::Path,
+    base::{
+        net::Protocol,
+        platform::{Platform, Shared},
+    },
+    features::{
+        handshake::Handshake,
+        socket::{Binding, Connected, SocketState},
+    },
     flow::Seq,
-    handshake::Handshake,
-    net::Protocol,
-    platform::{Platform, Shared},
-    socket::{Binding, Connected, SocketState},
+    node::nat::Path,
 };
 
 use super::{Call, Outcome};

@@ -2,10 +2,12 @@
 //! backend without an error. The exception is a pod that has no packet programs.
 
 use proxy_common::{
-    net::{Peer, Protocol},
+    base::{
+        net::{Peer, Protocol},
+        platform::Shared,
+    },
+    features::socket::{Binding, UdpBindings},
     node::Epoch,
-    platform::Shared,
-    socket::{Binding, UdpBindings},
 };
 
 use super::{Call, Outcome};

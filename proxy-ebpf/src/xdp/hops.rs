@@ -1,9 +1,11 @@
 //! Remembers routes until the kernel's next tick, since a lookup costs as much as all the rest.
 
 use proxy_common::{
+    base::{
+        hash::mix,
+        net::{Addr, IfIndex, Port},
+    },
     flow::FlowKey,
-    hash::mix,
-    net::{Addr, IfIndex, Port},
 };
 
 use crate::{

@@ -8,11 +8,10 @@ mod hops;
 
 use hops::{Hop, Hops};
 use proxy_common::{
+    base::{drop::DropReason, net::Family},
     catalog::Link,
-    dsr::overhead,
-    event::DropReason,
+    features::dsr::overhead,
     flow::{FlowKind, Hook, Signal, Step, Tenure, table::Translation},
-    net::Family,
 };
 
 use crate::{

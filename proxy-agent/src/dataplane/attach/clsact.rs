@@ -4,7 +4,7 @@ use std::{io, os::fd::AsRawFd};
 
 use bytemuck::{Pod, Zeroable, bytes_of};
 use libc::{NETLINK_ROUTE, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, TCA_KIND, TCA_OPTIONS};
-use proxy_common::{flow::Hook, net::IfIndex};
+use proxy_common::{base::net::IfIndex, flow::Hook};
 
 use crate::{
     dataplane::{

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use proxy_common::{catalog::Link, flow::Hook, net::IfIndex};
+use proxy_common::{base::net::IfIndex, catalog::Link, flow::Hook};
 
 use super::{clsact, ensure_link, remove_link, unlinked};
 use crate::{

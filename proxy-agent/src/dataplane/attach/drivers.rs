@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeSet, io};
 
-use proxy_common::net::IfIndex;
+use proxy_common::base::net::IfIndex;
 
 use super::{ensure_link, remove_link};
 use crate::dataplane::{

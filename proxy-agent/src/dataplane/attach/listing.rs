@@ -5,7 +5,7 @@ use std::{
     os::{fd::AsFd, unix::fs::MetadataExt},
 };
 
-use proxy_common::{flow::Hook, net::IfIndex, node::LOOPBACK};
+use proxy_common::{base::net::IfIndex, flow::Hook, node::LOOPBACK};
 
 use super::{cgroup, clsact, devices, drivers, unlinked};
 use crate::{

@@ -12,10 +12,9 @@ use anyhow::Result;
 use bytemuck::Zeroable;
 use nix::time::{ClockId, clock_gettime};
 use proxy_common::{
+    base::net::Seconds,
     flow::table::{Census, FlowSettings, IdPage},
-    nat::Engine,
-    net::Seconds,
-    node::Occupancy,
+    node::{Occupancy, nat::Engine},
 };
 use warnings::Warnings;
 

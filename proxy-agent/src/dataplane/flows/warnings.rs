@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use proxy_common::event::{Counters, DropReason};
+use proxy_common::{base::drop::DropReason, event::Counters};
 
 use crate::dataplane::map::Map;
 

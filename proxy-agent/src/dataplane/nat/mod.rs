@@ -7,9 +7,8 @@ use std::io;
 use anyhow::{Context, Result, bail};
 pub use orphans::Orphans;
 use proxy_common::{
-    nat::{Engine, NatSettings},
-    net::Family,
-    symbol::Feature,
+    base::{net::Family, symbol::Feature},
+    node::nat::{Engine, NatSettings},
 };
 use tracing::{info, warn};
 

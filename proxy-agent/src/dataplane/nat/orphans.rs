@@ -6,7 +6,7 @@
 use std::{collections::HashSet, io, ops::ControlFlow, sync::mpsc, thread};
 
 use proxy_common::{
-    net::{Addr, Peer, Protocol},
+    base::net::{Addr, Peer, Protocol},
     service::FrontendKey,
 };
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 use proxy_common::{
-    net::{Addr, Family, IfIndex},
+    base::net::{Addr, Family, IfIndex},
     node::{Device, LocalAddress, Mac, NetnsCookie, PodTest, RangeKey, Settings, SubnetKey},
 };
 

@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use bytemuck::bytes_of;
 use proxy_common::{
-    net::Peer,
+    base::net::Peer,
     service::{FrontendKey, ServiceId},
 };
 

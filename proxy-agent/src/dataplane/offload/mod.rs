@@ -6,7 +6,10 @@ use std::io;
 
 use anyhow::{Context, Result};
 use hosted::Hosted;
-use proxy_common::{net::Seconds, offload::OffloadSettings, symbol::Feature};
+use proxy_common::{
+    base::{net::Seconds, symbol::Feature},
+    features::offload::OffloadSettings,
+};
 
 use super::{
     Copied, Dataplane, Switch, map,

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use aya_obj::generated::{BPF_PSEUDO_KFUNC_CALL, bpf_insn, bpf_prog_type};
 use btf_rs::{Backend, Btf, Type};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use proxy_common::symbol::{Definition, Feature, Symbol};
+use proxy_common::base::symbol::{Definition, Feature, Symbol};
 
 use crate::dataplane::sys::{self, Image};
 

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::HashMap};
 
 use anyhow::Result;
 use proxy_common::{
-    handshake::{Ejection, Tally},
+    features::handshake::{Ejection, Tally},
     service::EndpointKey,
 };
 

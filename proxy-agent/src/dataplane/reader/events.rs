@@ -14,8 +14,8 @@ use aya::maps::{MapData, RingBuf};
 use bytemuck::checked::try_pod_read_unaligned;
 use nix::poll::{PollFd, PollFlags, poll};
 use proxy_common::{
+    base::net::Seconds,
     event::{Counters, Event},
-    net::Seconds,
 };
 
 use super::Reader;

@@ -4,10 +4,10 @@ use std::ops::ControlFlow;
 
 use anyhow::{Context, Result};
 use proxy_common::{
+    base::net::{Peer, Protocol, Seconds},
     choose::Target,
     flow::{FlowKind, Phase, Token},
-    nat::Engine,
-    net::{Peer, Protocol, Seconds},
+    node::nat::Engine,
     service::ServiceId,
 };
 

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::Result;
 use nix::time::{ClockId, clock_gettime};
 use proxy_common::{
-    net::{Peer, Protocol},
-    offload::{Lease, Moment, OffloadSettings},
+    base::net::{Peer, Protocol},
+    features::offload::{Lease, Moment, OffloadSettings},
     service::ServiceId,
 };
 

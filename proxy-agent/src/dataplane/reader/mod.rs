@@ -15,10 +15,10 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use proxy_common::{
     LAYOUT_VERSION,
-    event::{Counters, DropReason},
-    nat::Engine,
-    node::{Occupancy, Status},
-    offload::Obstacle,
+    base::drop::DropReason,
+    event::Counters,
+    features::offload::Obstacle,
+    node::{Occupancy, Status, nat::Engine},
     service::ServiceLabel,
 };
 

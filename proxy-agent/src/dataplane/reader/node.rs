@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use proxy_common::{
-    nat::NatSettings,
-    net::IfIndex,
-    node::{Device, Settings},
+    base::net::IfIndex,
+    node::{Device, Settings, nat::NatSettings},
 };
 
 use super::Reader;

@@ -5,7 +5,7 @@ use std::{collections::HashMap, net::IpAddr};
 use anyhow::Result;
 use ipnet::IpNet;
 use proxy_common::{
-    net::{Addr, Peer},
+    base::net::{Addr, Peer},
     service::{EndpointState, Frontend, FrontendKey, ServiceId, ServiceLabel, SetId, SourceRange},
 };
 

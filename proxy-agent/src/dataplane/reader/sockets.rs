@@ -1,7 +1,7 @@
 //! The TCP connections of the socket path.
 
 use anyhow::Result;
-use proxy_common::socket::Connected;
+use proxy_common::features::socket::Connected;
 
 use super::Reader;
 use crate::dataplane::map;

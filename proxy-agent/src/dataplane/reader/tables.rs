@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use proxy_common::{
     catalog::*,
     choose::Tables,
-    dsr::{Attendance, Peers},
+    features::dsr::{Attendance, Peers},
 };
 
 use super::Reader;

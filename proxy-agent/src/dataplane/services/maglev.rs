@@ -2,9 +2,11 @@
 
 use bytemuck::bytes_of;
 use proxy_common::{
-    maglev::{self, Ranking},
-    net::Peer,
-    service::{MAGLEV_CHUNK, MaglevChunk},
+    base::net::Peer,
+    service::{
+        MAGLEV_CHUNK, MaglevChunk,
+        maglev::{self, Ranking},
+    },
 };
 
 use super::sets::digest;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use proxy_common::{
-    net::Peer,
+    base::net::Peer,
     service::{
         BackendSet, EndpointKey, EndpointState, Frontend, FrontendKey, Label, ServiceId,
         ServiceLabel, TrafficPolicy,

@@ -7,9 +7,11 @@ use std::{array, collections::BTreeMap};
 use bytemuck::{bytes_of, cast_slice};
 use ipnet::IpNet;
 use proxy_common::{
-    net::Peer,
-    service::{Algorithm, BackendSet, ServiceId, SetId, SlotKey, SourceRange},
-    shards::{MAX_FLAT_SET, SHARDS, ShardDirectory, shard_of},
+    base::net::Peer,
+    service::{
+        Algorithm, BackendSet, ServiceId, SetId, SlotKey, SourceRange,
+        shards::{MAX_FLAT_SET, SHARDS, ShardDirectory, shard_of},
+    },
 };
 use sha2::{Digest, Sha256};
 

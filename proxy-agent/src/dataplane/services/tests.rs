@@ -9,13 +9,13 @@ use std::{
 use bytemuck::{bytes_of, checked::pod_read_unaligned};
 use proptest::{prelude::*, test_runner::RngSeed};
 use proxy_common::{
-    maglev::{best_ranked, is_ranked},
-    net::{Family, Peer, Protocol},
+    base::net::{Family, Peer, Protocol},
     service::{
         Algorithm, BackendSet, EndpointKey, EndpointState, FrontendKind, MAGLEV_CHUNK, MaglevChunk,
         SlotKey, TrafficPolicy,
+        maglev::{best_ranked, is_ranked},
+        shards::{MAX_FLAT_SET, ShardDirectory},
     },
-    shards::{MAX_FLAT_SET, ShardDirectory},
 };
 
 use super::{state::READS_PER_RECONCILIATION, *};
@@ -414,12 +414,12 @@ fn maglev_choices(count: u16) -> Vec<Peer> {
         _ => maps.chunk(set, hash / chunk_size).slots[(hash % chunk_size) as usize].into(),
     };
     let backends = maps.backends(set);
-    (0..proxy_common::maglev::TABLE_SIZE).map(|hash| backends[slot(hash)]).collect()
+    (0..proxy_common::service::maglev::TABLE_SIZE).map(|hash| backends[slot(hash)]).collect()
 }
 
 #[test]
 fn few_maglev_flows_move_when_a_set_changes_its_form() {
-    for count in [proxy_common::maglev::MAX_RANKED_SET, MAX_FLAT_SET].map(|it| it as u16) {
+    for count in [proxy_common::service::maglev::MAX_RANKED_SET, MAX_FLAT_SET].map(|it| it as u16) {
         let (before, after) = (maglev_choices(count), maglev_choices(count + 1));
         let is_moved = |(old, new): &(&Peer, &Peer)| old != new && new.port.number <= count;
         let moved = before.iter().zip(&after).filter(is_moved).count();

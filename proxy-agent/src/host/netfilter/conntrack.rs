@@ -3,9 +3,9 @@
 use std::{io, net::SocketAddr, ops::ControlFlow};
 
 use proxy_common::{
-    conntrack::{Status, TcpState},
+    base::net::{Family, Protocol, Seconds},
+    features::conntrack::{Status, TcpState},
     flow::Phase,
-    net::{Family, Protocol, Seconds},
     node::Occupancy,
 };
 

@@ -5,7 +5,7 @@
 use std::{collections::HashMap, ffi::CStr, fs, io, iter, os::fd::AsRawFd};
 
 use bytemuck::{Pod, Zeroable};
-use proxy_common::net::Family;
+use proxy_common::base::net::Family;
 use socket2::{Domain, Socket, Type};
 
 use super::ruleset::{Base, Chain, Condition, Field, Hook, Rule, Tool, Verdict};

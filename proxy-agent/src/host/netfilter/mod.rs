@@ -11,7 +11,7 @@ mod xtables;
 
 use std::{fs, io};
 
-use proxy_common::net::Family;
+use proxy_common::base::net::Family;
 pub use ruleset::{Chain, Effect, Hook, Packet, Ruleset, Tool};
 
 /// Whether anyone else has a chain on a hook.

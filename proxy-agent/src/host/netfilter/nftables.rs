@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, io, ops::RangeInclusive};
 
-use proxy_common::{net::Family, node::LOOPBACK};
+use proxy_common::{base::net::Family, node::LOOPBACK};
 
 use super::{
     ruleset::{Base, Chain, Condition, Effect, Field, Hook, NftFamily, Rule, Tool, Verdict},

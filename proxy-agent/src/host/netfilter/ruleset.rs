@@ -3,8 +3,8 @@
 use std::{collections::HashMap, io, ops::RangeInclusive};
 
 use proxy_common::{
-    conntrack::Status,
-    net::{Family, Port},
+    base::net::{Family, Port},
+    features::conntrack::Status,
 };
 
 use super::{legacy, nftables};

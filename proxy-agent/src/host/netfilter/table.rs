@@ -14,7 +14,7 @@
 use std::io;
 
 use libc::{NFPROTO_INET, NLM_F_APPEND, NLM_F_CREATE};
-use proxy_common::nat::UNTRACKED_MAC;
+use proxy_common::node::nat::UNTRACKED_MAC;
 
 use super::nftables::*;
 use crate::host::netlink::{self, Attributes, attribute, nested, number, text};

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
-use proxy_common::{handshake::Outcome, net::Protocol};
+use proxy_common::{base::net::Protocol, features::handshake::Outcome};
 use tokio::runtime;
 
 use super::answer::{Answer, Probe};

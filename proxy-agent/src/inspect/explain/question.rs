@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use proxy_common::net::{Peer, Protocol};
+use proxy_common::base::net::{Peer, Protocol};
 
 use crate::{dataplane::Reader, inspect::name::Name};
 

@@ -1,11 +1,12 @@
 //! The programs' typed reasons, in words.
 
 use proxy_common::{
+    base::{drop::DropReason, net::Protocol},
     choose::{NoFrontend, PacketPath, Passage, Source},
-    dsr::Way,
-    event::DropReason,
-    handshake::{Cause, Ejection},
-    net::Protocol,
+    features::{
+        dsr::Way,
+        handshake::{Cause, Ejection},
+    },
     service::{Client, EndpointState, TrafficPolicy},
 };
 

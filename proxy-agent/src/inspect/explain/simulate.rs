@@ -8,12 +8,16 @@ use std::{
 use anyhow::Result;
 use ipnet::IpNet;
 use proxy_common::{
+    base::{
+        drop::DropReason,
+        net::{Addr, Family, IfIndex, Peer, Protocol},
+    },
     choose::{self, Choice, Crossing, NoFrontend, PacketPath, Passage, Source, Tables, Target},
-    dsr::Way,
-    event::{DropReason, Path},
-    nat::NatSettings,
-    net::{Addr, Family, IfIndex, Peer, Protocol},
-    node::{Device, LOOPBACK, Settings},
+    features::dsr::Way,
+    node::{
+        Device, LOOPBACK, Settings,
+        nat::{NatSettings, Path},
+    },
     service::{Client, EndpointKey, EndpointState, FrontendKey, ServiceId, SetId, Treatment},
 };
 

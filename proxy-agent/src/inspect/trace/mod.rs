@@ -11,10 +11,7 @@ use std::{
 
 use anyhow::Result;
 use jiff::Timestamp;
-use proxy_common::{
-    event::{Event, Path},
-    handshake::Outcome,
-};
+use proxy_common::{event::Event, features::handshake::Outcome, node::nat::Path};
 use serde::Serialize;
 
 use self::pending::Pending;

@@ -6,9 +6,10 @@ use std::{
 };
 
 use proxy_common::{
-    event::{Event, Path},
-    handshake::Outcome,
-    net::{Peer, Protocol},
+    base::net::{Peer, Protocol},
+    event::Event,
+    features::handshake::Outcome,
+    node::nat::Path,
 };
 
 /// Some choices have no handshake, as when a client has no route to its backend.

@@ -11,7 +11,7 @@ use std::{
 use http::uri::PathAndQuery;
 use ipnet::IpNet;
 use jiff::Timestamp;
-use proxy_common::{net::Protocol, service::Algorithm};
+use proxy_common::{base::net::Protocol, service::Algorithm};
 use serde::{
     Deserialize, Deserializer,
     de::{IgnoredAny, MapAccess, Visitor},

@@ -10,7 +10,7 @@ mod tests;
 
 use std::fmt;
 
-use proxy_common::net::{Port, Protocol};
+use proxy_common::base::net::{Port, Protocol};
 use serde::{Deserialize, Deserializer, de::IgnoredAny};
 
 use self::annotations::Annotations;

@@ -4,7 +4,7 @@ use std::{collections::HashSet, net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use proxy_common::{
-    net::Seconds,
+    base::net::Seconds,
     service::{FrontendKind, TrafficPolicy},
 };
 use serde::Deserialize;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use proxy_common::net::Family;
+use proxy_common::base::net::Family;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 

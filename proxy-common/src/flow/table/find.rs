@@ -2,12 +2,14 @@
 
 use super::FlowTable;
 use crate::{
-    event::DropReason,
+    base::{
+        drop::DropReason,
+        net::{Addr, IfIndex},
+        platform::Shared,
+    },
     flow::{
         Flow, FlowKey, FlowKind, Hint, Hook, Masquerade, Owner, Step, Tenure, Token, TupleHash,
     },
-    net::{Addr, IfIndex},
-    platform::Shared,
 };
 
 /// What a flow makes of one packet. It is a copy, and stays good whatever becomes of the flow.

@@ -19,12 +19,15 @@ mod sweep;
 mod tests;
 
 pub use self::{find::*, open::*, ports::*, retire::*, sweep::*};
-use super::{Flow, FlowId, FlowKey, Owner, Timeouts, Token, TupleHash};
+use super::{Flow, FlowId, FlowKey, Owner, Token, TupleHash};
 use crate::{
-    event::DropReason,
+    base::{
+        drop::DropReason,
+        net::PortRange,
+        platform::{Platform, Shared},
+    },
     layout,
-    net::PortRange,
-    platform::{Platform, Shared},
+    node::Timeouts,
 };
 
 layout! {

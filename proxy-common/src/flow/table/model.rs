@@ -17,9 +17,9 @@ use corosensei::{Coroutine, Yielder};
 
 use super::*;
 use crate::{
+    base::{hash::mix, net::Seconds},
     flow::{Masquerade, Tuple},
-    hash::mix,
-    net::Seconds,
+    node::Timeouts,
 };
 
 /// A map, and the one that a resize is emptying.

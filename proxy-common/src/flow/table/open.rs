@@ -4,9 +4,8 @@ use core::ops::ControlFlow;
 
 use super::{FlowTable, InsertError, Locked, Node, Record, Search, SourcePort, Translation};
 use crate::{
-    event::DropReason,
+    base::{drop::DropReason, platform::Shared},
     flow::{Flow, FlowId, FlowKey, FlowKind, Masquerade, Step, Token, Tuple, TupleHash},
-    platform::Shared,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

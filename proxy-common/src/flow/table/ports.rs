@@ -4,9 +4,8 @@ use core::ops::ControlFlow;
 
 use super::{FlowTable, InsertError, Locked, Record};
 use crate::{
-    event::DropReason,
+    base::{drop::DropReason, platform::Shared},
     flow::{Flow, FlowKey, Hint, Hook, Owner, Phase, Pressure, Step, Tenure, Tuple, TupleHash},
-    platform::Shared,
 };
 
 /// What a search for a port needs beside the table.

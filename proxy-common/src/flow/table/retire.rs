@@ -4,9 +4,8 @@ use core::ops::ControlFlow;
 
 use super::{FlowTable, InsertError, Record};
 use crate::{
-    event::DropReason,
+    base::{drop::DropReason, platform::Shared},
     flow::{Flow, FlowKey, Masquerade, Owner, Phase, Pressure, Token, Tuple, TupleHash},
-    platform::Shared,
 };
 
 /// A flow whose token this processor has locked.

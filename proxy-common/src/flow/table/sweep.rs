@@ -6,10 +6,9 @@ use core::{ops::ControlFlow, time::Duration};
 
 use super::{Census, FlowSettings, FlowTable, Locked, Resize, has_expired, retire_if};
 use crate::{
+    base::{net::Seconds, platform::Shared},
     flow::{FlowId, Pressure},
     layout,
-    net::Seconds,
-    platform::Shared,
 };
 
 /// A slice ends after this much work: one for a word of ids, and [`FLOW_COST`] for a flow. Packets

@@ -8,8 +8,8 @@ use super::{
     *,
 };
 use crate::{
+    base::net::{Addr, Port, Seconds},
     flow::{Close, FlowKind, Half, Hook, Masquerade, Progress, Step, Tenure},
-    net::{Addr, Port, Seconds},
 };
 
 const SEEDS: u64 = 1500;

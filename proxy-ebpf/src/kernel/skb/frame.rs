@@ -14,7 +14,7 @@ use aya_ebpf::{
     helpers::generated as helpers,
 };
 use bytemuck::{CheckedBitPattern, Pod};
-use proxy_common::{checksum::Sum, event::DropReason, net::Family};
+use proxy_common::base::{checksum::Sum, drop::DropReason, net::Family};
 
 use super::{Skb, field, written};
 use crate::kernel::{Checksum, Frame};

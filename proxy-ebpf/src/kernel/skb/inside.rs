@@ -1,6 +1,6 @@
 //! What a TC hook's context leaves out of a packet and its device.
 
-use proxy_common::{conntrack::Status, flow::Hook, symbol::Symbol};
+use proxy_common::{base::symbol::Symbol, features::conntrack::Status, flow::Hook};
 
 use super::Skb;
 use crate::kernel::{conntrack, memory::Address, symbol::constant};

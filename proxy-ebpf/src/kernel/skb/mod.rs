@@ -8,8 +8,8 @@ use core::ffi::c_void;
 
 use aya_ebpf::{bindings::__sk_buff, btf_maps::ProgramArray, programs::TcContext};
 pub use inside::{Buffer, Depth, NetDevice};
-use proxy_common::{
-    event::DropReason,
+use proxy_common::base::{
+    drop::DropReason,
     net::{Family, IfIndex},
 };
 

@@ -7,9 +7,11 @@ use aya_ebpf::{
     helpers::generated as helpers,
 };
 use proxy_common::{
-    event::DropReason,
+    base::{
+        drop::DropReason,
+        net::{IfIndex, Peer, Port, Protocol},
+    },
     flow::FlowKey,
-    net::{IfIndex, Peer, Port, Protocol},
 };
 
 use super::{Skb, Verdict, written};

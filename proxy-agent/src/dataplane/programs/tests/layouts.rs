@@ -10,10 +10,9 @@ use bytemuck::bytes_of;
 use object::{Object, ObjectSection};
 use proxy_common::{
     LAYOUT_VERSION,
+    base::net::Peer,
     flow::{FlowId, FlowKey, TupleHash, table::IdPage},
-    net::Peer,
-    service::flow_hash,
-    shards::shard_of,
+    service::{flow_hash, shards::shard_of},
 };
 
 use crate::dataplane::{map, programs::OBJECT, services::digest};

@@ -4,7 +4,7 @@ use std::io;
 
 use anyhow::Result;
 use bytemuck::checked::try_pod_read_unaligned;
-use proxy_common::{service::FrontendKey, shards::MAX_FLAT_SET};
+use proxy_common::service::{FrontendKey, shards::MAX_FLAT_SET};
 
 use super::{Kind, RawMaps};
 use crate::dataplane::{Options, pins::Pins, programs::Programs, sys::RawMap, table::Table};

@@ -2,12 +2,11 @@
 
 use bytemuck::{bytes_of, checked::try_pod_read_unaligned};
 use proxy_common::{
-    net::Peer,
+    base::net::Peer,
     service::{
         EndpointKey, EndpointState, Frontend, FrontendKey, MaglevChunk, ServiceId, ServiceLabel,
-        SetId, SlotKey,
+        SetId, SlotKey, shards::ShardDirectory,
     },
-    shards::ShardDirectory,
 };
 
 use crate::dataplane::map::{self, Layout, SourceRangeKey};

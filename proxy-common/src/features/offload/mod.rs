@@ -11,7 +11,7 @@ mod tests;
 pub use cell::{Cell, Finding, Place, Stage, Way};
 pub use lease::{Lease, Moment, Side, Tracker};
 
-use crate::{choice, conntrack::TcpState, layout, net::Seconds};
+use crate::{base::net::Seconds, choice, features::conntrack::TcpState, layout};
 
 layout! {
     pub struct OffloadSettings [16] {

@@ -1,9 +1,9 @@
 //! What becomes of an entry of netfilter's conntrack when a packet could open a flow with its tuple.
 
 use crate::{
+    base::net::{Peer, Protocol},
     choose::{Tables, Target, local_address},
     flow::{FlowKey, Seq},
-    net::{Peer, Protocol},
 };
 
 /// `enum tcp_conntrack`, which is part of the kernel's interface.

@@ -2,7 +2,7 @@
 
 use core::ops::{Add, Neg, Sub};
 
-use crate::net::Addr;
+use crate::base::net::Addr;
 
 /// A one's-complement sum, as the Internet checksum uses. Words are added as they lie in memory,
 /// so results are in network byte order on any host.

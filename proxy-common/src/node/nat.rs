@@ -1,9 +1,17 @@
 //! Who records the packet path's flows, and what else on the node that depends on.
 
 use crate::{
+    base::net::{Family, PortRange},
     choice, layout,
-    net::{Family, PortRange},
 };
+
+choice! {
+    /// Whether a connection is translated once in its socket, or packet by packet.
+    pub enum Path {
+        Socket,
+        Packet,
+    }
+}
 
 choice! {
     /// Who remembers a flow's translation, and applies it to the flow's packets.

@@ -1,9 +1,9 @@
 //! What is stored with a translated socket.
 
 use crate::{
+    base::net::{Peer, Seconds},
     flow::Phase,
     layout,
-    net::{Peer, Seconds},
     node::Epoch,
     service::ServiceId,
 };

@@ -2,8 +2,8 @@ use core::net::IpAddr;
 
 use super::{cell::*, *};
 use crate::{
+    base::net::{Port, Protocol},
     flow::{FlowKey, Signal},
-    net::{Port, Protocol},
 };
 
 /// A flow's two directions, and the stack between the hooks.

@@ -2,7 +2,7 @@
 
 use core::ops::ControlFlow;
 
-use crate::net::Seconds;
+use crate::base::net::Seconds;
 
 pub trait Platform: Copy {
     /// The monotonic clock.

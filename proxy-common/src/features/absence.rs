@@ -1,8 +1,8 @@
 //! How the programs know that no agent runs, and what they do otherwise then.
 
 use crate::{
+    base::net::{Peer, Seconds},
     layout,
-    net::{Peer, Seconds},
 };
 
 /// The agent's listeners have this `SO_PRIORITY`, which tells them from kube-proxy's.

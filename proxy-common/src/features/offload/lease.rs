@@ -2,9 +2,9 @@
 
 use super::Place;
 use crate::{
+    base::net::IfIndex,
     flow::{FlowKey, Owner, Seq, Token},
     layout,
-    net::IfIndex,
     node::Epoch,
     service::ServiceId,
 };

@@ -5,10 +5,12 @@
 
 use super::Moment;
 use crate::{
+    base::{
+        hash::mix,
+        net::{Addr, Port, Protocol},
+    },
     flow::{FlowKey, Signal},
-    hash::mix,
     layout,
-    net::{Addr, Port, Protocol},
 };
 
 /// A short connection ends before it has sent this many packets in one direction.

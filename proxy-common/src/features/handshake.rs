@@ -4,13 +4,14 @@
 //! the answer can find it, on any path.
 
 use crate::{
+    base::{
+        hash::mix,
+        net::{Peer, Seconds},
+    },
     choice,
-    event::Path,
     flow::Seq,
-    hash::mix,
     layout,
-    nat::Engine,
-    net::{Peer, Seconds},
+    node::nat::{Engine, Path},
     service::ServiceId,
 };
 

@@ -1,9 +1,13 @@
 //! The node in the maps: settings, devices and addresses.
 
+pub mod nat;
+mod timeouts;
+
+pub use timeouts::Timeouts;
+
 use crate::{
-    flow::Timeouts,
+    base::net::{Addr, Family, IfIndex, Port, PortRange},
     layout,
-    net::{Addr, Family, IfIndex, Port, PortRange},
     service::{Client, Frontend, FrontendKind},
 };
 

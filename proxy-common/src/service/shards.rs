@@ -4,8 +4,7 @@
 //! a [`ShardDirectory`], and its slots run through the shards in order.
 
 use crate::{
-    hash::mix,
-    net::Peer,
+    base::{hash::mix, net::Peer},
     service::{SetId, SlotKey},
 };
 

@@ -10,10 +10,10 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
+    base::net::{Addr, Family, Port, Protocol},
     choice,
     choose::{Choice, Tables, Target},
     layout,
-    net::{Addr, Family, Port, Protocol},
     node::Settings,
     service::{Client, EndpointKey, FrontendKind, TrafficPolicy},
 };

@@ -1,11 +1,15 @@
 //! Services in the maps: frontends, backend sets, endpoints and affinity.
 
+pub mod maglev;
+pub mod shards;
+
 use crate::{
-    choice,
-    event::DropReason,
-    hash::mix,
-    layout,
-    net::{Addr, Peer, Port, Protocol, Seconds},
+    base::{
+        drop::DropReason,
+        hash::mix,
+        net::{Addr, Peer, Port, Protocol, Seconds},
+    },
+    choice, layout,
 };
 
 layout! {

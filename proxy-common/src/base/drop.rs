@@ -1,0 +1,74 @@
+//! Why a packet is dropped.
+
+use crate::choice;
+
+choice! {
+    pub enum DropReason {
+        /// No node has a usable endpoint. The client is told so.
+        NoEndpoints,
+        /// The traffic policy asks for an endpoint on this node, and there is none.
+        NoLocalEndpoints,
+        /// The client is outside the frontend's source ranges.
+        SourceNotAllowed,
+        FlowTableFull,
+        SourcePortsExhausted,
+        /// The backend already has a connection with this tuple; the client's retry gets another.
+        TupleInUse,
+        /// The flow or its Service was being rewritten at that instant; a retry succeeds.
+        Changing,
+        /// Its transport header is cut short, or hidden behind too many extension headers.
+        Malformed,
+        /// The kernel could not change the packet, or not send it on.
+        RewriteFailed,
+        /// The kernel had no memory for a new flow, as at the limit of the agent's cgroup.
+        OutOfMemory,
+        /// An ICMP redirect that names a backend or a client which its receiver knows by another
+        /// address.
+        IcmpRedirect,
+        /// Netfilter's table is at `nf_conntrack_max`, or has no memory.
+        ConntrackFull,
+        /// It would not fit the route once it is wrapped. The client is told so.
+        TooBig,
+        /// Another node has wrapped it for a backend or a frontend that this one does not have.
+        Misdirected,
+    }
+}
+
+impl DropReason {
+    pub const ALL: [Self; 14] = [
+        Self::NoEndpoints,
+        Self::NoLocalEndpoints,
+        Self::SourceNotAllowed,
+        Self::FlowTableFull,
+        Self::SourcePortsExhausted,
+        Self::TupleInUse,
+        Self::Changing,
+        Self::Malformed,
+        Self::RewriteFailed,
+        Self::OutOfMemory,
+        Self::IcmpRedirect,
+        Self::ConntrackFull,
+        Self::TooBig,
+        Self::Misdirected,
+    ];
+
+    /// As metrics and commands print it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NoEndpoints => "no_endpoints",
+            Self::NoLocalEndpoints => "no_local_endpoints",
+            Self::SourceNotAllowed => "source_not_allowed",
+            Self::FlowTableFull => "flow_table_full",
+            Self::SourcePortsExhausted => "source_ports_exhausted",
+            Self::TupleInUse => "tuple_in_use",
+            Self::Changing => "changing",
+            Self::Malformed => "malformed",
+            Self::RewriteFailed => "rewrite_failed",
+            Self::OutOfMemory => "out_of_memory",
+            Self::IcmpRedirect => "icmp_redirect",
+            Self::ConntrackFull => "conntrack_full",
+            Self::TooBig => "too_big",
+            Self::Misdirected => "misdirected",
+        }
+    }
+}

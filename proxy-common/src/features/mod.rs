@@ -1,0 +1,9 @@
+//! One module for each feature: its map layouts, and its decisions.
+
+pub mod absence;
+pub mod anchor;
+pub mod conntrack;
+pub mod dsr;
+pub mod handshake;
+pub mod offload;
+pub mod socket;
