@@ -67,8 +67,20 @@ pub fn firewall(serving: &Serving, inventory: &Inventory) -> Vec<Finding> {
     findings.extend(closed_to_ipsec(&rules, serving.engine));
     findings.extend(turning_on_uplink(&rules, serving.engine, inventory));
     findings.extend(unserved_rules(&rules, serving.engine));
+    findings.extend(overwritten_tag(&rules).filter(|_| serving.engine == Engine::Conntrack));
     findings.extend(leftovers(&rules.chains, inventory));
     findings
+}
+
+/// The programs pass their choice of a backend to netfilter in the packet's priority.
+pub fn overwritten_tag(rules: &Ruleset) -> Option<Finding> {
+    rules.overwrites_priority().map(|chain| Finding {
+        problem: format!(
+            "{chain} sets the priority of packets before the DNAT, so those for a Service lose the \
+             tag that names their backend"
+        ),
+        remedy: "move that rule to a forward or postrouting chain".into(),
+    })
 }
 
 /// A node has no reason to forward a family in which it has no address.

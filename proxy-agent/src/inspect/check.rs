@@ -11,6 +11,7 @@ use crate::{
     dataplane::{self, Checkup, Options, Switch},
     host::{
         Inventory,
+        netfilter::{Ruleset, Shortcut},
         obstacles::{self, Finding, Serving},
     },
     logging::{self, LogFormat},
@@ -76,6 +77,7 @@ pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> R
     let clear =
         "no chain is closed to Service traffic or misses it, and kube-proxy has no rules here";
     items.extend(warnings("firewall", &obstacles::firewall(&serving, &inventory), clear));
+    items.push(item("shortcuts", Ok(shortcuts(engine))));
     let unserved = obstacles::unserved_devices(&inventory);
     items.extend(warnings("devices", &unserved, "the programs can serve each that has an address"));
     output.list(out, &items, ["CHECK", "RESULT", "MESSAGE"], |item| {
@@ -126,6 +128,23 @@ fn kernel(checkup: Checkup) -> [Item; 6] {
         item("pins", pins),
         item("nat", nat),
     ]
+}
+
+/// Names the chain that keeps each kind of flow out of the agent's own table.
+fn shortcuts(engine: Engine) -> (Grade, String) {
+    if engine == Engine::Bpf {
+        return (Grade::Pass, "the agent's own table takes every flow".into());
+    }
+    let Ok(rules) = Ruleset::read() else { return (Grade::Skip, "needs netfilter's rules".into()) };
+    let ways = [
+        (Shortcut::SwitchedFlow, "flows that turn on a bridge"),
+        (Shortcut::LocalhostFlow, "flows to a NodePort on localhost"),
+    ];
+    let ways = ways.map(|(shortcut, flows)| match rules.observer_of(shortcut) {
+        Some(chain) => format!("{flows} are left to netfilter because of {chain}"),
+        None => format!("{flows} can use the agent's own table"),
+    });
+    (Grade::Pass, ways.join("; "))
 }
 
 fn warnings(check: &'static str, findings: &[Finding], otherwise: &str) -> Vec<Item> {

@@ -2,13 +2,13 @@
 
 #![allow(unsafe_code)]
 
-use std::{collections::HashMap, ffi::CStr, fs, io, iter, os::fd::AsRawFd};
+use std::{collections::HashMap, ffi::CStr, fs, hash::Hasher, io, iter, os::fd::AsRawFd};
 
 use bytemuck::{Pod, Zeroable};
 use proxy_common::base::net::Family;
 use socket2::{Domain, Socket, Type};
 
-use super::ruleset::{Base, Chain, Condition, Field, Hook, Rule, Tool, Verdict};
+use super::ruleset::{Base, Chain, Condition, Effect, Field, Hook, Rule, Tool, Verdict};
 use crate::host::netlink::split;
 
 const GET_INFO: i32 = 64;
@@ -116,19 +116,66 @@ pub fn chains(family: Family) -> io::Result<Vec<Chain>> {
     Ok(chains)
 }
 
+/// Hashes each table's layout, and the rules of those that are cheap to copy.
+pub fn hash(family: Family, hasher: &mut impl Hasher) -> io::Result<()> {
+    /// In bytes, for about 1,000 rules.
+    const CHEAP: u32 = 256 << 10;
+    const COUNTERS: usize = size_of::<[u64; 2]>();
+    let dialect = dialect(family);
+    for table in &tables(family)? {
+        let socket = Socket::new(dialect.domain, Type::DGRAM, None)?;
+        let info = dialect.info(&socket, table)?;
+        hasher.write(bytemuck::bytes_of(&info));
+        let block = match (info.size <= CHEAP).then(|| dialect.block(&socket, &info)) {
+            None => continue,
+            // The table has just changed, and the next hash will differ again.
+            Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => continue,
+            Some(block) => block?,
+        };
+        for Entry { head, target, data, .. } in dialect.entries(&block) {
+            let (fixed, matches) = head.split_at(dialect.matches_at);
+            for part in [&fixed[..fixed.len() - COUNTERS], matches, target.as_bytes(), data] {
+                hasher.write(part);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The priority at which the kernel registers a table.
+fn priority(table: &str, hook: Hook) -> i32 {
+    match (table, hook) {
+        ("raw", _) => libc::NF_IP_PRI_RAW,
+        ("mangle", _) => libc::NF_IP_PRI_MANGLE,
+        ("nat", Hook::Prerouting | Hook::Output) => libc::NF_IP_PRI_NAT_DST,
+        ("nat", _) => libc::NF_IP_PRI_NAT_SRC,
+        ("security", _) => libc::NF_IP_PRI_SECURITY,
+        _ => libc::NF_IP_PRI_FILTER,
+    }
+}
+
 impl Dialect {
     fn chains(&self, table: &str) -> io::Result<Vec<Chain>> {
         let socket = Socket::new(self.domain, Type::DGRAM, None)?;
+        let info = self.info(&socket, table)?;
+        let block = self.block(&socket, &info)?;
+        Ok(self.cut_into_chains(table, &info, &Vec::from_iter(self.entries(&block))))
+    }
+
+    fn info(&self, socket: &Socket, table: &str) -> io::Result<Info> {
         let mut info = Info::zeroed();
         iter::zip(&mut info.table, table.bytes()).for_each(|(place, byte)| *place = byte);
-        self.get(&socket, GET_INFO, bytemuck::bytes_of_mut(&mut info))?;
+        self.get(socket, GET_INFO, bytemuck::bytes_of_mut(&mut info))?;
+        Ok(info)
+    }
+
+    fn block(&self, socket: &Socket, info: &Info) -> io::Result<Vec<u8>> {
         let header = EntriesHeader { table: info.table, size: info.size, padding: 0 };
         let mut reply = bytemuck::bytes_of(&header).to_vec();
         reply.resize(size_of::<EntriesHeader>() + info.size as usize, 0);
-        self.get(&socket, GET_ENTRIES, &mut reply)?;
-
-        let entries = Vec::from_iter(self.entries(&reply[size_of::<EntriesHeader>()..]));
-        Ok(self.cut_into_chains(table, &info, &entries))
+        self.get(socket, GET_ENTRIES, &mut reply)?;
+        reply.drain(..size_of::<EntriesHeader>());
+        Ok(reply)
     }
 
     /// A built-in chain ends with its policy. Any other starts with an entry that holds its name.
@@ -145,8 +192,12 @@ impl Dialect {
             let hook = hook_with(info.first_rules, entry);
             let name = hook.map(|hook| BUILT_IN[hook].into()).or(names.get(&entry.offset).cloned());
             chains.extend(name.map(|name| {
-                let (is_nat, drops_by_policy) = (table == "nat", false);
-                let base = hook.map(|hook| Base { hook: Hook::ALL[hook], is_nat, drops_by_policy });
+                let base = hook.map(|hook| Hook::ALL[hook]).map(|hook| Base {
+                    hook,
+                    priority: priority(table, hook),
+                    is_nat: table == "nat",
+                    drops_by_policy: false,
+                });
                 Chain { tool: self.tool, table: table.into(), name, base, rules: Vec::new() }
             }));
             let (Some(chain), rule) = (chains.last_mut(), self.rule(entry, &names)) else {
@@ -171,6 +222,10 @@ impl Dialect {
         // Addresses, and then the names of two devices and their masks.
         let (addresses, devices) = head[..self.protocol_at].split_at(self.protocol_at - 64);
         let is_set = |bytes: &[u8]| bytes.iter().any(|&byte| byte != 0);
+        // The source, the destination, and then their masks.
+        let masks = addresses.chunks(addresses.len() / 4).skip(2);
+        let reads = masks.zip([Effect::ReadsSource, Effect::ReadsDestination]);
+        rule.effects.extend(reads.filter(|(mask, _)| is_set(mask)).map(|(_, effect)| effect));
         if is_set(addresses) || is_set(&devices[16..32]) || head[flags_at + 1] != 0 {
             rule.conditions.push(Condition::Other);
         } else if is_set(devices) {

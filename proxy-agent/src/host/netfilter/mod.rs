@@ -5,12 +5,18 @@
 pub mod conntrack;
 mod legacy;
 mod nftables;
+mod observers;
 mod ruleset;
 pub mod table;
 mod xtables;
 
-use std::{fs, io};
+use std::{
+    fs,
+    hash::{DefaultHasher, Hasher},
+    io,
+};
 
+pub use observers::Shortcut;
 use proxy_common::base::net::Family;
 pub use ruleset::{Chain, Effect, Hook, Packet, Ruleset, Tool};
 
@@ -22,6 +28,14 @@ pub fn is_in_use() -> io::Result<bool> {
 /// Cheap enough to ask often, which it takes: legacy iptables announces no change.
 pub fn has_legacy_tables() -> io::Result<bool> {
     Ok(!(legacy::tables(Family::V4)?.is_empty() && legacy::tables(Family::V6)?.is_empty()))
+}
+
+/// A number that changes with the rules of legacy iptables, and is cheap enough to poll. In a table
+/// of thousands of rules it misses an edit that keeps every size, such as a new policy.
+pub fn legacy_fingerprint() -> io::Result<u64> {
+    let mut hasher = DefaultHasher::new();
+    Family::ALL.into_iter().try_for_each(|family| legacy::hash(family, &mut hasher))?;
+    Ok(hasher.finish())
 }
 
 /// Whether `br_netfilter` shows IP chains the frames that a bridge switches.

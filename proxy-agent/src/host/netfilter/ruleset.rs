@@ -1,6 +1,6 @@
 //! The rules of nftables and of legacy iptables in one form, and what they do to a first packet.
 
-use std::{collections::HashMap, io, ops::RangeInclusive};
+use std::{collections::HashMap, io, iter, mem, ops::RangeInclusive};
 
 use proxy_common::{
     base::net::{Family, Port},
@@ -10,7 +10,8 @@ use proxy_common::{
 use super::{legacy, nftables};
 use crate::printable::Printable;
 
-/// Every chain but ours. Those that only translate destinations may lack their rules.
+/// Every chain but ours. kube-proxy's chains for Services, and those that no packet reaches, may
+/// lack their rules.
 pub struct Ruleset {
     pub chains: Vec<Chain>,
     /// Each chain's place in `chains`, by tool, table and name.
@@ -40,22 +41,26 @@ pub struct NftFamily(pub(super) i32);
 #[derive(Clone, Copy)]
 pub(super) struct Base {
     pub hook: Hook,
+    pub priority: i32,
     pub is_nat: bool,
     pub drops_by_policy: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Hook {
-    /// With the hooks of devices and bridges before it, which come after our programs too.
+    /// The hooks of devices and bridges between TC ingress and IP's prerouting.
+    Ingress,
     Prerouting,
     Input,
     Forward,
     Output,
     Postrouting,
+    /// The hooks of bridges and devices on the way out, before TC egress.
+    Egress,
 }
 
 impl Hook {
-    /// In the kernel's order.
+    /// Those of IP, in the kernel's order.
     pub(super) const ALL: [Self; 5] =
         [Self::Prerouting, Self::Input, Self::Forward, Self::Output, Self::Postrouting];
 }
@@ -77,7 +82,18 @@ pub enum Effect {
     SetsHelper,
     /// A rule that also names an address or a device is taken to be for something else.
     UntracksByPort,
+    /// It goes by the source's address or port.
+    ReadsSource,
+    /// It goes by the destination's address or port.
+    ReadsDestination,
+    /// It writes `skb->priority`.
+    SetsPriority,
+    /// Anything that is not known to be the same with and without NAT. That includes the packet's
+    /// mark, and conntrack's status and tuples.
+    Other,
 }
+
+pub(super) const BOTH_ENDS: &[Effect] = &[Effect::ReadsSource, Effect::ReadsDestination];
 
 #[derive(Default, PartialEq, Eq)]
 pub(super) enum Verdict {
@@ -89,6 +105,8 @@ pub(super) enum Verdict {
     Return,
     Jump(String),
     Goto(String),
+    /// A verdict map, with the chains that its elements name.
+    Map(Vec<String>),
 }
 
 pub(super) enum Condition {
@@ -127,11 +145,13 @@ pub enum Packet {
 }
 
 /// Where a packet ends: at a rule, or else at a base chain's policy.
+#[derive(Clone, Copy)]
 pub struct Denial<'a> {
     pub chain: &'a Chain,
     rule: Option<usize>,
 }
 
+#[derive(Clone, Copy)]
 enum Outcome<'a> {
     Accepted,
     Denied(Denial<'a>),
@@ -145,29 +165,37 @@ impl Ruleset {
         for family in Family::ALL {
             chains.extend(legacy::chains(family)?);
         }
+        Ok(Self::new(chains))
+    }
+
+    pub(super) fn new(chains: Vec<Chain>) -> Self {
         let key = |chain: &Chain| (chain.tool, chain.table.clone(), chain.name.clone());
-        Ok(Self { places: chains.iter().map(key).zip(0..).collect(), chains })
+        Self { places: chains.iter().map(key).zip(0..).collect(), chains }
     }
 
     /// Each chain at a hook that denies the packet, unless a rule admits its particular client.
     pub fn denials(&self, hook: Hook, packet: Packet) -> impl Iterator<Item = Denial<'_>> {
-        self.filters_at(hook).filter_map(move |(chain, base)| match self.walk(chain, packet) {
-            Outcome::Denied(denial) => Some(denial),
-            Outcome::Returned if base.drops_by_policy => Some(Denial { chain, rule: None }),
-            _ => None,
+        let mut outcomes = vec![None; self.chains.len()];
+        self.filters_at(hook).filter_map(move |(place, base)| {
+            match self.walk(place, packet, &mut outcomes) {
+                Outcome::Denied(denial) => Some(denial),
+                Outcome::Returned if base.drops_by_policy => {
+                    Some(Denial { chain: &self.chains[place], rule: None })
+                }
+                _ => None,
+            }
         })
     }
 
     /// A chain that may judge a Service's packets otherwise if they come translated, and without
     /// conntrack's DNAT status.
     pub fn chain_that_relies_on_nat(&self) -> Option<&Chain> {
-        let mut on_the_way =
-            self.filters_at(Hook::Prerouting).chain(self.filters_at(Hook::Forward));
-        let judges =
-            on_the_way.find(|(chain, base)| base.drops_by_policy || !chain.rules.is_empty());
+        let judges = self.judge(|base| {
+            !base.is_nat && matches!(base.hook, Hook::Ingress | Hook::Prerouting | Hook::Forward)
+        });
         let closed =
             || self.denials(Hook::Input, Packet::Service { has_dnat_status: false }).next();
-        judges.map(|(chain, _)| chain).or_else(|| Some(closed()?.chain))
+        judges.or_else(|| Some(closed()?.chain))
     }
 
     /// The kernel translates by conntrack's entries only while a NAT chain exists, and some rule
@@ -178,32 +206,94 @@ impl Ruleset {
             && chains.any(|chain| chain.has(Effect::UsesConntrack))
     }
 
-    fn filters_at(&self, hook: Hook) -> impl Iterator<Item = (&Chain, Base)> {
-        let bases = self.chains.iter().filter_map(|chain| Some((chain, chain.base?)));
-        bases.filter(move |(_, base)| base.hook == hook && !base.is_nat)
+    /// The base chains, by their places in `chains`.
+    pub(super) fn bases(&self) -> impl Iterator<Item = (usize, Base)> {
+        self.chains.iter().enumerate().filter_map(|(place, chain)| Some((place, chain.base?)))
     }
 
-    /// The kernel refuses loops among chains, so this ends.
-    fn walk<'a>(&'a self, chain: &'a Chain, packet: Packet) -> Outcome<'a> {
-        let enter = |name: &String| {
-            let place = self.places.get(&(chain.tool, chain.table.clone(), name.clone()));
-            place.map_or(Outcome::Returned, |&place| self.walk(&self.chains[place], packet))
-        };
-        for (place, rule) in chain.rules.iter().enumerate() {
-            match &rule.verdict {
-                _ if !rule.conditions.iter().all(|it| it.holds_for(packet)) => {}
-                Verdict::Continue => {}
-                Verdict::Accept => return Outcome::Accepted,
-                Verdict::Deny => return Outcome::Denied(Denial { chain, rule: Some(place) }),
-                Verdict::Return => break,
-                Verdict::Goto(name) => return enter(name),
-                Verdict::Jump(name) => match enter(name) {
-                    Outcome::Returned => {}
-                    outcome => return outcome,
-                },
+    fn filters_at(&self, hook: Hook) -> impl Iterator<Item = (usize, Base)> {
+        self.bases().filter(move |(_, base)| base.hook == hook && !base.is_nat)
+    }
+
+    /// The first of some base chains that has a rule, or drops by policy.
+    pub(super) fn judge(&self, is_wanted: impl Fn(Base) -> bool) -> Option<&Chain> {
+        self.chains.iter().find(|chain| {
+            chain.base.is_some_and(|base| {
+                is_wanted(base) && (base.drops_by_policy || !chain.rules.is_empty())
+            })
+        })
+    }
+
+    /// Some base chains and every chain that they lead to, each once.
+    pub(super) fn reachable(
+        &self,
+        is_start: impl Fn(Base) -> bool,
+    ) -> impl Iterator<Item = &Chain> {
+        let starts = self.bases().filter(|(_, base)| is_start(*base));
+        let mut pending = Vec::from_iter(starts.map(|(place, _)| place));
+        let mut is_seen = vec![false; self.chains.len()];
+        iter::from_fn(move || {
+            let chain = &self.chains[pending.pop()?];
+            let places = chain.targets().filter_map(|name| self.place_of(chain, name));
+            pending.extend(places.filter(|&place| !mem::replace(&mut is_seen[place], true)));
+            Some(chain)
+        })
+    }
+
+    fn place_of(&self, from: &Chain, name: &str) -> Option<usize> {
+        self.places.get(&(from.tool, from.table.clone(), name.to_owned())).copied()
+    }
+
+    /// Legacy iptables nests chains to any depth, so this keeps its own stack. `outcomes` holds
+    /// those of the chains walked so far, so that none is walked twice.
+    fn walk<'a>(
+        &'a self,
+        start: usize,
+        packet: Packet,
+        outcomes: &mut [Option<Outcome<'a>>],
+    ) -> Outcome<'a> {
+        // Each chain that is being walked, with the number of its next rule.
+        let mut stack = vec![(start, 0)];
+        while let Some((place, number)) = stack.pop() {
+            let chain = &self.chains[place];
+            // Rules that change while they are read can seem to loop. This entry ends such a loop.
+            outcomes[place] = Some(Outcome::Returned);
+            let Some(rule) = chain.rules.get(number) else { continue };
+            let outcome = match &rule.verdict {
+                _ if !rule.conditions.iter().all(|it| it.holds_for(packet)) => None,
+                Verdict::Continue | Verdict::Map(_) => None,
+                Verdict::Accept => Some(Outcome::Accepted),
+                Verdict::Deny => Some(Outcome::Denied(Denial { chain, rule: Some(number) })),
+                Verdict::Return => Some(Outcome::Returned),
+                Verdict::Jump(name) | Verdict::Goto(name) => {
+                    let target = self.place_of(chain, name);
+                    if let Some(target) = target.filter(|&it| outcomes[it].is_none()) {
+                        stack.extend([(place, number), (target, 0)]);
+                        continue;
+                    }
+                    match target.and_then(|it| outcomes[it]).unwrap_or(Outcome::Returned) {
+                        Outcome::Returned if matches!(rule.verdict, Verdict::Jump(_)) => None,
+                        outcome => Some(outcome),
+                    }
+                }
+            };
+            match outcome {
+                Some(_) => outcomes[place] = outcome,
+                None => stack.push((place, number + 1)),
             }
         }
-        Outcome::Returned
+        outcomes[start].unwrap_or(Outcome::Returned)
+    }
+}
+
+impl Verdict {
+    /// The chains that it may enter.
+    pub(super) fn targets(&self) -> &[String] {
+        match self {
+            Self::Jump(name) | Self::Goto(name) => std::slice::from_ref(name),
+            Self::Map(names) => names,
+            _ => &[],
+        }
     }
 }
 
@@ -265,6 +355,11 @@ fn nft_family(NftFamily(family): NftFamily) -> &'static str {
 impl Chain {
     pub fn has(&self, effect: Effect) -> bool {
         self.rules.iter().any(|rule| rule.effects.contains(&effect))
+    }
+
+    /// The names of the chains that its rules may enter.
+    pub fn targets(&self) -> impl Iterator<Item = &str> {
+        self.rules.iter().flat_map(|rule| rule.verdict.targets()).map(String::as_str)
     }
 
     /// Its table, as its tool names that.

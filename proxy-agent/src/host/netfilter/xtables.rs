@@ -1,6 +1,6 @@
 //! The matches and targets of iptables, which both of its back ends store in the same form.
 
-use super::ruleset::{Condition, Effect, Field, Rule, Verdict};
+use super::ruleset::{BOTH_ENDS, Condition, Effect, Field, Rule, Verdict};
 use crate::host::netlink::split;
 
 impl Rule {
@@ -15,6 +15,7 @@ impl Rule {
             "multiport" => multiport(data),
             _ => None,
         };
+        self.effects.extend(reads(name, data, condition.as_ref()));
         self.conditions.push(condition.unwrap_or(Condition::Other));
         if matches!(name, "conntrack" | "state" | "connmark") {
             self.effects.push(Effect::UsesConntrack);
@@ -22,6 +23,14 @@ impl Rule {
     }
 
     pub(super) fn set_target(&mut self, name: &str, data: &[u8]) {
+        self.effects.extend(match name {
+            // A verdict or a jump has no name.
+            "" | "MASQUERADE" | "SNAT" => &[][..],
+            // The error quotes the packet, and the segment size comes from its routes.
+            "REJECT" | "TCPMSS" => BOTH_ENDS,
+            "CLASSIFY" => &[Effect::SetsPriority],
+            _ => &[Effect::Other],
+        });
         match name {
             "REJECT" => self.verdict = Verdict::Deny,
             "MASQUERADE" | "SNAT" | "DNAT" | "REDIRECT" => self.effects.push(Effect::UsesConntrack),
@@ -40,6 +49,33 @@ impl Rule {
             }
             _ => {}
         }
+    }
+}
+
+/// What a match goes by, given the condition that it was understood as.
+fn reads(name: &str, data: &[u8], condition: Option<&Condition>) -> &'static [Effect] {
+    const NAT_STATES: u32 = 0b11 << 6;
+    const ANY_PORT: [u16; 2] = [0, u16::MAX];
+    let ends = |source, destination| match (source, destination) {
+        (true, true) => BOTH_ENDS,
+        (true, false) => &[Effect::ReadsSource],
+        (false, true) => &[Effect::ReadsDestination],
+        (false, false) => &[],
+    };
+    match (name, condition, split::<[[u16; 2]; 2]>(data).map(|(start, _)| start)) {
+        ("conntrack" | "state", Some(Condition::Test { mask, .. }), _)
+            if mask & NAT_STATES == 0 =>
+        {
+            &[]
+        }
+        ("tcp" | "udp", _, Some([source, destination])) => {
+            ends(source != ANY_PORT, destination != ANY_PORT)
+        }
+        ("addrtype", _, Some([[source, destination], _])) => ends(source != 0, destination != 0),
+        ("multiport", Some(_), _) => ends(false, true),
+        ("multiport" | "sctp" | "iprange", ..) => BOTH_ENDS,
+        ("icmp" | "icmp6" | "connmark" | "length" | "limit", ..) => &[],
+        _ => &[Effect::Other],
     }
 }
 
