@@ -1,5 +1,6 @@
 //! The node's own network, as the kernel reports it.
 
+pub mod cni;
 mod inventory;
 pub mod ipsec;
 pub mod netfilter;

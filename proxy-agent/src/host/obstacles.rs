@@ -1,6 +1,10 @@
 //! What on the node gets in the way of Services, and what to do about it. Nothing is changed.
 
-use std::{collections::BTreeSet, fmt, fs, io, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt, fs, io,
+    net::IpAddr,
+};
 
 use proxy_common::{
     base::net::{Family, Port},
@@ -8,8 +12,8 @@ use proxy_common::{
 };
 
 use super::{
-    Framing, Inventory, Route, ipsec,
-    netfilter::{Chain, Effect, Hook, Packet, Ruleset, Tool, filters_bridges},
+    Framing, Inventory, cni, ipsec,
+    netfilter::{Chain, Effect, Hook, Packet, Ruleset, Tool},
 };
 use crate::printable::Printable;
 
@@ -22,6 +26,21 @@ const KUBE_PROXY_CHAINS: [&str; 6] = [
     "KUBE-FORWARD",
     "KUBE-PROXY-FIREWALL",
     "KUBE-PROXY-CANARY",
+];
+/// Other software may jump to this chain, and nothing but kube-proxy creates it.
+const MARK_FOR_MASQUERADE: &str = "KUBE-MARK-MASQ";
+/// How the names of kube-proxy's remaining chains start, in its iptables and IPVS modes.
+const KUBE_PROXY_PREFIXES: [&str; 10] = [
+    MARK_FOR_MASQUERADE,
+    "KUBE-POSTROUTING",
+    "KUBE-SVC-",
+    "KUBE-SVL-",
+    "KUBE-SEP-",
+    "KUBE-EXT-",
+    "KUBE-FW-",
+    "KUBE-XLB-",
+    "KUBE-NODE-PORT",
+    "KUBE-LOAD-BALANCER",
 ];
 pub const KUBE_PROXY_TABLE: &str = "kube-proxy";
 pub const KUBE_PROXY_DEVICE: &str = "kube-ipvs0";
@@ -49,9 +68,7 @@ pub struct Serving {
     pub fast_path: bool,
     /// `None` if the cluster is not known.
     pub health_check_ports: Option<BTreeSet<Port>>,
-    /// A Service with an SCTP port that clients from outside can reach, if there is one.
-    pub exposed_sctp: Option<String>,
-    /// One with direct return.
+    /// A Service with direct return, if there is one.
     pub direct: Option<String>,
 }
 
@@ -65,10 +82,16 @@ pub fn firewall(serving: &Serving, inventory: &Inventory) -> Vec<Finding> {
     findings.extend(bypassed(&rules, serving));
     findings.extend(bypassed_by_direct_return(&rules, serving));
     findings.extend(closed_to_ipsec(&rules, serving.engine));
-    findings.extend(turning_on_uplink(&rules, serving.engine, inventory));
-    findings.extend(unserved_rules(&rules, serving.engine));
+    findings.extend(unserved_rules(&rules, serving));
     findings.extend(overwritten_tag(&rules).filter(|_| serving.engine == Engine::Conntrack));
-    findings.extend(leftovers(&rules.chains, inventory));
+    findings.extend(portmap_needs_kube_proxy());
+    findings.extend(jumps_to_kube_proxy(&rules.chains));
+    let leftovers = leftovers(&rules.chains, inventory);
+    // While kube-proxy's rules are here, the setting may be its own, which a reboot undoes.
+    if leftovers.is_some() || !routes_localnet(inventory) {
+        findings.extend(need_route_localnet(&rules));
+    }
+    findings.extend(leftovers);
     findings
 }
 
@@ -175,14 +198,6 @@ fn bypassed(rules: &Ruleset, serving: &Serving) -> Option<Finding> {
             ),
             "use --nat=conntrack if such rules must apply".to_owned(),
         ),
-        Serving { exposed_sctp: Some(service), .. } => (
-            format!(
-                "{chain} sees SCTP for Services such as {service} already translated, because the \
-                 kernel lets programs hand only TCP and UDP to conntrack"
-            ),
-            "filter that by its backends in a forward chain, or use loadBalancerSourceRanges"
-                .to_owned(),
-        ),
         _ => return None,
     };
     Some(Finding { problem, remedy })
@@ -200,44 +215,14 @@ fn bypassed_by_direct_return(rules: &Ruleset, serving: &Serving) -> Option<Findi
     })
 }
 
-/// Conntrack cannot carry a flow that leaves by the switch that it came by.
-fn turning_on_uplink(rules: &Ruleset, engine: Engine, inventory: &Inventory) -> Option<Finding> {
-    let chain = rules.chain_that_relies_on_nat().filter(|_| engine == Engine::Conntrack)?;
-    // Addresses for documentation, to which only a default route leads.
-    let anywhere = [IpAddr::from([192, 0, 2, 1]), IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1])];
-    let routed =
-        Vec::from_iter(anywhere.into_iter().filter_map(Route::to).map(|route| route.device));
-    let is_filtered = Family::ALL.into_iter().any(filters_bridges) && !inventory.has_open_vswitch();
-    let switch =
-        inventory.devices.values().filter(|port| inventory.is_edge(port)).find_map(|port| {
-            let is_card = !matches!(&*port.kind, "veth" | "tun");
-            let mut gateways =
-                inventory.gateways_of(port).into_iter().filter(|(_, it)| it.has_source_address());
-            // Without `br_netfilter`, only a pod on the same switch can be the backend of such a flow.
-            gateways.find(|(index, _)| match routed.contains(index) {
-                true => is_filtered || !is_card,
-                false => is_filtered && is_card,
-            })
-        })?;
-    Some(Finding {
-        problem: format!(
-            "{chain} sees Service traffic already translated if that comes and leaves by the switch \
-             of {}, where conntrack would lose it",
-            Printable(&switch.1.name)
-        ),
-        remedy: "filter it by its backends in a forward chain, or give the node an uplink that is \
-                 not on a switch"
-            .into(),
-    })
-}
-
-/// The programs send such packets through the stack again, as if they had arrived on `lo`.
+/// The own table sends such packets through the stack again, as if they had arrived on `lo`.
 fn closed_to_ipsec(rules: &Ruleset, engine: Engine) -> Vec<Finding> {
-    if !ipsec::peers().is_ok_and(|peers| peers.values().any(|&protects| protects)) {
+    if engine != Engine::Bpf
+        || !ipsec::peers().is_ok_and(|peers| peers.values().any(|&protects| protects))
+    {
         return Vec::new();
     }
-    let stateful =
-        rules.chains.iter().find(|it| engine == Engine::Bpf && it.has(Effect::UsesConntrack));
+    let stateful = rules.chains.iter().find(|it| it.has(Effect::UsesConntrack));
     let one_way = stateful.map(|chain| Finding {
         problem: format!("{chain} sees only one direction of Service traffic that IPsec protects"),
         remedy: "use --nat=conntrack".into(),
@@ -252,21 +237,17 @@ fn closed_to_ipsec(rules: &Ruleset, engine: Engine) -> Vec<Finding> {
     closed.chain(one_way).collect()
 }
 
-fn unserved_rules(rules: &Ruleset, engine: Engine) -> Vec<Finding> {
+fn unserved_rules(rules: &Ruleset, &Serving { engine, fast_path, .. }: &Serving) -> Vec<Finding> {
     let first_with = |effect| rules.chains.iter().find(|chain| chain.has(effect));
-    let zones = first_with(Effect::SetsZone).filter(|_| engine == Engine::Conntrack);
-    let zones = zones.map(|chain| Finding {
-        problem: format!(
-            "{chain} sets conntrack zones, and Service traffic in any but zone 0 stays untranslated"
-        ),
-        remedy: "exempt Service traffic from that rule, or use --nat=bpf".into(),
-    });
-    let helpers = first_with(Effect::SetsHelper).map(|chain| Finding {
+    let helpers = first_with(Effect::SetsHelper).filter(|_| engine == Engine::Bpf || fast_path);
+    let helpers = helpers.map(|chain| Finding {
         problem: format!(
             "{chain} sets a conntrack helper, as for TFTP or FTP, and none applies to a Service's \
-             traffic"
+             traffic in the agent's own table"
         ),
-        remedy: "reach such servers by their own addresses, as through a headless Service".into(),
+        remedy: "use --nat=conntrack without --fast-path, or reach such servers by their own \
+                 addresses, as through a headless Service"
+            .into(),
     });
     let untracked = first_with(Effect::UntracksByPort).filter(|_| engine == Engine::Conntrack);
     let untracked = untracked.map(|chain| Finding {
@@ -275,7 +256,73 @@ fn unserved_rules(rules: &Ruleset, engine: Engine) -> Vec<Finding> {
         ),
         remedy: "keep that rule from matching Service traffic, or use --nat=bpf".into(),
     });
-    [zones, helpers, untracked].into_iter().flatten().collect()
+    helpers.into_iter().chain(untracked).collect()
+}
+
+fn goes_with_kube_proxy(chain: &str) -> bool {
+    KUBE_PROXY_CHAINS.contains(&chain) || KUBE_PROXY_PREFIXES.iter().any(|it| chain.starts_with(it))
+}
+
+fn portmap_needs_kube_proxy() -> impl Iterator<Item = Finding> {
+    let chains = cni::external_mark_chains().into_iter();
+    chains.filter(|(_, chain)| goes_with_kube_proxy(chain)).map(|(file, chain)| Finding {
+        problem: format!(
+            "portmap in {} jumps to kube-proxy's chain {}, so no pod with a hostPort can start once \
+             that is gone",
+            Printable(&file.to_string_lossy()),
+            Printable(&chain)
+        ),
+        remedy: "remove externalSetMarkChain from whatever writes that file, so that portmap uses \
+                 a chain of its own, and recreate those pods"
+            .into(),
+    })
+}
+
+/// One finding for each table, since portmap has a chain for each pod.
+fn jumps_to_kube_proxy(chains: &[Chain]) -> Vec<Finding> {
+    let mut findings = BTreeMap::new();
+    for chain in chains.iter().filter(|chain| !goes_with_kube_proxy(&chain.name)) {
+        // kube-proxy's own jumps from the built-in chains lead to others than this one.
+        let is_borrowed = |target: &&str| match chain.is_base() {
+            true => *target == MARK_FOR_MASQUERADE,
+            false => goes_with_kube_proxy(target),
+        };
+        let Some(target) = chain.targets().find(is_borrowed) else { continue };
+        findings.entry(chain.place()).or_insert_with(|| Finding {
+            problem: format!(
+                "{chain} jumps to kube-proxy's chain {}, so its owner cannot add that rule once \
+                 kube-proxy's are gone",
+                Printable(target)
+            ),
+            remedy: "have the owner mark and masquerade by chains of its own; portmap does so for \
+                     pods that start without externalSetMarkChain"
+                .into(),
+        });
+    }
+    findings.into_values().collect()
+}
+
+/// The agent sets it on `lo`, which does nothing for packets from other devices.
+fn routes_localnet(inventory: &Inventory) -> bool {
+    let devices = inventory.devices.values().map(|it| &*it.name).filter(|&name| name != "lo");
+    devices.chain(["all"]).any(|name| {
+        let value = fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{name}/route_localnet"));
+        value.is_ok_and(|value| value.trim() != "0")
+    })
+}
+
+fn need_route_localnet(rules: &Ruleset) -> Option<Finding> {
+    let mut chains = rules.chains_that_need_route_localnet();
+    chains.find(|chain| !goes_with_kube_proxy(&chain.name)).map(|chain| Finding {
+        problem: format!(
+            "{chain} translates arriving packets to 127.0.0.0/8, which takes route_localnet, and \
+             the agent does not set that as kube-proxy's iptables mode does"
+        ),
+        remedy: "translate to another address of the node, or run `sysctl -w \
+                 net.ipv4.conf.all.route_localnet=1` and set it in /etc/sysctl.d, with a rule that \
+                 drops untranslated packets for 127.0.0.0/8 from other devices than lo"
+            .into(),
+    })
 }
 
 pub fn leftovers(chains: &[Chain], inventory: &Inventory) -> Option<Finding> {

@@ -74,8 +74,7 @@ pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> R
     let unforwarded = obstacles::unforwarded(inventory.source_addresses());
     items.extend(warnings("forwarding", &unforwarded, "on for the node's families"));
     let serving = Serving { engine, fast_path: options.fast_path, ..Serving::default() };
-    let clear =
-        "no chain is closed to Service traffic or misses it, and kube-proxy has no rules here";
+    let clear = "no chain is closed to Service traffic or misses it, and nothing here is from kube-proxy or needs it";
     items.extend(warnings("firewall", &obstacles::firewall(&serving, &inventory), clear));
     items.push(item("shortcuts", Ok(shortcuts(engine))));
     let unserved = obstacles::unserved_devices(&inventory);

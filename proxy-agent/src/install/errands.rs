@@ -19,7 +19,7 @@ use super::{
     },
     status,
 };
-use crate::{dataplane, duration::GoDuration};
+use crate::{dataplane, duration::GoDuration, host::cni};
 
 const ERRAND: &str = "kube-ebpf-proxy-errand";
 const RUN_LABEL: &str = "kube-ebpf-proxy.io/run";
@@ -56,9 +56,13 @@ impl<'a> Errands<'a> {
         succeeded(&self.start(node, self.agent_pod(arguments)?).await?)
     }
 
-    /// The same. It returns what that printed, whether or not it succeeded.
-    pub async fn output(&self, node: &str, arguments: &[&str]) -> Result<String> {
-        let pod = self.start(node, self.agent_pod(arguments)?).await?;
+    /// Runs `check`, and returns what that printed, whether or not it succeeded.
+    pub async fn check(&self, node: &str) -> Result<String> {
+        // Without a type, since some distributions keep that folder elsewhere.
+        let cni = Mounted::from_host("cni", cni::FOLDER, None).read_only();
+        let volumes = Mounted::for_agent().into_iter().chain([cni]);
+        let spec = privileged_pod(self.container(&["check", "--output=json"])?, volumes);
+        let pod = self.start(node, spec).await?;
         let log = self.api.local::<Pod>().log(&pod.name_any()).await;
         log.with_context(|| status::account(&pod))
     }

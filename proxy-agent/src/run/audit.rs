@@ -10,11 +10,7 @@ use std::{
 };
 
 use nix::time::{ClockId, clock_gettime};
-use proxy_common::{
-    base::net::{Port, Protocol},
-    node::nat::Engine,
-    service::FrontendKind,
-};
+use proxy_common::{base::net::Port, node::nat::Engine};
 use tracing::warn;
 
 use crate::{
@@ -28,7 +24,6 @@ use crate::{
 
 pub struct Audit {
     health_check_ports: BTreeMap<ObjectName, Port>,
-    exposed_sctp: BTreeSet<ObjectName>,
     direct: BTreeSet<ObjectName>,
     fast_path: bool,
     /// The engine at the last look, or `None` if anything else has changed since.
@@ -41,8 +36,8 @@ impl Audit {
     pub fn start(node_ips: Vec<IpAddr>, fast_path: bool) -> io::Result<Self> {
         let (requests, queue) = mpsc::channel();
         thread::Builder::new().name("audit".into()).spawn(move || audit(&node_ips, &queue))?;
-        let (health_check_ports, exposed_sctp, direct) = Default::default();
-        Ok(Self { health_check_ports, exposed_sctp, direct, fast_path, audited: None, requests })
+        let (health_check_ports, direct) = Default::default();
+        Ok(Self { health_check_ports, direct, fast_path, audited: None, requests })
     }
 
     pub fn note(&mut self, name: &ObjectName, plan: Option<&ServicePlan>) {
@@ -51,20 +46,10 @@ impl Audit {
             Some(port) => self.health_check_ports.insert(name.clone(), port),
             None => self.health_check_ports.remove(name),
         };
-        let ports = || plan.into_iter().flat_map(|plan| &plan.ports);
-        let sctp = ports().filter(|it| it.protocol == Protocol::Sctp);
-        let is_exposed =
-            sctp.flat_map(|port| &port.frontends).any(|it| it.kind != FrontendKind::ClusterIp);
-        let is_direct = ports().any(|it| !it.homes.is_empty());
-        let mut is_news = false;
-        for (set, is_member) in
-            [(&mut self.exposed_sctp, is_exposed), (&mut self.direct, is_direct)]
-        {
-            if is_member {
-                is_news |= set.insert(name.clone());
-            } else {
-                set.remove(name);
-            }
+        let is_direct = plan.iter().flat_map(|plan| &plan.ports).any(|it| !it.homes.is_empty());
+        let is_news = is_direct && self.direct.insert(name.clone());
+        if !is_direct {
+            self.direct.remove(name);
         }
         if is_news || (port.is_some() && port != before) {
             self.audited = None;
@@ -83,7 +68,6 @@ impl Audit {
                 engine,
                 fast_path: self.fast_path,
                 health_check_ports: Some(self.health_check_ports.values().copied().collect()),
-                exposed_sctp: self.exposed_sctp.first().map(ToString::to_string),
                 direct: self.direct.first().map(ToString::to_string),
             });
         }

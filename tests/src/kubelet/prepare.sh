@@ -10,6 +10,10 @@ if [ ! -d /lib/modules ]; then
     mkdir /lib/modules
 fi
 
+# The same goes for the folder that `migrate` audits.
+mkdir /run/node/etc /run/node/etc-work
+mount -n -t overlay -o lowerdir=/etc,upperdir=/run/node/etc,workdir=/run/node/etc-work etc /etc
+
 # These settings are the machine's, and the kubelet insists on writing some. It gets plain files.
 for folder in fs kernel vm; do
     mount -n --bind -o ro "/proc/sys/$folder" "/proc/sys/$folder"

@@ -1,9 +1,12 @@
 //! What the agent says of the node's firewall, and whether its advice works.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener, TcpStream};
 
-use serde_json::Value;
-use tests::{ECHO_PORT, Family, Lab, Node, Proxy, Service, eventually};
+use serde_json::{Value, json};
+use tests::{
+    ECHO_PORT, Family, Iptables, KubeProxyMode, Lab, Node, PATIENCE, Proxy, SILENCE, Service,
+    Shape, concurrently, eventually,
+};
 
 use crate::neighbours::{Shop, assert_closed, assert_served};
 
@@ -145,8 +148,11 @@ fn a_chain_that_closes_later_is_named_too() {
     }
     node.sh("nft 'table inet wall { chain through { type filter hook forward priority 0; policy drop; }; }'");
     apply_remedies(node, DROPS, 3);
-    apply_remedies(node, "traffic that IPsec protects", 3);
     assert_eq!(warnings_of_check(node, ""), [""; 0]);
+
+    node.start(&Proxy::own_table());
+    apply_remedies(node, "drops the node's own Service traffic that IPsec protects", 3);
+    assert!(warnings_of_check(node, "--nat=bpf").iter().all(|it| !it.contains("node's own")));
 }
 
 #[test]
@@ -160,8 +166,6 @@ fn traffic_that_the_rules_miss_is_named() {
     assert_named("--nat=bpf", "no rule on a NodePort or an external address applies");
     assert_named("--fast-path", "takes Service traffic past the chain FORWARD");
 
-    lab.apply(&Service::new("signalling", 99, &[tests::Protocol::Sctp]).with_node_port());
-    warnings(node, "sees SCTP for Services such as default/signalling already translated", 1);
     let direct = lab.service("direct").exposed().direct_return();
     lab.apply(&direct.endpoints([node.pod("server").endpoint()]));
     warnings(node, "Services such as default/direct have direct return", 1);
@@ -173,17 +177,156 @@ fn traffic_that_the_rules_miss_is_named() {
     };
     let iptables =
         |tool, rule| format!("{tool} -t raw -A PREROUTING -p udp --dport 69 -j CT {rule}");
-    for (rule, part) in [
-        (iptables("iptables-legacy", "--helper tftp"), "sets a conntrack helper"),
-        (iptables("ip6tables-nft", "--zone 3"), "sets conntrack zones"),
-        (nft("udp dport 69 ct helper set tftp"), "sets a conntrack helper"),
-        (nft("ct zone set 3"), "sets conntrack zones"),
-        (iptables("iptables-legacy", "--notrack"), "exempts packets from conntrack"),
-        (nft("udp dport 53 notrack"), "exempts packets from conntrack"),
+    for (rule, flags, part) in [
+        (iptables("iptables-legacy", "--helper tftp"), "--nat=bpf", "sets a conntrack helper"),
+        (nft("udp dport 69 ct helper set tftp"), "--fast-path", "sets a conntrack helper"),
+        (iptables("iptables-legacy", "--notrack"), "", "exempts packets from conntrack"),
+        (nft("udp dport 53 notrack"), "", "exempts packets from conntrack"),
+        (nft("meta priority set \"1:2\""), "", "sets the priority of packets before the DNAT"),
     ] {
         node.sh(&rule);
-        assert_named("", part);
+        assert_named(flags, part);
         node.sh("iptables-legacy -t raw -F; ip6tables-nft -t raw -F; nft 'table inet raw; delete table inet raw'");
         assert_eq!(warnings_of_check(node, ""), [""; 0]);
     }
+
+    node.sh(&nft("udp dport 69 ct helper set tftp; ct zone set 3"));
+    node.sh("iptables -t mangle -A FORWARD -j CLASSIFY --set-class 1:2");
+    assert_eq!(warnings_of_check(node, ""), [""; 0]);
+}
+
+/// Whether `check` finds a rule that could tell a switched flow, and one to localhost, in the
+/// agent's own table.
+fn could_tell(node: &Node) -> [bool; 2] {
+    let report = node.inspect("check");
+    assert!(report.contains("flows that turn on a bridge"), "{report}");
+    ["on a bridge", "on localhost"]
+        .map(|it| report.contains(&format!("{it} are left to netfilter")))
+}
+
+#[test]
+fn only_a_rule_that_could_tell_keeps_flows_from_the_own_table() {
+    let nft = |family, hook, rule| {
+        let hook = format!("type filter hook {hook}");
+        format!(
+            "nft 'table {family} wall {{ chain inner {{ {rule}; }}; chain base {{ {hook}; meta l4proto vmap {{ tcp : jump inner }}; }}; }}'"
+        )
+    };
+    let (early, forward) = ("prerouting priority raw", "forward priority 0");
+    let of_nft = [
+        (nft("ip", early, "ip saddr 192.0.2.1 tcp flags syn counter drop"), [false, false]),
+        (nft("inet", early, "ip6 daddr 2001:db8::1 drop"), [true, false]),
+        (nft("inet", forward, "ct state new tcp dport 23 reject"), [false, false]),
+        (nft("inet", forward, "ct status dnat accept"), [true, false]),
+        (nft("bridge", forward, "tcp dport 30080 drop"), [true, false]),
+        (nft("netdev", "ingress device eth0 priority 0", "tcp dport 30080 drop"), [true, false]),
+    ];
+    concurrently(2, [Iptables::Legacy, Iptables::Nft], |back_end| {
+        let lab =
+            Lab::builder().nodes(1).shape(Shape::Bridge).iptables(back_end).no_proxy().start();
+        let node = &lab.nodes()[0];
+        assert_eq!(could_tell(node), [false; 2], "{back_end:?}");
+        for (table, rule, expected) in [
+            ("raw", "PREROUTING -i eth0 -s 192.0.2.1 -p tcp --syn -j DROP", [false, false]),
+            ("raw", "PREROUTING -d 192.0.2.1 -j DROP", [true, false]),
+            ("mangle", "PREROUTING -p udp --dport 30053 -j DROP", [true, false]),
+            ("nat", "PREROUTING -s 192.0.2.1 -j RETURN", [true, false]),
+            ("filter", "CNI-FORWARD -m conntrack --ctstate DNAT -j ACCEPT", [true, false]),
+            ("filter", "CNI-FORWARD -m conntrack --ctorigdstport 30080 -j DROP", [true, false]),
+            ("filter", "CNI-FORWARD -m mark --mark 0x4000/0x4000 -j ACCEPT", [true, false]),
+            ("filter", "OUTPUT -p tcp --dport 25 -j DROP", [false, true]),
+        ] {
+            node.sh(&format!("iptables -t {table} -A {rule}"));
+            assert_eq!(could_tell(node), expected, "{back_end:?}: {rule}");
+            node.sh(&format!("iptables -t {table} -D {rule}"));
+        }
+        for (command, expected) in of_nft.iter().filter(|_| back_end == Iptables::Legacy) {
+            node.sh(&format!("nft flush ruleset; {command}"));
+            assert_eq!(could_tell(node), *expected, "{command}");
+        }
+    });
+}
+
+/// Gives a pod a hostPort, by a configuration that has portmap use kube-proxy's chain.
+fn map_host_port(node: &Node) -> bool {
+    let pod = node.pod("server");
+    let portmap = json!({
+        "cniVersion": "0.4.0", "name": "lab", "type": "portmap",
+        "externalSetMarkChain": "KUBE-MARK-MASQ",
+        "runtimeConfig": {
+            "portMappings": [{ "hostPort": 8080, "containerPort": ECHO_PORT, "protocol": "tcp" }],
+        },
+        "prevResult": { "ips": [{ "version": "4", "address": format!("{}/32", pod.ip(Family::V4)) }] },
+    });
+    node.write("/run/portmap.json", portmap.to_string());
+    node.write("/run/etc/cni/net.d/10-lab.conflist", json!({ "plugins": [portmap] }).to_string());
+    node.sh("mount -n -t overlay -o lowerdir=/run/etc:/etc etc /etc");
+    let script = "CNI_COMMAND=ADD CNI_CONTAINERID=server CNI_NETNS=/run/none CNI_IFNAME=eth0 \
+                  CNI_PATH=/usr/lib/cni /usr/lib/cni/portmap </run/portmap.json";
+    node.command("sh").args(["-c", script]).output().unwrap().status.success()
+}
+
+#[test]
+fn what_works_only_with_kube_proxys_iptables_mode_is_named() {
+    const NEEDS: [&str; 3] =
+        ["portmap in /etc/cni/net.d/10-lab", "the chain CNI-DN-", "route_localnet"];
+    let lab = Lab::builder().api_server().no_proxy().start();
+    let modes = [KubeProxyMode::Iptables, KubeProxyMode::Nftables];
+    concurrently(2, lab.nodes().iter().zip(modes), |(node, mode)| {
+        let works = mode == KubeProxyMode::Iptables;
+        let named = || {
+            let warnings = warnings_of_check(node, "");
+            NEEDS.map(|part| warnings.iter().any(|it| it.contains(part)))
+        };
+        node.start(&Proxy::kube_proxy(mode));
+        eventually("kube-proxy's rules", || {
+            node.sh("iptables-save; nft list tables")
+                .to_lowercase()
+                .contains("kube-")
+                .then_some(())
+                .ok_or("none")
+        });
+        assert_eq!(named(), [false; 3], "{mode:?}");
+
+        let _server = node.in_netns(|| TcpListener::bind("127.0.0.1:8181")).unwrap();
+        node.sh("iptables -t nat -A PREROUTING -p tcp --dport 81 -j DNAT --to 127.0.0.1:8181");
+        let connects = |patience| {
+            let to = node.ips().at(Family::V4, 81);
+            lab.router().in_netns(|| TcpStream::connect_timeout(&to, patience)).is_ok()
+        };
+        assert_eq!(connects(if works { PATIENCE } else { SILENCE }), works, "{mode:?}");
+        assert_eq!(map_host_port(node), works, "{mode:?}");
+        assert_eq!(named(), [true, works, true], "{mode:?}");
+    });
+}
+
+#[test]
+fn a_dnat_to_localhost_is_named_until_its_remedy_lets_it_work() {
+    let lab = Lab::builder().nodes(1).no_proxy().start();
+    let node = &lab.nodes()[0];
+    node.sysctls(&[("ipv4/conf/lo/route_localnet", "1")]);
+    let nft = |hook, target| {
+        format!(
+            "nft 'table ip local {{ chain nat {{ type nat hook {hook} priority -100; dnat to {target}; }}; }}'"
+        )
+    };
+    let iptables =
+        |target| format!("iptables-nft -t nat -A PREROUTING -p tcp -j DNAT --to {target}");
+    for (command, count) in [
+        (nft("output", "127.0.0.1"), 0),
+        (nft("prerouting", "192.0.2.127"), 0),
+        (iptables("192.0.2.127:127"), 0),
+        (iptables("127.0.0.11:53"), 1),
+        (nft("prerouting", "tcp dport map { 81 : 192.0.2.1, 82 : 127.0.0.1 }"), 1),
+        (nft("prerouting", "127.0.0.1"), 1),
+    ] {
+        node.sh("iptables-nft -t nat -F; nft 'table ip local; delete table ip local'");
+        node.sh(&command);
+        assert_eq!(warnings_of_check(node, "").len(), count, "{command}");
+    }
+    let _server = node.in_netns(|| TcpListener::bind("127.0.0.1:81")).unwrap();
+    node.sh(warnings_of_check(node, "")[0].split('`').nth(1).unwrap());
+    let to = node.ips().at(Family::V4, 81);
+    lab.router().in_netns(|| TcpStream::connect_timeout(&to, PATIENCE)).unwrap();
+    assert_eq!(warnings_of_check(node, ""), [""; 0]);
 }

@@ -88,6 +88,7 @@ struct Entry<'a> {
     head: &'a [u8],
     /// Empty for a verdict or a jump.
     target: String,
+    revision: u8,
     data: &'a [u8],
 }
 
@@ -215,7 +216,7 @@ impl Dialect {
 
     fn rule(
         &self,
-        Entry { head, target, data, .. }: &Entry,
+        Entry { head, target, revision, data, .. }: &Entry,
         names: &HashMap<usize, String>,
     ) -> Rule {
         let (mut rule, (flags_at, goto)) = (Rule::default(), self.goto);
@@ -248,7 +249,7 @@ impl Dialect {
             rule.add_match(&name(&header.name), data);
             matches = matches.get(usize::from(header.size.max(1))..).unwrap_or_default();
         }
-        rule.set_target(target, data);
+        rule.set_target(target, *revision, data);
         if let Some((code, _)) = split::<i32>(data).filter(|_| target.is_empty()) {
             rule.verdict = match (code, names.get(&(code as usize)).cloned()) {
                 (ACCEPT, _) => Verdict::Accept,
@@ -274,6 +275,7 @@ impl Dialect {
                 offset,
                 head,
                 target: name(&header.name),
+                revision: header.revision,
                 data,
             })
         })

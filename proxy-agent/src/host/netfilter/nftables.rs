@@ -123,9 +123,9 @@ pub fn read_rules(chains: &mut [Chain]) -> io::Result<()> {
             let rule = rule(chain, attributes(&body), &mut sets)?;
             chain.rules.push(rule);
         }
-        let is_dnat = base.is_nat && base.hook != Hook::Postrouting;
+        let is_for_dnat = base.is_nat && base.hook != Hook::Postrouting;
         let is_skipped =
-            |name: &str| is_dnat && (chain.table == "kube-proxy" || name == "KUBE-SERVICES");
+            |name: &str| is_for_dnat && (chain.table == "kube-proxy" || name == "KUBE-SERVICES");
         let targets = chain.targets().filter(|name| !is_skipped(name));
         let places = targets.filter_map(|name| unread.remove(&key(chain, name)));
         pending.extend(places.map(|place| (place, tool, base)));
@@ -160,11 +160,14 @@ fn rule(chain: &Chain, attributes: Attributes, sets: &mut Sets) -> io::Result<Ru
     let handle = attributes.get(RULE_HANDLE).map_or(0, u64::from_be_bytes);
     let (mut rule, mut field, mut mask) = (Rule { handle, ..Rule::default() }, None, u32::MAX);
     let mut names_device = false;
+    // The registers that may hold an address in 127.0.0.0/8.
+    let mut loopbacks = Vec::new();
     for (_, expression) in attributes.nested(RULE_EXPRESSIONS).all() {
         let name = Attributes(expression).text(EXPRESSION_NAME).unwrap_or_default();
         let data = Attributes(expression).nested(EXPRESSION_DATA);
         rule.effects.extend(effects(&name, data));
         rule.effects.extend(reads(chain, &name, data));
+        loopbacks.extend(loopback_register(chain, &name, data, sets)?);
         let is_device =
             std::mem::replace(&mut names_device, name == "meta" && is_input_device(data));
         match &*name {
@@ -192,8 +195,13 @@ fn rule(chain: &Chain, attributes: Attributes, sets: &mut Sets) -> io::Result<Ru
             }
             "match" | "target" => {
                 let (extension, info) = (data.text(1).unwrap_or_default(), data.nested(3).0);
-                let add = if name == "match" { Rule::add_match } else { Rule::set_target };
-                add(&mut rule, &extension, info);
+                match &*name {
+                    "match" => rule.add_match(&extension, info),
+                    _ => rule.set_target(&extension, data.number(2).unwrap_or(0) as u8, info),
+                }
+            }
+            "nat" if is_dnat(data) && data.number(3).is_some_and(|it| loopbacks.contains(&it)) => {
+                rule.effects.push(Effect::TranslatesToLoopback)
             }
             "immediate" => rule.verdict = verdict(data.nested(2).nested(2)),
             "notrack" => rule.untrack(),
@@ -204,6 +212,30 @@ fn rule(chain: &Chain, attributes: Attributes, sets: &mut Sets) -> io::Result<Ru
         }
     }
     Ok(rule)
+}
+
+fn is_dnat(nat: Attributes) -> bool {
+    nat.number(1) == Some(libc::NFT_NAT_DNAT as u32)
+}
+
+/// The register that a constant or a map fills, if that may be with an address in 127.0.0.0/8.
+fn loopback_register(
+    chain: &Chain,
+    expression: &str,
+    data: Attributes,
+    sets: &mut Sets,
+) -> io::Result<Option<u32>> {
+    // An IPv4 address alone, or with a port.
+    let is_loopback = |holder: Attributes| {
+        holder.nested(2).bytes(VALUE).is_some_and(|it| matches!(it.len(), 4 | 8) && it[0] == 127)
+    };
+    Ok(match (expression, data.number(3)) {
+        ("immediate", _) if is_loopback(data) => data.number(1),
+        ("lookup", Some(register)) => {
+            sets.elements(chain, data)?.any(is_loopback).then_some(register)
+        }
+        _ => None,
+    })
 }
 
 fn is_input_device(meta: Attributes) -> bool {
@@ -221,10 +253,8 @@ fn is_loopback(comparison: Attributes) -> bool {
 }
 
 fn effects(expression: &str, data: Attributes) -> Vec<Effect> {
-    const ZONE: u32 = 17;
     const HELPER: u32 = 3;
     match expression {
-        "ct" if data.number(2) == Some(ZONE) && data.bytes(4).is_some() => vec![Effect::SetsZone],
         "objref" if data.number(1) == Some(HELPER) => vec![Effect::SetsHelper],
         "ct" | "nat" | "masq" | "redir" => vec![Effect::UsesConntrack],
         _ => Vec::new(),
@@ -254,7 +284,7 @@ fn reads(chain: &Chain, expression: &str, data: Attributes) -> &'static [Effect]
         ("fib", _) if data.number(3).is_some_and(|flags| flags & BY_MARK == 0) => BOTH_ENDS,
         // The error quotes the packet.
         ("reject", _) => BOTH_ENDS,
-        ("nat", _) if data.number(1) == Some(NFT_NAT_SNAT as u32) => &[],
+        ("nat", _) if !is_dnat(data) => &[],
         ("cmp" | "range" | "lookup" | "bitwise" | "byteorder" | "immediate", _) => &[],
         ("counter" | "limit" | "masq", _) => &[],
         // The extensions of iptables add their own effects.

@@ -78,7 +78,6 @@ pub(super) struct Rule {
 pub enum Effect {
     /// It keeps conntrack running.
     UsesConntrack,
-    SetsZone,
     SetsHelper,
     /// A rule that also names an address or a device is taken to be for something else.
     UntracksByPort,
@@ -88,6 +87,8 @@ pub enum Effect {
     ReadsDestination,
     /// It writes `skb->priority`.
     SetsPriority,
+    /// A DNAT to 127.0.0.0/8.
+    TranslatesToLoopback,
     /// Anything that is not known to be the same with and without NAT. That includes the packet's
     /// mark, and conntrack's status and tuples.
     Other,
@@ -196,6 +197,14 @@ impl Ruleset {
         let closed =
             || self.denials(Hook::Input, Packet::Service { has_dnat_status: false }).next();
         judges.or_else(|| Some(closed()?.chain))
+    }
+
+    /// The chains that send arriving packets to a loopback address, which the kernel drops unless
+    /// `route_localnet` is set.
+    pub fn chains_that_need_route_localnet(&self) -> impl Iterator<Item = &Chain> {
+        self.reachable(|base| base.is_nat && base.hook == Hook::Prerouting)
+            .filter(|chain| chain.tool.serves(Family::V4))
+            .filter(|chain| chain.has(Effect::TranslatesToLoopback))
     }
 
     /// The kernel translates by conntrack's entries only while a NAT chain exists, and some rule
@@ -355,6 +364,10 @@ fn nft_family(NftFamily(family): NftFamily) -> &'static str {
 impl Chain {
     pub fn has(&self, effect: Effect) -> bool {
         self.rules.iter().any(|rule| rule.effects.contains(&effect))
+    }
+
+    pub fn is_base(&self) -> bool {
+        self.base.is_some()
     }
 
     /// The names of the chains that its rules may enter.

@@ -1,5 +1,7 @@
 //! The matches and targets of iptables, which both of its back ends store in the same form.
 
+use std::net::Ipv4Addr;
+
 use super::ruleset::{BOTH_ENDS, Condition, Effect, Field, Rule, Verdict};
 use crate::host::netlink::split;
 
@@ -22,12 +24,15 @@ impl Rule {
         }
     }
 
-    pub(super) fn set_target(&mut self, name: &str, data: &[u8]) {
+    pub(super) fn set_target(&mut self, name: &str, revision: u8, data: &[u8]) {
         self.effects.extend(match name {
             // A verdict or a jump has no name.
             "" | "MASQUERADE" | "SNAT" => &[][..],
             // The error quotes the packet, and the segment size comes from its routes.
             "REJECT" | "TCPMSS" => BOTH_ENDS,
+            "DNAT" if is_to_loopback(revision, data) => {
+                &[Effect::TranslatesToLoopback, Effect::Other]
+            }
             "CLASSIFY" => &[Effect::SetsPriority],
             _ => &[Effect::Other],
         });
@@ -38,10 +43,7 @@ impl Rule {
             // `struct xt_ct_target_info`: flags, a zone, two masks of events and a helper's name.
             "CT" => {
                 const NOTRACK: u16 = 0b11;
-                const ZONE_FROM_MARK: u16 = 1 << 4;
-                let Some(([flags, zone, .., helper], _)) = split::<[u16; 7]>(data) else { return };
-                self.effects
-                    .extend((zone | flags & ZONE_FROM_MARK != 0).then_some(Effect::SetsZone));
+                let Some(([flags, .., helper], _)) = split::<[u16; 7]>(data) else { return };
                 if flags & NOTRACK != 0 {
                     self.untrack();
                 }
@@ -77,6 +79,12 @@ fn reads(name: &str, data: &[u8], condition: Option<&Condition>) -> &'static [Ef
         ("icmp" | "icmp6" | "connmark" | "length" | "limit", ..) => &[],
         _ => &[Effect::Other],
     }
+}
+
+/// `struct nf_nat_range` has flags and then the address. Revision 0 puts a count before them.
+fn is_to_loopback(revision: u8, data: &[u8]) -> bool {
+    let address = data.get(if revision == 0 { 8 } else { 4 }..).and_then(split::<[u8; 4]>);
+    address.is_some_and(|(address, _)| Ipv4Addr::from(address).is_loopback())
 }
 
 fn has_state(mask: u32, is_negated: bool) -> Condition {

@@ -119,6 +119,13 @@ oomScoreAdj: 0
             "node-b: some Service traffic would suffer",
         );
         b.sh("iptables -P FORWARD ACCEPT");
+        let portmap = r#"{"type": "portmap", "externalSetMarkChain": "KUBE-MARK-MASQ"}"#;
+        b.sh(&format!("echo '{portmap}' >/etc/cni/net.d/portmap.conf"));
+        self.assert_refused(
+            &format!("proxy-agent migrate --image {IMAGE}"),
+            "node-b: some Service traffic would suffer",
+        );
+        b.sh("rm /etc/cni/net.d/portmap.conf");
         self.assert_refused(
             "proxy-agent migrate --selector pool=none",
             "no Linux node has the labels",
