@@ -23,6 +23,7 @@ mod kubeconfig;
 mod logging;
 mod metrics;
 mod model;
+mod pacing;
 mod plan;
 mod plugin;
 mod printable;

@@ -10,6 +10,7 @@ pub use crate::{
         handshake::{Bucket, Counting, Ejection, Expiry, Tally},
         offload::{Cell, Lease, OffloadSettings},
         socket::{Binding, Connected, SocketCookie, UdpBindings},
+        tag::{BackendNumber, NumberKey, Pending, RecentFlows},
     },
     flow::{
         Flow, FlowFilter, FlowId, FlowKey, FragmentKey, FragmentPorts, Hook, Owner,
@@ -21,9 +22,9 @@ pub use crate::{
         nat::NatSettings,
     },
     service::{
-        Affinity, AffinityKey, EndpointKey, EndpointState, Frontend, FrontendKey, MaglevChunk,
-        ServiceId, ServiceLabel, SetId, SlotKey, SourceRange, SourceRangeKey,
-        shards::ShardDirectory,
+        Affinity, AffinityKey, Cursor, EndpointKey, EndpointState, Frontend, FrontendKey,
+        MaglevChunk, OfferedAffinity, ServiceId, ServiceLabel, SetId, SlotKey, SourceRange,
+        SourceRangeKey, shards::ShardDirectory,
     },
 };
 
@@ -55,6 +56,7 @@ macro_rules! for_each_map {
             ENDPOINTS = "endpoints", Derived 1, Maps: Table[1] EndpointKey => EndpointState;
             SERVICES = "services", Derived 1, Maps: Table[1] ServiceId => ServiceLabel;
             SOURCE_RANGES = "source_ranges", Derived 1, Maps: Trie[1048576] SourceRangeKey => bool;
+            NUMBERS = "numbers", Derived 1, Maps: Table[1] NumberKey => BackendNumber;
             DEVICES = "devices", Derived 1, Maps: Table[1] IfIndex => Device;
             ADDRESSES = "addresses", Derived 1, Maps: Table[1] Addr => LocalAddress;
             LOCAL_RANGES = "local_ranges", Derived 1, Maps: Trie[65536] RangeKey => LocalAddress;
@@ -66,11 +68,14 @@ macro_rules! for_each_map {
             DSR = "dsr", Derived 1, Maps: Array[1] u32 => DsrSettings;
             XDP_DEVICES = "xdp_devices", Derived 1, Maps: Hash[64] IfIndex => XdpDevice;
             OFFLOAD = "offload", Derived 1, Maps: Array[1] u32 => OffloadSettings;
-            NAT = "nat", Derived 1, Maps: Array[1] u32 => NatSettings;
+            NAT = "nat", Derived 2, Maps: Array[1] u32 => NatSettings;
             SETTINGS = "settings", Derived 1, Maps: Array[1] u32 => Settings;
             STATUS = "status", Derived 1, Maps: Array[1] u32 => Status;
 
-            CURSORS = "cursors", Disposable 1, Maps: Lru[16384] ServiceId => u64;
+            CURSORS = "cursors", Disposable 2, Maps: Lru[16384] ServiceId => Cursor;
+            OFFERS = "offers", Disposable 1, Internal: Array[1024] u32 => OfferedAffinity;
+            PENDING = "pending", Disposable 1, Internal: Array[4096] u32 => Pending;
+            RECENT = "recent", Disposable 1, Internal: Array[8192] u32 => RecentFlows;
             CONNECTIONS = "connections", Disposable 1, Maps: Hash[131072] ServiceId => u64;
             FRAGMENTS = "fragments", Disposable 1, Maps: Lru[8192] FragmentKey => FragmentPorts;
             CHOSEN = "chosen", Disposable 1, Maps: Lru[8192] FrontendKey => ServiceId;
@@ -147,6 +152,8 @@ pub enum Role {
     /// Follows translated TCP sockets, from their handshake to their end.
     Handshakes,
     Packet(Hook, Link),
+    /// Restores the tag on the veth by which the node reaches a switch, since a veth clears it.
+    Gateway,
     /// Forwards in the driver what the packet programs would forward past the stack.
     Xdp,
     /// Stands in for a packet program during an upgrade from version 1 of the flow table.
@@ -181,6 +188,7 @@ macro_rules! for_each_program {
             kep_egress: Packet(Egress, Ethernet) in "classifier";
             kep_ingress_ip: Packet(Ingress, Ip) in "classifier";
             kep_egress_ip: Packet(Egress, Ip) in "classifier";
+            kep_gateway: Gateway in "classifier";
             kep_xdp: Xdp in "xdp.frags";
             kep_up_in: Handover(Ingress, Ethernet) in "classifier";
             kep_up_out: Handover(Egress, Ethernet) in "classifier";

@@ -25,7 +25,7 @@ pub mod event;
 pub mod catalog;
 
 /// Names the versions of all maps together. An agent refuses pins of a later layout than its own.
-pub const LAYOUT_VERSION: u32 = 2;
+pub const LAYOUT_VERSION: u32 = 3;
 
 /// Declares a map key or value: C layout, no hidden padding, and a size fixed at compile time.
 macro_rules! layout {

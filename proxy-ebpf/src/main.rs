@@ -1,7 +1,7 @@
 //! The kernel programs.
 //!
-//! [`socket`] translates a Service address once, when a socket connects. [`packet`] serves
-//! everything that it leaves alone, in five stages. The decisions are those of `proxy_common`.
+//! Start in [`programs`]: `tc` is what happens to a packet, and `socket` to a socket call. The
+//! decisions are those of `proxy_common`.
 //!
 //! Each module uses only those that are declared before it.
 
@@ -15,18 +15,12 @@ mod kernel;
 #[allow(unsafe_code, reason = "a map needs a section and a symbol")]
 mod maps;
 
-#[allow(unsafe_code, reason = "a global function needs a symbol")]
 mod log;
 
 mod report;
 
-/// What changes while no agent runs.
-#[allow(unsafe_code, reason = "a global function needs a symbol")]
-mod absence;
-
-/// From a SYN to its outcome.
-#[allow(unsafe_code, reason = "a global function needs a symbol, and takes pointers")]
-mod handshake;
+/// What one hook tells the next about a packet.
+mod marks;
 
 /// From bytes to one description of a packet.
 mod parse;
@@ -34,8 +28,8 @@ mod parse;
 /// From a destination to a frontend and a backend.
 mod choose;
 
-/// From a packet to its flow, which is opened if need be.
-mod record;
+/// Our own flow table.
+mod flow;
 
 /// New addresses and ports, with their checksums.
 mod rewrite;
@@ -43,21 +37,11 @@ mod rewrite;
 /// On to the stack, or past it.
 mod deliver;
 
-/// Wrapped for the backend's node, which answers the client directly.
-mod dsr;
+mod features;
 
-/// Past the stack, for a flow that it has judged.
-mod offload;
+/// From a packet without a flow to the engine that takes it.
+mod open;
 
-mod packet;
-
-mod xdp;
-
-mod socket;
-
-mod upgrade;
-
-#[allow(unsafe_code, reason = "a program needs a section and a symbol")]
 mod programs;
 
 #[panic_handler]

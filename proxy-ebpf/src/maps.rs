@@ -19,10 +19,14 @@ macro_rules! map {
 macro_rules! scratch {
     ($static:ident, $name:literal, $type:ty) => {
         #[allow(unsafe_code, reason = "a map needs a section and a symbol")]
-        #[unsafe(link_section = ".maps")]
-        #[unsafe(export_name = $name)]
-        static $static: aya_ebpf::btf_maps::PerCpuArray<$type, 1> =
-            aya_ebpf::btf_maps::PerCpuArray::new();
+        const $static: $crate::kernel::Scratch<$type> = {
+            use aya_ebpf::btf_maps::PerCpuArray;
+
+            #[unsafe(link_section = ".maps")]
+            #[unsafe(export_name = $name)]
+            static MAP: PerCpuArray<$crate::kernel::Guarded<$type>, 1> = PerCpuArray::new();
+            $crate::kernel::Scratch(&MAP)
+        };
     };
 }
 pub(crate) use scratch;

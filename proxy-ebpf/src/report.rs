@@ -111,7 +111,7 @@ pub fn dropped_opaque(key: &FlowKey) -> Dropped {
 fn note_drop(key: &FlowKey, service: ServiceId, path: Path, reason: DropReason, is_opaque: bool) {
     count(|counters| &mut counters.drops[core::hint::black_box(reason as usize) % 16]);
     if log::is_on() {
-        log::log_dropped(key.dst_port.number, reason as u8);
+        log::log_dropped(key.dst_port.number, reason as u16);
     }
     trace(key, service, path, |event| {
         (event.dropped, event.reason, event.is_opaque) = (true, reason, is_opaque);

@@ -235,6 +235,7 @@ fn node_policy(settings: &Settings) -> Result<NodePolicy> {
         node_port_addresses: NodePortAddresses { ranges, primary },
         localhost_node_ports,
         masquerade_all: settings.masquerades_all(),
+        masquerade_bit: settings.masquerade_bit(),
         ..NodePolicy::default()
     })
 }

@@ -108,6 +108,9 @@ settings! {
     masquerade_all: bool = "false", "iptables.masqueradeAll", "masquerade-all",
         Honoured("Hide every client of a ClusterIP behind the node's address");
     nftables_masquerade_all: bool = "false", "nftables.masqueradeAll", "", Unlisted;
+    masquerade_bit: Int<0, 31> = "14", "iptables.masqueradeBit", "iptables-masquerade-bit",
+        Honoured("The bit of a packet's mark that asks for masquerading");
+    nftables_masquerade_bit: Int<0, 31> = "14", "nftables.masqueradeBit", "", Unlisted;
     sync_period: GoDuration = "30s", "iptables.syncPeriod", "iptables-sync-period",
         Honoured("How often the kernel's state is checked and repaired");
     ipvs_sync_period: GoDuration = "30s", "ipvs.syncPeriod", "ipvs-sync-period", Unlisted;
@@ -136,8 +139,6 @@ settings! {
     config_sync_period: GoDuration = "15m", "configSyncPeriod", "config-sync-period", Ignored;
 
     // Netfilter and IPVS: no packet is marked, and every change is applied at once.
-    masquerade_bit: Int<0, 31> = "14", "iptables.masqueradeBit", "iptables-masquerade-bit", Ignored;
-    nftables_masquerade_bit: Int<0, 31> = "14", "nftables.masqueradeBit", "", Ignored;
     min_sync_period: GoDuration = "1s", "iptables.minSyncPeriod", "iptables-min-sync-period", Ignored;
     ipvs_min_sync_period: GoDuration = "0", "ipvs.minSyncPeriod", "ipvs-min-sync-period", Ignored;
     nftables_min_sync_period: GoDuration = "1s", "nftables.minSyncPeriod", "", Ignored;
@@ -215,6 +216,7 @@ impl Settings {
         if !from_file {
             // The nftables section has no flags of its own.
             self.nftables_masquerade_all = self.masquerade_all;
+            self.nftables_masquerade_bit = self.masquerade_bit;
             self.nftables_sync_period = self.sync_period;
             self.nftables_min_sync_period = self.min_sync_period;
             if !given.contains_key("ipvs_min_sync_period") {
@@ -247,6 +249,15 @@ impl Settings {
             Mode::Ipvs => (self.ipvs_sync_period, self.ipvs_min_sync_period),
             Mode::Nftables => (self.nftables_sync_period, self.nftables_min_sync_period),
         }
+    }
+
+    pub fn masquerade_bit(&self) -> u8 {
+        let bit = if self.mode == Mode::Nftables {
+            self.nftables_masquerade_bit
+        } else {
+            self.masquerade_bit
+        };
+        bit.0 as u8
     }
 
     pub fn masquerades_all(&self) -> bool {

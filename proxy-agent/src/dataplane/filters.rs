@@ -1,42 +1,202 @@
-//! How the dataplane follows netfilter's rules and the IPsec policies.
+//! How the dataplane follows netfilter's rules and the IPsec policies, and keeps its own table there.
 
-use anyhow::Result;
-use proxy_common::node::nat::Engine;
+use std::net::IpAddr;
 
-use super::Dataplane;
-use crate::host::Inventory;
+use anyhow::{Context, Result, bail};
+use ipnet::IpNet;
+use proxy_common::{
+    base::net::{Addr, Peer, Protocol},
+    catalog::{AffinityKey, FlowKey},
+    flow::FlowKind,
+    node::{LOOPBACK, LocalAddress, nat::Engine},
+};
+
+use super::{
+    Dataplane, map,
+    tag::{NodeFacts, Served, Setup, Translations},
+    upgrade,
+};
+use crate::{
+    host::{
+        Inventory,
+        netfilter::{
+            conntrack,
+            table::{self, Masquerading},
+        },
+    },
+    kill_point,
+};
 
 impl Dataplane {
     /// Follows a change of netfilter's rules or of the IPsec policies.
     pub fn follow_filters(&mut self, inventory: &Inventory) -> Result<()> {
-        let attached = self.nat.review(self.hooks.programs()).and_then(|must_attach| {
-            if must_attach { self.hooks.attach_all(inventory) } else { Ok(()) }
-        });
-        // Neither failure may hold up the other's work.
+        let must_attach = self.nat.review(self.hooks.programs())?;
+        // No failure may hold up the other work.
         let peers = self.node_maps.write_ipsec_peers();
         let has_ipsec = peers.as_ref().map_or(true, |&any| any);
-        let nat = self.nat.settings(&self.options, inventory, has_ipsec);
-        self.nat_settings.update(|old| *old = nat)?;
-        attached.and(peers.map(drop))
+        if self.engine() == Engine::Conntrack && self.hooks.must_tag_sockets_first() {
+            // Only our programs read these settings, and without tags the rules know no affinity.
+            self.write_nat_settings(inventory, has_ipsec)?;
+            self.hooks.attach_sockets(Engine::Conntrack)?;
+            kill_point::reached("upgrade-sockets-attached");
+        }
+        let table = self.keep_table();
+        let rules = match self.engine() {
+            Engine::Conntrack => self.nat.observers.read(),
+            Engine::Bpf => Ok(self.nat.observers.skip()),
+        };
+        // The programs tag only once a table translates by that.
+        if table.is_ok() || self.nat_settings.value.engine == self.engine() {
+            self.write_nat_settings(inventory, has_ipsec)?;
+        }
+        let attached = if must_attach { self.attach_all(inventory) } else { Ok(()) };
+        table.and(rules).and(attached).and(peers.map(drop))?;
+        self.tend_translations()
+    }
+
+    pub(super) fn write_nat_settings(
+        &mut self,
+        inventory: &Inventory,
+        has_ipsec: bool,
+    ) -> Result<()> {
+        let old = self.nat_settings.value;
+        let secret = if old.secret == 0 { getrandom::u64()? } else { old.secret };
+        let new = self.nat.settings(&self.options, inventory, (has_ipsec, secret));
+        self.nat_settings.update(|settings| *settings = new)?;
+        if new.engine != old.engine {
+            // The engines differ on what is a frontend, and the programs remember what is none.
+            self.settings.update(|settings| settings.epoch = settings.epoch.next())?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn translations(&mut self) -> &mut Translations {
+        &mut self.services.maps_mut().translations
+    }
+
+    /// Writes our nftables table if it is wanted, and is not in the kernel as it should be.
+    pub(super) fn keep_table(&mut self) -> Result<()> {
+        if !self.nat.needs_table() {
+            self.translations().close();
+            return Ok(());
+        }
+        let addresses = self.node_port_addresses()?;
+        self.translations().set_node_port_addresses(addresses);
+        let device = self.pins.map(&map::DEVICES)?.get(&LOOPBACK)?.unwrap_or_default();
+        let seed = device.source_v4.fold() ^ device.source_v6.fold();
+        let node = NodeFacts::new(&self.settings.value, self.hooks.tags_sockets(), seed);
+        let setup = Setup {
+            masquerading: Masquerading {
+                bit: self.masquerade_bit,
+                ports: self.options.snat_port_range,
+            },
+            node: Some(node).filter(|_| self.engine() == Engine::Conntrack),
+        };
+        let translations = self.translations();
+        let is_same = translations.has_setup(&setup);
+        let is_intact =
+            translations.is_intact().context("cannot read the agent's nftables table")?;
+        if is_same && is_intact && !translations.is_stale() {
+            return Ok(());
+        }
+        if setup.node.is_some() && !is_same {
+            self.spare_node_flows().context("cannot give conntrack the node's own UDP flows")?;
+        }
+        let affinity = self.pins.map(&map::AFFINITY)?;
+        let bound = |served: &Served| {
+            let client = *device.source(served.key.addr.family());
+            Some(
+                affinity
+                    .get(&AffinityKey { service: served.frontend.service, client })
+                    .ok()??
+                    .backend,
+            )
+        };
+        self.services.maps_mut().write_translations(setup, bound)?;
+        if is_same && !is_intact {
+            tracing::warn!(
+                "the nftables table inet {} was removed or changed; it is back",
+                table::NAME
+            );
+        }
+        if self.hooks.must_tag_sockets_first() {
+            kill_point::reached("upgrade-table-written");
+        }
+        Ok(())
+    }
+
+    /// As the programs have them, so that this holds while the Node is unknown too.
+    fn node_port_addresses(&self) -> Result<Vec<IpNet>> {
+        let mut ranges = Vec::new();
+        self.pins.map(&map::ADDRESSES)?.scan(|addr: Addr, local: LocalAddress| {
+            let range = match IpAddr::from(addr) {
+                // Each pod's veth brings one, which no client can name without its device.
+                IpAddr::V6(ip) if ip.is_unicast_link_local() => None,
+                ip @ IpAddr::V4(_) if ip.is_loopback() => {
+                    IpNet::new(ip, 8).ok().map(|it| it.trunc())
+                }
+                ip => Some(ip.into()),
+            };
+            ranges.extend(range.filter(|_| local.serves_node_ports));
+        })?;
+        self.pins.map(&map::LOCAL_RANGES)?.scan(|key, local| {
+            let range = map::range(key.addr, 128u32.saturating_sub(key.prefix_len));
+            ranges.extend(range.filter(|_| local.serves_node_ports));
+        })?;
+        Ok(ranges)
+    }
+
+    /// Our own table translates the node's flows after netfilter. Where conntrack has not been
+    /// running, our rules would take the next datagram of one for a first, and choose anew.
+    fn spare_node_flows(&self) -> Result<()> {
+        let mut flows = upgrade::inherited_node_flows(&self.pins)?;
+        if self.flows.occupancy()?.used != 0 {
+            self.flows.scan(|flow| {
+                flows.extend((flow.kind == FlowKind::FromNode).then_some(flow.original))
+            })?;
+        }
+        let timeout = self.settings.value.timeouts.udp_stream;
+        let add = |key: &FlowKey| {
+            let [from, to] = [key.source(), key.destination()].map(Peer::into);
+            conntrack::add_untranslated(from, to, timeout)
+        };
+        Ok(flows.iter().filter(|key| key.protocol == Protocol::Udp).try_for_each(add)?)
+    }
+
+    /// Resolves when [`Self::announce`] is due: elements have had their time, or UDP flows have
+    /// lost their entries.
+    pub async fn has_ended_translations(&self) {
+        self.services.maps().translations.due().await;
+    }
+
+    /// Sends the elements that wait, and writes the table anew if that fails.
+    pub(super) fn tend_translations(&mut self) -> Result<()> {
+        self.translations().send();
+        let written = if self.translations().is_stale() { self.keep_table() } else { Ok(()) };
+        self.translations().tend();
+        written
     }
 
     /// Whether [`Self::follow_filters`] has work of which the kernel sends no notice.
     pub fn has_new_filters(&self) -> bool {
-        self.nat.has_news()
+        self.nat.observers.has_news() || self.services.maps().translations.is_stale()
     }
 
-    /// Ends a change of engine if it can. Fails for as long as the firewall sees Service traffic
-    /// otherwise than it would with kube-proxy, and the operator has not chosen that.
-    pub fn check_engine(&mut self) -> Result<()> {
+    /// Ends a change of engine if it can.
+    pub fn finish_draining(&mut self) -> Result<()> {
         if self.nat_settings.value.engine == Engine::Bpf {
             self.nat.finish_draining()?;
         }
-        self.nat.verdict()
+        self.keep_table()
     }
 
-    /// False while new rules could still change it.
-    pub fn has_settled_engine(&self) -> bool {
-        !self.nat.awaits_rules()
+    /// Fails for as long as the firewall sees Service traffic otherwise than it would with
+    /// kube-proxy, or keeps it from being translated, and the operator has not chosen that.
+    pub fn check_engine(&self) -> Result<()> {
+        if let Some(problem) = &self.nat.observers.problem {
+            bail!("{problem}");
+        }
+        self.nat.verdict()
     }
 
     pub fn engine(&self) -> Engine {

@@ -1,7 +1,7 @@
 //! The programs on their hooks: first taken over from an earlier agent, and then kept in order.
 
 use anyhow::Result;
-use proxy_common::base::net::IfIndex;
+use proxy_common::{LAYOUT_VERSION, base::net::IfIndex, node::nat::Engine};
 
 use super::{
     Heart, Options, UnservedDevices, anchor, attach, pins::Pins, programs::Programs, upgrade,
@@ -57,16 +57,35 @@ impl Hooks {
         self.devices.refused()
     }
 
+    /// Whether a device has got the programs since the last call.
+    pub fn take_has_new_device(&mut self) -> bool {
+        std::mem::take(&mut self.devices.has_attached)
+    }
+
     pub fn note_maps_filled(&mut self) {
         if self.owner == Owner::EarlierUntilFilled {
             self.owner = Owner::Earlier;
         }
     }
 
+    /// Whether an earlier release's programs, which know no tags, are to be replaced.
+    pub fn must_tag_sockets_first(&self) -> bool {
+        self.owner == Owner::Earlier && self.pins.check_layout().is_ok_and(|it| it < LAYOUT_VERSION)
+    }
+
+    pub fn tags_sockets(&self) -> bool {
+        self.sockets.has_cgroup()
+    }
+
+    pub fn attach_sockets(&mut self, engine: Engine) -> Result<()> {
+        anchor::record(&self.pins)?;
+        self.sockets.attach(&self.pins, &mut self.programs, engine)
+    }
+
     /// Looks only at the devices that are new, changed or gone.
-    pub fn attach_changed(&mut self, inventory: &Inventory) -> Result<()> {
+    pub fn attach_changed(&mut self, inventory: &Inventory, engine: Engine) -> Result<()> {
         if !self.are_ours() {
-            return self.attach_all(inventory);
+            return self.attach_all(inventory, engine);
         }
         let attached = self.devices.attach_changed(inventory, &self.pins, &mut self.programs);
         self.programs.publish(&self.pins)?;
@@ -75,7 +94,7 @@ impl Hooks {
     }
 
     /// Compares every hook with what should be on it, and mends what differs.
-    pub fn attach_all(&mut self, inventory: &Inventory) -> Result<()> {
+    pub fn attach_all(&mut self, inventory: &Inventory, engine: Engine) -> Result<()> {
         let Self { pins, programs, sockets, devices, owner, heart } = self;
         // Before, so that no program is attached without it, and again for what attaching notes.
         anchor::record(pins)?;
@@ -87,7 +106,7 @@ impl Hooks {
             Owner::Us => {}
         }
         let refusals = tolerate_refusals(devices.attach_all(inventory, pins, programs))?;
-        sockets.attach(pins, programs)?;
+        sockets.attach(pins, programs, engine)?;
         if *owner == Owner::Earlier {
             upgrade::finish(pins)?;
             *owner = Owner::Us;

@@ -1,8 +1,9 @@
 //! Typed access to the maps of the catalog.
 
-use std::{io, marker::PhantomData, ops::Deref};
+use std::{io, marker::PhantomData, net::IpAddr, ops::Deref};
 
 use bytemuck::{CheckedBitPattern, NoUninit, bytes_of, checked::try_pod_read_unaligned};
+use ipnet::IpNet;
 pub use proxy_common::catalog::SourceRangeKey;
 use proxy_common::catalog::*;
 
@@ -144,4 +145,16 @@ impl Map<u32, Counters> {
         }
         Ok(bytemuck::checked::cast(total))
     }
+}
+
+/// The set that a key of the source ranges belongs to, and its range.
+pub fn source_range(key: &SourceRangeKey) -> (SetId, Option<IpNet>) {
+    let set = SetId { id: u64::from_ne_bytes(key.range.set) };
+    (set, range(key.range.source, SourceRange::BITS.saturating_sub(key.prefix_len)))
+}
+
+/// The range of a trie's key that leaves so many bits of an address open.
+pub fn range(octets: [u8; 16], host_bits: u32) -> Option<IpNet> {
+    let network = IpAddr::from(Addr { octets });
+    IpNet::new(network, IpNet::from(network).max_prefix_len().saturating_sub(host_bits as u8)).ok()
 }

@@ -15,6 +15,7 @@ mod loopback;
 mod map;
 mod nat;
 mod node;
+mod observers;
 mod offload;
 mod options;
 mod pins;
@@ -24,6 +25,7 @@ mod reader;
 mod services;
 mod sys;
 mod table;
+mod tag;
 mod upgrade;
 mod xdp;
 
@@ -40,7 +42,7 @@ pub use heart::{Heart, timestamp};
 use hooks::Hooks;
 pub(crate) use ledger::{Alarms, Ledger};
 use map::Map;
-use nat::{Nat, Orphans};
+use nat::Nat;
 use node::NodeMaps;
 use offload::Offload;
 pub use options::{
@@ -57,6 +59,8 @@ pub use reader::{Presence, Reader, Stats};
 pub use services::Outcome;
 pub(crate) use services::service_id;
 use services::{KernelMaps, Kind, Services};
+use tag::Doubt;
+pub(crate) use tag::deleted_entries;
 pub(crate) use upgrade::WaitingFlows;
 
 use crate::{host::Inventory, model::ObjectName, plan::ServicePlan};
@@ -71,7 +75,7 @@ pub struct Dataplane {
     flows: Flows,
     nat: Nat,
     nat_settings: Copied<NatSettings>,
-    orphans: Orphans,
+    masquerade_bit: u8,
     node_maps: NodeMaps,
     offload: Offload,
     xdp: xdp::Drivers,
@@ -134,7 +138,7 @@ impl Dataplane {
             flows: Flows::open(options, nat.engine(), &pins, &programs)?,
             nat,
             nat_settings,
-            orphans: Orphans::start()?,
+            masquerade_bit: 0,
             node_maps: NodeMaps::open(&pins, &programs)?,
             offload: Offload::open(&pins, &programs)?,
             xdp: xdp::Drivers::default(),
@@ -153,6 +157,7 @@ impl Dataplane {
     /// Tells the programs about the node, and attaches them to new devices. Call it before the first
     /// [`Self::apply`], and again whenever either argument changes.
     pub fn configure(&mut self, policy: &NodePolicy, inventory: &Inventory) -> Result<()> {
+        self.masquerade_bit = policy.masquerade_bit;
         let is_first = self.node.replace((policy.clone(), inventory.clone())).is_none();
         if is_first && let Err(error) = loopback::prepare(&self.pins) {
             tracing::warn!(
@@ -164,7 +169,28 @@ impl Dataplane {
         if is_first {
             self.follow_filters(inventory)?;
         }
-        self.hooks.attach_changed(inventory)
+        let table = self.keep_table();
+        self.attach_changed(inventory).and(table)
+    }
+
+    fn attach_changed(&mut self, inventory: &Inventory) -> Result<()> {
+        let attached = self.hooks.attach_changed(inventory, self.nat.engine());
+        self.follow_new_devices();
+        attached
+    }
+
+    fn attach_all(&mut self, inventory: &Inventory) -> Result<()> {
+        let attached = self.hooks.attach_all(inventory, self.nat.engine());
+        self.follow_new_devices();
+        attached
+    }
+
+    /// A flow that came by a device before its programs did has an entry that translates nothing.
+    fn follow_new_devices(&mut self) {
+        if self.hooks.take_has_new_device() && self.translations().is_in_use() {
+            self.translations().cleaner.doubt(Doubt::EVERYTHING);
+            self.translations().tend();
+        }
     }
 
     /// Whether every device has the programs, but for those of pods, which carry no other traffic.
@@ -184,9 +210,10 @@ impl Dataplane {
         if !self.has_settings() {
             return Ok(());
         }
+        self.masquerade_bit = policy.masquerade_bit;
         self.node_maps.add_devices(policy, inventory)?;
         self.follow_filters(inventory)?;
-        self.hooks.attach_changed(inventory)
+        self.attach_changed(inventory)
     }
 
     /// Whether this agent or an earlier one has configured the programs.
@@ -195,11 +222,17 @@ impl Dataplane {
     }
 
     fn describe_node(&mut self) -> Result<()> {
-        let Some((policy, inventory)) = &self.node else { return Ok(()) };
+        let Some((policy, inventory)) = &self.node.clone() else { return Ok(()) };
         let mut settings = node::settings(&self.options, policy, sys::netns_cookie()?);
         let moved = self.node_maps.write(policy, inventory)?;
-        let nat = self.nat.settings(&self.options, inventory, self.nat_settings.value.has_ipsec);
-        self.nat_settings.update(|old| *old = nat)?;
+        // A change of engine waits for its table.
+        if self.nat_settings.value.engine == self.engine() {
+            self.write_nat_settings(inventory, self.nat_settings.value.has_ipsec)?;
+        }
+        // A socket is translated only if the programs can see that nothing could tell.
+        let can_see = self.hooks.programs().symbols().lack(Feature::Sockets).is_none();
+        settings.translate_node_sockets &= can_see;
+        settings.translate_pod_sockets &= can_see;
         let epoch = self.settings.value.epoch;
         settings.epoch = if moved { epoch.next() } else { epoch };
         Ok(self.settings.update(|old| *old = settings)?)
@@ -228,7 +261,7 @@ impl Dataplane {
     pub fn announce(&mut self) {
         if let Err(error) = self.finish_sync() {
             tracing::error!(
-                "cannot announce a change to the programs, and will try again: {error}"
+                "cannot announce a change to the programs, and will try again: {error:#}"
             );
         }
     }
@@ -258,8 +291,8 @@ impl Dataplane {
         if prune && node.is_ok() && services.is_ok() {
             self.hooks.note_maps_filled();
         }
-        let node = node.and_then(|()| match &self.node {
-            Some((_, inventory)) => self.hooks.attach_all(inventory),
+        let node = node.and_then(|()| match self.node.clone() {
+            Some((_, inventory)) => self.attach_all(&inventory),
             None => Ok(()),
         });
         self.forget_deleted_services()?;
@@ -273,6 +306,9 @@ impl Dataplane {
     /// Resizes and repairs the flow table, and keeps its collector going. Call it every
     /// [`FLOW_TICK`]. It never waits for the flows, however many there are.
     pub fn tend_flows(&mut self) -> Result<()> {
+        if self.translations().is_in_use() {
+            crate::host::netfilter::table::show_life();
+        }
         if self.hooks.are_ours() && self.flows.tend(self.hooks.programs())? {
             let flows = self.flows.occupancy()?;
             self.status.update(|status| status.flows = flows)?;
@@ -280,12 +316,9 @@ impl Dataplane {
         Ok(())
     }
 
-    fn finish_sync(&mut self) -> io::Result<()> {
+    fn finish_sync(&mut self) -> Result<()> {
+        let translated = self.tend_translations();
         self.settings.update(|settings| settings.epoch = settings.epoch.next())?;
-        let deleted = self.services.maps_mut().take_deleted_frontends();
-        if self.nat.needs_table() {
-            self.orphans.end(deleted);
-        }
         let flows = self.flows.occupancy()?;
         let occupancy = |kind| {
             let limit = self.services.maps().limit(kind);
@@ -303,7 +336,8 @@ impl Dataplane {
                 services_waiting: self.services.waiting() as u32,
                 _pad: 0,
             }
-        })
+        })?;
+        translated
     }
 
     fn forget_deleted_services(&mut self) -> Result<()> {

@@ -155,6 +155,7 @@ pub struct NodePolicy {
     pub node_port_addresses: NodePortAddresses,
     pub localhost_node_ports: bool,
     pub masquerade_all: bool,
+    pub masquerade_bit: u8,
     /// Zero stands for the default.
     pub flow_timeouts: Timeouts,
 }

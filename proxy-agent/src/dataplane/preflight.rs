@@ -126,9 +126,8 @@ fn cgroup2_mount(mounts: &str) -> Option<PathBuf> {
 /// What it means that the socket programs cannot read the kernel's structures.
 pub fn blind_sockets(cause: &str) -> String {
     format!(
-        "the socket programs cannot see a pod's netfilter rules or MPTCP, because of this kernel \
-         ({cause}); if pods have rules on Service addresses that --mesh-ports does not cover, use \
-         --socket-lb=host"
+        "no socket is translated, because the programs cannot see a pod's netfilter rules or MPTCP \
+         on this kernel ({cause}); --socket-lb=off ends this warning"
     )
 }
 

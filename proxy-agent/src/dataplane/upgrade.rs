@@ -24,9 +24,11 @@ use crate::kill_point;
 /// The keys of one run of the importer must fit in a page.
 const BATCH: usize = 80;
 
-/// Whether a derived map has a new version, which no program may use before it is filled.
+/// Whether a table has a new version, which no program may use before the cluster has filled it.
 pub fn awaits_derived_maps(pins: &Pins) -> bool {
-    map::ALL.iter().any(|map| map.class == Class::Derived && pins.has_earlier_version(map))
+    map::ALL
+        .iter()
+        .any(|map| map.class == Class::Derived && map.is_table && pins.has_earlier_version(map))
 }
 
 /// Some flows have found no room in the new table. Traffic goes on, and a later try may succeed.
@@ -55,6 +57,18 @@ pub fn room_for_inherited_flows(pins: &Pins) -> Result<u32> {
         Map::new(&map::V1_FLOWS, map).scan(|_, _| entries += 1)?;
     }
     Ok(capacity.min(entries))
+}
+
+/// The tuples of the node's own flows in an earlier version of the table.
+pub fn inherited_node_flows(pins: &Pins) -> Result<Vec<FlowKey>> {
+    let mut keys = Vec::new();
+    for map in inherited_table(pins)?.as_ref().map(table::contents).transpose()?.unwrap_or_default()
+    {
+        let is_wanted = |entry: v1::Entry| entry.is_first() && entry.kind == v1::Kind::FromNode;
+        Map::new(&map::V1_FLOWS, map)
+            .scan(|key, entry| keys.extend(is_wanted(entry).then_some(key)))?;
+    }
+    Ok(keys)
 }
 
 fn inherited_table(pins: &Pins) -> Result<Option<RawMap>> {

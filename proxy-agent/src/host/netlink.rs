@@ -6,14 +6,15 @@
 use std::{
     io::{self, Read},
     iter,
+    mem::offset_of,
     net::IpAddr,
     ops::ControlFlow,
     os::fd::AsRawFd,
 };
 
 use bytemuck::{Pod, Zeroable};
-use nix::sys::socket::{NetlinkAddr, bind};
-use socket2::{Domain, Protocol, Socket, Type};
+use nix::sys::socket::{NetlinkAddr, bind, setsockopt, sockopt};
+use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 use tokio::net::UdpSocket;
 
 #[repr(C)]
@@ -30,13 +31,91 @@ fn socket(protocol: i32) -> io::Result<Socket> {
     Socket::new(Domain::from(libc::AF_NETLINK), Type::RAW, Some(Protocol::from(protocol)))
 }
 
-/// A socket that receives the notifications of some groups. Tokio has no netlink socket, but its
-/// datagram socket waits on any kind.
-pub fn subscribe(protocol: i32, groups: u32) -> io::Result<UdpSocket> {
-    let socket = socket(protocol)?;
-    socket.set_nonblocking(true)?;
-    bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
-    UdpSocket::from_std(socket.into())
+/// A socket that receives the notifications of some groups, and never waits.
+pub struct Subscription(Socket);
+
+impl Subscription {
+    /// The kernel withholds what the socket with the port id `ignored` has caused.
+    pub fn open(protocol: i32, groups: u32, ignored: Option<u32>) -> io::Result<Self> {
+        use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+        let socket = socket(protocol)?;
+        socket.set_nonblocking(true)?;
+        if let Some(sender) = ignored {
+            // A filter loads words as big-endian.
+            let (place, sender) = (offset_of!(Header, sender) as u32, sender.to_be());
+            socket.attach_filter(&[
+                SockFilter::new((BPF_LD | BPF_W | BPF_ABS) as u16, 0, 0, place),
+                SockFilter::new((BPF_JMP | BPF_JEQ | BPF_K) as u16, 0, 1, sender),
+                SockFilter::new((BPF_RET | BPF_K) as u16, 0, 0, 0),
+                SockFilter::new((BPF_RET | BPF_K) as u16, 0, 0, u32::MAX),
+            ])?;
+        }
+        bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
+        Ok(Self(socket))
+    }
+
+    /// Tokio has no netlink socket, but its datagram socket waits on any kind.
+    pub fn into_async(self) -> io::Result<UdpSocket> {
+        UdpSocket::from_std(self.0.into())
+    }
+
+    /// Visits the body of each notification that has come and is not lost.
+    pub fn drain(&mut self, mut visit: impl FnMut(&[u8])) {
+        drain(&mut self.0, |_, body| visit(body));
+    }
+}
+
+fn drain(socket: &mut Socket, mut visit: impl FnMut(Header, &[u8])) {
+    let mut buffer = [0; 1 << 14];
+    loop {
+        match socket.read(&mut buffer) {
+            Ok(length) => {
+                messages(&buffer[..length]).for_each(|(header, body)| visit(header, body))
+            }
+            Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {}
+            Err(_) => return,
+        }
+    }
+}
+
+/// The last may be cut short.
+fn messages(mut rest: &[u8]) -> impl Iterator<Item = (Header, &[u8])> {
+    iter::from_fn(move || {
+        let (header, _) = split::<Header>(rest)?;
+        let length = header.length as usize;
+        let body = rest.get(size_of::<Header>()..length.min(rest.len()))?;
+        rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some((header, body))
+    })
+}
+
+/// Sends batches of [`message`]s. It stays open, since closing waits for the kernel's clean-up.
+pub struct Batcher(Socket);
+
+impl Batcher {
+    /// The kernel chooses the port id if that is zero.
+    pub fn open(protocol: i32, port_id: u32) -> io::Result<Self> {
+        let socket = socket(protocol)?;
+        socket.set_nonblocking(true)?;
+        bind(socket.as_raw_fd(), &NetlinkAddr::new(port_id, 0))?;
+        // A batch is one datagram, however long. The size is a limit, and reserves nothing.
+        setsockopt(&socket, sockopt::SndBufForce, &(i32::MAX as usize / 2))?;
+        Ok(Self(socket))
+    }
+
+    /// The kernel has dealt with them when the call returns, and answers only those that fail.
+    pub fn send(&mut self, messages: &[u8]) -> io::Result<()> {
+        self.0.send(messages)?;
+        let mut failure = None;
+        drain(&mut self.0, |header, body| failure = failure.take().or(error_of(header, body)));
+        failure.map_or(Ok(()), Err)
+    }
+}
+
+fn error_of(header: Header, body: &[u8]) -> Option<io::Error> {
+    let is_verdict = matches!(header.kind.into(), libc::NLMSG_DONE | libc::NLMSG_ERROR);
+    let (code, _) = split::<i32>(body).filter(|(code, _)| is_verdict && *code < 0)?;
+    Some(io::Error::from_raw_os_error(-code))
 }
 
 /// Whether the kernel lacks a netlink protocol, or a subsystem of netfilter's.
@@ -79,17 +158,6 @@ pub fn request(protocol: i32, kind: u16, flags: i32, body: &[u8]) -> io::Result<
     collect(protocol, &message(kind, flags | libc::NLM_F_ACK, body)).map(drop)
 }
 
-/// Sends several [`message`]s at once. The kernel has dealt with them when the call returns, and
-/// answers only those that fail.
-pub fn batch(protocol: i32, messages: &[u8]) -> io::Result<()> {
-    let socket = socket(protocol)?;
-    socket.set_nonblocking(true)?;
-    match exchange(socket, messages, |_| ControlFlow::Continue(())) {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
-        result => result,
-    }
-}
-
 pub fn message(kind: u16, flags: i32, body: &[u8]) -> Vec<u8> {
     let length = (size_of::<Header>() + body.len()) as u32;
     let flags = (flags | libc::NLM_F_REQUEST) as u16;
@@ -114,23 +182,16 @@ fn exchange(
     let mut buffer = vec![0; 1 << 16];
     loop {
         let received = socket.read(&mut buffer)?;
-        let mut rest = &buffer[..received];
-        while let Some((header, _)) = split::<Header>(rest) {
-            let length = header.length as usize;
-            let body = rest.get(size_of::<Header>()..length).ok_or(io::ErrorKind::InvalidData)?;
+        for (header, body) in messages(&buffer[..received]) {
             if i32::from(header.flags) & libc::NLM_F_DUMP_INTR != 0 {
                 return Err(io::ErrorKind::Interrupted.into());
             }
             if matches!(header.kind.into(), libc::NLMSG_DONE | libc::NLMSG_ERROR) {
-                return match split::<i32>(body) {
-                    Some((code @ ..0, _)) => Err(io::Error::from_raw_os_error(-code)),
-                    _ => Ok(()),
-                };
+                return error_of(header, body).map_or(Ok(()), Err);
             }
             if visit(body).is_break() {
                 return Ok(());
             }
-            rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
         }
     }
 }

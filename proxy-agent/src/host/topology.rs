@@ -46,7 +46,17 @@ impl Inventory {
 
     /// Whether the node reaches a switch through a veth.
     pub fn has_veth_gateway(&self) -> bool {
-        self.devices.values().any(|it| self.other_end(it).is_some() && !self.is_edge(it))
+        self.devices.values().any(|it| self.is_veth_gateway(it))
+    }
+
+    /// Whether it is the node's own end of such a veth.
+    pub fn is_veth_gateway(&self, device: &Device) -> bool {
+        self.other_end(device).is_some_and(|other| self.switch_of(other).is_some())
+            && self.switch_of(device).is_none()
+    }
+
+    pub fn has_switch(&self) -> bool {
+        self.devices.values().any(|device| self.switch_of(device).is_some())
     }
 
     pub fn has_open_vswitch(&self) -> bool {

@@ -7,7 +7,12 @@ use nix::sys::socket::{MsgFlags, recv};
 use proxy_common::base::net::IfIndex;
 use tokio::{sync::watch::Sender, task::spawn_blocking, time::sleep};
 
-use super::{Device, FILTER_HANDLE, Inventory, Link, inventory, netlink, route};
+use super::{
+    Device, FILTER_HANDLE, Inventory, Link, inventory,
+    netfilter::table,
+    netlink::{self, Subscription},
+    route,
+};
 
 /// What the notifications so far do not tell, and must be read.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,15 +41,18 @@ pub async fn watch(published: Sender<Option<Inventory>>) {
     }
 }
 
-/// Signals each change of nftables or of the IPsec policies, for ever.
+/// Signals each change of the IPsec policies, and of nftables by anyone else, for ever.
 pub async fn watch_filters(changed: Sender<()>) {
-    const NFTABLES: u32 = 1 << (libc::NFNLGRP_NFTABLES - 1);
     const POLICIES: u32 = 1 << 3;
     /// A large rule set sends a notification for each of its rules.
     const PAUSE: Duration = Duration::from_millis(50);
     let follow = async |(protocol, group)| {
         // A kernel without the protocol has nothing to change.
-        let Ok(socket) = netlink::subscribe(protocol, group) else { return };
+        let Ok(socket) = Subscription::open(protocol, group, Some(table::PORT_ID))
+            .and_then(Subscription::into_async)
+        else {
+            return;
+        };
         loop {
             // Only that something came matters, and lost notifications say as much.
             let _ = socket.recv(&mut [0]).await;
@@ -53,8 +61,10 @@ pub async fn watch_filters(changed: Sender<()>) {
             sleep(PAUSE).await;
         }
     };
-    join_all([(libc::NETLINK_NETFILTER, NFTABLES), (libc::NETLINK_XFRM, POLICIES)].map(follow))
-        .await;
+    join_all(
+        [(libc::NETLINK_NETFILTER, table::NOTICES), (libc::NETLINK_XFRM, POLICIES)].map(follow),
+    )
+    .await;
     future::pending().await
 }
 
@@ -64,7 +74,7 @@ impl Watcher {
             | libc::RTMGRP_TC
             | (libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR)
             | (libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE);
-        let socket = netlink::subscribe(libc::NETLINK_ROUTE, groups as u32)?;
+        let socket = Subscription::open(libc::NETLINK_ROUTE, groups as u32, None)?.into_async()?;
         let (mut buffer, mut stale) = (vec![0; 1 << 16], Stale::Everything);
         loop {
             self.read(stale).await?;

@@ -18,7 +18,10 @@ use proxy_common::{
 use tracing::debug;
 
 use super::{Labels, encode_counters, service_labels};
-use crate::dataplane::{Reader, Stats};
+use crate::{
+    dataplane::deleted_entries,
+    dataplane::{Reader, Stats},
+};
 
 #[derive(Debug)]
 pub struct PinnedMaps(pub PathBuf);
@@ -125,7 +128,8 @@ impl Collector for StaleFlows {
         let stale = counters.unwrap_or_default().stale_flows;
         let name = "conntrack_reconciler_deleted_entries";
         let help = "UDP flows that were ended because their backend had gone.";
-        let counts = self.1.iter().map(|&it| ([("ip_family", it.to_string())], stale[it as usize]));
+        let count = |family| stale[family as usize] + deleted_entries(family);
+        let counts = self.1.iter().map(|&it| ([("ip_family", it.to_string())], count(it)));
         encode_counters(&mut encoder, name, help, counts)
     }
 }

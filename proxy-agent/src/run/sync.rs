@@ -121,6 +121,10 @@ impl Syncer {
                 }
                 None
             }
+            () = self.dataplane.has_ended_translations() => {
+                self.dataplane.announce();
+                None
+            }
             Some(change) = self.checks.next() => {
                 self.checks.take(change, &mut self.inputs.cluster);
                 None
@@ -226,20 +230,16 @@ impl Syncer {
         self.report(Work::DirectReturn, outcome);
     }
 
-    /// The verdict on an engine may take reading every rule, so it waits for a cause.
     fn follow_filters(&mut self, is_periodic: bool) {
         let Some(inventory) = self.inputs.inventory() else { return };
-        let before = self.dataplane.has_settled_engine();
         let outcome = self.dataplane.follow_filters(&inventory);
         self.report(Work::Filters, outcome);
         self.audit.expire();
         self.tune_conntrack();
         let outcome = self.dataplane.tend_offload(&inventory);
         self.report(Work::Offload, outcome);
-        if is_periodic || before != self.dataplane.has_settled_engine() {
-            let outcome = self.dataplane.check_engine();
-            self.report(Work::Engine, outcome);
-        }
+        let drained = if is_periodic { self.dataplane.finish_draining() } else { Ok(()) };
+        self.report(Work::Engine, drained.and_then(|()| self.dataplane.check_engine()));
     }
 
     /// Once for each engine, since a change may have loaded conntrack's module.

@@ -25,7 +25,7 @@ choice! {
         /// An ICMP redirect that names a backend or a client which its receiver knows by another
         /// address.
         IcmpRedirect,
-        /// Netfilter's table is at `nf_conntrack_max`, or has no memory.
+        /// Netfilter's table is at `nf_conntrack_max`. Conntrack drops and counts these itself.
         ConntrackFull,
         /// It would not fit the route once it is wrapped. The client is told so.
         TooBig,

@@ -12,6 +12,8 @@ pub enum Definition {
     /// One if the kernel has registered this type of file system.
     FileSystem(&'static str),
     Function(&'static str),
+    /// A helper that the kernel may withhold, by its number.
+    Helper(i32),
     /// The offset of a member, as in `tuplehash[1].tuple`, in a structure.
     Offset(&'static str, &'static str),
 }
@@ -20,6 +22,8 @@ pub enum Definition {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Feature {
     Conntrack,
+    /// Reading the kernel's memory, which lockdown forbids.
+    Memory,
     /// Reading a socket's and its namespace's structures.
     Sockets,
     /// Reading a packet's and its device's structures.
@@ -31,8 +35,8 @@ pub enum Feature {
 }
 
 impl Feature {
-    pub const ALL: [Self; 5] =
-        [Self::Conntrack, Self::Sockets, Self::Packets, Self::Tcx, Self::Clsact];
+    pub const ALL: [Self; 6] =
+        [Self::Conntrack, Self::Memory, Self::Sockets, Self::Packets, Self::Tcx, Self::Clsact];
 }
 
 macro_rules! symbols {
@@ -54,20 +58,14 @@ macro_rules! symbols {
 symbols! {
     Conntrack HasConntrack = Presence;
     Conntrack Lookup = Function("bpf_skb_ct_lookup");
-    Conntrack Allocate = Function("bpf_skb_ct_alloc");
-    Conntrack SetNat = Function("bpf_ct_set_nat_info");
-    Conntrack Insert = Function("bpf_ct_insert_entry");
     Conntrack ChangeTimeout = Function("bpf_ct_change_timeout");
     Conntrack Release = Function("bpf_ct_release");
-    Conntrack ReplySource = Offset("nf_conn", "tuplehash[1].tuple.src.u3");
-    Conntrack ReplySourcePort = Offset("nf_conn", "tuplehash[1].tuple.src.u");
-    Conntrack ReplyDestination = Offset("nf_conn", "tuplehash[1].tuple.dst.u3");
-    Conntrack ReplyDestinationPort = Offset("nf_conn", "tuplehash[1].tuple.dst.u");
     Conntrack Status = Offset("nf_conn", "status");
     Conntrack TcpState = Offset("nf_conn", "proto.tcp.state");
-    Conntrack TcpLastKind = Offset("nf_conn", "proto.tcp.last_index");
     Conntrack TcpLastEnd = Offset("nf_conn", "proto.tcp.last_end");
     Conntrack TcpLastAck = Offset("nf_conn", "proto.tcp.last_ack");
+
+    Memory ReadKernel = Helper(113);
 
     Sockets ReadsSockets = Presence;
     Sockets SocketNetns = Offset("sock_common", "skc_net.net");

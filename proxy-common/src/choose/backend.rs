@@ -6,10 +6,11 @@ use crate::{
         drop::DropReason,
         net::{Addr, Peer, Seconds},
     },
+    layout,
     node::Settings,
     service::{
-        AffinityKey, Algorithm, BackendSet, Client, EndpointKey, MAGLEV_CHUNK, SlotKey,
-        SourceRange, TrafficPolicy, Treatment, flow_hash, maglev,
+        AffinityKey, Algorithm, BackendSet, Client, EndpointKey, MAGLEV_CHUNK, OfferedAffinity,
+        ServiceId, SlotKey, SourceRange, TrafficPolicy, Treatment, Turn, flow_hash, maglev,
     },
 };
 
@@ -19,6 +20,54 @@ use crate::{
 pub struct Choice {
     pub client: Peer,
     pub backend: Peer,
+    /// The turn of round-robin that gave the backend, if `has_turn`.
+    pub turn: Turn,
+    /// The random number that picks the backend where nothing else does.
+    pub entropy: u32,
+    pub commitment: Commitment,
+    pub has_turn: bool,
+}
+
+impl Choice {
+    pub fn new(client: Peer, backend: Peer) -> Self {
+        Self { client, backend, ..Self::default() }
+    }
+}
+
+/// What a choice does to affinity and to round-robin.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Commitment {
+    /// It counts at once.
+    #[default]
+    Final,
+    /// It counts once its [`Claims`] are committed.
+    Tentative,
+    /// Nothing: it is for a later packet of a flow, in case conntrack has lost the entry.
+    None,
+}
+
+layout! {
+    /// What a tentative choice has yet to change.
+    pub struct Claims [24] {
+        pub service: ServiceId,
+        pub turn: Turn,
+        pub has_turn: bool,
+        pub has_affinity: bool,
+        pub _pad: [u8; 6],
+    }
+}
+
+impl Claims {
+    #[inline(never)]
+    pub fn commit(&self, tables: impl Balancer, client: &Addr, backend: &Peer) {
+        if self.has_turn {
+            tables.use_up_turn(self.service, self.turn);
+        }
+        if self.has_affinity {
+            tables.set_affinity(&AffinityKey { service: self.service, client: *client }, backend);
+        }
+    }
 }
 
 impl Target {
@@ -55,14 +104,51 @@ impl Target {
         policy: TrafficPolicy,
         now: Seconds,
     ) -> bool {
-        let service = self.frontend.service;
-        let last = tables.affinity(&AffinityKey { service, client: choice.client.addr });
-        let Some(last) = last.filter(|last| self.frontend.remembers(last, now)) else {
-            return false;
-        };
-        choice.backend = last.backend;
-        let state = tables.endpoint(&EndpointKey { service, backend: choice.backend });
-        state.is_some_and(|state| state.is_in(policy))
+        let last = tables.affinity(&self.affinity_key(choice));
+        let last = last.filter(|last| self.frontend.remembers(last, now));
+        last.is_some_and(|last| self.give(tables, choice, &last.backend, policy))
+    }
+
+    /// Gives the client the backend that another of its first packets is on its way to.
+    #[inline(never)]
+    fn follow_offer(
+        &self,
+        tables: impl Balancer,
+        choice: &mut Choice,
+        policy: TrafficPolicy,
+    ) -> bool {
+        let offer = tables.offered_affinity(&self.affinity_key(choice));
+        let offer =
+            offer.filter(|it| tables.now().since(it.last_used) <= OfferedAffinity::LIFETIME);
+        offer.is_some_and(|offer| self.give(tables, choice, &offer.backend, policy))
+    }
+
+    fn affinity_key(&self, choice: &Choice) -> AffinityKey {
+        AffinityKey { service: self.frontend.service, client: choice.client.addr }
+    }
+
+    /// Returns whether the backend is in the set that applies.
+    fn give(
+        &self,
+        tables: impl Tables,
+        choice: &mut Choice,
+        backend: &Peer,
+        policy: TrafficPolicy,
+    ) -> bool {
+        choice.backend = *backend;
+        let key = EndpointKey { service: self.frontend.service, backend: choice.backend };
+        tables.endpoint(&key).is_some_and(|state| state.is_in(policy))
+    }
+
+    pub fn claims(&self, choice: &Choice) -> Claims {
+        let is_tentative = choice.commitment == Commitment::Tentative;
+        Claims {
+            service: self.frontend.service,
+            turn: choice.turn,
+            has_turn: is_tentative & choice.has_turn,
+            has_affinity: is_tentative & self.frontend.has_affinity(),
+            _pad: [0; 6],
+        }
     }
 
     /// Chooses a backend for `choice.client`.
@@ -101,19 +187,27 @@ impl Target {
     ) -> Result<(), DropReason> {
         self.admit(tables, &choice.client.addr, policy)?;
         let is_sticky = self.frontend.has_affinity();
-        if !(is_sticky && self.recall(tables, choice, policy, tables.now())) {
+        choice.has_turn = false;
+        let is_bound = is_sticky
+            && (self.recall(tables, choice, policy, tables.now())
+                || self.follow_offer(tables, choice, policy));
+        if !is_bound {
             self.pick(tables, choice, self.frontend.backends(policy))?;
         }
         if is_sticky {
-            self.remember(tables, choice);
+            self.remember(tables, choice, is_bound);
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn remember(&self, tables: impl Balancer, choice: &Choice) {
-        let key = AffinityKey { service: self.frontend.service, client: choice.client.addr };
-        tables.set_affinity(&key, &choice.backend);
+    fn remember(&self, tables: impl Balancer, choice: &Choice, is_bound: bool) {
+        let key = self.affinity_key(choice);
+        match choice.commitment {
+            Commitment::Final => tables.set_affinity(&key, &choice.backend),
+            Commitment::Tentative if !is_bound => tables.offer_affinity(&key, &choice.backend),
+            _ => {}
+        }
     }
 
     #[inline(never)]
@@ -130,10 +224,15 @@ impl Target {
             tables.maglev(&chunk, |it| it.slots[index as usize % MAGLEV_CHUNK].into())
         } else if algorithm == Algorithm::Maglev && maglev::is_ranked(count) {
             tables.best_ranked(backends.set, flow_hash(&choice.client))
-        } else if algorithm == Algorithm::RoundRobin {
-            Some((tables.next_turn(self.frontend.service) % u64::from(count)) as u32)
+        } else if algorithm == Algorithm::RoundRobin && choice.commitment != Commitment::None {
+            choice.turn = match choice.commitment {
+                Commitment::Final => tables.next_turn(self.frontend.service),
+                _ => tables.offer_turn(self.frontend.service, &choice.client.addr),
+            };
+            choice.has_turn = true;
+            Some((choice.turn.number % u64::from(count)) as u32)
         } else {
-            Some(tables.random() % count)
+            Some(choice.entropy % count)
         };
         let slot = slot.ok_or(DropReason::Changing)?;
         choice.backend = backend_at(tables, backends, slot).ok_or(DropReason::Changing)?;

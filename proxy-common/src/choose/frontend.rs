@@ -3,6 +3,7 @@
 use super::{Tables, local_address};
 use crate::{
     base::net::{Addr, Peer, Port, Protocol},
+    node::nat::Engine,
     service::{EndpointKey, Frontend, FrontendKey, ServiceId},
 };
 
@@ -29,6 +30,9 @@ pub enum NoFrontend {
 
 impl Target {
     /// Becomes the frontend at an address: one for that very address, or else a NodePort.
+    ///
+    /// A ClusterIP that is assigned to the node, as by a DNS cache, is a frontend only for
+    /// conntrack. The cache's own rules then say which packets stay untranslated.
     #[inline(never)]
     pub fn find(
         &mut self,
@@ -36,12 +40,16 @@ impl Target {
         addr: &Addr,
         port: Port,
         protocol: Protocol,
+        engine: Engine,
     ) -> Result<(), NoFrontend> {
         if addr.is_unspecified() {
             return Err(NoFrontend::ForeignAddress);
         }
         self.key = FrontendKey::new(*addr, port, protocol);
         let is_exact = self.load(tables);
+        if is_exact && engine == Engine::Conntrack {
+            return Ok(());
+        }
         let Some(local) = local_address(tables, addr) else {
             return if is_exact { Ok(()) } else { Err(NoFrontend::ForeignAddress) };
         };
@@ -55,6 +63,12 @@ impl Target {
             true => Err(NoFrontend::NoNodePort),
             false => Err(NoFrontend::ExcludedAddress),
         }
+    }
+
+    /// Whether only conntrack may translate this frontend, because the node has its address.
+    #[inline(never)]
+    pub fn is_assigned_to_node(&self, tables: impl Tables) -> bool {
+        tables.address(&self.key.addr).is_some_and(|local| local.hides(&self.frontend))
     }
 
     fn load(&mut self, tables: impl Tables) -> bool {
@@ -81,5 +95,5 @@ impl Target {
 /// Whether the packet path would balance a connection that a socket makes straight to `backend`.
 #[inline(never)]
 pub fn is_frontend(tables: impl Tables, backend: &Peer, protocol: Protocol) -> bool {
-    Target::default().find(tables, &backend.addr, backend.port, protocol).is_ok()
+    Target::default().find(tables, &backend.addr, backend.port, protocol, Engine::Conntrack).is_ok()
 }

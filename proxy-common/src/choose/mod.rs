@@ -20,7 +20,7 @@ use crate::{
     node::{Device, LocalAddress},
     service::{
         Affinity, AffinityKey, EndpointKey, EndpointState, Frontend, FrontendKey, MaglevChunk,
-        ServiceId, SetId, SlotKey, SourceRange, shards::ShardDirectory,
+        ServiceId, SetId, SlotKey, SourceRange, Turn, shards::ShardDirectory,
     },
 };
 
@@ -46,11 +46,16 @@ pub trait Tables: Copy {
 /// What only a real connection does to the maps.
 pub trait Balancer: Tables + Platform {
     /// Advances a Service's round-robin position.
-    fn next_turn(self, service: ServiceId) -> u64;
+    fn next_turn(self, service: ServiceId) -> Turn;
     fn return_turn(self, service: ServiceId);
+    /// [`crate::service::Cursor::offer`] of the Service's cursor.
+    fn offer_turn(self, service: ServiceId, client: &Addr) -> Turn;
+    fn use_up_turn(self, service: ServiceId, turn: Turn);
     /// The slot that a small Maglev set gives a flow: [`crate::service::maglev::best_ranked`] of its rankings.
     fn best_ranked(self, set: SetId, flow_hash: u32) -> Option<u32>;
     fn set_affinity(self, key: &AffinityKey, backend: &Peer);
+    fn offer_affinity(self, key: &AffinityKey, backend: &Peer);
+    fn offered_affinity(self, key: &AffinityKey) -> Option<Affinity>;
 }
 
 /// What is known of `addr`, if it is one of the node's.

@@ -3,6 +3,7 @@
 use super::{Choice, Route, Source, Tables, Target};
 use crate::{
     base::net::{Addr, Family, Protocol},
+    choice,
     node::{
         LOOPBACK, Settings,
         nat::{Engine, NatSettings},
@@ -10,28 +11,23 @@ use crate::{
     service::{Client, EndpointKey},
 };
 
-/// Conntrack takes a flow, or else our own table does for one of these reasons.
-#[repr(u8)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Passage {
-    Conntrack,
-    /// The node's engine is `bpf`.
-    #[default]
-    Setting,
-    /// The node's own packets meet the programs only after netfilter.
-    FromNode,
-    /// Its packets are redirected past the stack.
-    FastPath,
-    /// The same, and in the driver after the first.
-    Xdp,
-    /// Its two directions take different ways.
-    DirectReturn,
-    /// The kernel lets programs insert only TCP and UDP entries.
-    Sctp,
-    /// No masquerade rule applies to an entry that a program has inserted.
-    CniMayMasquerade,
-    /// It leaves by the switch that it came by, and netfilter would not carry it both ways.
-    Switched,
+choice! {
+    /// Conntrack takes a flow, or else our own table does for one of these reasons.
+    pub enum Passage {
+        /// The node's engine is `bpf`.
+        Setting,
+        Conntrack,
+        /// Its packets are redirected past the stack.
+        FastPath,
+        /// The same, and in the driver after the first.
+        Xdp,
+        /// Its two directions take different ways.
+        DirectReturn,
+        /// It leaves by the switch that it came by, and netfilter would not carry it both ways.
+        Switched,
+        /// Its source is a loopback address, which the stack routes nowhere else.
+        Localhost,
+    }
 }
 
 impl Passage {
@@ -51,37 +47,57 @@ pub struct Crossing {
 }
 
 impl Crossing {
-    pub fn passage(
+    /// Decides who carries the flow, and which source its backend sees.
+    pub fn settle(
+        &mut self,
+        tables: impl Tables,
+        target: &Target,
+        frontend: &Addr,
+        (settings, nat): (&Settings, &NatSettings),
+    ) -> Passage {
+        let client = (self.client, target.treatment(self.client, settings));
+        self.source = Source::of(tables, &self.choice, frontend, &self.route, client);
+        let passage = self.passage(tables, target, settings, nat);
+        if passage == Passage::Conntrack && self.source == Source::Unreachable {
+            // The CNI's rules come after the translation, and see to it.
+            self.source = Source::Kept;
+        } else if passage == Passage::Conntrack && self.is_answered_by_switch(nat) {
+            self.source = Source::Switched;
+        }
+        passage
+    }
+
+    fn passage(
         &self,
         tables: impl Tables,
         target: &Target,
         settings: &Settings,
         nat: &NatSettings,
     ) -> Passage {
-        if self.client == Client::Node {
-            return Passage::FromNode;
-        }
-        if self.route.has_xdp && self.suits_xdp(tables, target) {
-            return Passage::Xdp;
-        }
-        if nat.engine == Engine::Bpf && !nat.fast_path {
-            return Passage::Setting;
-        }
-        let is_settled =
-            self.source.is_masqueraded() || self.keeps_source(tables, target, settings);
-        if nat.fast_path && is_settled && self.route.exit != LOOPBACK {
+        let is_node = self.client == Client::Node;
+        if nat.engine == Engine::Conntrack && target.is_assigned_to_node(tables) {
+            Passage::Conntrack
+        } else if !is_node && self.route.has_xdp && self.suits_xdp(tables, target) {
+            Passage::Xdp
+        } else if !is_node && nat.fast_path && self.suits_fast_path(tables, target, settings) {
             Passage::FastPath
         } else if nat.engine == Engine::Bpf {
             Passage::Setting
-        } else if target.key.protocol == Protocol::Sctp {
-            Passage::Sctp
-        } else if !is_settled {
-            Passage::CniMayMasquerade
-        } else if self.defeats_netfilter(tables, target, nat) {
+        } else if is_node && self.choice.client.addr.is_loopback() {
+            Passage::Localhost
+        } else if !is_node
+            && nat.takes_switched_flows
+            && self.defeats_netfilter(tables, target, nat)
+        {
             Passage::Switched
         } else {
             Passage::Conntrack
         }
+    }
+
+    fn suits_fast_path(&self, tables: impl Tables, target: &Target, settings: &Settings) -> bool {
+        self.route.exit != LOOPBACK
+            && (self.source.is_masqueraded() || self.keeps_source(tables, target, settings))
     }
 
     /// Whether it only passes through, from outside to a backend elsewhere.
@@ -94,10 +110,9 @@ impl Crossing {
 
     /// Whether no CNI has a reason to masquerade the flow: it stays on the node, or among the pods.
     fn keeps_source(&self, tables: impl Tables, target: &Target, settings: &Settings) -> bool {
-        let Choice { client, backend } = &self.choice;
+        let Choice { client, backend, .. } = &self.choice;
         let pods = settings.pod_test(backend.addr.family());
-        self.route.exit == LOOPBACK
-            || (pods.covers(client.addr) && pods.covers(backend.addr))
+        (pods.covers(client.addr) && pods.covers(backend.addr))
             || self.has_local_backend(tables, target)
             // Pods may have addresses of the nodes' own network, as in a cloud's VPC.
             || (are_in_one_network(&client.addr, &backend.addr)
@@ -106,7 +121,8 @@ impl Crossing {
 
     /// Whether the backend's answers may be switched to the client, and never reach the stack.
     pub fn is_answered_by_switch(&self, nat: &NatSettings) -> bool {
-        self.turns_on_switch()
+        self.client != Client::Node
+            && self.turns_on_switch()
             && !nat.filters_switched(self.choice.backend.addr.family())
             && !self.source.is_masqueraded()
     }
@@ -116,10 +132,12 @@ impl Crossing {
     }
 
     fn defeats_netfilter(&self, tables: impl Tables, target: &Target, nat: &NatSettings) -> bool {
-        let Choice { client, backend } = &self.choice;
+        let Choice { client, backend, .. } = &self.choice;
         // `br_netfilter` switches what it has translated, and never back out of the same port.
-        let may_turn_on_port =
-            || client.addr == backend.addr || !self.has_local_backend(tables, target);
+        let may_turn_on_port = || {
+            client.addr == backend.addr
+                || (self.client != Client::Pod && !self.has_local_backend(tables, target))
+        };
         self.is_answered_by_switch(nat)
             || (self.turns_on_switch()
                 && nat.filters_switched(backend.addr.family())

@@ -57,12 +57,14 @@ pub enum Source {
     /// Masqueraded: routing gave the node's socket a source that suits only the frontend. The CNI
     /// would mend that on the way into its tunnel, but has had its turn before we translate.
     Unreachable,
+    /// Masqueraded: a switch would take the answers to the client, past netfilter.
+    Switched,
 }
 
 impl Source {
     pub fn of(
         tables: impl Tables,
-        Choice { client: from, backend: to }: &Choice,
+        Choice { client: from, backend: to, .. }: &Choice,
         frontend: &Addr,
         route: &Route,
         (client, treatment): (Client, Treatment),
@@ -81,6 +83,16 @@ impl Source {
         };
         let stays = client != Client::Node && local_address(tables, to).is_some();
         if stays { Self::BackendOnNode } else { source }
+    }
+
+    /// For a flow that netfilter forwards, whose route does not matter. It masquerades nothing that
+    /// stays on the node.
+    pub fn of_forwarded(choice: &Choice, treatment: Treatment) -> Self {
+        match treatment.masquerade {
+            true => Self::Policy,
+            false if choice.client.addr == choice.backend.addr => Self::Hairpin,
+            false => Self::Kept,
+        }
     }
 
     pub fn is_masqueraded(self) -> bool {

@@ -13,8 +13,6 @@ use crate::{
         drop::DropReason,
         net::{Family, Port, Protocol, Seconds},
     },
-    features::conntrack::{Entry, TcpState},
-    flow::FlowKey,
     node::{
         LOOPBACK, PodTest, Settings,
         nat::{Engine, NatSettings},
@@ -43,6 +41,7 @@ struct Maps {
     next_frontends: Cell<Option<BTreeMap<Addr, Frontend>>>,
     /// The backends of set 1. It is the only set.
     backends: Vec<u8>,
+    offer: Cell<Option<Affinity>>,
     affinity: Cell<Option<Affinity>>,
     now: Cell<Seconds>,
     turn: Cell<u64>,
@@ -118,12 +117,28 @@ impl Platform for &Maps {
 }
 
 impl Balancer for &Maps {
-    fn next_turn(self, _: ServiceId) -> u64 {
-        self.turn.replace(self.turn.get() + 1)
+    fn next_turn(self, _: ServiceId) -> Turn {
+        Turn { number: self.turn.replace(self.turn.get() + 1) }
     }
 
     fn return_turn(self, _: ServiceId) {
         self.turn.set(self.turn.get() - 1);
+    }
+
+    fn offer_turn(self, _: ServiceId, _: &Addr) -> Turn {
+        Turn { number: self.turn.get() }
+    }
+
+    fn use_up_turn(self, _: ServiceId, turn: Turn) {
+        self.turn.set(turn.number + 1);
+    }
+
+    fn offer_affinity(self, _: &AffinityKey, backend: &Peer) {
+        self.offer.set(Some(Affinity { backend: *backend, last_used: self.now(), _pad: 0 }));
+    }
+
+    fn offered_affinity(self, _: &AffinityKey) -> Option<Affinity> {
+        self.offer.get()
     }
 
     fn best_ranked(self, _: SetId, _: u32) -> Option<u32> {
@@ -148,7 +163,7 @@ fn serving(frontend: Frontend) -> Maps {
 /// The last byte of the backend's address.
 fn connect(maps: &Maps, client: u8) -> Result<u8, DropReason> {
     let (mut target, mut choice) = (Target::default(), Choice::default());
-    target.find(maps, &addr(CLUSTER_IP), PORT, Protocol::Tcp).unwrap();
+    target.find(maps, &addr(CLUSTER_IP), PORT, Protocol::Tcp, Engine::Bpf).unwrap();
     choice.client.addr = addr(client);
     target.choose(maps, &mut choice, Client::Pod, &Settings::default())?;
     Ok(choice.backend.addr.octets[15])
@@ -183,7 +198,7 @@ fn an_exact_frontend_comes_before_a_node_port_unless_the_node_has_its_cluster_ip
         (Addr::unspecified(Family::V4), 80, Err(ForeignAddress)),
     ] {
         let mut target = Target::default();
-        let found = target.find(&maps, &to, Port::new(port), Protocol::Tcp);
+        let found = target.find(&maps, &to, Port::new(port), Protocol::Tcp, Engine::Bpf);
         assert_eq!(found.map(|()| target.frontend.kind), expected, "{to:?} port {port}");
     }
 }
@@ -307,8 +322,7 @@ fn a_source_is_masqueraded_only_where_replies_would_go_astray() {
         (Client::Node, addr(CLUSTER_IP), 20, false, Source::Unreachable),
         (Client::Node, addr(NODE), 20, false, Source::Kept),
     ] {
-        let choice =
-            Choice { client: Peer::new(from, PORT), backend: Peer::new(addr(backend), PORT) };
+        let choice = Choice::new(Peer::new(from, PORT), Peer::new(addr(backend), PORT));
         let treatment = Treatment { policy: TrafficPolicy::Cluster, masquerade };
         let route = route(UPLINK, backend);
         assert_eq!(
@@ -325,7 +339,7 @@ fn route(exit: IfIndex, next_hop: u8) -> Route {
 #[test]
 fn the_nodes_own_flow_takes_the_address_of_the_device_that_leads_to_a_remote_backend() {
     let maps = Maps::default();
-    let choice = Choice { client: Peer::new(addr(NODE), PORT), backend: Peer::new(addr(20), PORT) };
+    let choice = Choice::new(Peer::new(addr(NODE), PORT), Peer::new(addr(20), PORT));
     let kept = (Client::Node, Treatment { policy: TrafficPolicy::Cluster, masquerade: false });
     let source = |route| Source::of(&maps, &choice, &addr(CLUSTER_IP), &route, kept);
     let routes = [route(UPLINK, 2), route(TWO_SUBNETS, 20), route(TWO_SUBNETS, 2)];
@@ -337,85 +351,71 @@ fn the_nodes_own_flow_takes_the_address_of_the_device_that_leads_to_a_remote_bac
 }
 
 #[test]
-fn conntrack_takes_a_flow_unless_it_would_do_it_wrong() {
-    use Passage::*;
+fn conntrack_takes_a_flow_unless_it_would_lose_it_and_no_rule_could_tell() {
+    use {
+        FrontendKind::{ClusterIp, NodePort},
+        Passage::*,
+        Source::{Kept, Policy},
+    };
     let maps = serving(frontend(1, 3));
     let mask = IpAddr::from([255, 255, 255, 224]).into();
     let pods_v4 = PodTest { network: addr(0), mask, by_source: true, ..PodTest::default() };
     let settings = Settings { pods_v4, ..Settings::default() };
-    let conntrack = NatSettings { engine: Engine::Conntrack, ..NatSettings::default() };
+    let observed = NatSettings { engine: Engine::Conntrack, ..NatSettings::default() };
+    let conntrack = NatSettings { takes_switched_flows: true, ..observed };
     let (bpf, fast) = (NatSettings::default(), NatSettings { fast_path: true, ..conntrack });
     let filtered = NatSettings { filters_switched_v4: true, ..conntrack };
-    let flow = |client, from, to, route, source| {
-        let [from, to] = [from, to].map(|it| Peer::new(addr(it), PORT));
-        Crossing { choice: Choice { client: from, backend: to }, route, client, source }
-    };
     let (away, switched) =
         (route(TWO_SUBNETS, 2), Route { is_switched: true, ..route(UPLINK, 20) });
-    let outside = |to, route, source| flow(Client::Outside, CLIENT, to, route, source);
-    let pod = |to, route| flow(Client::Pod, 5, to, route, Source::Kept);
-    for (crossing, nat, protocol, expected) in [
-        (outside(20, away, Source::Policy), conntrack, Protocol::Tcp, Conntrack),
-        (outside(20, away, Source::Policy), bpf, Protocol::Tcp, Setting),
-        (outside(20, away, Source::Policy), fast, Protocol::Tcp, FastPath),
-        (outside(20, away, Source::Policy), conntrack, Protocol::Sctp, Sctp),
-        (outside(20, away, Source::Kept), conntrack, Protocol::Tcp, CniMayMasquerade),
-        (outside(LOCAL_POD, away, Source::Kept), conntrack, Protocol::Tcp, Conntrack),
-        (
-            outside(NODE, route(LOOPBACK, NODE), Source::BackendOnNode),
-            fast,
-            Protocol::Tcp,
-            Conntrack,
-        ),
-        (flow(Client::Node, NODE, 20, away, Source::Policy), conntrack, Protocol::Udp, FromNode),
-        (pod(20, away), conntrack, Protocol::Udp, Conntrack),
-        (pod(90, away), conntrack, Protocol::Udp, CniMayMasquerade),
-        (pod(90, away), fast, Protocol::Udp, CniMayMasquerade),
-        (pod(20, switched), conntrack, Protocol::Udp, Switched),
-        (pod(LOCAL_POD, switched), filtered, Protocol::Udp, Conntrack),
-        (outside(20, switched, Source::Policy), filtered, Protocol::Udp, Switched),
-        (outside(20, switched, Source::Policy), conntrack, Protocol::Udp, Conntrack),
-        // A pod with an address of the nodes' own network.
-        (flow(Client::Outside, 130, 90, away, Source::Kept), conntrack, Protocol::Udp, Conntrack),
+    let (outside, pod, node) = (
+        (Client::Outside, CLIENT, NodePort),
+        (Client::Pod, 5, ClusterIp),
+        (Client::Node, NODE, ClusterIp),
+    );
+    for ((client, from, kind), to, route, nat, expected) in [
+        (outside, 20, away, conntrack, (Conntrack, Policy)),
+        (outside, 20, away, bpf, (Setting, Policy)),
+        (outside, 20, away, fast, (FastPath, Policy)),
+        (outside, NODE, route(LOOPBACK, NODE), fast, (Conntrack, Policy)),
+        (node, 20, away, conntrack, (Conntrack, Policy)),
+        (node, 20, switched, fast, (Conntrack, Policy)),
+        (pod, 20, away, conntrack, (Conntrack, Kept)),
+        (pod, 20, away, fast, (FastPath, Kept)),
+        // The CNI may want to masquerade it.
+        (pod, 90, away, fast, (Conntrack, Kept)),
+        (pod, 20, switched, conntrack, (Switched, Kept)),
+        (pod, 20, switched, observed, (Conntrack, Source::Switched)),
+        (pod, LOCAL_POD, switched, filtered, (Conntrack, Kept)),
+        (pod, 20, switched, filtered, (Conntrack, Kept)),
+        (outside, 20, switched, filtered, (Switched, Policy)),
+        (outside, 20, switched, conntrack, (Conntrack, Policy)),
     ] {
-        let key = FrontendKey::new(addr(CLUSTER_IP), PORT, protocol);
-        let target = Target { key, frontend: frontend(1, 3) };
-        assert_eq!(crossing.passage(&maps, &target, &settings, &nat), expected, "{crossing:?}");
+        let key = FrontendKey::new(addr(CLUSTER_IP), PORT, Protocol::Udp);
+        let target = Target { key, frontend: Frontend { kind, ..frontend(1, 3) } };
+        let choice = Choice::new(Peer::new(addr(from), PORT), Peer::new(addr(to), PORT));
+        let mut crossing = Crossing { choice, route, client, source: Kept };
+        let passage = crossing.settle(&maps, &target, &key.addr, (&settings, &nat));
+        assert_eq!((passage, crossing.source), expected, "{crossing:?}");
     }
 }
 
 #[test]
-fn an_entry_of_conntrack_holds_a_first_packet_while_its_backend_serves_or_it_is_established() {
-    use Protocol::{Tcp, Udp};
-    let mut maps = serving(frontend(1, 3));
-    maps.addresses.insert(addr(NODE), LocalAddress::default());
-    let target = Target { frontend: frontend(1, 3), ..Target::default() };
-    let entry = |responder, initiator, state| Entry {
-        responder: Peer::new(addr(responder), PORT),
-        initiator: Peer::new(addr(initiator), PORT),
-        state,
-        ..Entry::default()
+fn a_tentative_choice_counts_only_once_it_is_committed() {
+    let maps = serving(Frontend { affinity: Seconds::new(10), ..frontend(1, 3) });
+    let mut target = Target::default();
+    target.find(&maps, &addr(CLUSTER_IP), PORT, Protocol::Tcp, Engine::Conntrack).unwrap();
+    let mut choose = |commitment| {
+        let mut choice = Choice { commitment, ..Choice::default() };
+        target.choose(&maps, &mut choice, Client::Pod, &Settings::default()).unwrap();
+        (choice.backend, target.claims(&choice))
     };
-    let (new, open) = (TcpState::SYN_SENT, TcpState::ESTABLISHED);
-    for (protocol, entry, holds) in [
-        (Udp, entry(20, CLIENT, new), true),
-        (Udp, entry(20, NODE, open), true),
-        (Udp, entry(90, CLIENT, open), false),
-        // The node has lost the address that masquerades it.
-        (Udp, entry(20, 2, new), false),
-        (Udp, entry(CLUSTER_IP, CLIENT, new), false),
-        (Udp, Entry { is_reply: true, ..entry(CLIENT, CLUSTER_IP, new) }, true),
-        (Tcp, entry(20, CLIENT, new), true),
-        (Tcp, entry(90, CLIENT, new), false),
-        (Tcp, entry(90, CLIENT, open), true),
-        (Tcp, entry(90, CLIENT, TcpState::FIN_WAIT), false),
-        (Tcp, entry(20, CLIENT, TcpState::TIME_WAIT), false),
-        (Tcp, entry(20, CLIENT, TcpState::CLOSE), false),
-        // A stray ACK must not open a way past the frontend.
-        (Tcp, entry(CLUSTER_IP, CLIENT, open), false),
-    ] {
-        let (src, dst) = (addr(CLIENT), addr(CLUSTER_IP));
-        let packet = FlowKey { src, dst, dst_port: PORT, protocol, ..FlowKey::default() };
-        assert_eq!(entry.holds(&maps, &packet, &target), holds, "{protocol} {entry:?}");
-    }
+    choose(Commitment::None);
+    let (backend, claims) = choose(Commitment::Tentative);
+    assert_eq!((maps.turn.get(), maps.affinity.get()), (0, None));
+
+    // Another client moves the cursor on, before this one's second first packet comes.
+    maps.turn.set(1);
+    assert_eq!(choose(Commitment::Tentative).0, backend);
+    claims.commit(&maps, &addr(CLIENT), &backend);
+    assert_eq!(maps.affinity.get().map(|it| it.backend), Some(backend));
 }

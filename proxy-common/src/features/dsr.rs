@@ -137,7 +137,7 @@ impl Way {
     pub fn of(
         tables: impl Peers,
         target: &Target,
-        (Choice { client: from, backend }, client): (&Choice, Client),
+        (Choice { client: from, backend, .. }, client): (&Choice, Client),
         settings: &Settings,
         home: &mut Addr,
     ) -> Option<Self> {

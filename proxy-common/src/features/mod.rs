@@ -7,3 +7,4 @@ pub mod dsr;
 pub mod handshake;
 pub mod offload;
 pub mod socket;
+pub mod tag;

@@ -1,9 +1,6 @@
 //! Who records the packet path's flows, and what else on the node that depends on.
 
-use crate::{
-    base::net::{Family, PortRange},
-    choice, layout,
-};
+use crate::{base::net::Family, choice, layout};
 
 choice! {
     /// Whether a connection is translated once in its socket, or packet by packet.
@@ -18,7 +15,7 @@ choice! {
     pub enum Engine {
         /// Our own flow table.
         Bpf,
-        /// Netfilter's. Our programs only insert the entry.
+        /// Netfilter's. Our programs only choose the backend, and tag the packet.
         Conntrack,
     }
 }
@@ -36,9 +33,9 @@ impl Engine {
 }
 
 layout! {
-    pub struct NatSettings [14] {
-        /// The source ports of the flows that conntrack masquerades. Zero leaves them to the kernel.
-        pub conntrack_ports: PortRange,
+    pub struct NatSettings [24] {
+        /// Random. It proves that a packet's marks are ours, and seeds the digests of flows.
+        pub secret: u64,
         /// The engine of new flows, unless one needs ours.
         pub engine: Engine,
         /// Whether conntrack may hold flows of ours, as it does for a while after a change of engine.
@@ -55,14 +52,21 @@ layout! {
         pub has_second_subnet: bool,
         /// Whether any device may be in `xdp_devices`.
         pub has_xdp: bool,
-        pub _pad: u8,
+        /// Whether our table takes the flows that netfilter loses on a switch, as no rule could tell.
+        pub takes_switched_flows: bool,
+        /// Whether it takes the flows from a loopback address, as no rule could tell.
+        pub takes_localhost_flows: bool,
+        pub _pad: [u8; 5],
     }
 }
 
 impl NatSettings {
-    /// Whether any forwarded flow's passage depends on its route. Our own table needs none.
-    pub fn asks_for_route(&self) -> bool {
-        self.engine == Engine::Conntrack || self.fast_path
+    /// Whether our table may masquerade a new flow, and so must know which source ports are taken.
+    pub fn masquerades_in_table(&self) -> bool {
+        self.engine == Engine::Bpf
+            || self.fast_path
+            || self.has_xdp
+            || (self.takes_switched_flows && (self.filters_switched_v4 || self.filters_switched_v6))
     }
 
     pub fn filters_switched(&self, family: Family) -> bool {

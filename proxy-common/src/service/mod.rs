@@ -1,7 +1,10 @@
 //! Services in the maps: frontends, backend sets, endpoints and affinity.
 
+mod cursor;
 pub mod maglev;
 pub mod shards;
+
+pub use cursor::{Cursor, Turn};
 
 use crate::{
     base::{
@@ -240,6 +243,23 @@ layout! {
         pub backend: Peer,
         pub last_used: Seconds,
         pub _pad: u32,
+    }
+}
+
+layout! {
+    /// An affinity whose first packet has yet to pass the firewall. The client's other first
+    /// packets follow it meanwhile.
+    pub struct OfferedAffinity [56] {
+        pub key: AffinityKey,
+        pub affinity: Affinity,
+    }
+}
+
+impl OfferedAffinity {
+    pub const LIFETIME: Seconds = Seconds::new(1);
+
+    pub fn slot(key: &AffinityKey) -> u32 {
+        mix(key.service.id ^ key.client.fold()) as u32 % 1024
     }
 }
 

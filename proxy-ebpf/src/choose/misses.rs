@@ -1,6 +1,6 @@
 //! Remembers where there was no frontend.
 //!
-//! Any datagram could open a flow. Without this, each of a stream that is not for a Service would
+//! Any packet could open a flow. Without this, each of a stream that is not for a Service would
 //! cost the same lookups again.
 
 use proxy_common::{
@@ -9,7 +9,7 @@ use proxy_common::{
         net::{Addr, Port, Protocol},
     },
     choose::Target,
-    node::Epoch,
+    node::{Epoch, nat::Engine},
 };
 
 use crate::kernel::Kernel;
@@ -33,7 +33,7 @@ impl Misses {
         target: &mut Target,
         (addr, port): (&Addr, Port),
         protocol: Protocol,
-        epoch: Epoch,
+        (epoch, engine): (Epoch, Engine),
     ) -> bool {
         let service = u64::from(port.number) << 8 | protocol as u64;
         let rest = u64::from(epoch.number) << 32 | service;
@@ -41,7 +41,7 @@ impl Misses {
         if miss.rest == rest && miss.addr == *addr {
             return false;
         }
-        let found = target.find(Kernel, addr, port, protocol).is_ok();
+        let found = target.find(Kernel, addr, port, protocol, engine).is_ok();
         if !found {
             *miss = Miss { addr: *addr, rest };
         }

@@ -13,15 +13,15 @@ use proxy_common::{
     base::platform::{Platform, Shared},
     catalog::*,
     choose::{Balancer, Tables},
-    service::maglev,
+    service::{Turn, maglev},
 };
 pub use route::{find_entry, find_exit, find_route, find_way_back};
 
 use crate::{
-    kernel::{Kernel, Lookup, longest_match},
+    kernel::{FAILURE, Handle, Kernel, Lookup, global, longest_match},
     maps::{
         ADDRESSES, AFFINITY, BACKENDS, CURSORS, DEVICES, ENDPOINTS, FRONTENDS, LOCAL_RANGES,
-        MAGLEV, SHARDS, SOURCE_RANGES, SUBNETS,
+        MAGLEV, OFFERS, SHARDS, SOURCE_RANGES, SUBNETS,
     },
 };
 
@@ -77,22 +77,27 @@ impl Tables for Kernel {
 }
 
 impl Balancer for Kernel {
-    fn next_turn(self, service: ServiceId) -> u64 {
-        if let Some(cursor) = CURSORS.find(&service) {
-            return cursor.fetch_add(1);
-        }
-        // A random start keeps all nodes from beginning with the same backend.
-        let turn = u64::from(self.random());
-        let _ = CURSORS.insert(service, turn + 1, BPF_NOEXIST.into());
-        turn
+    fn next_turn(self, service: ServiceId) -> Turn {
+        let number = cursor(service).map(|it| it.field(|it| &it.turn.number).fetch_add(1));
+        Turn { number: number.unwrap_or(0) }
     }
 
     fn return_turn(self, service: ServiceId) {
-        CURSORS.find(&service).map(|cursor| cursor.fetch_add(u64::MAX));
+        CURSORS.find(&service).map(|it| it.field(|it| &it.turn.number).fetch_add(u64::MAX));
+    }
+
+    fn offer_turn(self, service: ServiceId, client: &Addr) -> Turn {
+        cursor(service).map(|it| it.write(|it| it.offer(client))).unwrap_or_default()
+    }
+
+    fn use_up_turn(self, service: ServiceId, turn: Turn) {
+        if let Some(cursor) = CURSORS.find(&service) {
+            cursor.write(|it| it.use_up(turn));
+        }
     }
 
     fn best_ranked(self, set: SetId, flow_hash: u32) -> Option<u32> {
-        best_ranked(set.id, flow_hash).try_into().ok()
+        Some(best_ranked(set.id, flow_hash)).filter(|&slot| slot != FAILURE)
     }
 
     fn set_affinity(self, key: &AffinityKey, backend: &Peer) {
@@ -103,13 +108,37 @@ impl Balancer for Kernel {
             None => _ = AFFINITY.insert(key, Affinity { backend: *backend, last_used, _pad: 0 }, 0),
         }
     }
+
+    fn offer_affinity(self, key: &AffinityKey, backend: &Peer) {
+        if let Some(offer) = OFFERS.find(&OfferedAffinity::slot(key)) {
+            offer.write(|it| {
+                (it.key, it.affinity.backend) = (*key, *backend);
+                it.affinity.last_used = self.now();
+            });
+        }
+    }
+
+    fn offered_affinity(self, key: &AffinityKey) -> Option<Affinity> {
+        OFFERS.find(&OfferedAffinity::slot(key))?.read(|it| {
+            (it.key.service == key.service && it.key.client == key.client).then_some(it.affinity)
+        })
+    }
 }
 
-/// Global, so that the verifier goes through its loop only once. Negative if the set has gone.
-#[allow(unsafe_code, reason = "a global function needs a symbol")]
 #[inline(never)]
-#[unsafe(no_mangle)]
-extern "C" fn best_ranked(set: u64, flow_hash: u32) -> i32 {
-    let rankings = SlotKey::new(SetId { id: set }, 0);
-    Kernel.maglev(&rankings, |it| maglev::best_ranked(it, flow_hash) as i32).unwrap_or(-1)
+fn cursor(service: ServiceId) -> Option<Handle<Cursor>> {
+    CURSORS.find(&service).or_else(|| {
+        // A random start keeps all nodes from beginning with the same backend.
+        let first = Cursor { turn: Turn { number: Kernel.random().into() }, ..Cursor::default() };
+        let _ = CURSORS.insert(service, first, BPF_NOEXIST.into());
+        CURSORS.find(&service)
+    })
+}
+
+global! {
+    /// Global, so that the verifier goes through its loop only once. It fails if the set has gone.
+    fn best_ranked(set: u64, flow_hash: u32) -> u32 {
+        let rankings = SlotKey::new(SetId { id: set }, 0);
+        Kernel.maglev(&rankings, |it| maglev::best_ranked(it, flow_hash)).unwrap_or(FAILURE)
+    }
 }

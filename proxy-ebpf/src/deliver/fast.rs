@@ -7,6 +7,7 @@ use crate::{
     choose::is_ipsec_peer,
     kernel::{Lookup, RouteQuery, Routing, Skb, Verdict},
     maps::DEVICES,
+    marks,
     parse::Packet,
     rewrite,
 };
@@ -53,7 +54,7 @@ impl Shortcut {
     /// Has the egress hook leave the packet alone, if it meets one.
     pub fn mark_translated(self, skb: Skb) {
         if self == Self::OutOfDevice || self == Self::ToNextHop {
-            skb.mark_translated();
+            marks::set_translated(skb);
         }
     }
 

@@ -14,6 +14,7 @@ use crate::{
     choose::{has_ipsec_policy, is_local},
     kernel::{Single, Skb, Verdict},
     maps::NAT,
+    marks,
     parse::Packet,
 };
 
@@ -35,6 +36,6 @@ fn concerns_peer(packet: &Packet, translation: &Translation) -> bool {
 
 pub(super) fn through_stack(skb: Skb, packet: &Packet) -> Result<Verdict, DropReason> {
     address_frame(skb, packet, Mac::default(), Mac { octets: UNTRACKED_MAC })?;
-    skb.mark_translated();
+    marks::set_translated(skb);
     skb.receive_on(LOOPBACK)
 }

@@ -17,6 +17,7 @@ pub use refuse::{Refusals, is_offloaded, refuse, refuse_size, send_back};
 use crate::{
     kernel::{Frame, Lookup, Skb, Verdict},
     maps::DEVICES,
+    marks,
     parse::{
         Packet,
         wire::{Ethernet, size},
@@ -42,7 +43,7 @@ fn receive_on(skb: Skb, packet: &Packet, index: IfIndex) -> Result<Verdict, Drop
     if device.view().ethernet {
         address_frame(skb, packet, device.view().mac, Mac::default())?;
     }
-    skb.mark_translated();
+    marks::set_translated_for_ingress(skb);
     skb.receive_on(index)
 }
 

@@ -11,6 +11,7 @@ use crate::{
     choose::{is_ipsec_peer, is_local},
     kernel::{Lookup, RouteQuery, Routing, Skb, Verdict},
     maps::DEVICES,
+    marks,
     parse::Packet,
     rewrite,
 };
@@ -37,7 +38,7 @@ pub fn to_backend(
             // Unlike a redirect, this keeps the socket's consent to fragmenting. No "too big"
             // could help here, because the kernel learns no path MTU for its own addresses.
             skb.forget_route()?;
-            skb.mark_translated();
+            marks::set_translated(skb);
             return Ok(Verdict::Pass);
         }
         // The socket sized its datagram for the route to the frontend, and would have fragmented it
@@ -48,7 +49,7 @@ pub fn to_backend(
     if !packet.has_link_header() {
         address_frame(skb, packet, Mac::default(), Mac::default())?;
     }
-    skb.mark_translated();
+    marks::set_translated(skb);
     skb.route_out_of(if unrouted { origin.view().routed } else { route.device })
 }
 

@@ -17,6 +17,7 @@ use super::{address_frame, receive_on};
 use crate::{
     kernel::{self, Checksum, Frame, Kernel, Lookup, Skb, Verdict},
     maps::DEVICES,
+    marks,
     parse::{
         Fragment, Packet,
         wire::{self, Be16, Be32, Ethernet, Icmp, Ipv4, Ipv6, Ports, Sctp, Tcp, size},
@@ -192,6 +193,6 @@ pub fn send_back(skb: Skb, packet: &Packet) -> Result<Verdict, DropReason> {
         let frame: Ethernet = skb.load(0).ok_or(DropReason::Malformed)?;
         address_frame(skb, packet, Mac { octets: frame.src }, Mac { octets: frame.dst })?;
     }
-    skb.mark_translated();
+    marks::set_translated(skb);
     skb.send_out_of(skb.device())
 }

@@ -138,20 +138,3 @@ impl<V> Single<V> for PerCpuArray<V, 1> {
         unsafe { lookup(raw(self), &0u32) }
     }
 }
-
-/// Memory for a TC program's locals. They would not fit the stack, and since the verifier does not
-/// track values in maps, its paths merge again after each stage.
-pub struct Scratch<V>(Handle<V>);
-
-impl<V> Scratch<V> {
-    /// Hold only one at a time. Nothing else then uses this processor's value: TC programs run with
-    /// bottom halves disabled, and the agent refuses the real-time kernels that interrupt those.
-    pub fn take(map: &PerCpuArray<V, 1>) -> Option<Self> {
-        map.value().map(Self)
-    }
-
-    pub fn get(&mut self) -> &mut V {
-        // SAFETY: the memory is a `V`, and nothing else uses it while this program runs.
-        unsafe { self.0.pointer().as_mut() }
-    }
-}

@@ -2,10 +2,9 @@
 
 use core::ffi::c_void;
 
-use aya_ebpf::helpers::generated as helpers;
 use proxy_common::base::symbol::Symbol;
 
-use super::symbol::constant;
+use super::symbol::{constant, kfunc};
 
 /// A place in the kernel's memory. What cannot be read is zero, and so is all that a null leads to.
 #[repr(transparent)]
@@ -36,7 +35,7 @@ impl Address {
         let mut word = 0usize;
         let (to, len) = ((&raw mut word).cast(), size_of::<usize>() as u32);
         // SAFETY: the helper writes `len` bytes, and zeros if it cannot read them.
-        unsafe { helpers::bpf_probe_read_kernel(to, len, self.0 as *const c_void) };
+        unsafe { kfunc!(ReadKernel(to => *mut c_void, len => u32, self.0 => usize) -> i64) };
         Self(word)
     }
 }

@@ -3,8 +3,10 @@
 pub mod conntrack;
 mod fib;
 mod frame;
+mod global;
 mod map;
 mod memory;
+mod scratch;
 mod shared;
 mod skb;
 mod socket;
@@ -21,13 +23,16 @@ use aya_ebpf::helpers::{
 };
 pub use fib::{RouteQuery, Routing};
 pub use frame::{Both, Checksum, Frame};
-pub use map::{Hash, Lookup, Scratch, Single, Table, TableShape, Update, longest_match};
+pub(crate) use global::global;
+pub use global::{Argument, Code, FAILURE};
+pub use map::{Hash, Lookup, Single, Table, TableShape, Update, longest_match};
 use proxy_common::{
     base::{checksum::Sum, net::Seconds, platform::Platform},
     features::{handshake::Micros, offload::Moment},
 };
+pub use scratch::{Guarded, Scratch};
 pub use shared::Handle;
-pub use skb::{Buffer, Depth, NetDevice, Skb, Ticket, Verdict};
+pub use skb::{Buffer, Depth, NetDevice, Skb, Verdict};
 pub use socket::{Permission, Socket};
 pub use socket_event::{SocketEvent, Stage};
 pub use timer::{Tick, Timer};

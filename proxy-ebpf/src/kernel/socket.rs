@@ -99,6 +99,54 @@ impl Socket {
         field!(self.sock(), src_ip4) | field!(self.sock(), bound_dev_if) != 0
     }
 
+    /// The address that the socket is bound to, if any, for a call to `family`.
+    pub fn source(self, family: Family) -> Addr {
+        // Both are read, or the compiler would share one load between them, which the verifier refuses.
+        let sock = self.sock();
+        let v4 = Addr::from_v4_word(field!(sock, src_ip4));
+        let v6 = Addr::from_words([
+            field!(sock, src_ip6[0]),
+            field!(sock, src_ip6[1]),
+            field!(sock, src_ip6[2]),
+            field!(sock, src_ip6[3]),
+        ]);
+        if family == Family::V4 { v4 } else { v6 }
+    }
+
+    /// Gives a socket that connects its source address. One that has a port already keeps its own.
+    #[inline(never)]
+    pub fn bind(self, addr: &Addr) {
+        let [a, b, c, d] = addr.words();
+        // `struct sockaddr_in` and `struct sockaddr_in6`, whose first word is the family and the port.
+        let (mut address, len) = match self.family {
+            Family::V4 => ([2, d, 0, 0, 0, 0, 0], 16),
+            Family::V6 => ([10, 0, a, b, c, d, 0], 28),
+        };
+        // SAFETY: the helper reads `len` bytes of the address.
+        unsafe { helpers::bpf_bind(self.ctx, address.as_mut_ptr().cast(), len) };
+    }
+
+    /// Gives one IPv4 datagram its source address. Only the hook for IPv4 sees those.
+    pub fn send_from(self, addr: &Addr) {
+        if self.family == Family::V4 {
+            // SAFETY: the context is valid, and the hook for sending may write this field.
+            unsafe { (&raw mut (*self.ctx).msg_src_ip4).write_volatile(addr.words()[3]) }
+        }
+    }
+
+    pub fn priority(self) -> u32 {
+        field!(self.sock(), priority)
+    }
+
+    /// Sets `SO_PRIORITY`, which each of the socket's packets inherits. For `connect` only.
+    pub fn set_priority(self, mut priority: u32) {
+        const SOL_SOCKET: i32 = 1;
+        const SO_PRIORITY: i32 = 12;
+        let value = (&raw mut priority).cast();
+        // SAFETY: the helper reads four bytes at `value`.
+        unsafe { helpers::bpf_setsockopt(self.ctx.cast(), SOL_SOCKET, SO_PRIORITY, value, 4) };
+    }
+
     pub fn netns(self) -> NetnsCookie {
         // SAFETY: the context is valid.
         NetnsCookie { cookie: unsafe { helpers::bpf_get_netns_cookie(self.ctx.cast()) } }

@@ -84,6 +84,11 @@ impl SocketEvent {
         Peer::new(addr, Port::new(field!(self.0, local_port) as u16))
     }
 
+    pub fn priority(self) -> u32 {
+        let sock = field!(self.0, __bindgen_anon_2.sk);
+        if sock.is_null() { 0 } else { field!(sock, priority) }
+    }
+
     pub fn stored<T>(self, map: &SkStorage<T>) -> Option<Handle<T>> {
         let sock = field!(self.0, __bindgen_anon_2.sk);
         if sock.is_null() { None } else { storage(sock, map, 0) }

@@ -4,7 +4,7 @@ use core::mem::transmute;
 
 use proxy_common::base::symbol::Symbol;
 
-/// Calls a kernel function. One that the kernel lacks returns zero.
+/// Calls a kernel function, or a helper that may be withheld. One that the kernel lacks returns zero.
 macro_rules! kfunc {
     ($symbol:ident($($argument:expr => $type:ty),*) -> $result:ty) => {{
         let number = proxy_common::base::symbol::Symbol::$symbol.placeholder() as usize;

@@ -89,6 +89,10 @@ impl Packet {
             && self.fragment == Fragment::Whole
     }
 
+    pub fn may_open_flow(&self) -> bool {
+        matches!(self.segment.signal, Signal::Syn | Signal::Datagram)
+    }
+
     pub fn has_tcp_options(&self) -> bool {
         self.payload > self.transport + size::<Tcp>()
     }

@@ -4,11 +4,14 @@ use std::{
     fs::File,
     io,
     os::{fd::AsFd, unix::fs::MetadataExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
-use proxy_common::catalog::{Call, Role};
+use proxy_common::{
+    catalog::{Call, Role},
+    node::nat::Engine,
+};
 
 use super::{ensure_link, unlinked};
 use crate::dataplane::{
@@ -53,21 +56,48 @@ pub(super) fn anchored(pins: &Pins) -> io::Result<Option<File>> {
 }
 
 pub struct Sockets {
-    /// `None` with `--socket-lb=off`.
+    /// With `--socket-lb=off` the agent does without, if there is none.
     cgroup: Option<PathBuf>,
+    socket_lb: SocketLb,
     count_handshakes: Switch,
 }
 
 impl Sockets {
     /// Finds the cgroup, but attaches nothing.
     pub fn prepare(options: &Options) -> Result<Self> {
-        let find = || preflight::cgroup_root(options.cgroup_root.as_deref());
-        let cgroup = (options.socket_lb != SocketLb::Off).then(find).transpose()?;
-        Ok(Self { cgroup, count_handshakes: options.count_handshakes })
+        let cgroup = match preflight::cgroup_root(options.cgroup_root.as_deref()) {
+            found if options.socket_lb == SocketLb::Off => found.ok(),
+            found => Some(found?),
+        };
+        Ok(Self {
+            cgroup,
+            socket_lb: options.socket_lb,
+            count_handshakes: options.count_handshakes,
+        })
     }
 
-    pub fn attach(&self, pins: &Pins, programs: &mut Programs) -> Result<()> {
-        let Some(path) = &self.cgroup else { return keep_earlier_links(pins, programs) };
+    pub fn has_cgroup(&self) -> bool {
+        self.cgroup.is_some()
+    }
+
+    pub fn attach(&mut self, pins: &Pins, programs: &mut Programs, engine: Engine) -> Result<()> {
+        let is_optional = self.socket_lb == SocketLb::Off;
+        // Conntrack's engine has them tag the node's sockets, though they translate none.
+        let wanted = self.cgroup.as_ref().filter(|_| !is_optional || engine == Engine::Conntrack);
+        let Some(path) = wanted else { return keep_earlier_links(pins, programs) };
+        match self.attach_to(path, pins, programs) {
+            Err(error) if is_optional => {
+                tracing::warn!(
+                    "the node's own connections get their backends at random: {error:#}"
+                );
+                self.cgroup = None;
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn attach_to(&self, path: &Path, pins: &Pins, programs: &mut Programs) -> Result<()> {
         let cgroup = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
         let target = (Target::Cgroup(cgroup.as_fd()), cgroup.metadata()?.ino());
         let is_anchored = anchor::is_in_use(pins);

@@ -6,7 +6,11 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use proxy_common::{base::net::IfIndex, catalog::Link, flow::Hook};
+use proxy_common::{
+    base::net::IfIndex,
+    catalog::{Link, Role},
+    flow::Hook,
+};
 
 use super::{clsact, ensure_link, remove_link, unlinked};
 use crate::{
@@ -25,8 +29,19 @@ const HOOKS: [Hook; 2] = [Hook::Egress, Hook::Ingress];
 
 const LINK_PREFIX: &str = "device-";
 
-fn link(framing: Framing) -> Link {
-    if framing == Framing::Ip { Link::Ip } else { Link::Ethernet }
+/// Which programs a device gets.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    Edge(Link),
+    Gateway,
+}
+
+impl Place {
+    fn of(device: &Device, inventory: &Inventory) -> Option<Self> {
+        let link = if device.framing == Framing::Ip { Link::Ip } else { Link::Ethernet };
+        let gateway = || inventory.is_veth_gateway(device).then_some(Self::Gateway);
+        inventory.is_edge(device).then_some(Self::Edge(link)).or_else(gateway)
+    }
 }
 
 pub(super) fn tcx(hook: Hook) -> AttachType {
@@ -64,6 +79,7 @@ pub struct Devices {
     seen: BTreeMap<IfIndex, Seen>,
     /// The devices that refused the programs then, each with its name and the cause.
     refusals: BTreeMap<IfIndex, String>,
+    pub has_attached: bool,
 }
 
 /// All that a device's hooks depend on.
@@ -71,15 +87,12 @@ pub struct Devices {
 struct Seen {
     generation: u64,
     /// `None` if it needs no programs.
-    framing: Option<Framing>,
+    place: Option<Place>,
 }
 
 impl Seen {
     fn of(device: &Device, inventory: &Inventory) -> Self {
-        Self {
-            generation: device.generation,
-            framing: inventory.is_edge(device).then_some(device.framing),
-        }
+        Self { generation: device.generation, place: Place::of(device, inventory) }
     }
 }
 
@@ -92,6 +105,7 @@ impl Devices {
             is_anchored: anchor::is_in_use(pins),
             seen: BTreeMap::new(),
             refusals: BTreeMap::new(),
+            has_attached: false,
         })
     }
 
@@ -135,9 +149,9 @@ impl Devices {
             devices.filter(|(index, it)| self.seen.get(index) != Some(&Seen::of(it, inventory)));
         let changed: Vec<_> = changed.collect();
         let (wanted, unwanted): (Vec<_>, Vec<_>) =
-            changed.iter().partition(|(_, it)| inventory.is_edge(it));
+            changed.iter().partition(|(_, it)| Place::of(it, inventory).is_some());
         changed.iter().for_each(|(index, _)| _ = self.refusals.remove(index));
-        self.attach(&wanted, pins, programs)?;
+        self.attach(&wanted, inventory, pins, programs)?;
         for (index, _) in unwanted {
             detach(pins, index, self.is_anchored)?;
         }
@@ -157,13 +171,22 @@ impl Devices {
     fn attach(
         &mut self,
         devices: &[(IfIndex, &Device)],
+        inventory: &Inventory,
         pins: &Pins,
         programs: &mut Programs,
     ) -> Result<()> {
         let mut attached = BTreeSet::new();
         for hook in HOOKS {
             for &(index, device) in devices {
-                let program = programs.for_device(hook, link(device.framing))?;
+                let program = match (Place::of(device, inventory), hook) {
+                    (Some(Place::Edge(link)), _) => programs.for_device(hook, link)?,
+                    (_, Hook::Ingress) => programs.get(Role::Gateway)?,
+                    // It may have been at the edge before its other end was plugged in.
+                    (_, Hook::Egress) => {
+                        self.leave_edge(pins, index)?;
+                        continue;
+                    }
+                };
                 match self.attach_one(pins, index, hook, program) {
                     Ok(true) => _ = attached.insert(index),
                     Ok(false) => {}
@@ -174,6 +197,7 @@ impl Devices {
                 kill_point::reached("attach-egress-done");
             }
         }
+        self.has_attached |= !attached.is_empty();
         // An earlier release may have left filters beside the links, where packets would meet both.
         for &(index, device) in devices.iter().filter(|(index, _)| attached.contains(index)) {
             if self.has_tcx
@@ -184,6 +208,12 @@ impl Devices {
             }
         }
         Ok(())
+    }
+
+    fn leave_edge(&self, pins: &Pins, device: IfIndex) -> io::Result<()> {
+        let was_edge =
+            self.seen.get(&device).is_some_and(|it| matches!(it.place, Some(Place::Edge(_))));
+        if was_edge { detach(pins, device, self.is_anchored) } else { Ok(()) }
     }
 
     /// Returns whether that changed anything.
@@ -213,7 +243,7 @@ impl Devices {
     fn verdict(&self) -> Result<()> {
         let Some(first) = self.refusals.values().next() else { return Ok(()) };
         ensure!(
-            self.refusals.len() < self.seen.values().filter(|it| it.framing.is_some()).count(),
+            self.refusals.len() < self.seen.values().filter(|it| it.place.is_some()).count(),
             "cannot attach to any device, such as {first}; the kernel needs CONFIG_NET_CLS_BPF and \
              CONFIG_NET_SCH_INGRESS"
         );

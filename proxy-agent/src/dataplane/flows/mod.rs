@@ -9,17 +9,18 @@ use std::{
 };
 
 use anyhow::Result;
-use bytemuck::Zeroable;
+use bytemuck::{Zeroable, checked::try_pod_read_unaligned};
 use nix::time::{ClockId, clock_gettime};
 use proxy_common::{
     base::net::Seconds,
+    flow::Flow,
     flow::table::{Census, FlowSettings, IdPage},
     node::{Occupancy, nat::Engine},
 };
 use warnings::Warnings;
 
 use super::{
-    Options,
+    Options, Reader,
     map::{self, Map},
     pins::Pins,
     programs::Programs,
@@ -101,7 +102,7 @@ impl Flows {
             expects_many: false,
             size: Size::Unknown,
             repaired: None,
-            warnings: Warnings::new(pins.map(&map::COUNTERS)?)?,
+            warnings: Warnings::new(Reader::of(pins))?,
         };
         flows.write_settings()?;
         Ok(flows)
@@ -121,6 +122,10 @@ impl Flows {
     pub fn occupancy(&self) -> io::Result<Occupancy> {
         let used = self.census.read()?.tuples as u32;
         Ok(Occupancy { used, limit: self.tuples.map().capacity() })
+    }
+
+    pub fn scan(&self, mut visit: impl FnMut(Flow)) -> io::Result<()> {
+        self.records.map().scan(|_, value| Ok(_ = try_pod_read_unaligned(value).map(&mut visit)))
     }
 
     /// Returns whether the table's size has changed.

@@ -1,13 +1,11 @@
 //! Says in the log why new flows are being dropped.
 
-use std::{
-    io,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use proxy_common::{base::drop::DropReason, event::Counters};
 
-use crate::dataplane::map::Map;
+use crate::dataplane::Reader;
 
 const WARNINGS: [(DropReason, &str); 4] = [
     (
@@ -32,7 +30,7 @@ const WARNINGS: [(DropReason, &str); 4] = [
 const CALM: Duration = Duration::from_secs(300);
 
 pub struct Warnings {
-    counters: Map<u32, Counters>,
+    reader: Reader,
     /// The counters at the last check.
     seen: Counters,
     /// When each of [`WARNINGS`] last applied.
@@ -40,12 +38,12 @@ pub struct Warnings {
 }
 
 impl Warnings {
-    pub fn new(counters: Map<u32, Counters>) -> io::Result<Self> {
-        Ok(Self { seen: counters.total()?, counters, applied: Default::default() })
+    pub fn new(reader: Reader) -> Result<Self> {
+        Ok(Self { seen: reader.counters()?, reader, applied: Default::default() })
     }
 
-    pub fn check(&mut self) -> io::Result<()> {
-        let counters = self.counters.total()?;
+    pub fn check(&mut self) -> Result<()> {
+        let counters = self.reader.counters()?;
         for ((reason, warning), applied) in WARNINGS.into_iter().zip(&mut self.applied) {
             if counters.drops[reason as usize] > self.seen.drops[reason as usize]
                 && applied.replace(Instant::now()).is_none_or(|last| last.elapsed() > CALM)

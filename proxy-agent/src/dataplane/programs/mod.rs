@@ -15,6 +15,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use linker::Linker;
+use proxy_common::base::symbol::Feature;
 use proxy_common::catalog::{
     Call::*,
     Family::*,
@@ -136,7 +137,7 @@ impl Programs {
             Role::Packet(_, link) => link == Ethernet,
             Role::Xdp => options.has_xdp(),
             Role::Collector => true,
-            Role::Handover(..) | Role::Importer => false,
+            Role::Gateway | Role::Handover(..) | Role::Importer => false,
         })?;
         if options.bpf_log {
             bpf_log::forward(self.get(Role::Packet(Ingress, Ethernet))?.id)?;
@@ -144,8 +145,22 @@ impl Programs {
         Ok(())
     }
 
-    /// Loads programs side by side.
+    /// Loads programs side by side. If the verifier refuses one, it does without what only the
+    /// shortcuts need of the kernel.
     pub fn load(&mut self, is_wanted: impl Fn(Role) -> bool) -> Result<()> {
+        let mut outcome = self.try_to_load(&is_wanted);
+        for feature in [Feature::Conntrack, Feature::Packets] {
+            if let Err(error) = &outcome
+                && self.linker.symbols.give_up(feature, &format!("{error:#}"))
+            {
+                tracing::debug!("loading the programs again, without {feature:?}: {error:#}");
+                outcome = self.try_to_load(&is_wanted);
+            }
+        }
+        outcome
+    }
+
+    fn try_to_load(&mut self, is_wanted: impl Fn(Role) -> bool) -> Result<()> {
         let Self { linker, loaded, unpublished, is_anchor, .. } = self;
         let wanted =
             CATALOG.iter().filter(|(role, _)| is_wanted(*role) && !loaded.contains_key(role));

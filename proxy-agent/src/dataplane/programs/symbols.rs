@@ -26,6 +26,7 @@ const MOVE: u8 = 0xb7;
 #[derive(Clone, Copy)]
 enum Value {
     Constant(u32),
+    Helper(i32),
     /// Its id in a BTF, and which that is: zero for the kernel's, or else one of `modules`.
     Function {
         id: u32,
@@ -61,6 +62,18 @@ impl Symbols {
         self.lacks.iter().find(|(lacking, _)| *lacking == feature).map(|(_, cause)| &**cause)
     }
 
+    /// Returns whether the programs had the feature until now.
+    pub(super) fn give_up(&mut self, feature: Feature, cause: &str) -> bool {
+        let had_it = self.lack(feature).is_none();
+        if had_it {
+            for (symbol, ..) in Symbol::ALL.iter().filter(|(_, of, _)| *of == feature) {
+                self.values.remove(&symbol.placeholder());
+            }
+            self.lacks.push((feature, cause.into()));
+        }
+        had_it
+    }
+
     /// The kernel's types, and then each module's.
     fn read_types(&mut self) -> Result<Vec<Btf>> {
         let path = Path::new(FOLDER).join("vmlinux");
@@ -86,6 +99,7 @@ impl Symbols {
             _ if !is_placeholder(original) => *original,
             None => instruction(MOVE, [0, 0], 0, 0),
             Some(&Value::Constant(value)) => instruction(MOVE, [0, 0], 0, value as i32),
+            Some(&Value::Helper(number)) => instruction(CALL, [0, 0], 0, number),
             Some(&Value::Function { id, module }) => {
                 instruction(CALL, [0, BPF_PSEUDO_KFUNC_CALL as u8], module, id as i32)
             }
@@ -102,13 +116,14 @@ fn map_types(path: &Path) -> Result<Btf> {
 }
 
 fn resolve(feature: Feature, types: &[Btf]) -> Result<Vec<(i32, Value)>> {
-    if matches!(feature, Feature::Sockets | Feature::Packets) {
+    if matches!(feature, Feature::Memory | Feature::Sockets | Feature::Packets) {
         try_reading_memory()?;
     }
     let symbols = Symbol::ALL.iter().filter(|(_, of, _)| *of == feature);
     let define = |&(symbol, _, definition): &(Symbol, _, _)| {
         let value = match definition {
             Definition::Presence => Value::Constant(1),
+            Definition::Helper(number) => Value::Helper(number),
             Definition::FileSystem(name) => {
                 let known = fs::read_to_string("/proc/filesystems")?;
                 Value::Constant(known.split_whitespace().any(|it| it == name).into())

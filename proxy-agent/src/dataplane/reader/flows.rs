@@ -73,7 +73,13 @@ impl Reader {
         let (tables, mut timeouts) = (self.tables()?, conntrack::timeouts());
         let scanned = conntrack::scan(|entry| {
             let (frontend, mut target) = (Peer::from(entry.frontend), Target::default());
-            let found = target.find(&tables, &frontend.addr, frontend.port, entry.protocol);
+            let found = target.find(
+                &tables,
+                &frontend.addr,
+                frontend.port,
+                entry.protocol,
+                Engine::Conntrack,
+            );
             if found.is_ok() && wanted(target.frontend.service) {
                 let idle = entry.idle(&mut timeouts);
                 visit(TrackedFlow {

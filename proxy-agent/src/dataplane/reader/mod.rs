@@ -59,6 +59,11 @@ impl Reader {
         Self::new(anchor::find_pins(pin_dir)?)
     }
 
+    /// For the agent itself, which may be in the middle of an upgrade.
+    pub(super) fn of(pins: &Pins) -> Self {
+        Self { pins: pins.clone() }
+    }
+
     fn new(pins: Pins) -> Result<Self> {
         let layout = pins.check_layout()?;
         ensure!(
@@ -71,7 +76,12 @@ impl Reader {
     }
 
     pub fn counters(&self) -> Result<Counters> {
-        Ok(self.pins.map(&map::COUNTERS)?.total()?)
+        let mut counters = self.pins.map(&map::COUNTERS)?.total()?;
+        if self.nat()?.engine == Engine::Conntrack {
+            let drops = conntrack::drops_when_full().unwrap_or(0);
+            counters.drops[DropReason::ConntrackFull as usize] += drops;
+        }
+        Ok(counters)
     }
 
     pub fn stats(&self) -> Result<Stats> {

@@ -1,12 +1,12 @@
 //! Services: their names, frontends, endpoints and source ranges.
 
-use std::{collections::HashMap, net::IpAddr};
+use std::collections::HashMap;
 
 use anyhow::Result;
 use ipnet::IpNet;
 use proxy_common::{
-    base::net::{Addr, Peer},
-    service::{EndpointState, Frontend, FrontendKey, ServiceId, ServiceLabel, SetId, SourceRange},
+    base::net::Peer,
+    service::{EndpointState, Frontend, FrontendKey, ServiceId, ServiceLabel, SetId},
 };
 
 use super::Reader;
@@ -49,11 +49,8 @@ impl Reader {
     pub(crate) fn source_ranges(&self) -> Result<HashMap<SetId, Vec<IpNet>>> {
         let mut sets = HashMap::<_, Vec<_>>::new();
         self.pins.map(&map::SOURCE_RANGES)?.scan(|key, _| {
-            let network = IpAddr::from(Addr { octets: key.range.source });
-            let host_bits = SourceRange::BITS.saturating_sub(key.prefix_len) as u8;
-            let prefix_len = IpNet::from(network).max_prefix_len().saturating_sub(host_bits);
-            let set = SetId { id: u64::from_ne_bytes(key.range.set) };
-            sets.entry(set).or_default().extend(IpNet::new(network, prefix_len));
+            let (set, range) = map::source_range(&key);
+            sets.entry(set).or_default().extend(range);
         })?;
         sets.values_mut().for_each(|ranges| ranges.sort_unstable());
         Ok(sets)

@@ -22,6 +22,7 @@ impl<M: RawMaps> Services<M> {
             }
             let repairs = self.compare()?;
             if is_routine && repairs > 0 {
+                self.store.maps.note_tampering();
                 tracing::warn!("repaired {repairs} map entries that differed from the cluster");
             }
         }

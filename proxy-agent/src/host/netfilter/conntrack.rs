@@ -1,6 +1,10 @@
 //! The entries of netfilter's conntrack.
 
-use std::{io, net::SocketAddr, ops::ControlFlow};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    ops::ControlFlow,
+};
 
 use proxy_common::{
     base::net::{Family, Protocol, Seconds},
@@ -9,12 +13,16 @@ use proxy_common::{
     node::Occupancy,
 };
 
-use super::sysctl;
+use super::{
+    nftables::{attributes, number_of},
+    sysctl,
+};
 use crate::host::netlink::{self, Attributes, attribute, nested, number};
 
 const UPDATE: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8) as u16;
 const GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8 | 1) as u16;
 const DELETE: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8 | 2) as u16;
+const GET_STATISTICS: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8 | 4) as u16;
 
 // The attributes of the kernel's `nfnetlink_conntrack.h`.
 const ORIGINAL: u16 = 1;
@@ -22,6 +30,9 @@ const REPLY: u16 = 2;
 const STATUS: u16 = 3;
 const PROTOCOL_INFO: u16 = 4;
 const TIMEOUT: u16 = 7;
+const ID: u16 = 12;
+const ZONE: u16 = 18;
+const FILTER: u16 = 25;
 const STATUS_MASK: u16 = 26;
 const TCP_FLAGS: [u16; 2] = [4, 5];
 /// One of those flags.
@@ -47,11 +58,74 @@ pub fn scan(visit: impl FnMut(Entry) -> ControlFlow<()>) -> io::Result<()> {
     scan_with(Status::DNAT, visit)
 }
 
-fn scan_with(status: Status, mut visit: impl FnMut(Entry) -> ControlFlow<()>) -> io::Result<()> {
-    let filter = [vec![0; 4], number(STATUS, status.0), number(STATUS_MASK, status.0)].concat();
-    netlink::scan(libc::NETLINK_NETFILTER, GET, &filter, |body| {
+fn scan_with(status: Status, visit: impl FnMut(Entry) -> ControlFlow<()>) -> io::Result<()> {
+    scan_filtered(&[vec![0; 4], number(STATUS, status.0), number(STATUS_MASK, status.0)], visit)
+}
+
+pub fn scan_unanswered(visit: impl FnMut(Entry) -> ControlFlow<()>) -> io::Result<()> {
+    scan_filtered(
+        &[vec![0; 4], number(STATUS, 0), number(STATUS_MASK, Status::SEEN_REPLY.0)],
+        visit,
+    )
+}
+
+pub fn scan_udp(mut visit: impl FnMut(Entry) -> ControlFlow<()>) -> io::Result<()> {
+    const BY_PROTOCOL: u32 = 1 << 3;
+    let udp = nested(ORIGINAL, &[nested(2, &[attribute(1, &[Protocol::Udp as u8])])]);
+    let filter = nested(FILTER, &[attribute(1, &BY_PROTOCOL.to_ne_bytes())]);
+    Family::ALL.into_iter().try_for_each(|family| {
+        scan_filtered(&[header(family), udp.clone(), filter.clone()], &mut visit)
+    })
+}
+
+fn scan_filtered(
+    query: &[Vec<u8>],
+    mut visit: impl FnMut(Entry) -> ControlFlow<()>,
+) -> io::Result<()> {
+    netlink::scan(libc::NETLINK_NETFILTER, GET, &query.concat(), |body| {
         Entry::decode(body).map_or(ControlFlow::Continue(()), &mut visit)
     })
+}
+
+fn header(family: Family) -> Vec<u8> {
+    vec![number_of(family) as u8, 0, 0, 0]
+}
+
+/// Gives a UDP flow an entry that translates nothing, unless it has one.
+pub fn add_untranslated(from: SocketAddr, to: SocketAddr, timeout: Seconds) -> io::Result<()> {
+    let tuple = |kind, ends: [SocketAddr; 2]| {
+        let address = |side: u16| match ends[usize::from(side)].ip() {
+            IpAddr::V4(ip) => attribute(1 + side, &ip.octets()),
+            IpAddr::V6(ip) => attribute(3 + side, &ip.octets()),
+        };
+        let port = |side: u16| attribute(2 + side, &ends[usize::from(side)].port().to_be_bytes());
+        let transport = [attribute(1, &[Protocol::Udp as u8]), port(0), port(1)];
+        nested(kind, &[nested(1, &[address(0), address(1)]), nested(2, &transport)])
+    };
+    let body = [
+        header(Family::of(to.ip())),
+        tuple(ORIGINAL, [from, to]),
+        tuple(REPLY, [to, from]),
+        number(TIMEOUT, timeout.seconds),
+        number(STATUS, Status::CONFIRMED.0 | Status::SEEN_REPLY.0),
+    ];
+    let flags = libc::NLM_F_CREATE | libc::NLM_F_EXCL;
+    match netlink::request(libc::NETLINK_NETFILTER, UPDATE, flags, &body.concat()) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        result => result,
+    }
+}
+
+/// How many packets conntrack has dropped for want of an entry, of any kind of traffic.
+pub fn drops_when_full() -> io::Result<u64> {
+    const INSERT_FAILED: u16 = 9;
+    const DROPPED: u16 = 10;
+    let processors = netlink::dump(libc::NETLINK_NETFILTER, GET_STATISTICS, &[0; 4])?;
+    let total = |kind| {
+        processors.iter().filter_map(|it| attributes(it).number(kind)).map(u64::from).sum::<u64>()
+    };
+    // A packet that loses a race for its entry counts as both.
+    Ok(total(DROPPED).saturating_sub(total(INSERT_FAILED)))
 }
 
 /// Whether any connection would break without its translation.
@@ -101,6 +175,7 @@ impl Entry {
         };
         let tcp = attributes.nested(PROTOCOL_INFO).nested(1);
         let flags = TCP_FLAGS.map(|side| tcp.get::<u8>(side).unwrap_or(0));
+        let copy = |kind| attributes.bytes(kind).map(|it| attribute(kind, it)).unwrap_or_default();
         Some(Self {
             protocol: bytemuck::checked::try_cast(original.nested(2).get::<u8>(1)?).ok()?,
             client: end(original, 0)?,
@@ -111,7 +186,8 @@ impl Entry {
             tcp: tcp.get(1).map(TcpState),
             awaits_ack: flags.iter().any(|flags| flags & UNACKNOWLEDGED != 0),
             expires_in: Seconds::new(attributes.number(TIMEOUT).unwrap_or(0)),
-            key: [header.to_vec(), nested(ORIGINAL, &[original.0.to_vec()])].concat(),
+            key: [header.to_vec(), nested(ORIGINAL, &[original.0.to_vec()]), copy(ZONE), copy(ID)]
+                .concat(),
         })
     }
 
@@ -132,6 +208,7 @@ impl Entry {
     /// timeout that the entry can have had, and so never more than the truth.
     pub fn idle(&self, timeout: &mut impl FnMut(&'static str) -> Option<u32>) -> Seconds {
         let of_state = match self.tcp {
+            None if self.protocol == Protocol::Sctp => "sctp_timeout_established",
             None if self.status.has(Status::ASSURED) => "udp_timeout_stream",
             None => "udp_timeout",
             Some(TcpState::SYN_RECEIVED) => "tcp_timeout_syn_recv",
@@ -143,7 +220,11 @@ impl Entry {
             Some(TcpState::CLOSE) => "tcp_timeout_close",
             Some(_) => "tcp_timeout_syn_sent",
         };
-        let shorter = if self.tcp.is_some() { "tcp_timeout_unacknowledged" } else { "udp_timeout" };
+        let shorter = match self.protocol {
+            Protocol::Tcp => "tcp_timeout_unacknowledged",
+            Protocol::Udp => "udp_timeout",
+            Protocol::Sctp => "sctp_timeout_closed",
+        };
         let passed =
             [of_state, shorter].map(|it| timeout(it)?.checked_sub(self.expires_in.seconds));
         // The kernel rounds what remains down.

@@ -60,17 +60,13 @@ pub fn passage(passage: Passage) -> &'static str {
             "netfilter translates the packets, and its rules apply as with kube-proxy"
         }
         Passage::Setting => "the programs translate the packets before netfilter sees them",
-        Passage::FromNode => "the node's own packets meet the programs only after netfilter",
+        Passage::Localhost => "netfilter could route a loopback source to no backend",
         Passage::FastPath => "--fast-path takes the packets past netfilter",
         Passage::Xdp => {
             "XDP forwards the packets after the first, and all of them bypass netfilter"
         }
         Passage::DirectReturn => {
             "direct return: this node's netfilter sees no packet that it wraps"
-        }
-        Passage::Sctp => "the kernel lets programs hand only TCP and UDP to conntrack",
-        Passage::CniMayMasquerade => {
-            "the backend may be outside the pods, and the CNI must be able to masquerade the flow"
         }
         Passage::Switched => {
             "the flow leaves by the switch that it came by, and netfilter would not carry it both ways"
@@ -102,6 +98,7 @@ pub fn source(source: Source) -> &'static str {
         Source::BackendOnNode => "it runs in this node's network",
         Source::Policy => "masqueraded, so that replies come back here",
         Source::Hairpin => "masqueraded: it is the client",
+        Source::Switched => "masqueraded, or the switch would take its answers past netfilter",
         Source::Unreachable => "masqueraded: it could not answer the client's address",
     }
 }

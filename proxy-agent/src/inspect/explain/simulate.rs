@@ -16,7 +16,7 @@ use proxy_common::{
     features::dsr::Way,
     node::{
         Device, LOOPBACK, Settings,
-        nat::{NatSettings, Path},
+        nat::{Engine, NatSettings, Path},
     },
     service::{Client, EndpointKey, EndpointState, FrontendKey, ServiceId, SetId, Treatment},
 };
@@ -99,12 +99,13 @@ impl choose::Caller for Call<'_> {
 impl Node {
     pub fn read(reader: Reader, questions: &[Question]) -> Result<Self> {
         reader.ensure_on_node()?;
-        let tables = reader.tables()?;
-        let targets = questions.iter().filter_map(|question| find(&tables, question).ok());
+        let (tables, nat) = (reader.tables()?, reader.nat()?);
+        let targets =
+            questions.iter().filter_map(|question| find(&tables, question, nat.engine).ok());
         let services: HashSet<_> = targets.map(|target| target.frontend.service).collect();
         Ok(Self {
             settings: reader.settings()?,
-            nat: reader.nat()?,
+            nat,
             offloads: reader.offload()?.is_on,
             offloaded: reader.offloaded()?.into_values().collect(),
             devices: reader.devices()?,
@@ -145,7 +146,7 @@ impl Node {
         let found = if question.to.ip().is_loopback() && caller.kind != Client::Node {
             Err("a loopback address never leaves the client")
         } else {
-            find(&self.tables, question)
+            find(&self.tables, question, self.nat.engine)
         };
         match found {
             Err(reason) => answer.verdict_message = reason,
@@ -269,6 +270,9 @@ impl Node {
         if !is_node && !may_be_pod {
             return packet("the client's socket is not on this node");
         }
+        if call.target.is_assigned_to_node(&self.tables) {
+            return packet("the node has this address too, so its rules say who answers");
+        }
         match choose::socket_path(call, frontend, &self.settings) {
             Err(obstacle) => packet(reasons::packet_path(obstacle)),
             Ok(_)
@@ -299,7 +303,7 @@ impl Node {
         on_socket_path: bool,
         backend: Peer,
     ) -> (Option<IpAddr>, &'static str, Option<Passage>) {
-        let (Call { question, caller, target, treatment }, tables) = (call, &self.tables);
+        let (Call { question, caller, target, .. }, tables) = (call, &self.tables);
         let Some(route) = Route::to(backend.addr.into()) else {
             return (None, "the node has no route to it, so connections to it fail", None);
         };
@@ -323,18 +327,14 @@ impl Node {
         if let Some(way @ (Way::Here | Way::Wrapped)) = way {
             return (Some(caller.ip), reasons::way(way), Some(Passage::DirectReturn));
         }
-        let source =
-            Source::of(tables, &choice, &question.to.ip().into(), &route, (client, *treatment));
+        let mut crossing = Crossing { choice, route, client, source: Source::Kept };
+        let passage =
+            crossing.settle(tables, target, &question.to.ip().into(), (&self.settings, &self.nat));
+        let source = crossing.source;
         let seen = match source.is_masqueraded() {
             true => route.masquerade_address(tables, &backend.addr),
             false => Some(choice.client.addr),
         };
-        let passage = Crossing { choice, route, client, source }.passage(
-            tables,
-            target,
-            &self.settings,
-            &self.nat,
-        );
         let message =
             way.filter(|_| source.is_masqueraded()).map_or(reasons::source(source), reasons::way);
         (seen.map(IpAddr::from), message, Some(passage))
@@ -343,14 +343,18 @@ impl Node {
 
 impl Caller {
     fn choice(&self, backend: Peer) -> Choice {
-        Choice { client: SocketAddr::new(self.ip, 0).into(), backend }
+        Choice::new(SocketAddr::new(self.ip, 0).into(), backend)
     }
 }
 
 /// The frontend at an address, or why there is none.
-fn find(tables: &PinnedTables, question: &Question) -> Result<Target, &'static str> {
+fn find(
+    tables: &PinnedTables,
+    question: &Question,
+    engine: Engine,
+) -> Result<Target, &'static str> {
     let (Peer { addr, port, .. }, mut target) = (question.to.into(), Target::default());
-    let found = target.find(tables, &addr, port, question.protocol);
+    let found = target.find(tables, &addr, port, question.protocol, engine);
     found.map(|()| target).map_err(|miss: NoFrontend| {
         let node_port = FrontendKey::new(Addr::unspecified(addr.family()), port, question.protocol);
         reasons::no_frontend(miss, tables.frontend(&node_port).is_some())

@@ -5,6 +5,7 @@ use core::ops::ControlFlow;
 use super::{FlowTable, InsertError, Locked, Record};
 use crate::{
     base::{drop::DropReason, platform::Shared},
+    choice,
     flow::{Flow, FlowKey, Hint, Hook, Owner, Phase, Pressure, Step, Tenure, Tuple, TupleHash},
 };
 
@@ -16,15 +17,15 @@ pub trait Node: Copy {
     fn count_collision(self);
 }
 
-/// What becomes of the source port that a flow comes with.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum SourcePort {
-    /// It is the client's, and is kept unless another flow has the tuple.
-    #[default]
-    Kept,
-    /// It is one of ours, and as good as any other.
-    Allocated,
-    Replaced,
+choice! {
+    /// What becomes of the source port that a flow comes with.
+    pub enum SourcePort {
+        /// It is the client's, and is kept unless another flow has the tuple.
+        Kept,
+        /// It is one of ours, and as good as any other.
+        Allocated,
+        Replaced,
+    }
 }
 
 /// Which flows give up a tuple that another wants.

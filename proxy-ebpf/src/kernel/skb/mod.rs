@@ -36,28 +36,6 @@ macro_rules! field {
 }
 use field;
 
-/// Bits of `tc_index`, which nothing uses outside the queueing layer.
-const TRANSLATED: u32 = 1 << 15;
-const HAS_TICKET: u32 = 1 << 14;
-const TAIL: u32 = 1 << 13;
-
-/// A small number that a packet carries from ingress to egress.
-#[repr(transparent)]
-#[derive(Clone, Copy)]
-pub struct Ticket(u32);
-
-impl Ticket {
-    pub const COUNT: usize = 32;
-
-    pub fn new(number: u32) -> Self {
-        Self(number)
-    }
-
-    pub fn index(self) -> usize {
-        self.0 as usize % Self::COUNT
-    }
-}
-
 fn written(result: i64) -> Result<(), DropReason> {
     if result == 0 { Ok(()) } else { Err(DropReason::RewriteFailed) }
 }
@@ -112,39 +90,24 @@ impl Skb {
         Some(field!(self, gso_size)).filter(|&size| size != 0)
     }
 
-    /// Tells the next hook, to which the packet is being redirected, to leave it alone.
-    pub fn mark_translated(self) {
-        self.set_tc_index(field!(self, tc_index) | TRANSLATED);
+    /// Sixteen bits that nothing uses outside the queueing layer. They survive a veth.
+    pub fn tc_index(self) -> u32 {
+        field!(self, tc_index)
     }
 
-    pub fn is_marked_translated(self) -> bool {
-        field!(self, tc_index) & TRANSLATED != 0
+    /// The last two words of the control block, which TC programs may use as they like.
+    pub fn control_word(self) -> u64 {
+        // SAFETY: the context is valid while the program runs.
+        let word = |at: usize| unsafe { (&raw const (*self.0).cb[at]).read_volatile() };
+        u64::from(word(3)) << 32 | u64::from(word(4))
     }
 
-    pub fn unmark(self) {
-        self.set_tc_index(field!(self, tc_index) & !TRANSLATED);
-    }
-
-    /// Tells the next hook that only the packet's tail is to go on.
-    pub fn mark_tail(self) {
-        self.set_tc_index(field!(self, tc_index) | TAIL);
-    }
-
-    pub fn take_tail_mark(self) -> bool {
-        let index = field!(self, tc_index);
-        (index & TAIL != 0).then(|| self.set_tc_index(index & !TAIL)).is_some()
-    }
-
-    pub fn set_ticket(self, ticket: Ticket) {
-        self.set_tc_index(HAS_TICKET | ticket.index() as u32);
-    }
-
-    pub fn take_ticket(self) -> Option<Ticket> {
-        let index = field!(self, tc_index);
-        (index & HAS_TICKET != 0).then(|| {
-            self.set_tc_index(index & TRANSLATED);
-            Ticket(index)
-        })
+    pub fn set_control_word(self, word: u64) {
+        // SAFETY: the context is valid, and TC programs may write these fields.
+        unsafe {
+            (&raw mut (*self.0).cb[3]).write_volatile((word >> 32) as u32);
+            (&raw mut (*self.0).cb[4]).write_volatile(word as u32);
+        }
     }
 
     /// Whether it has a firewall mark or a VLAN tag, of which its bytes tell nothing.
@@ -161,7 +124,7 @@ impl Skb {
         unsafe { (&raw mut (*self.0).priority).write_volatile(priority) }
     }
 
-    fn set_tc_index(self, index: u32) {
+    pub fn set_tc_index(self, index: u32) {
         // SAFETY: the context is valid, and TC programs may write this field.
         unsafe { (&raw mut (*self.0).tc_index).write_volatile(index) }
     }

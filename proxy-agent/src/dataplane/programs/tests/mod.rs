@@ -18,7 +18,7 @@ fn each_module_of_the_programs_uses_only_those_before_it() {
     let main = sources(&root.join("main"));
     let modules: Vec<_> =
         main.lines().filter_map(|line| line.strip_prefix("mod ")?.strip_suffix(';')).collect();
-    let stages = ["parse", "choose", "record", "rewrite", "deliver"];
+    let stages = ["parse", "choose", "flow", "rewrite", "deliver"];
     assert!(modules.windows(stages.len()).any(|it| it == stages), "{modules:?}");
     for (place, module) in modules.iter().enumerate() {
         for path in sources(&root.join(module)).split("crate::").skip(1) {

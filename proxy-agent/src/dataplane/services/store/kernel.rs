@@ -1,20 +1,41 @@
 //! The kernel's maps that hold Services.
 
-use std::io;
+use std::{
+    collections::{BTreeSet, HashMap},
+    io,
+};
 
 use anyhow::Result;
-use bytemuck::checked::try_pod_read_unaligned;
-use proxy_common::service::{FrontendKey, shards::MAX_FLAT_SET};
+use bytemuck::{bytes_of, checked::try_pod_read_unaligned};
+use ipnet::IpNet;
+use proxy_common::{
+    base::net::Peer,
+    service::{
+        BackendSet, Frontend, FrontendKey, SetId, SlotKey, SourceRangeKey,
+        shards::{MAX_FLAT_SET, ShardDirectory},
+    },
+};
 
 use super::{Kind, RawMaps};
-use crate::dataplane::{Options, pins::Pins, programs::Programs, sys::RawMap, table::Table};
+use crate::dataplane::{
+    Options,
+    map::{self, Layout, source_range},
+    pins::Pins,
+    programs::Programs,
+    sys::RawMap,
+    table::Table,
+    tag::{Served, Setup, Translations},
+};
 
 pub struct KernelMaps {
     /// Each kind but the source ranges, with its limit.
     tables: Vec<(Kind, Table, u32)>,
     /// A trie reserves no memory, and so need not grow.
     source_ranges: RawMap,
-    deleted_frontends: Vec<FrontendKey>,
+    /// What that holds, since a trie cannot list one set.
+    ranges: HashMap<SetId, BTreeSet<IpNet>>,
+    /// It follows every change of a frontend.
+    pub translations: Translations,
 }
 
 impl KernelMaps {
@@ -37,7 +58,17 @@ impl KernelMaps {
         };
         let tables = limits.into_iter().map(open).collect::<Result<_>>()?;
         let source_ranges = pins.open(Kind::SourceRanges.map())?;
-        Ok(Self { tables, source_ranges, deleted_frontends: Vec::new() })
+        let mut ranges = HashMap::<_, BTreeSet<_>>::new();
+        pins.map(&map::SOURCE_RANGES)?.scan(|key, _| {
+            let (set, range) = source_range(&key);
+            ranges.entry(set).or_default().extend(range);
+        })?;
+        Ok(Self {
+            tables,
+            source_ranges,
+            ranges,
+            translations: Translations::open(pins, programs)?,
+        })
     }
 
     fn table(&self, kind: Kind) -> Option<&(Kind, Table, u32)> {
@@ -53,9 +84,66 @@ impl KernelMaps {
         self.map(kind).capacity().max(self.table(kind).map_or(0, |table| table.2))
     }
 
-    /// Those since the last call.
-    pub fn take_deleted_frontends(&mut self) -> Vec<FrontendKey> {
-        std::mem::take(&mut self.deleted_frontends)
+    fn get<V: Layout>(&self, kind: Kind, key: &impl Layout) -> io::Result<Option<V>> {
+        Ok(self.map(kind).get(bytes_of(key))?.and_then(|value| try_pod_read_unaligned(&value).ok()))
+    }
+
+    fn slots(&self, backends: &BackendSet) -> io::Result<Vec<Peer>> {
+        let shards: Option<ShardDirectory> = match backends.count as usize > MAX_FLAT_SET {
+            true => self.get(Kind::Shards, &backends.set)?,
+            false => None,
+        };
+        let key =
+            |slot| shards.as_ref().map_or(SlotKey::new(backends.set, slot), |it| it.locate(slot));
+        (0..backends.count)
+            .map_while(|slot| self.get(Kind::Backends, &key(slot)).transpose())
+            .collect()
+    }
+
+    fn served(&self, key: FrontendKey, frontend: Frontend) -> io::Result<Served> {
+        let source_ranges =
+            self.ranges.get(&frontend.source_ranges).into_iter().flatten().copied().collect();
+        let (cluster, local) = (self.slots(&frontend.cluster)?, self.slots(&frontend.local)?);
+        Ok(Served { key, frontend, cluster, local, source_ranges })
+    }
+
+    /// Writes the nftables table anew, from what the maps hold.
+    pub fn write_translations(
+        &mut self,
+        setup: Setup,
+        bound: impl Fn(&Served) -> Option<Peer>,
+    ) -> Result<()> {
+        let mut frontends = Vec::new();
+        self.scan(Kind::Frontends, |key, value| {
+            frontends
+                .extend(try_pod_read_unaligned(key).ok().zip(try_pod_read_unaligned(value).ok()));
+        })?;
+        let served = Vec::from_iter(frontends.into_iter().map(|(key, it)| self.served(key, it)));
+        self.translations.write(setup, served.into_iter(), bound)
+    }
+
+    /// Tells the translations of frontends that are about to be written, or else deleted.
+    fn announce(&mut self, keys: &[u8], values: Option<&[u8]>) -> io::Result<()> {
+        let mut values = values.unwrap_or_default().chunks(size_of::<Frontend>());
+        for key in keys.chunks(size_of::<FrontendKey>()) {
+            let new = values.next().and_then(|value| try_pod_read_unaligned(value).ok());
+            let Ok(key) = try_pod_read_unaligned(key) else { continue };
+            let [old, new] = [self.get(Kind::Frontends, &key)?, new]
+                .map(|it| it.map(|it| self.served(key, it)).transpose());
+            self.translations.switch(old?.as_ref(), new?.as_ref())?;
+        }
+        Ok(())
+    }
+
+    fn note_ranges(&mut self, keys: &[u8], are_there: bool) {
+        for key in keys.chunks(size_of::<SourceRangeKey>()).flat_map(try_pod_read_unaligned) {
+            let (set, Some(range)) = source_range(&key) else { continue };
+            let ranges = self.ranges.entry(set).or_default();
+            let _ = if are_there { ranges.insert(range) } else { ranges.remove(&range) };
+            if ranges.is_empty() {
+                self.ranges.remove(&set);
+            }
+        }
     }
 
     pub fn repair(&self) -> io::Result<()> {
@@ -65,19 +153,30 @@ impl KernelMaps {
 
 impl RawMaps for KernelMaps {
     fn put(&mut self, kind: Kind, keys: &[u8], values: &[u8]) -> io::Result<()> {
-        match self.tables.iter_mut().find(|table| table.0 == kind) {
-            Some((_, table, limit)) => table.put(keys, values, *limit),
-            None => self.source_ranges.put(keys, values),
-        }
+        let is_mirrored = kind == Kind::Frontends && self.translations.is_in_use();
+        is_mirrored.then(|| self.announce(keys, Some(values))).transpose()?;
+        let Some((_, table, limit)) = self.tables.iter_mut().find(|table| table.0 == kind) else {
+            self.note_ranges(keys, true);
+            return self.source_ranges.put(keys, values);
+        };
+        table.put(keys, values, *limit).inspect_err(|_| {
+            if is_mirrored {
+                self.translations.distrust();
+            }
+        })
     }
 
     fn delete(&mut self, kind: Kind, keys: &[u8]) -> io::Result<()> {
-        if kind == Kind::Frontends {
-            let keys =
-                keys.chunks(size_of::<FrontendKey>()).map(try_pod_read_unaligned::<FrontendKey>);
-            self.deleted_frontends.extend(keys.flatten());
+        match kind {
+            Kind::Frontends if self.translations.is_in_use() => self.announce(keys, None)?,
+            Kind::SourceRanges => self.note_ranges(keys, false),
+            _ => {}
         }
         self.map(kind).delete(keys)
+    }
+
+    fn note_tampering(&mut self) {
+        self.translations.distrust();
     }
 
     fn scan(&self, kind: Kind, mut visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {

@@ -20,6 +20,8 @@ pub trait RawMaps {
     fn put(&mut self, kind: Kind, keys: &[u8], values: &[u8]) -> io::Result<()>;
     fn delete(&mut self, kind: Kind, keys: &[u8]) -> io::Result<()>;
     fn scan(&self, kind: Kind, visit: impl FnMut(&[u8], &[u8])) -> io::Result<()>;
+    /// Someone else has changed the maps, and they have been repaired.
+    fn note_tampering(&mut self) {}
 }
 
 #[derive(Debug)]

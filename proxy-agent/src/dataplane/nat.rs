@@ -1,0 +1,167 @@
+//! Chooses the NAT engine, and keeps up what conntrack needs to be it.
+
+use std::io;
+
+use anyhow::{Context, Result, bail};
+use proxy_common::{
+    base::{net::Family, symbol::Feature},
+    node::nat::{Engine, NatSettings},
+};
+use tracing::info;
+
+use super::{
+    NatMode, Options,
+    observers::Observers,
+    programs::{Programs, Symbols},
+};
+use crate::host::{
+    Device, Inventory,
+    netfilter::{self, Ruleset, conntrack, table},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum State {
+    Bpf,
+    /// New flows go to our table, and conntrack keeps those that it has.
+    Draining,
+    /// Under `auto` it stays so: rules that are flushed tend to come back.
+    Conntrack,
+    /// Conntrack is wanted, and the kernel cannot do it, for this reason.
+    Unable(String),
+}
+
+pub struct Nat {
+    mode: NatMode,
+    state: State,
+    pub observers: Observers,
+}
+
+impl Nat {
+    /// Finds the engine that the node calls for. It may load modules, and changes nothing else.
+    pub fn assess(mode: NatMode) -> Result<(Self, Symbols)> {
+        let mut nat = Self { mode, state: State::Bpf, observers: Observers::default() };
+        let symbols = if nat.wants_conntrack()? { nat.try_conntrack() } else { Symbols::resolve() };
+        Ok((nat, symbols))
+    }
+
+    /// Takes over from an earlier agent, whose flows conntrack may hold.
+    pub fn start(&mut self, earlier: &NatSettings) -> Result<()> {
+        if self.state == State::Bpf && (earlier.consults_conntrack || table::exists()?) {
+            self.state = State::Draining;
+        }
+        info!("new flows of the packet path go to the NAT engine {}", self.engine().name());
+        Ok(())
+    }
+
+    pub fn engine(&self) -> Engine {
+        if self.state == State::Conntrack { Engine::Conntrack } else { Engine::Bpf }
+    }
+
+    pub fn needs_table(&self) -> bool {
+        matches!(self.state, State::Conntrack | State::Draining)
+    }
+
+    /// Decides again if rules have appeared. Returns whether the programs must be attached anew.
+    pub fn review(&mut self, programs: &mut Programs) -> Result<bool> {
+        if !(self.awaits_rules() && self.wants_conntrack()?) {
+            return Ok(false);
+        }
+        let symbols = self.try_conntrack();
+        info!("the node has netfilter chains now; the NAT engine is {}", self.engine().name());
+        if programs.symbols().lack(Feature::Conntrack).is_some() {
+            programs.relink(symbols);
+        }
+        Ok(true)
+    }
+
+    /// Removes the table once conntrack has nothing left to translate. Call it only after the
+    /// programs have stopped tagging.
+    pub fn finish_draining(&mut self) -> Result<()> {
+        if self.state == State::Draining
+            && !conntrack::has_live_entry(|_| true).context(CANNOT_LIST)?
+        {
+            table::remove().context(CANNOT_WRITE)?;
+            self.state = State::Bpf;
+        }
+        Ok(())
+    }
+
+    /// Fails if conntrack is out of reach, and our own table is not what the operator may expect.
+    pub fn verdict(&self) -> Result<()> {
+        let State::Unable(cause) = &self.state else { return Ok(()) };
+        let consequence = if self.mode == NatMode::Conntrack {
+            "--nat=conntrack asks for it".to_owned()
+        } else {
+            let rules = Ruleset::read().context("cannot read netfilter's rules")?;
+            let Some(chain) = rules.chain_that_relies_on_nat() else { return Ok(()) };
+            format!(
+                "without it {chain} sees Service traffic already translated, so a NodePort that it \
+                 closes may be open"
+            )
+        };
+        bail!(
+            "netfilter cannot translate for the agent ({cause}), and {consequence}; use a kernel \
+             with nf_tables and nf_nat, or accept the difference with --nat=bpf"
+        )
+    }
+
+    pub fn settings(
+        &self,
+        options: &Options,
+        inventory: &Inventory,
+        (has_ipsec, secret): (bool, u64),
+    ) -> NatSettings {
+        let filters = |family| netfilter::filters_bridges(family) && !inventory.has_open_vswitch();
+        NatSettings {
+            secret,
+            engine: self.engine(),
+            consults_conntrack: self.needs_table(),
+            fast_path: options.fast_path,
+            has_ipsec,
+            filters_switched_v4: filters(Family::V4),
+            filters_switched_v6: filters(Family::V6),
+            has_veth_gateway: inventory.has_veth_gateway(),
+            has_second_subnet: inventory.devices.values().any(Device::has_second_subnet),
+            has_xdp: options.has_xdp(),
+            takes_switched_flows: self.observers.allow_switched_flows && inventory.has_switch(),
+            takes_localhost_flows: self.observers.allow_localhost_flows,
+            _pad: [0; 5],
+        }
+    }
+
+    pub fn awaits_rules(&self) -> bool {
+        self.mode == NatMode::Auto && matches!(self.state, State::Bpf | State::Draining)
+    }
+
+    fn wants_conntrack(&self) -> Result<bool> {
+        Ok(match self.mode {
+            NatMode::Auto => netfilter::is_in_use().context("cannot list netfilter's chains")?,
+            mode => mode == NatMode::Conntrack,
+        })
+    }
+
+    fn try_conntrack(&mut self) -> Symbols {
+        // The table comes first, because it loads the modules whose symbols the offload uses.
+        self.state = match table::try_out() {
+            Ok(()) => State::Conntrack,
+            Err(error) => State::Unable(format!("the kernel refuses our nftables table: {error}")),
+        };
+        Symbols::resolve()
+    }
+}
+
+const CANNOT_WRITE: &str = "cannot write the agent's nftables table";
+const CANNOT_LIST: &str = "cannot list conntrack's entries; the kernel needs CONFIG_NF_CT_NETLINK";
+
+/// Removes the table, unless connections would lose their translation. Returns whether it stays.
+pub fn cleanup() -> io::Result<bool> {
+    if !table::exists()? {
+        return Ok(false);
+    }
+    let others = Ruleset::read()?;
+    let depends = Family::ALL.map(|family| !others.keeps_nat_running(family));
+    let stays =
+        depends.contains(&true) && conntrack::has_live_entry(|family| depends[family as usize])?;
+    if stays { table::retire() } else { table::remove() }?;
+    Ok(stays)
+}

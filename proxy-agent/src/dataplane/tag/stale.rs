@@ -1,0 +1,199 @@
+//! Deletes the conntrack entries that would keep a flow from its Service.
+//!
+//! Those are UDP flows whose backend or frontend has gone, connections whose SYN is still being sent
+//! to such a backend, and flows that began before anything translated them.
+
+use std::{
+    collections::HashSet,
+    io, mem,
+    ops::ControlFlow,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+        mpsc,
+    },
+    thread,
+};
+
+use anyhow::Result;
+use proxy_common::{
+    base::net::{Addr, Family, Peer, Protocol},
+    choose::{Target, local_address},
+    flow::{FlowKey, Hook},
+    node::nat::Engine,
+    service::FrontendKey,
+};
+use tokio::sync::Notify;
+
+use crate::{
+    dataplane::{PinnedTables, Reader, map, pins::Pins},
+    host::netfilter::conntrack::{self, Entry},
+    pacing::paced,
+};
+
+/// By family.
+static DELETED: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+
+/// How many UDP entries this process has deleted.
+pub fn deleted_entries(family: Family) -> u64 {
+    DELETED[family as usize].load(Ordering::Relaxed)
+}
+
+/// Which entries may be stale.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Doubt {
+    pub udp: bool,
+    pub unanswered: bool,
+}
+
+impl Doubt {
+    pub const EVERYTHING: Self = Self { udp: true, unanswered: true };
+}
+
+#[derive(Default)]
+struct Request {
+    doubt: Doubt,
+    /// An entry for one of these can no longer be told from anyone else's.
+    deleted_frontends: HashSet<FrontendKey>,
+}
+
+impl Request {
+    fn add(&mut self, doubt: Doubt) {
+        self.doubt.udp |= doubt.udp;
+        self.doubt.unanswered |= doubt.unanswered;
+    }
+}
+
+/// A large table takes a while to read, so the work has a thread of its own.
+pub struct Cleaner {
+    next: Request,
+    requests: mpsc::Sender<Request>,
+    deleted: Arc<Notify>,
+}
+
+impl Cleaner {
+    pub fn start(pins: Pins) -> io::Result<Self> {
+        /// So that changes which keep coming cost at most a fifth of a processor.
+        const PAUSE_FACTOR: u32 = 4;
+        let ((requests, queue), deleted) = (mpsc::channel::<Request>(), Arc::new(Notify::new()));
+        let notify = deleted.clone();
+        thread::Builder::new().name("conntrack".into()).spawn(move || {
+            while let Ok(mut request) = queue.recv() {
+                for more in queue.try_iter() {
+                    request.add(more.doubt);
+                    request.deleted_frontends.extend(more.deleted_frontends);
+                }
+                paced(PAUSE_FACTOR, || match clean(&pins, &request) {
+                    Ok(0) => {}
+                    Ok(_) => notify.notify_one(),
+                    Err(error) => {
+                        tracing::warn!("cannot delete stale conntrack entries: {error:#}")
+                    }
+                });
+            }
+        })?;
+        Ok(Self { next: Request::default(), requests, deleted })
+    }
+
+    pub(super) fn note_change(&mut self, frontend: &FrontendKey, is_deleted: bool) {
+        let udp = frontend.protocol == Protocol::Udp;
+        self.doubt(Doubt { udp, unanswered: !udp && !is_deleted });
+        self.next.deleted_frontends.extend((udp && is_deleted).then_some(*frontend));
+    }
+
+    pub fn doubt(&mut self, doubt: Doubt) {
+        self.next.add(doubt);
+    }
+
+    /// Call it once the maps and the table have the changes.
+    pub(super) fn look(&mut self) {
+        if self.next.doubt != Doubt::default() {
+            // The thread ends only with this value.
+            let _ = self.requests.send(mem::take(&mut self.next));
+        }
+    }
+
+    pub(super) async fn has_deleted(&self) {
+        self.deleted.notified().await;
+    }
+}
+
+fn clean(pins: &Pins, request: &Request) -> Result<usize> {
+    let mut entries = Vec::new();
+    let judge = Judge {
+        tables: Reader::of(pins).tables()?,
+        engine: pins.map(&map::NAT)?.read()?.engine,
+        pins,
+        request,
+    };
+    let mut visit = |entry| {
+        entries.extend(Some(entry).filter(|entry| judge.is_stale(entry)));
+        ControlFlow::Continue(())
+    };
+    request.doubt.udp.then(|| conntrack::scan_udp(&mut visit)).transpose()?;
+    request.doubt.unanswered.then(|| conntrack::scan_unanswered(&mut visit)).transpose()?;
+    judge.tables.check()?;
+    for entry in &entries {
+        entry.delete()?;
+        let counter = &DELETED[Family::of(entry.frontend.ip()) as usize];
+        counter.fetch_add((entry.protocol == Protocol::Udp).into(), Ordering::Relaxed);
+    }
+    Ok(entries.len())
+}
+
+struct Judge<'a> {
+    tables: PinnedTables,
+    engine: Engine,
+    pins: &'a Pins,
+    request: &'a Request,
+}
+
+impl Judge<'_> {
+    fn is_stale(&self, entry: &Entry) -> bool {
+        let (Peer { addr, port, .. }, mut target) = (entry.frontend.into(), Target::default());
+        let is_translated = entry.backend != entry.frontend;
+        if target.find(&self.tables, &addr, port, entry.protocol, Engine::Conntrack).is_err() {
+            let was_at = |addr| {
+                self.request.deleted_frontends.contains(&FrontendKey::new(
+                    addr,
+                    port,
+                    entry.protocol,
+                ))
+            };
+            let was_node_port = || {
+                was_at(Addr::unspecified(addr.family()))
+                    && local_address(&self.tables, &addr).is_some()
+            };
+            return is_translated && (was_at(addr) || was_node_port());
+        }
+        let serves = |backend| target.still_serves(&self.tables, target.frontend.service, backend);
+        !serves(entry.backend.into())
+            && (is_translated
+                || (self.engine == Engine::Conntrack && !self.is_in_table(entry, serves)))
+    }
+
+    /// Whether it is a flow of the node that our own table translates, after netfilter.
+    fn is_in_table(&self, entry: &Entry, serves: impl Fn(Peer) -> bool) -> bool {
+        let (Peer { addr: src, port: src_port, .. }, Peer { addr: dst, port: dst_port, .. }) =
+            (entry.client.into(), entry.frontend.into());
+        let key = FlowKey {
+            src,
+            dst,
+            src_port,
+            dst_port,
+            protocol: entry.protocol,
+            hook: Hook::Egress,
+            _pad: 0,
+        };
+        let backend = || {
+            let Some(owner) = self.pins.map(&map::TUPLES)?.get(&key)? else { return Ok(None) };
+            anyhow::Ok(
+                self.pins.map(&map::FLOWS)?.get(&owner.flow)?.map(|it| it.translated.destination()),
+            )
+        };
+        // The flows of layout 1 cannot be read until they are imported.
+        local_address(&self.tables, &src).is_some()
+            && (self.pins.has_earlier_version(&map::FLOWS)
+                || backend().map_or(true, |it| it.is_some_and(serves)))
+    }
+}

@@ -1,0 +1,199 @@
+//! The rules of our table. None depends on a Service.
+
+use libc::{
+    NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST,
+    NF_IP_PRI_NAT_SRC, NF_IP_PRI_RAW,
+};
+use proxy_common::{
+    base::net::{Family, PortRange, Protocol},
+    features::{
+        conntrack::Status,
+        tag::{Tag, Verdict},
+    },
+    node::nat::UNTRACKED_MAC,
+};
+
+use super::{
+    rule::{
+        Meta, Rule,
+        Test::{self, Is, IsNot},
+    },
+    sets::{Fact, Scope, Set},
+};
+use crate::host::netfilter::nftables::INET_INGRESS;
+
+/// The priority of the datagram by which the agent renews [`Set::Alive`]. No tag is like it.
+pub const HEARTBEAT: u32 = Tag::MAGIC | Tag::VERDICT_MASK | Tag::NUMBER_MASK;
+
+/// A bit of `ct state`.
+const NEW: u32 = 1 << 3;
+
+/// What the operator decides about the rules.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Masquerading {
+    /// The bit of a packet's mark that asks for it, as kube-proxy's `masqueradeBit` does.
+    pub bit: u8,
+    pub ports: Option<PortRange>,
+}
+
+pub struct Chain {
+    pub name: String,
+    pub base: Option<Base>,
+    pub rules: Vec<Rule>,
+}
+
+pub struct Base {
+    pub kind: &'static str,
+    pub hook: i32,
+    pub priority: i32,
+}
+
+fn chain(name: &str, rules: impl IntoIterator<Item = Rule>) -> Chain {
+    Chain { name: name.into(), base: None, rules: rules.into_iter().collect() }
+}
+
+impl Chain {
+    fn at(self, kind: &'static str, hook: i32, priority: i32) -> Self {
+        Self { base: Some(Base { kind, hook, priority }), ..self }
+    }
+}
+
+fn rule() -> Rule {
+    Rule::default()
+}
+
+fn tagged(test: Test) -> Rule {
+    rule().meta(Meta::Priority, Tag::MAGIC_MASK, test, Tag::MAGIC)
+}
+
+fn has_verdict(verdict: Verdict) -> Rule {
+    rule().meta(
+        Meta::Priority,
+        Tag::MAGIC_MASK | Tag::VERDICT_MASK,
+        Is,
+        Tag::MAGIC | verdict.bits(),
+    )
+}
+
+pub fn chains(masquerading: Masquerading) -> Vec<Chain> {
+    let mark = 1 << masquerading.bit;
+    let mut chains = forwarded(mark);
+    chains.extend(from_node(mark));
+    chains.extend(leaving(mark, masquerading.ports));
+    chains
+}
+
+/// The kernel translates by conntrack's entries only while a NAT chain exists, and some rule uses
+/// conntrack.
+pub fn keep_nat() -> Chain {
+    let uses_conntrack = rule().conntrack(libc::NFT_CT_STATE, NEW);
+    chain("keep-nat", [uses_conntrack]).at("nat", NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST)
+}
+
+/// One step before other NAT chains, so that kube-proxy's leftovers never win.
+const FIRST: i32 = NF_IP_PRI_NAT_DST - 1;
+
+/// Packets that the programs have tagged as they arrived.
+fn forwarded(mark: u32) -> Vec<Chain> {
+    let verdicts = [
+        has_verdict(Verdict::Drop).drop(),
+        has_verdict(Verdict::Refuse).goto("refuse"),
+        has_verdict(Verdict::Masquerade).set_meta(Meta::Mark, !mark, mark),
+    ];
+    let translate = |scope| rule().dnat_by(Set::Of(Fact::Backends, scope), scope.family);
+    // The backend has only just gone. The client's next try gets another.
+    let outdated = |scope| rule().member(Is, Set::Of(Fact::Frontends, scope)).drop();
+    // SCTP ignores the ICMP error, so the programs or the node's own stack abort it.
+    let sctp = Family::ALL.map(|family| rule().protocol(Protocol::Sctp).dnat_to_itself(family));
+    vec![
+        chain("prerouting", [tagged(Is).goto("tagged")]).at("nat", NF_INET_PRE_ROUTING, FIRST),
+        chain(
+            "tagged",
+            verdicts
+                .into_iter()
+                .chain(Scope::all().map(translate))
+                .chain(Scope::all().map(outdated)),
+        ),
+        chain(
+            "refuse",
+            sctp.into_iter()
+                .chain([rule().protocol(Protocol::Tcp).reject_with_reset(), rule().reject()]),
+        ),
+        // For what the programs send through the stack in one direction only. On the loopback
+        // device alone, because a chain in prerouting would slow every packet.
+        chain("one-way", [rule().source_mac(&UNTRACKED_MAC).notrack()]).at(
+            "filter",
+            INET_INGRESS,
+            NF_IP_PRI_RAW,
+        ),
+    ]
+}
+
+/// The node's own packets, which have a tag only if their socket has connected.
+fn from_node(mark: u32) -> Vec<Chain> {
+    let first = [
+        rule().meta(Meta::Priority, u32::MAX, Is, HEARTBEAT).update(Set::Alive).drop(),
+        tagged(Is).goto("node"),
+        rule().member(Is, Set::Alive).goto("node"),
+    ];
+    // Without an agent the elements go stale, and a kube-proxy that has come back must win.
+    let last = [rule().member(IsNot, Set::Alive).goto("node")];
+    let exempt = [
+        // The stack would route it to no backend.
+        rule().source_is_loopback().accept(),
+        // It may be a flow of the agent's own table.
+        tagged(IsNot).tcp_without_syn().accept(),
+    ];
+    let dispatch = Scope::all().map(|scope| {
+        let addresses = scope.is_node_port.then_some(Set::NodePortAddresses(scope.family));
+        let sets = [Set::Of(Fact::Frontends, scope)].into_iter().chain(addresses);
+        sets.fold(rule(), |rule, set| rule.member(Is, set)).goto(&scope.name("serve"))
+    });
+    let chains = [
+        chain("output", first).at("nat", NF_INET_LOCAL_OUT, FIRST),
+        chain("output-unattended", last).at("nat", NF_INET_LOCAL_OUT, NF_IP_PRI_NAT_DST + 10),
+        chain("node", exempt.into_iter().chain(dispatch)),
+    ];
+    chains.into_iter().chain(Scope::all().map(|scope| serve_node(scope, mark))).collect()
+}
+
+fn serve_node(scope: Scope, mark: u32) -> Chain {
+    let set = |fact| Set::Of(fact, scope);
+    let is_masqueraded = match scope.is_node_port {
+        true => rule(),
+        false => rule().member(IsNot, set(Fact::Unmasqueraded)),
+    };
+    let rules = [
+        rule().member(Is, set(Fact::Refused)).goto("refuse"),
+        rule().member(Is, set(Fact::Guarded)).member(IsNot, set(Fact::Sources)).drop(),
+        is_masqueraded.set_meta(Meta::Mark, !mark, mark),
+        tagged(Is).dnat_by(set(Fact::Backends), scope.family),
+        rule().dnat_by(set(Fact::Spread), scope.family),
+        rule().dnat_by(set(Fact::Fallback), scope.family),
+        rule().drop(),
+    ];
+    chain(&scope.name("serve"), rules)
+}
+
+fn leaving(mark: u32, ports: Option<PortRange>) -> Vec<Chain> {
+    let protocols =
+        [Protocol::Tcp, Protocol::Udp, Protocol::Sctp].into_iter().filter(|_| ports.is_some());
+    let masquerade =
+        [rule().meta(Meta::Mark, mark, Is, 0).accept(), rule().set_meta(Meta::Mark, !mark, 0)]
+            .into_iter()
+            .chain(protocols.map(|protocol| rule().protocol(protocol).masquerade(ports)))
+            .chain([rule().masquerade(None)]);
+    let untag = [
+        tagged(Is).set_meta(Meta::Priority, Tag::EARLIER_MASK, 0),
+        // Another chain's SNAT has won. With the mark, a tunnel's outer packet would be masqueraded.
+        (rule().meta(Meta::Mark, mark, IsNot, 0))
+            .conntrack(libc::NFT_CT_STATE, NEW)
+            .conntrack(libc::NFT_CT_STATUS, Status::DNAT.0)
+            .set_meta(Meta::Mark, !mark, 0),
+    ];
+    vec![
+        // One step after other NAT chains, or it would beat a mesh's SNAT.
+        chain("postrouting", masquerade).at("nat", NF_INET_POST_ROUTING, NF_IP_PRI_NAT_SRC + 1),
+        chain("untag", untag).at("filter", NF_INET_POST_ROUTING, NF_IP_PRI_NAT_SRC + 2),
+    ]
+}

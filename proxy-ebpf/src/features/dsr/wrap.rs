@@ -1,0 +1,150 @@
+//! At the first node.
+
+use core::ops::Range;
+
+use proxy_common::{
+    base::{
+        drop::DropReason,
+        net::{Family, Port, Protocol},
+    },
+    features::dsr::{self, Label, PORT, Pass, Purpose},
+    flow::{FlowKey, table::Translation},
+    node::{LOOPBACK, Mac},
+};
+
+use super::fragments::{self, HEAD_SIZE};
+use crate::{
+    deliver::address_frame,
+    kernel::{Both, Frame, Lookup, RouteQuery, Routing, Single, Skb, Verdict, global},
+    maps::{DEVICES, DSR, PEERS, scratch},
+    marks,
+    parse::{
+        Packet,
+        wire::{self, Ipv4, Ipv6, Ports, Udp, size},
+    },
+    report,
+};
+
+/// The datagram around a packet.
+#[repr(C)]
+pub struct Envelope {
+    pub key: FlowKey,
+    pass: Pass,
+}
+
+impl Envelope {
+    /// Fails if the backend's node has left the cluster.
+    pub fn address(&mut self, flow: &Translation) -> Option<()> {
+        let (settings, key) = (DSR.value()?, &mut self.key);
+        key.src = if flow.home.family() == Family::V4 {
+            settings.view().source_v4
+        } else {
+            settings.view().source_v6
+        };
+        (key.dst, key.dst_port, key.protocol) = (flow.home, PORT, Protocol::Udp);
+        self.pass = PEERS.find(&key.dst)?.view().presented;
+        // Routers and network cards spread flows by it.
+        key.src_port = Port::new(0xc000 | (flow.owner.token.token >> 2) as u16);
+        Some(())
+    }
+
+    /// Wraps the IP packet in this part of a frame, for the backend in `to`.
+    pub fn seal(
+        &self,
+        frame: impl Frame,
+        Range { start: network, end }: Range<u32>,
+        packet: &Packet,
+        to: &FlowKey,
+    ) -> Result<(), DropReason> {
+        // Without ECN, since a mark on the envelope would be lost with it.
+        let (ends, class) = ((&self.key.src, &self.key.dst), packet.traffic_class & !3);
+        let payload = |family| end - network + dsr::overhead(family) - wire::ip_header_len(family);
+        let label = |family| {
+            // Without a checksum, as tunnels go. The packet inside has its own.
+            let length = wire::length_field(payload(family));
+            let udp = Udp { ports: Ports::of(&self.key), length, checksum: [0; 2] };
+            let port = to.dst_port.number.to_be_bytes();
+            Both::new(udp, Label { pass: self.pass, purpose: Purpose::PACKET, port })
+        };
+        frame.make_room(dsr::overhead(packet.family), packet.family)?;
+        report::count(|counters| &mut counters.packets_wrapped);
+        if packet.family == Family::V4 {
+            let ip = Ipv4::new(ends, Protocol::Udp as u8, payload(Family::V4), class);
+            frame.store_summed(network, &ip)?;
+            frame.store_summed(
+                network + size::<Ipv4>(),
+                &Both::new(label(Family::V4), to.dst.words()[3]),
+            )
+        } else {
+            let ip = Ipv6::new(ends, Protocol::Udp as u8, payload(Family::V6), class);
+            frame.store_summed(network, &ip)?;
+            frame.store_summed(
+                network + size::<Ipv6>(),
+                &Both::new(label(Family::V6), to.dst.words()),
+            )
+        }
+    }
+}
+
+scratch!(DISPATCH, "dispatch", Dispatch);
+
+global! {
+    /// Wraps a packet, and sends it to the backend's node.
+    pub fn wrap_packet(skb: Skb, packet: &Packet, flow: &Translation) -> Result<Verdict, DropReason> {
+        DISPATCH.with(|dispatch| dispatch.send(skb, packet, flow))
+    }
+}
+
+/// After [`DropReason::TooBig`], the largest packet that can be wrapped.
+pub fn room(family: Family) -> u32 {
+    DISPATCH.borrow(|dispatch| dispatch.room(family)).unwrap_or(0)
+}
+
+/// The locals of [`wrap_packet`].
+#[repr(C)]
+struct Dispatch {
+    envelope: Envelope,
+    route: RouteQuery,
+}
+
+impl Dispatch {
+    fn room(&self, family: Family) -> u32 {
+        self.route.mtu().saturating_sub(dsr::overhead(family))
+    }
+
+    /// For a packet of `size` bytes before it is wrapped.
+    fn find_route(&mut self, skb: Skb, family: Family, size: u16) -> Routing {
+        let size = size.saturating_add(dsr::overhead(family) as u16);
+        skb.route(&mut self.route, &self.envelope.key, LOOPBACK, size)
+    }
+
+    fn send(
+        &mut self,
+        skb: Skb,
+        packet: &Packet,
+        flow: &Translation,
+    ) -> Result<Verdict, DropReason> {
+        self.envelope.address(flow).ok_or(DropReason::Changing)?;
+        let (family, mut end) = (packet.family, packet.end);
+        let size = packet.size_on_wire(skb.segment_size(), end - packet.network);
+        let mut routing = self.find_route(skb, family, size);
+        if routing == Routing::TooBig {
+            fragments::split(skb, packet, self.room(family))?;
+            end = packet.network + HEAD_SIZE;
+            routing = self.find_route(skb, family, HEAD_SIZE as u16);
+        }
+        let Self { envelope, route } = self;
+        let exit = DEVICES.find(&route.device).filter(|_| routing.found_next_hop());
+        let is_resolved =
+            exit.ok_or(DropReason::RewriteFailed)?.view().ethernet && routing == Routing::Resolved;
+        envelope.seal(skb, packet.network..end, packet, &flow.to)?;
+        marks::set_translated(skb);
+        if is_resolved {
+            address_frame(skb, packet, route.dst_mac, route.src_mac)?;
+            skb.send_out_of(route.device)
+        } else {
+            address_frame(skb, packet, Mac::default(), Mac::default())?;
+            skb.route_out_of(route.device)
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Files each SYN for a backend until it is answered, refused or too old, and counts which.
+
+use core::{hint::black_box, ops::ControlFlow, time::Duration};
+
+use proxy_common::{
+    base::{
+        net::{Addr, Protocol},
+        platform::{Platform, Shared},
+    },
+    features::handshake::{
+        BUCKETS, Bucket, Expiry, Handshake, Micros, Outcome, PATIENCE, PLACES, Syn, Tally,
+        bucket_of,
+    },
+    flow::{FlowKey, Segment, Seq, Signal},
+    service::EndpointKey,
+};
+
+use crate::{
+    kernel::{Handle, Kernel, Lookup, Single, Tick, Timer, Update, global, precise_time},
+    maps::{ALARMS, COUNTING, EXPIRY, HANDSHAKES, TALLIES},
+    report,
+};
+
+const TICK: Duration = Duration::from_millis(250);
+
+pub fn is_counting() -> bool {
+    COUNTING.value().is_some_and(|it| it.view().is_on)
+}
+
+/// Files a SYN that is about to leave. Until it has, nothing reads what `describe` writes.
+pub fn begin(seq: Seq, describe: impl FnOnce(&mut Handshake)) -> Option<()> {
+    let counting = COUNTING.value().filter(|it| it.read(|it| it.is_on))?;
+    let bucket = HANDSHAKES.find(&bucket_of(seq))?;
+    let Some(place) = claim(bucket, Syn::new(seq, precise_time().0)) else {
+        report::count(|counters| &mut counters.handshakes[Outcome::Unknown as usize]);
+        return None;
+    };
+    bucket.write(|bucket| describe(&mut bucket.handshakes[black_box(place) % PLACES]));
+    // Read first, so that the processors can share the line.
+    if !counting.read(|it| it.is_busy) {
+        counting.write(|it| it.is_busy = true);
+    }
+    Some(())
+}
+
+fn claim(bucket: Handle<Bucket>, syn: Syn) -> Option<usize> {
+    (0..PLACES).find(|&place| {
+        let slot = bucket.field(|bucket| &bucket.syns[place]);
+        slot.read(|it| *it == Syn::NONE) && slot.swap(Syn::NONE, syn)
+    })
+}
+
+/// Concludes the handshake that a packet answers, if there is one.
+pub fn observe(key: &FlowKey, segment: &Segment) {
+    if matches!(segment.signal, Signal::SynAck | Signal::Reset) && key.protocol == Protocol::Tcp {
+        let is_reset = segment.signal == Signal::Reset;
+        let outcome = if is_reset { Outcome::Refused } else { Outcome::Answered };
+        match_answer(&key.src, segment.ack.number.wrapping_sub(1), outcome as u32);
+    }
+}
+
+/// Concludes the handshake whose SYN a backend has acknowledged up to `last`.
+pub fn answered(from: &Addr, last: Seq) {
+    match_answer(from, last.number, Outcome::Answered as u32);
+}
+
+global! {
+    fn match_answer(from: &Addr, last: u32, outcome: u32) {
+        let last = Seq { number: last };
+        let index = bucket_of(last);
+        let Some(bucket) = HANDSHAKES.find(&index) else { return };
+        for place in 0..PLACES {
+            let syn = bucket.read(|bucket| bucket.syns[place]);
+            let fits = |it: &Handshake| {
+                (syn.seq() == last || it.last == last)
+                    && (it.backend.addr == *from || it.frontend.addr == *from)
+            };
+            if syn.is_waiting() && fits(&bucket.view().handshakes[place]) {
+                return conclude(index, place as u32, syn.word, outcome);
+            }
+        }
+    }
+}
+
+global! {
+    /// Counts an outcome and frees its place, unless another processor is quicker.
+    fn conclude(index: u32, place: u32, word: u64, outcome: u32) {
+        let (place, syn) = (place as usize % PLACES, Syn { word });
+        let Some(bucket) = HANDSHAKES.find(&index) else { return };
+        let Ok(outcome) = bytemuck::checked::try_cast(outcome as u8) else { return };
+        let slot = bucket.field(|bucket| &bucket.syns[place]);
+        if slot.swap(syn, Syn::CONCLUDING) {
+            bucket.read(|bucket| count(&bucket.handshakes[place], syn, outcome));
+            slot.fence();
+            slot.write(|slot| *slot = Syn::NONE);
+        }
+    }
+}
+
+fn count(handshake: &Handshake, syn: Syn, outcome: Outcome) {
+    let (moment, now) = precise_time();
+    let waited = syn.age(moment);
+    report::concluded(handshake, outcome, waited);
+    let key = EndpointKey { service: handshake.service, backend: handshake.backend };
+    let Some(tally) = TALLIES.find(&key).or_else(|| open_tally(&key)) else { return };
+    if outcome == Outcome::Answered {
+        tally.field(|it| &it.answered).fetch_add(1);
+        tally.field(|it| &it.waited).fetch_add(waited.micros.into());
+    } else {
+        let is_refused = outcome == Outcome::Refused;
+        tally.field(|it| if is_refused { &it.refused } else { &it.timed_out }).fetch_add(1);
+        // At most one a second. One that finds the ring full is repeated by the next failure.
+        if tally.read(|it| it.last_failure) != now {
+            let _ = ALARMS.output(key, 0);
+        }
+    }
+    tally.write(|tally| tally.note(handshake, outcome, now));
+}
+
+#[inline(never)]
+fn open_tally(key: &EndpointKey) -> Option<Handle<Tally>> {
+    let _ = TALLIES.add(key, &Tally::default());
+    TALLIES.find(key)
+}
+
+pub fn start_expiry() -> Option<()> {
+    Timer::start(&EXPIRY)
+}
+
+/// A timer, since a client that gives up early sends nothing that would tell.
+impl Tick for Expiry {
+    fn tick(&mut self) -> Duration {
+        if let Some(counting) = COUNTING.value().filter(|it| it.read(|it| it.is_busy)) {
+            counting.write(|it| it.is_busy = false);
+            counting.fence();
+            self.passes += 1;
+            let now = precise_time().0;
+            Kernel.repeat(BUCKETS, |index| {
+                expire_handshakes(index, now.micros);
+                ControlFlow::Continue(())
+            });
+        }
+        TICK
+    }
+}
+
+global! {
+    fn expire_handshakes(index: u32, micros: u32) {
+        let Some((bucket, counting)) = HANDSHAKES.find(&index).zip(COUNTING.value()) else { return };
+        for place in 0..PLACES {
+            let syn = bucket.read(|bucket| bucket.syns[place]);
+            if syn.is_waiting() && syn.age(Micros { micros }) > PATIENCE {
+                conclude(index, place as u32, syn.word, Outcome::TimedOut as u32);
+            } else if syn.is_waiting() {
+                counting.write(|it| it.is_busy = true);
+            }
+        }
+    }
+}

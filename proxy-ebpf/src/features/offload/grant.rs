@@ -1,0 +1,250 @@
+//! Compares a witness with what the stack has made of it, and grants a lease.
+
+use proxy_common::{
+    base::{
+        net::{Protocol, Seconds},
+        platform::Shared,
+    },
+    features::{
+        conntrack::{Entry, Status, TcpState},
+        offload::{Cell, Finding, Lease, Moment, Obstacle, Place, Stage},
+    },
+    flow::{FlowKey, Hook, Signal, Token, table::Translation},
+};
+
+use super::{
+    side_of,
+    witness::{Witness, redeem, tracker_of},
+};
+use crate::{
+    choose::{is_ipsec_peer, service_at},
+    flow,
+    kernel::{Depth, Lookup, Single, Skb, conntrack::Query, global},
+    maps::{CELLS, DEVICES, LEASES, OFFLOAD, scratch},
+    parse::Packet,
+    report,
+};
+
+/// The locals of judging a witness.
+#[repr(C)]
+pub struct Grant {
+    draft: Lease,
+    place: Place,
+    now: Moment,
+    finding: Finding,
+    /// Whether conntrack, if it has the flow, can do without its packets.
+    is_spared: bool,
+    /// The one that a lease would have.
+    stage: Stage,
+    answer: FlowKey,
+    entry: Entry,
+    query: Query,
+}
+
+scratch!(GRANT, "grant", Grant);
+
+global! {
+    /// Grants a lease for a witness that is about to leave, or says when to ask again.
+    pub fn judge_witness(skb: Skb, packet: &Packet, flow: Option<&Translation>, slot: u32, now: u32) {
+        redeem(skb, slot, |witness| {
+            if !GRANT.with(|grant| grant.begin(witness, packet, flow, Moment { units: now })) {
+                return vouch_for_reset(skb, packet);
+            }
+            consult_conntrack(skb, packet);
+            examine_witness(skb, packet, witness, flow);
+            GRANT.borrow(Grant::conclude);
+        });
+    }
+}
+
+global! {
+    fn vouch_for_reset(skb: Skb, packet: &Packet) {
+        GRANT.borrow(|grant| grant.vouch_for_reset(skb, packet));
+    }
+}
+
+global! {
+    fn consult_conntrack(skb: Skb, packet: &Packet) {
+        GRANT.borrow(|grant| grant.consult_conntrack(skb, packet));
+    }
+}
+
+global! {
+    fn examine_witness(skb: Skb, packet: &Packet, witness: &Witness, flow: Option<&Translation>) {
+        GRANT.borrow(|grant| grant.examine(skb, witness, packet, flow));
+    }
+}
+
+impl Grant {
+    /// Returns false for a packet that may end its connection.
+    fn begin(
+        &mut self,
+        witness: &Witness,
+        packet: &Packet,
+        flow: Option<&Translation>,
+        now: Moment,
+    ) -> bool {
+        let draft = &mut self.draft;
+        draft.key = witness.key;
+        match flow {
+            Some(flow) if flow.step.rewrites() => draft.to = flow.to,
+            _ => draft.to = packet.key,
+        }
+        (self.place, draft.reverse) = (Place::of(&draft.key), Place::of_answer(&draft.to));
+        (self.now, self.finding.protocol) = (now, packet.key.protocol);
+        let goes_on = matches!(packet.segment.signal, Signal::Ack | Signal::Datagram);
+        if !goes_on {
+            // Conntrack must see the answer too.
+            self.change_reverse(Cell::revoked);
+        }
+        goes_on
+    }
+
+    /// Finds out whether conntrack minds a lease, and makes up for what it has missed in earlier ones.
+    fn consult_conntrack(&mut self, skb: Skb, packet: &Packet) -> Option<()> {
+        let is_tracked = skb.buffer().is_tracked();
+        (self.is_spared, self.finding.has_gap) = (!is_tracked, false);
+        let settings = OFFLOAD.value().filter(|_| is_tracked)?;
+        let is_reverse_leased = self.reverse().is_some_and(|it| it.is_leased(self.now));
+        let (settings, segment) = (settings.view(), &packet.segment);
+        let is_tcp = packet.key.protocol == Protocol::Tcp;
+        // The packet has been through netfilter's NAT, so only its answer's tuple is the entry's.
+        self.answer.set_to_answer(&packet.key);
+        self.query.aim(&self.answer);
+        self.query.renew(skb, &mut self.entry, |entry| {
+            let needs_all =
+                entry.status.has(Status::HELPER) || entry.status.has(Status::SEQ_ADJUST);
+            let is_open = entry.state == TcpState::ESTABLISHED && settings.tolerates_gaps;
+            self.is_spared = !needs_all && (is_open || !is_tcp);
+            // A lease in the other direction hides the ACK.
+            let awaits_ack = segment.seq != segment.next && !is_reverse_leased;
+            let timeout = settings.timeout(entry.state, awaits_ack);
+            let timeout = timeout.filter(|_| is_tcp && settings.tolerates_gaps && !needs_all)?;
+            self.finding.has_gap = entry.last_followed != [segment.next, segment.ack];
+            (self.finding.has_gap || is_reverse_leased).then_some(timeout)
+        })
+    }
+
+    /// After a gap conntrack believes no reset, and would keep the entry for minutes.
+    fn vouch_for_reset(&mut self, skb: Skb, packet: &Packet) -> Option<()> {
+        const CLOSE: Seconds = Seconds::new(10);
+        (packet.segment.signal == Signal::Reset).then_some(())?;
+        self.answer.set_to_answer(&self.draft.to);
+        // As for conntrack, it is true if the other end expects it, or if it follows the last data.
+        let is_expected =
+            |it: &Lease| it.is_for(&self.answer) && it.acknowledged == packet.segment.seq;
+        let is_next = |it: &Lease| it.is_for(&self.draft.key) && it.queued == packet.segment.seq;
+        let is_true =
+            LEASES.find(&self.draft.reverse.lease()).is_some_and(|it| it.read(is_expected))
+                || LEASES.find(&self.place.lease()).is_some_and(|it| it.read(is_next));
+        (is_true && skb.buffer().is_tracked()).then_some(())?;
+        self.answer.set_to_answer(&packet.key);
+        self.query.aim(&self.answer);
+        self.query.set_timeout(skb, CLOSE);
+        Some(())
+    }
+
+    /// Drafts a lease, and finds what stands in its way.
+    fn examine(
+        &mut self,
+        skb: Skb,
+        witness: &Witness,
+        packet: &Packet,
+        flow: Option<&Translation>,
+    ) {
+        self.finding.is_clear = self.find_endpoint().is_some()
+            && self.draft(skb, witness, packet, flow).map_err(report::declined).is_ok();
+    }
+
+    fn find_endpoint(&mut self) -> Option<()> {
+        let Lease { key, to, service, is_request, .. } = &mut self.draft;
+        let at_destination = service_at(&to.dst, to.dst_port, to.protocol);
+        *is_request = at_destination.is_some();
+        *service = at_destination.or_else(|| service_at(&key.src, key.src_port, key.protocol))?;
+        Some(())
+    }
+
+    fn draft(
+        &mut self,
+        skb: Skb,
+        witness: &Witness,
+        packet: &Packet,
+        flow: Option<&Translation>,
+    ) -> Result<(), Obstacle> {
+        let refuse = |is_there: bool, obstacle| if is_there { Err(obstacle) } else { Ok(()) };
+        let (draft, buffer) = (&mut self.draft, witness.buffer);
+        draft.arrival = witness.side;
+        (draft.ingress_tracker, draft.egress_tracker) = (witness.tracker, tracker_of(flow));
+        draft.departure = side_of(skb, packet).ok_or(Obstacle::Mangled)?;
+        let is_tcp = packet.key.protocol == Protocol::Tcp;
+        let is_alike = (witness.end, witness.traffic_class) == (packet.end, packet.traffic_class)
+            && (witness.seq == packet.segment.seq || !is_tcp)
+            && witness.side.hop_limit.wrapping_sub(packet.hop_limit) <= 1;
+        refuse(!witness.device.has_only_us(Hook::Ingress), Obstacle::Filter)?;
+        refuse(!Depth::here().follows(witness.depth), Obstacle::Queued)?;
+        refuse(witness.is_marked || skb.is_marked(), Obstacle::Marked)?;
+        refuse(witness.has_history || buffer.needs_route(), Obstacle::Tunnel)?;
+        refuse(is_ipsec_peer(&draft.to.dst) || is_ipsec_peer(&draft.key.src), Obstacle::Tunnel)?;
+        refuse(!is_alike || !draft.departure.is_unicast(), Obstacle::Mangled)?;
+        refuse(!self.is_spared, Obstacle::Conntrack)?;
+        let is_held = |lease: &Lease| lease.is_live(self.now) && !lease.is_for(&draft.key);
+        let is_held = LEASES.find(&self.place.lease()).is_none_or(|lease| lease.read(is_held));
+        refuse(is_held || cell(self.place).is_taken(self.place, self.now), Obstacle::NoRoom)?;
+
+        (draft.until, draft.epoch) = (self.now.plus_term(), flow::epoch());
+        (draft.queued, draft.acknowledged) = (packet.segment.next, packet.segment.ack);
+        draft.priority = skb.priority();
+        draft.translates = !draft.is_for(&draft.to);
+        let (has_peer, exit) = (DEVICES.find(&skb.device()), buffer.device());
+        let has_peer = has_peer.is_some_and(|device| device.view().has_peer);
+        let may_skip_exit = has_peer && !exit.has_queue() && exit.has_only_us(Hook::Egress);
+        self.stage = if may_skip_exit { Stage::Queued } else { Stage::Leased };
+        Ok(())
+    }
+
+    /// Grants the lease if it is due, and otherwise says when to ask again.
+    fn conclude(&mut self) -> Option<()> {
+        let (place, now) = (self.place, self.now);
+        let own = CELLS.find(&place.cell()).filter(|it| !it.read(|it| it.is_taken(place, now)))?;
+        let next = match cell(place).judge(place, self.reverse(), self.finding, now) {
+            Some(next) => next,
+            None => {
+                self.publish().map(|()| Cell::new(place, self.stage).until(self.draft.until))?
+            }
+        };
+        own.write(|own| *own = next);
+        if self.finding.is_clear {
+            self.change_reverse(Cell::ripened);
+        }
+        Some(())
+    }
+
+    #[inline(never)]
+    fn publish(&mut self) -> Option<()> {
+        let lease = LEASES.find(&self.place.lease())?;
+        let earlier = lease.read(|lease| lease.token).unlocked();
+        self.draft.token = earlier.locked();
+        lease.field(|lease| &lease.token).swap(earlier, earlier.locked()).then_some(())?;
+        lease.write(|lease| *lease = self.draft);
+        lease.fence();
+        lease.write(|lease| lease.token = Token::new(earlier.token.wrapping_add(4)));
+        report::count(|counters| &mut counters.leases_granted);
+        Some(())
+    }
+
+    fn reverse(&self) -> Option<Cell> {
+        Some(cell(self.draft.reverse)).filter(|cell| cell.is_for(self.draft.reverse))
+    }
+
+    fn change_reverse(&self, change: impl FnOnce(Cell, Place) -> Cell) {
+        let (place, before) = (self.draft.reverse, cell(self.draft.reverse));
+        let after = change(before, place);
+        if let Some(cell) = CELLS.find(&place.cell()).filter(|_| after != before) {
+            cell.write(|cell| *cell = after);
+        }
+    }
+}
+
+fn cell(place: Place) -> Cell {
+    CELLS.copy_of(&place.cell()).unwrap_or_default()
+}

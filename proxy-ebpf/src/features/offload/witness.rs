@@ -1,0 +1,88 @@
+//! A packet as it was before the stack had it.
+
+use proxy_common::{
+    features::offload::{Side, Tracker},
+    flow::{FlowKey, Seq, Step, table::Translation},
+};
+
+use super::side_of;
+use crate::{
+    kernel::{Buffer, Depth, NetDevice, Skb, global},
+    maps::scratch,
+    marks,
+    parse::Packet,
+};
+
+#[repr(C)]
+pub struct Witness {
+    pub key: FlowKey,
+    pub buffer: Buffer,
+    pub device: NetDevice,
+    pub depth: Depth,
+    pub side: Side,
+    pub tracker: Tracker,
+    pub seq: Seq,
+    pub end: u32,
+    pub traffic_class: u8,
+    pub is_marked: bool,
+    pub has_history: bool,
+    /// Until egress has seen it, or a copy of it.
+    is_awaited: bool,
+}
+
+const SLOTS: usize = 32;
+
+/// A driver hands the stack a list of packets, and all of them meet ingress first.
+#[repr(C)]
+pub struct Witnesses {
+    ring: [Witness; SLOTS],
+    taken: u32,
+}
+
+scratch!(WITNESSES, "witnesses", Witnesses);
+
+global! {
+    /// Notes a packet that is about to enter the stack, and its flow in our own table.
+    pub fn note_witness(skb: Skb, packet: &Packet, flow: Option<&Translation>) {
+        WITNESSES.borrow(|witnesses| witnesses.note(skb, packet, flow));
+    }
+}
+
+/// Lends the witness in a slot, if this packet is that very one.
+pub fn redeem(skb: Skb, slot: u32, judge: impl FnOnce(&Witness)) {
+    WITNESSES.borrow(|witnesses| witnesses.redeem(skb, slot).map(judge));
+}
+
+impl Witnesses {
+    fn note(&mut self, skb: Skb, packet: &Packet, flow: Option<&Translation>) -> Option<()> {
+        self.taken = self.taken.wrapping_add(1);
+        let (slot, buffer) = (self.taken as usize % SLOTS, skb.buffer());
+        let witness = &mut self.ring[slot];
+        witness.side = side_of(skb, packet)?;
+        witness.key = packet.key;
+        (witness.buffer, witness.device, witness.depth) = (buffer, buffer.device(), Depth::here());
+        witness.tracker = tracker_of(flow);
+        (witness.seq, witness.end) = (packet.segment.seq, packet.end);
+        (witness.traffic_class, witness.is_marked) = (packet.traffic_class, skb.is_marked());
+        (witness.has_history, witness.is_awaited) = (buffer.has_history(), true);
+        marks::set_witness(skb, slot as u32);
+        Some(())
+    }
+
+    /// A switch that floods a frame sends the copies first, and so that frame gets no lease.
+    fn redeem(&mut self, skb: Skb, slot: u32) -> Option<&Witness> {
+        let witness = &mut self.ring[slot as usize % SLOTS];
+        let is_awaited = core::mem::take(&mut witness.is_awaited);
+        (is_awaited && witness.buffer == skb.buffer()).then_some(witness)
+    }
+}
+
+/// The flow, if this is the hook at which it takes note of the packet.
+pub fn tracker_of(flow: Option<&Translation>) -> Tracker {
+    match flow {
+        Some(&Translation { owner, step: step @ (Step::Dnat | Step::ReverseDnat), .. }) => {
+            Tracker { owner, sees_requests: step == Step::Dnat, _pad: [0; 3] }
+        }
+        _ => Tracker::default(),
+    }
+}

@@ -1,0 +1,159 @@
+//! Tags a packet or a socket with its backend, and learns whether the firewall has let it pass.
+//! `proxy_common::features::tag` has the format.
+
+use core::hint::black_box;
+
+use proxy_common::{
+    base::{
+        drop::DropReason,
+        net::{Peer, Protocol},
+        platform::{Platform, Shared},
+    },
+    choose::{Choice, Target},
+    features::tag::{BackendNumber, FlowDigest, NumberKey, PENDING_SLOTS, Pending, Tag},
+    flow::{FlowKey, Seq, Signal, table::FlowTable},
+    node::nat::Engine,
+};
+
+use crate::{
+    choose::{is_local, note_chosen},
+    kernel::{Handle, Kernel, Lookup, Single, Skb, global},
+    maps::{NAT, NUMBERS, PENDING, RECENT},
+    marks::{self, Marks},
+    parse::Packet,
+    report::{self, Served},
+};
+
+/// The tag that sends a flow of `target` to `backend`.
+#[inline(never)]
+pub fn of(target: &Target, backend: &Peer, masquerade: bool) -> Tag {
+    let number = NUMBERS.copy_of(&NumberKey { frontend: target.key, backend: *backend });
+    let preferred = || BackendNumber::preferred(target.frontend.service, backend);
+    Tag::backend(number.unwrap_or_else(preferred), masquerade)
+}
+
+pub fn add(skb: Skb, tag: Tag) {
+    skb.set_priority(tag.add_to(skb.priority()));
+}
+
+/// Our nftables table does this too. But it may be missing, and does not see a switched frame.
+pub fn remove(skb: Skb) {
+    if Tag::is_in(skb.priority()) {
+        skb.set_priority(Tag::remove_from(skb.priority()));
+    }
+}
+
+pub fn digest(key: &FlowKey, syn: Seq) -> FlowDigest {
+    FlowDigest::new(key, syn, NAT.value().map_or(0, |nat| nat.view().secret))
+}
+
+pub fn digest_of(packet: &Packet) -> FlowDigest {
+    let is_syn = packet.segment.signal == Signal::Syn;
+    digest(&packet.key, if is_syn { packet.segment.seq } else { Seq::default() })
+}
+
+global! {
+    /// Whether a packet of this flow has passed before.
+    pub fn is_recent(digest: u64) -> bool {
+        let (flow, now, timeout) = (FlowDigest { digest }, Kernel.now(), Kernel.timeouts().udp);
+        RECENT.find(&flow.bucket()).is_some_and(|it| it.write(|it| it.renew(flow, now, timeout)))
+    }
+}
+
+/// A tagged packet that is about to enter netfilter.
+pub struct Tagged<'a> {
+    pub packet: &'a Packet,
+    pub flow: FlowDigest,
+    pub tag: Tag,
+}
+
+impl Tagged<'_> {
+    /// Notes the choice for a first packet. Returns false if the packet is only being sent again.
+    pub fn await_passing(
+        &self,
+        skb: Skb,
+        target: &Target,
+        choice: &Choice,
+        masquerade: bool,
+    ) -> bool {
+        let Some(pending) = PENDING.find(&self.flow.slot()) else { return false };
+        let is_new = pending.write(|it| {
+            let is_new = it.flow != self.flow;
+            (it.key, it.backend) = (self.packet.key, choice.backend);
+            (it.claims, it.flow) = (target.claims(choice), self.flow);
+            (it.tag, it.masquerade, it.is_waiting) = (self.tag, masquerade, true);
+            is_new
+        });
+        marks::set_pending(skb, self.flow.slot());
+        is_new
+    }
+
+    /// Leaves the tag where [`restore`] finds it.
+    pub fn keep_for_gateway(&self, skb: Skb) {
+        if let Some(pending) = PENDING.find(&self.flow.slot()) {
+            pending.write(|it| {
+                it.is_waiting &= it.flow == self.flow;
+                (it.flow, it.tag) = (self.flow, self.tag);
+            });
+            marks::set_pending(skb, self.flow.slot());
+        }
+    }
+}
+
+/// Tags a packet again that has come from a switch through a veth.
+pub fn restore(skb: Skb, packet: &Packet) {
+    if let Some(pending) = Marks::of(skb).pending().and_then(|slot| PENDING.find(&slot)) {
+        let tag = pending.read(|it| (it.flow == digest_of(packet)).then_some(it.tag));
+        add(skb, tag.unwrap_or(Tag::failure(DropReason::Changing)));
+    }
+}
+
+global! {
+    /// No hook sees a packet for the node itself pass. TCP's answer tells, and nothing else need.
+    pub fn pass_if_unseen(slot: u32) {
+        let is_unseen = |it: &Pending| it.key.protocol != Protocol::Tcp && is_local(&it.backend.addr);
+        if let Some(pending) = pending_in(slot).filter(|it| it.read(is_unseen)) {
+            commit(pending, true);
+        }
+    }
+}
+
+global! {
+    /// For a first packet that has passed netfilter. An older entry may have sent it elsewhere.
+    pub fn note_passed(packet: &Packet, slot: u32) {
+        if let Some(pending) = pending_in(slot) {
+            commit(pending, pending.read(|it| it.backend.is(&packet.key.destination())));
+        }
+    }
+}
+
+global! {
+    /// For the node's own answer to a SYN.
+    pub fn note_answered(answer: &Packet) {
+        let syn = Seq { number: answer.segment.ack.number.wrapping_sub(1) };
+        let flow = digest(&answer.key.answer(), syn);
+        let is_its = |it: &Pending| it.flow == flow && is_local(&it.backend.addr);
+        if let Some(pending) = pending_in(flow.slot()).filter(|it| it.read(is_its)) {
+            commit(pending, true);
+        }
+    }
+}
+
+fn pending_in(slot: u32) -> Option<Handle<Pending>> {
+    PENDING.find(&(black_box(slot) % PENDING_SLOTS)).filter(|it| it.read(|it| it.is_waiting))
+}
+
+fn commit(pending: Handle<Pending>, has_its_backend: bool) {
+    pending.write(|it| it.is_waiting = false);
+    let Pending { key, backend, claims, flow, masquerade, .. } = pending.view();
+    if let Some(recent) = RECENT.find(&flow.bucket()) {
+        recent.write(|recent| recent.add(*flow, Kernel.now()));
+    }
+    if has_its_backend {
+        claims.commit(Kernel, &key.src, backend);
+        note_chosen(backend, key.protocol, claims.service);
+        report::opened(Engine::Conntrack);
+        let how = Served::Packet { engine: Engine::Conntrack, masquerade: *masquerade };
+        report::served(key, claims.service, backend, how);
+    }
+}

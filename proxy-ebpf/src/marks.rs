@@ -1,0 +1,92 @@
+//! The marks live in `tc_index`, which a pod can set too. So ingress believes them only on the
+//! loopback device, or beside the node's secret, and no packet leaves with that.
+
+use proxy_common::node::LOOPBACK;
+
+use crate::{
+    kernel::{Single, Skb},
+    maps::NAT,
+};
+
+const TRANSLATED: u32 = 1 << 15;
+const WITNESS: u32 = 1 << 14;
+const TAIL: u32 = 1 << 13;
+const PENDING: u32 = 1 << 12;
+/// The slot of a witness, or of a pending choice.
+const SLOT: u32 = PENDING - 1;
+
+#[derive(Clone, Copy)]
+pub struct Marks(u32);
+
+impl Marks {
+    /// Takes the marks off a packet that arrives.
+    pub fn take_at_ingress(skb: Skb) -> Self {
+        let is_ours = || skb.device() == LOOPBACK || skb.control_word() == secret();
+        let is_forged = skb.tc_index() != 0 && !is_ours();
+        if is_forged {
+            skb.set_tc_index(0);
+        }
+        Self::take(skb)
+    }
+
+    /// Takes the marks off a packet that has passed an ingress hook, or is the node's own.
+    pub fn take(skb: Skb) -> Self {
+        let marks = skb.tc_index();
+        if marks != 0 {
+            // From the loopback device the stack may forward it, to one more hook.
+            skb.set_tc_index(if skb.device() == LOOPBACK { marks & TRANSLATED } else { 0 });
+            skb.set_control_word(0);
+        }
+        Self(marks)
+    }
+
+    /// Reads the marks, and leaves them for egress.
+    pub fn of(skb: Skb) -> Self {
+        Self(skb.tc_index())
+    }
+
+    pub fn is_translated(self) -> bool {
+        self.0 & TRANSLATED != 0
+    }
+
+    pub fn is_tail(self) -> bool {
+        self.0 & TAIL != 0
+    }
+
+    pub fn witness(self) -> Option<u32> {
+        (self.0 & WITNESS != 0).then_some(self.0 & SLOT)
+    }
+
+    pub fn pending(self) -> Option<u32> {
+        (self.0 & PENDING != 0).then_some(self.0 & SLOT)
+    }
+}
+
+fn secret() -> u64 {
+    NAT.value().map_or(0, |nat| nat.view().secret)
+}
+
+/// Tells the egress hook, to which the packet is being redirected, to leave it alone.
+pub fn set_translated(skb: Skb) {
+    skb.set_tc_index(TRANSLATED);
+}
+
+/// Tells an ingress hook, to which the packet is being redirected, to leave it alone.
+pub fn set_translated_for_ingress(skb: Skb) {
+    set_translated(skb);
+    skb.set_control_word(secret());
+}
+
+/// Tells the ingress hook, to which a copy is being sent, that only the tail is to go on.
+pub fn set_tail(skb: Skb) {
+    skb.set_tc_index(TAIL);
+    skb.set_control_word(secret());
+}
+
+pub fn set_witness(skb: Skb, slot: u32) {
+    skb.set_tc_index(WITNESS | slot & SLOT);
+}
+
+pub fn set_pending(skb: Skb, slot: u32) {
+    skb.set_tc_index(PENDING | slot & SLOT);
+}

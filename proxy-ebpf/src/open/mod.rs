@@ -1,0 +1,254 @@
+//! What becomes of a packet that our own table does not know.
+//!
+//! If it is for a frontend, it gets a backend. Conntrack's engine then tags it, and the other adds
+//! a flow to our table. Each step is a global function, and they share one [`Opening`].
+
+mod direct;
+mod need;
+mod supersede;
+mod table;
+
+use need::Stranger;
+use proxy_common::{
+    base::{
+        drop::DropReason,
+        net::Protocol,
+        platform::{Platform, Shared},
+    },
+    choose::{Commitment, Crossing, Passage, Source, Target},
+    features::{
+        conntrack::Entry,
+        tag::{FlowDigest, Tag},
+    },
+    flow::{
+        Flow, Hook, Seq, Signal,
+        table::{Search, SourcePort},
+    },
+    node::{
+        Settings,
+        nat::{Engine, Path},
+    },
+};
+pub use supersede::supersede_flow;
+pub use table::masquerade_flow;
+
+use crate::{
+    choose::{Misses, find_entry, wants_direct_return},
+    features::{
+        absence, handshake,
+        tag::{self, Tagged},
+    },
+    kernel::{Kernel, RouteQuery, Single, Skb, conntrack::Query, global},
+    maps::{NAT, SETTINGS, scratch},
+    parse::{Content, Packet},
+    report::{self, Dropped},
+};
+
+/// Only `misses` lasts from one packet to the next.
+#[repr(C)]
+struct Opening {
+    target: Target,
+    crossing: Crossing,
+    flow: FlowDigest,
+    /// False for a frame that a bridge shows netfilter on its way to another host.
+    is_for_node: bool,
+    draft: Flow,
+    search: Search,
+    route: RouteQuery,
+    query: Query,
+    entry: Entry,
+    misses: Misses,
+}
+
+scratch!(OPENING, "opening", Opening);
+
+pub enum Opened {
+    /// Netfilter is to translate, refuse or drop it.
+    Tagged,
+    InTable,
+    /// It is not for a Service.
+    Nothing,
+}
+
+pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<Opened, Dropped> {
+    if hook == Hook::Ingress && (packet.was_wrapped || wants_direct_return()) {
+        if direct::open(skb, packet, port)? {
+            return Ok(Opened::InTable);
+        } else if packet.was_wrapped {
+            return Ok(Opened::Nothing);
+        }
+    }
+    let Some((settings, nat)) = SETTINGS.value().zip(NAT.value()) else {
+        return Ok(Opened::Nothing);
+    };
+    let stranger = Stranger { skb, hook, packet, settings: settings.view(), nat: nat.view() };
+    let is_for_frontend = OPENING.with(|it| stranger.find_frontend(it));
+    // Every first packet looks, since those of the socket path are for no frontend.
+    let is_left_alone =
+        (is_for_frontend || packet.may_open_flow()) && absence::finds_successor(skb);
+    if !is_for_frontend || is_left_alone {
+        return Ok(if stranger.reserve_reply_tuple(port) {
+            Opened::InTable
+        } else {
+            Opened::Nothing
+        });
+    }
+    let uses_tags = hook == Hook::Ingress && nat.view().engine == Engine::Conntrack;
+    let passage = match choose_backend(skb, packet, uses_tags) {
+        Ok(None) => return Ok(Opened::Nothing),
+        Ok(Some(Passage::Setting)) => table::plan(skb, packet),
+        Ok(Some(passage)) => Ok(passage),
+        Err(reason) => Err(reason),
+    };
+    match passage {
+        Ok(Passage::Conntrack) if hook == Hook::Ingress => tag_packet(skb, packet),
+        Err(reason) if uses_tags => tag_failure(skb, packet, reason as u32),
+        _ => {
+            let added =
+                passage.and_then(|_| table::add_flow(skb, packet, port == SourcePort::Kept));
+            return added.map(|()| Opened::InTable).map_err(|reason| dropped(packet, reason));
+        }
+    }
+    Ok(Opened::Tagged)
+}
+
+fn dropped(packet: &Packet, reason: DropReason) -> Dropped {
+    let service = OPENING.borrow(|it| it.target.frontend.service).unwrap_or_default();
+    report::dropped(&packet.key, service, Path::Packet, reason)
+}
+
+global! {
+    /// Gives the packet a backend of the frontend that was found. Returns [`Passage::Conntrack`]
+    /// where our table is sure not to take the flow, and `None` to leave the packet alone.
+    fn choose_backend(skb: Skb, packet: &Packet, uses_tags: bool) -> Result<Option<Passage>, DropReason> {
+        OPENING.with(|it| {
+            let (settings, nat) = SETTINGS.value().zip(NAT.value()).ok_or(DropReason::Changing)?;
+            let (settings, nat) = (settings.view(), nat.view());
+            if !uses_tags && packet.content == Content::Truncated {
+                return Err(DropReason::Malformed);
+            }
+            let commitment = if uses_tags { it.commitment(packet) } else { Commitment::Final };
+            let may_use_table = !uses_tags
+                || (commitment == Commitment::Tentative && it.may_avoid_netfilter(skb));
+            let is_held = may_use_table && nat.consults_conntrack && it.is_in_conntrack(skb, packet);
+            if is_held && !uses_tags {
+                return Ok(None);
+            }
+            it.choose(packet, commitment)?;
+            if may_use_table && !is_held {
+                return Ok(Some(Passage::Setting));
+            }
+            let Crossing { choice, client, source, .. } = &mut it.crossing;
+            *source = Source::of_forwarded(choice, it.target.treatment(*client, settings));
+            Ok(Some(Passage::Conntrack))
+        })
+    }
+}
+
+global! {
+    fn tag_packet(skb: Skb, packet: &Packet) {
+        let is_first = OPENING.with(|it| it.tag(skb, packet));
+        if is_first {
+            tag::pass_if_unseen(OPENING.with(|it| it.flow.slot()));
+        }
+    }
+}
+
+global! {
+    /// Netfilter refuses or drops the packet, after the node's own rules, unless it has an entry.
+    fn tag_failure(skb: Skb, packet: &Packet, reason: u32) {
+        let reason = bytemuck::checked::try_cast(reason as u8).unwrap_or(DropReason::Changing);
+        let is_lost = OPENING.with(|it| {
+            it.add_tag(skb, packet, Tag::failure(reason));
+            // A UDP flow's entry goes with its last backend.
+            let has_no_entry = packet.segment.signal == Signal::Datagram && reason == DropReason::NoEndpoints;
+            has_no_entry || it.crossing.choice.commitment == Commitment::Tentative
+        });
+        if is_lost {
+            dropped(packet, reason);
+        }
+    }
+}
+
+impl Opening {
+    /// Any packet may have to make an entry, but only a flow's first counts as a choice.
+    fn commitment(&mut self, packet: &Packet) -> Commitment {
+        self.flow = tag::digest_of(packet);
+        let is_first = packet.may_open_flow()
+            && packet.content == Content::Transport
+            && self.is_for_node
+            && (!tag::is_recent(self.flow.digest) || self.lacks_affinity(packet));
+        if is_first { Commitment::Tentative } else { Commitment::None }
+    }
+
+    /// A UDP flow that has lost its backend gets a new entry, and so must its client's affinity.
+    fn lacks_affinity(&mut self, packet: &Packet) -> bool {
+        let Self { target, crossing: Crossing { choice, client, .. }, .. } = self;
+        let is_unbound = |settings: &Settings| {
+            choice.client.addr = packet.key.src;
+            !target.recall(Kernel, choice, target.treatment(*client, settings).policy, Kernel.now())
+        };
+        target.frontend.has_affinity() && SETTINGS.value().is_some_and(|it| it.read(is_unbound))
+    }
+
+    /// Whether the route decides anything. On most nodes it does not, and is not looked up.
+    fn may_avoid_netfilter(&mut self, skb: Skb) -> bool {
+        find_entry(skb, &mut self.crossing.route);
+        self.crossing.route.is_switched
+            || wants_direct_return()
+            || NAT.value().is_some_and(|nat| nat.view().fast_path | nat.view().has_xdp)
+    }
+
+    /// A flow keeps its engine, though a later datagram's choice might suit the other.
+    fn is_in_conntrack(&mut self, skb: Skb, packet: &Packet) -> bool {
+        packet.segment.signal != Signal::Syn && {
+            self.query.aim(&packet.key);
+            self.query.read(skb, &mut self.entry).is_some() && self.entry.holds_packet()
+        }
+    }
+
+    fn choose(&mut self, packet: &Packet, commitment: Commitment) -> Result<(), DropReason> {
+        let settings = SETTINGS.value().ok_or(DropReason::Changing)?;
+        let Self { target, crossing: Crossing { choice, client, .. }, draft, flow, .. } = self;
+        // Read before choosing, so that a change in between is noticed by the next packet.
+        draft.epoch = settings.view().epoch;
+        (choice.client, choice.commitment) = (packet.key.source(), commitment);
+        let may_be_resent = commitment != Commitment::Final && packet.segment.signal == Signal::Syn;
+        choice.entropy = if may_be_resent { flow.entropy() } else { Kernel.random() };
+        target.choose(Kernel, choice, *client, settings.view())
+    }
+
+    /// Returns whether the packet is its flow's first.
+    fn tag(&mut self, skb: Skb, packet: &Packet) -> bool {
+        let (choice, masquerade) = (&self.crossing.choice, self.crossing.source.is_masqueraded());
+        let tag = tag::of(&self.target, &choice.backend, masquerade);
+        let tagged = Tagged { packet, flow: self.flow, tag };
+        let is_first = choice.commitment == Commitment::Tentative;
+        if is_first && tagged.await_passing(skb, &self.target, choice, masquerade) {
+            self.await_answer(packet, Engine::Conntrack);
+        }
+        self.add_tag(skb, packet, tag);
+        is_first
+    }
+
+    fn add_tag(&self, skb: Skb, packet: &Packet, tag: Tag) {
+        tag::add(skb, tag);
+        if NAT.value().is_some_and(|nat| nat.view().has_veth_gateway) {
+            Tagged { packet, flow: self.flow, tag }.keep_for_gateway(skb);
+        }
+    }
+
+    /// Files a SYN, so that its outcome is counted for its backend.
+    fn await_answer(&self, Packet { key, segment, .. }: &Packet, engine: Engine) {
+        if key.protocol == Protocol::Tcp && segment.signal == Signal::Syn {
+            handshake::begin(segment.seq, |it| {
+                (it.client, it.frontend) = (key.source(), key.destination());
+                (it.backend, it.service) =
+                    (self.crossing.choice.backend, self.target.frontend.service);
+                it.last = Seq { number: segment.next.number.wrapping_sub(1) };
+                (it.path, it.engine) = (Path::Packet, engine);
+                it.masquerade = self.crossing.source.is_masqueraded();
+            });
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Opens a flow in our own table, where that is to take it.
+
+use proxy_common::{
+    base::{drop::DropReason, platform::Platform},
+    choose::{Passage, Source, Tables},
+    flow::{
+        FlowKind, Masquerade, Step,
+        table::{self as flows, Opened, SourcePort, Translation},
+    },
+    node::nat::Engine,
+    service::Client,
+};
+
+use super::{OPENING, Opening, direct};
+use crate::{
+    choose::{find_entry, find_exit, find_route, note_chosen, wants_direct_return},
+    kernel::{Kernel, Lookup, Single, Skb, global},
+    maps::{NAT, SETTINGS, XDP_DEVICES},
+    parse::Packet,
+    report::{self, Served},
+};
+
+/// Drafts a flow to the chosen backend, and says who is to carry it.
+pub(super) fn plan(skb: Skb, packet: &Packet) -> Result<Passage, DropReason> {
+    draft_flow(packet);
+    if wants_direct_return() && direct::plan_direct_return(skb, false) {
+        return Ok(Passage::DirectReturn);
+    }
+    plan_crossing(skb)
+}
+
+global! {
+    pub(super) fn draft_flow(packet: &Packet) {
+        OPENING.with(|Opening { target, crossing, draft, .. }| {
+            let is_node = crossing.client == Client::Node;
+            let (epoch, backend) = (draft.epoch, &crossing.choice.backend);
+            draft.reset(&packet.key, if is_node { FlowKind::FromNode } else { FlowKind::Forwarded }, Kernel.now());
+            (draft.translated.dst, draft.translated.dst_port) = (backend.addr, backend.port);
+            (draft.service, draft.epoch) = (target.frontend.service, epoch);
+        });
+    }
+}
+
+global! {
+    fn plan_crossing(skb: Skb) -> Result<Passage, DropReason> {
+        OPENING.with(|it| it.plan(skb))
+    }
+}
+
+global! {
+    pub(super) fn add_flow(skb: Skb, packet: &Packet, keeps_port: bool) -> Result<(), DropReason> {
+        if insert_draft(skb, keeps_port)? {
+            report_flow(packet);
+        }
+        Ok(())
+    }
+}
+
+global! {
+    /// Returns false if another processor was quicker with the same flow.
+    fn insert_draft(skb: Skb, keeps_port: bool) -> Result<bool, DropReason> {
+        OPENING.with(|Opening { crossing, draft, search, .. }| {
+            // With SNAT or from the node, it would take over a direct connection to the backend
+            // that has the client's port, and the backend could not object.
+            let may_keep_port = match draft.kind {
+                FlowKind::NullBinding | FlowKind::Wrapped | FlowKind::Direct => true,
+                FlowKind::Forwarded => crossing.source == Source::Kept,
+                FlowKind::FromNode => false,
+            };
+            let port = if keeps_port && may_keep_port { SourcePort::Kept } else { SourcePort::Replaced };
+            Ok(flows::open(Kernel, skb, draft, port, search)? == Opened::New)
+        })
+    }
+}
+
+global! {
+    fn report_flow(packet: &Packet) {
+        report::opened(Engine::Bpf);
+        OPENING.with(|it| {
+            let (Opening { target, crossing, draft, .. }, backend) = (&*it, &it.crossing.choice.backend);
+            if draft.kind == FlowKind::NullBinding {
+                return;
+            }
+            target.claims(&crossing.choice).commit(Kernel, &draft.original.src, backend);
+            note_chosen(backend, draft.original.protocol, draft.service);
+            let how = Served::Packet { engine: Engine::Bpf, masquerade: crossing.source.is_masqueraded() };
+            report::served(&draft.original, draft.service, backend, how);
+            if draft.kind != FlowKind::Wrapped {
+                it.await_answer(packet, Engine::Bpf);
+            }
+        });
+    }
+}
+
+global! {
+    /// Gives a flow its SNAT, as its first packet is about to leave.
+    pub fn masquerade_flow(skb: Skb, translation: &mut Translation) -> Result<(), DropReason> {
+        OPENING.with(|it| it.masquerade(skb, translation))
+    }
+}
+
+impl Opening {
+    fn plan(&mut self, skb: Skb) -> Result<Passage, DropReason> {
+        let (settings, nat) = SETTINGS.value().zip(NAT.value()).ok_or(DropReason::Changing)?;
+        let (settings, nat) = (settings.view(), nat.view());
+        let Self { target, crossing, draft, route: query, .. } = self;
+        let (route, is_node) = (&mut crossing.route, crossing.client == Client::Node);
+        find_entry(skb, route);
+        route.has_xdp = nat.has_xdp && XDP_DEVICES.find(&skb.device()).is_some();
+        if is_node || route.is_switched || nat.fast_path {
+            find_route(skb, &draft.translated, query, route);
+        }
+        let passage = crossing.settle(Kernel, target, &draft.original.dst, (settings, nat));
+        draft.fast = matches!(passage, Passage::FastPath | Passage::Xdp);
+        if is_node || crossing.is_answered_by_switch(nat) {
+            draft.origin = crossing.route.entry;
+        }
+        if crossing.source.is_masqueraded() && is_node {
+            // No later hook of ours could do it.
+            let address = crossing.route.masquerade_address(Kernel, &draft.translated.dst);
+            draft.translated.src = address.ok_or(DropReason::Changing)?;
+        } else if crossing.source.is_masqueraded() {
+            draft.masquerade = Masquerade::Pending;
+        }
+        Ok(passage)
+    }
+
+    fn masquerade(&mut self, skb: Skb, translation: &mut Translation) -> Result<(), DropReason> {
+        let (request, route) = (&mut translation.to, &mut self.crossing.route);
+        let is_at_ingress = translation.step == Step::Dnat;
+        let address = if is_at_ingress || NAT.value().is_some_and(|it| it.view().has_second_subnet)
+        {
+            find_entry(skb, route);
+            match is_at_ingress {
+                true => find_route(skb, request, &mut self.route, route),
+                false => find_exit(skb, request, &mut self.route, route),
+            }
+            route.masquerade_address(Kernel, &request.dst)
+        } else {
+            Kernel.device(skb.device(), |device| *device.source(request.dst.family()))
+        };
+        request.src = address.ok_or(DropReason::Changing)?;
+        flows::masquerade(Kernel, skb, translation, &mut self.search)
+    }
+}

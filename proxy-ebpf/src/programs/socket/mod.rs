@@ -1,0 +1,191 @@
+//! The socket path: a call's address is translated once, and its packets need no rewriting.
+//!
+//! A socket is translated only if nobody can tell. Anything else goes on unchanged, and the packet
+//! path serves it. These programs can be preempted, so all of their locals are on the stack.
+
+mod node;
+mod tcp;
+mod udp;
+
+use proxy_common::{
+    base::drop::DropReason,
+    base::{
+        net::{Addr, Peer, Port, Protocol},
+        platform::Platform,
+    },
+    choose::{Caller, Choice, Target, is_frontend, is_rescued, refuses_in_socket, socket_path},
+    features::socket::Binding,
+    flow::FlowKey,
+    node::{
+        Settings,
+        nat::{Engine, Path},
+    },
+    service::Client,
+};
+pub use tcp::follow;
+pub use udp::{receive, send};
+
+use crate::{
+    choose::note_chosen,
+    features::absence,
+    kernel::{Kernel, Permission, Socket},
+    report::{self, Served},
+};
+
+pub fn connect(socket: Socket) -> Permission {
+    let outcome = match socket.protocol() {
+        Some(Protocol::Tcp) => tcp::connect(socket),
+        Some(Protocol::Udp) => udp::connect(socket),
+        _ => return Permission::Allow,
+    };
+    match outcome {
+        Outcome::Refused => return socket.refuse(),
+        Outcome::PacketPath => node::tag_socket(socket),
+        Outcome::Chosen | Outcome::NoFrontend => node::untag_socket(socket),
+    }
+    Permission::Allow
+}
+
+pub fn peer_name(socket: Socket) -> Permission {
+    match socket.protocol() {
+        Some(Protocol::Udp) => udp::receive(socket),
+        _ => tcp::peer_name(socket),
+    }
+}
+
+/// TCP's `connect` or UDP's `sendto`, which may be for a frontend.
+struct Call {
+    to: Peer,
+    protocol: Protocol,
+    target: Target,
+    choice: Choice,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Outcome {
+    Chosen,
+    Refused,
+    PacketPath,
+    NoFrontend,
+}
+
+impl Call {
+    fn to(socket: Socket, protocol: Protocol) -> Self {
+        Self {
+            to: socket.address(),
+            protocol,
+            target: Target::default(),
+            choice: Choice::default(),
+        }
+    }
+
+    /// Whether there is a frontend at the call's address.
+    fn find(&mut self) -> bool {
+        self.target
+            .find(Kernel, &self.to.addr, self.to.port, self.protocol, Engine::Conntrack)
+            .is_ok()
+    }
+
+    /// What kind of client the caller is, if its socket is to be translated.
+    #[inline(never)]
+    fn client(&self, socket: Socket, settings: &Settings) -> Option<Client> {
+        let caller = Calling { socket, call: self, settings };
+        match socket_path(&caller, &self.target.frontend, settings) {
+            _ if absence::has_successor() || self.target.is_assigned_to_node(Kernel) => None,
+            Ok(client) => Some(client),
+            Err(_) => (absence::is_stranded(socket) && is_rescued(&caller)).then_some(Client::Pod),
+        }
+    }
+
+    /// Chooses a backend of the frontend that was found.
+    fn choose(&mut self, socket: Socket, settings: &Settings) -> Outcome {
+        let Some(client) = self.client(socket, settings) else { return Outcome::PacketPath };
+        match self.choose_for(client, settings) {
+            Ok(()) if is_frontend(Kernel, &self.choice.backend, self.protocol) => {
+                self.target.unchoose(Kernel);
+                Outcome::PacketPath
+            }
+            Ok(()) => Outcome::Chosen,
+            Err(failure) if refuses_in_socket(self.protocol, failure) => {
+                self.report(|key| {
+                    report::dropped(key, self.target.frontend.service, Path::Socket, failure);
+                });
+                Outcome::Refused
+            }
+            Err(_) => Outcome::PacketPath,
+        }
+    }
+
+    fn choose_for(&mut self, client: Client, settings: &Settings) -> Result<(), DropReason> {
+        self.choice.entropy = Kernel.random();
+        // The socket has no source port yet for Maglev to hash.
+        self.choice.client.port = Port::new(self.choice.entropy as u16);
+        self.target.choose(Kernel, &mut self.choice, client, settings)
+    }
+
+    /// Sends the call to the chosen backend, and records that in `binding`.
+    fn bind(&self, socket: Socket, binding: &mut Binding) {
+        self.record(binding);
+        socket.set_address(&self.choice.backend);
+    }
+
+    fn record(&self, binding: &mut Binding) {
+        (binding.frontend, binding.backend) = (self.to, self.choice.backend);
+        (binding.service, binding.in_use) = (self.target.frontend.service, true);
+    }
+
+    fn report_served(&self, how: Served) {
+        let (service, backend) = (self.target.frontend.service, &self.choice.backend);
+        note_chosen(backend, self.protocol, service);
+        self.report(|key| report::served(key, service, backend, how));
+    }
+
+    #[inline(never)]
+    fn report(&self, report: impl FnOnce(&FlowKey)) {
+        let (src, dst, dst_port) = (self.choice.client.addr, self.to.addr, self.to.port);
+        report(&FlowKey { src, dst, dst_port, protocol: self.protocol, ..FlowKey::default() });
+    }
+}
+
+struct Calling<'a> {
+    socket: Socket,
+    call: &'a Call,
+    settings: &'a Settings,
+}
+
+impl Caller for Calling<'_> {
+    fn protocol(&self) -> Protocol {
+        self.call.protocol
+    }
+
+    fn connects(&self) -> bool {
+        self.call.protocol == Protocol::Tcp
+    }
+
+    fn is_bound(&self) -> bool {
+        self.socket.is_bound()
+    }
+
+    fn is_on_node(&self) -> bool {
+        self.socket.netns() == self.settings.node_netns
+    }
+
+    fn is_multipath(&self) -> bool {
+        self.call.protocol == Protocol::Tcp && self.socket.has_upper_layer()
+    }
+
+    fn has_output_hook(&self) -> bool {
+        self.socket.has_output_hook(self.call.to.addr.family())
+    }
+
+    fn has_sidecar(&self) -> bool {
+        listens_on_mesh_port(self.socket, &self.call.to.addr, self.settings)
+    }
+}
+
+#[inline(never)]
+fn listens_on_mesh_port(socket: Socket, to: &Addr, settings: &Settings) -> bool {
+    let loopback = Addr::loopback(to.family());
+    let mut ports = settings.mesh_ports.iter().take_while(|port| port.number != 0);
+    ports.any(|&port| socket.can_reach_listener(&Peer::new(loopback, port)))
+}

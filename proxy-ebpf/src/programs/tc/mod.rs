@@ -1,0 +1,161 @@
+//! What happens to a packet at a device.
+//!
+//! On a node with netfilter, ingress chooses a backend and tags the packet, netfilter translates it,
+//! and egress notes that it has passed. [`table`] is for the flows that we translate ourselves.
+
+mod table;
+
+use proxy_common::{
+    base::{drop::DropReason, net::Protocol},
+    catalog::Link,
+    choose::Target,
+    flow::{Hook, Signal},
+    node::nat::Engine,
+};
+use table::Found;
+
+use crate::{
+    deliver::{self, Refusals},
+    features::{
+        dsr, handshake,
+        offload::{self, Arrival},
+        tag,
+    },
+    kernel::{Clock, Kernel, Single, Skb, Verdict, global},
+    maps::{NAT, scratch},
+    marks::Marks,
+    open::{self, Opened},
+    parse::{Content, Packet, wire},
+};
+
+/// Each stage is lent its part. Only `clock` and `refusals` last from one packet to the next.
+#[repr(C)]
+struct Locals {
+    packet: Packet,
+    clock: Clock,
+    refusals: Refusals,
+    table: table::Locals,
+}
+
+scratch!(LOCALS, "locals", Locals);
+
+pub fn ingress(skb: Skb, link: Link) -> Verdict {
+    let marks = Marks::take_at_ingress(skb);
+    if marks.is_translated() {
+        return Verdict::Pass;
+    }
+    if marks.is_tail() && dsr::keep_tail(skb, wire::link_header_len(link)).is_err() {
+        return Verdict::Drop;
+    }
+    tag::remove(skb);
+    parse(skb, Hook::Ingress, link, |locals| {
+        let Locals { packet, clock, .. } = locals;
+        if dsr::is_wrapped(packet) {
+            match dsr::unwrap_packet(skb, packet) {
+                Verdict::Pass => {}
+                verdict => return verdict,
+            }
+        }
+        observe_handshake(packet);
+        let arrival =
+            if link == Link::Ip { Arrival::Stack } else { offload::arrive(skb, packet, clock) };
+        if let Arrival::Forwarded(verdict) = arrival {
+            return verdict;
+        }
+        let verdict = serve(skb, Hook::Ingress, locals);
+        // A packet has room for one slot's number, and a pending choice comes first.
+        let has_room = || Marks::of(skb).pending().is_none();
+        if matches!(arrival, Arrival::Witness) && verdict == Verdict::Pass && has_room() {
+            offload::note_witness(skb, &locals.packet, locals.table.flow());
+        }
+        verdict
+    })
+}
+
+pub fn egress(skb: Skb, link: Link) -> Verdict {
+    let marks = Marks::take(skb);
+    tag::remove(skb);
+    if marks.is_translated() {
+        return Verdict::Pass;
+    }
+    parse(skb, Hook::Egress, link, |locals| {
+        let Locals { packet, refusals, .. } = locals;
+        observe_handshake(packet);
+        if packet.content == Content::Transport {
+            if packet.key.protocol == Protocol::Sctp && is_refused_init(packet) {
+                return deliver::refuse(skb, packet, refusals);
+            }
+            match (marks.pending(), packet.segment.signal) {
+                (Some(slot), _) => tag::note_passed(packet, slot),
+                (None, Signal::SynAck | Signal::Reset) if skb.is_from_node() => {
+                    tag::note_answered(packet)
+                }
+                _ => {}
+            }
+        }
+        let verdict = serve(skb, Hook::Egress, locals);
+        let Locals { packet, clock, table, .. } = locals;
+        let is_plain = verdict == Verdict::Pass && link == Link::Ethernet && packet.is_plain;
+        if let Some(slot) = marks.witness().filter(|_| is_plain) {
+            offload::judge_witness(skb, packet, table.flow(), slot, clock.moment().units);
+        }
+        verdict
+    })
+}
+
+/// At the veth by which the node reaches a switch. The switch's port has done the rest.
+pub fn gateway(skb: Skb) -> Verdict {
+    parse(skb, Hook::Ingress, Link::Ethernet, |locals| {
+        tag::restore(skb, &locals.packet);
+        Verdict::Pass
+    })
+}
+
+/// Leaves alone whatever cannot belong to a flow.
+fn parse(skb: Skb, hook: Hook, link: Link, work: impl FnOnce(&mut Locals) -> Verdict) -> Verdict {
+    let Some(family) = skb.family() else { return Verdict::Pass };
+    LOCALS.with(|locals| match locals.packet.parse(skb, hook, link, family) {
+        true => work(locals),
+        false => Verdict::Pass,
+    })
+}
+
+fn observe_handshake(packet: &Packet) {
+    if packet.content == Content::Transport {
+        handshake::observe(&packet.key, &packet.segment);
+    }
+}
+
+fn serve(skb: Skb, hook: Hook, Locals { packet, clock, refusals, table }: &mut Locals) -> Verdict {
+    let outcome = table.find(skb, packet).and_then(|found| {
+        let record = match found {
+            Found::Flow(record) => Some(record),
+            Found::Nothing => None,
+            Found::Unknown(port) => match open::open(skb, hook, packet, port)? {
+                Opened::Tagged => return Ok(Verdict::Pass),
+                Opened::InTable => table.find_opened(packet),
+                Opened::Nothing => None,
+            },
+        };
+        table.carry(skb, hook, record, (packet, clock, refusals))
+    });
+    match outcome {
+        Ok(verdict) => verdict,
+        Err(dropped) if dropped.reason() == DropReason::NoEndpoints => {
+            deliver::refuse(skb, packet, refusals)
+        }
+        Err(_) => Verdict::Drop,
+    }
+}
+
+global! {
+    /// SCTP ignores netfilter's ICMP error. So our rules let an INIT for a Service without endpoints
+    /// pass untranslated, and it is aborted as it leaves.
+    fn is_refused_init(packet: &Packet) -> bool {
+        let (key, mut target) = (&packet.key, Target::default());
+        packet.segment.signal == Signal::Syn
+            && NAT.value().is_some_and(|nat| nat.view().engine == Engine::Conntrack)
+            && target.find(Kernel, &key.destination().addr, key.dst_port, key.protocol, Engine::Conntrack).is_ok()
+            && target.frontend.admit(|| true).is_err()
+    }
+}

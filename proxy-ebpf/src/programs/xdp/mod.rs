@@ -1,0 +1,97 @@
+//! Forwards in the driver what the packet path would forward past the stack anyway: the packets
+//! of wrapped flows, and of those on the fast path.
+//!
+//! It opens no flow, and passes on whatever needs more than a rewrite. Either program can so take
+//! any packet of a flow.
+
+mod hops;
+
+use hops::{Hop, Hops};
+use proxy_common::{
+    base::{drop::DropReason, net::Family},
+    catalog::Link,
+    features::dsr::overhead,
+    flow::{FlowKind, Hook, Step, Tenure, table::Translation},
+};
+
+use crate::{
+    choose::is_ipsec_peer,
+    features::{dsr::Envelope, handshake},
+    flow::{self, Record},
+    kernel::{Action, Clock, Frame, Kernel, Xdp},
+    maps::scratch,
+    parse::{
+        Packet,
+        wire::{Ethernet, size},
+    },
+    report, rewrite,
+};
+
+/// Only `clock` and `hops` last from one packet to the next.
+#[repr(C)]
+struct Locals {
+    packet: Packet,
+    clock: Clock,
+    translation: Translation,
+    envelope: Envelope,
+    hops: Hops,
+}
+
+scratch!(LOCALS, "xdp_locals", Locals);
+
+pub fn handle(frame: Xdp) -> Action {
+    LOCALS.borrow(|locals| serve(frame, locals)).flatten().unwrap_or(Action::Pass)
+}
+
+/// `None` leaves the frame as it came.
+fn serve(frame: Xdp, locals: &mut Locals) -> Option<Action> {
+    let Locals { packet, clock, translation, envelope, hops } = locals;
+    let record = find(frame, packet, translation)?;
+    let (is_wrapped, length) =
+        (translation.kind == FlowKind::Wrapped, packet.end - size::<Ethernet>());
+    let (key, length) = if is_wrapped {
+        envelope.address(translation)?;
+        (&envelope.key, length + overhead(packet.family))
+    } else {
+        (translation.take_egress_step(record) == Ok(true)).then_some(())?;
+        (!is_ipsec_peer(&translation.to.dst) && !is_ipsec_peer(&packet.key.src)).then_some(())?;
+        (&translation.to, length)
+    };
+    let hop = hops.find(frame, key, length.try_into().ok()?, clock.tick())?;
+    handshake::observe(&packet.key, &packet.segment);
+    flow::track_through(packet, record, translation, clock);
+    let changed = match is_wrapped {
+        true => envelope.seal(frame, size::<Ethernet>()..packet.end, packet, &translation.to),
+        false => translate(frame, packet, translation),
+    };
+    Some(changed.and_then(|()| send(frame, hop, packet.family)).unwrap_or_else(|reason| {
+        flow::dropped(record, reason);
+        Action::Drop
+    }))
+}
+
+/// The flow of a packet that needs no more than this program does.
+fn find(frame: Xdp, packet: &mut Packet, flow: &mut Translation) -> Option<Record> {
+    // A VLAN's tag makes it another type.
+    let family = Family::of_ether_type(frame.peek::<Ethernet>(0)?.ether_type.get())?;
+    let is_plain = packet.parse_if_plain(frame, Hook::Ingress, Link::Ethernet, family);
+    // It ends beyond the first buffer if it has several.
+    (is_plain && packet.end <= frame.len() && packet.hop_limit > 1).then_some(())?;
+    let record = flow.find(Kernel, &packet.key)?;
+    let is_wrapped = flow.kind == FlowKind::Wrapped && flow.step == Step::Dnat;
+    let is_settled = flow.tenure != Tenure::Collided
+        && !(packet.may_open_flow() && flow::may_be_outdated(packet, record, flow));
+    ((flow.fast || is_wrapped) && is_settled).then_some(record)
+}
+
+fn translate(frame: Xdp, packet: &Packet, flow: &Translation) -> Result<(), DropReason> {
+    rewrite::tcp_or_udp(frame, packet, &flow.to)?;
+    rewrite::count_hop(frame, packet)
+}
+
+fn send(frame: Xdp, hop: &Hop, family: Family) -> Result<Action, DropReason> {
+    frame.store(0, &hop.macs)?;
+    frame.store(size::<[u16; 6]>(), &family.ether_type().to_be())?;
+    report::count(|counters| &mut counters.packets_in_xdp);
+    Ok(frame.send_out_of(hop.exit))
+}
