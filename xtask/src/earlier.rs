@@ -16,8 +16,9 @@ use crate::{
     suite::Suite,
 };
 
-/// The commit of every release.
-const RELEASES: [&str; 1] = ["d06fc4e50937c321bdfdcd109fc3fc62b71ae769"];
+/// The commit of every release. The latest is first, since it shares most with today's build.
+const RELEASES: [&str; 2] =
+    ["b57923d4db84a2413b0b8d1ca8bbb445b5086615", "d06fc4e50937c321bdfdcd109fc3fc62b71ae769"];
 /// Tells the tests where the agents are, as a list like `PATH`.
 const VARIABLE: &str = "LAB_EARLIER_AGENTS";
 /// The tests that need them.
@@ -91,12 +92,17 @@ fn build(commit: &str) -> Result<PathBuf> {
     Ok(Build::new(&title, &args)?.program(AGENT)?.into())
 }
 
-/// Most dependencies are today's. A copy, since cargo would take one revision's crates for the other's.
+/// Most dependencies are today's, and so is `core` for BPF. A copy, since cargo would take one
+/// revision's crates for the other's.
 fn seed(target: &Path) -> Result<()> {
-    let (built, profile) = (cargo::target_dir()?.join("debug"), target.join("debug"));
-    fs::create_dir_all(&profile)?;
-    let parts = [".fingerprint", "build", "deps"].map(|part| built.join(part));
-    command("cp").args(["--archive", "--reflink=auto"]).args(parts).arg(profile).run()
+    const PARTS: [&str; 4] = ["debug/.fingerprint", "debug/build", "debug/deps", "ebpf"];
+    fs::create_dir_all(target)?;
+    command("cp")
+        .args(["--archive", "--parents", "--reflink=auto"])
+        .args(PARTS)
+        .arg(target)
+        .current_dir(cargo::target_dir()?)
+        .run()
 }
 
 fn export(commit: &str, source: &Path) -> Result<()> {

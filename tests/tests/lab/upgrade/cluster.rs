@@ -11,6 +11,7 @@ use tests::{
 };
 
 const HALF_CLOSED_PORT: u16 = 9000;
+const A_DAY: u32 = 86400;
 const BACKENDS: [&str; 5] = ["local-1", "local-2", "remote-1", "remote-2", "node-b"];
 
 pub struct Cluster<'a> {
@@ -22,6 +23,8 @@ pub struct Cluster<'a> {
     /// The same, in front of `listeners`.
     listening: [Service; 2],
     listeners: Vec<TcpListener>,
+    /// With affinity, which keeps even the node's own TCP off the socket path.
+    sticky: Service,
     _backends: [Pod; 4],
 }
 
@@ -42,9 +45,10 @@ impl<'a> Cluster<'a> {
         };
         let echoing = pair("echoing");
         let listening = pair("listening").map(|service| service.target_port(HALF_CLOSED_PORT));
-        lab.apply_all(echoing.iter().chain(&listening));
+        let sticky = lab.service("sticky").endpoints(endpoints.clone()).affinity(A_DAY);
+        lab.apply_all(echoing.iter().chain(&listening).chain([&sticky]));
         let client = a.pod("client");
-        Self { lab, client, endpoints, echoing, listening, listeners, _backends: pods }
+        Self { lab, client, endpoints, echoing, listening, listeners, sticky, _backends: pods }
     }
 
     pub fn node(&self) -> &'a Node {
@@ -64,7 +68,8 @@ impl<'a> Cluster<'a> {
     pub fn connect(&self) -> Vec<Held<'_>> {
         let mut held = Vec::new();
         for client in self.clients() {
-            for to in self.frontends(&self.echoing) {
+            let sticky = Family::BOTH.map(|family| self.sticky.cluster_ip(family));
+            for to in self.frontends(&self.echoing).chain(sticky) {
                 held.extend(Held::each_transport(client, to));
             }
             for to in self.frontends(&self.listening) {
@@ -74,11 +79,15 @@ impl<'a> Cluster<'a> {
         held
     }
 
-    /// Binds each client to a backend of a new Service, so that no other check renews the binding.
-    pub fn bind(&self, name: &str) -> Vec<Held<'_>> {
-        let service = self.lab.service(name).endpoints(self.endpoints.clone()).affinity(86400);
+    /// A new Service for [`Self::bind`], so that no other check renews its bindings.
+    pub fn add_affinity(&self, name: &str) -> Service {
+        let service = self.lab.service(name).endpoints(self.endpoints.clone()).affinity(A_DAY);
         self.lab.apply(&service);
-        self.lab.settle();
+        service
+    }
+
+    /// Binds each client to a backend.
+    pub fn bind(&self, service: &Service) -> Vec<Held<'_>> {
         let mut held = Vec::new();
         for client in self.clients() {
             for to in Family::BOTH.map(|family| service.cluster_ip(family)) {

@@ -3,14 +3,17 @@
 mod cluster;
 
 use std::{
+    collections::BTreeSet,
     env,
+    path::PathBuf,
     sync::mpsc::{self, RecvTimeoutError},
     thread,
     time::Duration,
 };
 
+use serde_json::Value;
 use tests::{
-    Builder, Lab, Node, Proxy, Shape,
+    Builder, Lab, Node, Proxy, Shape, agent_binary,
     faults::{inspect::PIN_DIR, refusal},
     held::{Held, assert_unchanged},
 };
@@ -18,16 +21,33 @@ use tests::{
 use self::cluster::Cluster;
 
 /// The layout of the agent under test.
-const LAYOUT: &str = "2";
+const LAYOUT: u32 = 3;
+
 /// Up to here, the earlier agent can take over again.
-const LOADED: &str = "upgrade-loaded";
-const SWITCHED: &str = "upgrade-switched";
-const KILL_POINTS: [&str; 5] =
-    [LOADED, "upgrade-attached", SWITCHED, "upgrade-importing", "upgrade-imported"];
+const LOADED: KillPoint = KillPoint { name: "upgrade-loaded", layout: 2 };
+const SWITCHED: KillPoint = KillPoint { name: "upgrade-switched", layout: 2 };
+const TABLE_WRITTEN: KillPoint = KillPoint { name: "upgrade-table-written", layout: 3 };
+const KILL_POINTS: [KillPoint; 8] = [
+    LOADED,
+    KillPoint { name: "upgrade-attached", layout: 2 },
+    SWITCHED,
+    KillPoint { name: "upgrade-importing", layout: 2 },
+    KillPoint { name: "upgrade-imported", layout: 2 },
+    KillPoint { name: "upgrade-sockets-attached", layout: 3 },
+    TABLE_WRITTEN,
+    KillPoint { name: "attach-egress-done", layout: 3 },
+];
+
+#[derive(Clone, Copy, PartialEq)]
+struct KillPoint {
+    name: &'static str,
+    /// The agent passes the point on its way to this layout.
+    layout: u32,
+}
 
 #[test]
 fn no_connection_changes_and_going_back_takes_a_cleanup() {
-    for_each_release(Lab::builder().shape(Shape::Overlay), &Proxy::agent(), |upgrade| {
+    upgrade_from(releases(), Lab::builder().shape(Shape::Overlay), &Proxy::agent(), |upgrade| {
         upgrade.under_load(&[]);
         upgrade.go_back();
     });
@@ -35,47 +55,78 @@ fn no_connection_changes_and_going_back_takes_a_cleanup() {
 
 #[test]
 fn no_connection_changes_if_the_new_agent_is_killed_midway() {
-    for_each_release(Lab::builder(), &Proxy::agent(), |upgrade| upgrade.under_load(&KILL_POINTS));
-}
-
-/// On a node without rules, since the first release took flows past a CNI's masquerade.
-#[test]
-fn no_connection_changes_on_the_fast_path() {
-    let proxy = Proxy::agent().flag("--fast-path");
-    for_each_release(Lab::builder().bare(), &proxy, |upgrade| upgrade.under_load(&KILL_POINTS));
-}
-
-#[test]
-fn a_node_whose_kernel_cannot_hand_flows_over_goes_on_and_names_it() {
-    for_each_release(Lab::builder(), &Proxy::agent(), |upgrade| {
-        let node = upgrade.cluster.node();
-        node.sh("mount -t tmpfs no-btf /sys/kernel/btf");
-        upgrade.run(&[], || ());
-        let report = node.health("/readyz").unwrap();
-        assert!(report.status == 200 && report.body.contains("--nat=bpf"), "{}", report.body);
+    upgrade_from(releases(), Lab::builder(), &Proxy::agent(), |upgrade| {
+        if upgrade.old_layout == 2 {
+            upgrade.assert_both_engines_take_flows();
+        }
+        upgrade.under_load(&KILL_POINTS);
     });
 }
 
-/// One kill and no background load, for slow virtual machines.
+/// On a node without rules, since the first release took flows past a CNI's masquerade. Such a node
+/// gets no nftables table.
 #[test]
-fn no_connection_changes_on_every_kernel() {
-    for_each_release(Lab::builder(), &Proxy::agent(), |upgrade| upgrade.run(&[SWITCHED], || ()));
+fn no_connection_changes_on_the_fast_path() {
+    let proxy = Proxy::agent().flag("--fast-path");
+    let points: Vec<_> = KILL_POINTS.into_iter().filter(|&point| point != TABLE_WRITTEN).collect();
+    upgrade_from(releases(), Lab::builder().bare(), &proxy, |upgrade| upgrade.under_load(&points));
 }
 
-fn for_each_release(lab: Builder, proxy: &Proxy, test: impl Fn(&Upgrade)) {
+/// Only the first release served such a node behind a firewall.
+#[test]
+fn no_connection_changes_on_a_node_without_btf() {
+    upgrade_from(releases().pop(), Lab::builder(), &Proxy::agent(), |upgrade| {
+        let node = upgrade.cluster.node();
+        node.sh("mount -t tmpfs no-btf /sys/kernel/btf");
+        upgrade.run(&[], || ());
+        assert_eq!(json(node, agent_binary(), "status")["engine"], "conntrack");
+    });
+}
+
+/// The longest way, with one kill and no background load, for slow virtual machines.
+#[test]
+fn no_connection_changes_on_every_kernel() {
+    upgrade_from(releases().pop(), Lab::builder(), &Proxy::agent(), |upgrade| {
+        upgrade.run(&[SWITCHED], || ());
+    });
+}
+
+mod vm_only {
+    use super::*;
+
+    #[test]
+    #[ignore = "the short form for other kernels: run `cargo xtask vm`"]
+    fn no_connection_of_the_latest_release_changes() {
+        upgrade_from(releases().drain(..1), Lab::builder(), &Proxy::agent(), |upgrade| {
+            upgrade.run(&[TABLE_WRITTEN], || ());
+        });
+    }
+}
+
+/// Their agents, from the latest to the first.
+fn releases() -> Vec<PathBuf> {
     let agents = env::var_os("LAB_EARLIER_AGENTS")
         .expect("LAB_EARLIER_AGENTS is not set; run `cargo xtask test upgrade::`");
+    env::split_paths(&agents).collect()
+}
+
+fn upgrade_from(
+    agents: impl IntoIterator<Item = PathBuf>,
+    lab: Builder,
+    proxy: &Proxy,
+    test: impl Fn(&Upgrade),
+) {
     // Idle UDP flows must last as long as the test.
     let new = proxy.clone().flag("--conntrack-udp-timeout=1h");
     let new = new.flag("--conntrack-udp-timeout-stream=1h");
-    for agent in env::split_paths(&agents) {
-        println!("upgrading from {}", agent.display());
+    for old_binary in agents {
+        println!("upgrading from {}", old_binary.display());
         let lab = lab.clone().no_proxy().start();
-        let (cluster, old) = (Cluster::new(&lab), new.clone().binary(agent));
+        let (cluster, old) = (Cluster::new(&lab), new.clone().binary(&old_binary));
         cluster.node().start(&old);
         lab.settle();
-        let migrates = layout(cluster.node()) != LAYOUT;
-        test(&Upgrade { lab: &lab, cluster, old, new: new.clone(), migrates });
+        let old_layout = layout(cluster.node());
+        test(&Upgrade { lab: &lab, cluster, old, old_binary, old_layout, new: new.clone() });
     }
 }
 
@@ -83,37 +134,59 @@ struct Upgrade<'a> {
     lab: &'a Lab,
     cluster: Cluster<'a>,
     old: Proxy,
+    old_binary: PathBuf,
+    old_layout: u32,
     new: Proxy,
-    /// Whether the two agents have different layouts.
-    migrates: bool,
 }
 
 impl Upgrade<'_> {
-    fn under_load(&self, kill_points: &[&str]) {
+    fn migrates(&self) -> bool {
+        self.old_layout != LAYOUT
+    }
+
+    /// Otherwise the upgrade would be tested for the flows of only one.
+    fn assert_both_engines_take_flows(&self) {
+        let _held = self.cluster.connect();
+        let flows = json(self.cluster.node(), self.old_binary.clone(), "flows");
+        let engines = flows["items"].as_array().unwrap().iter().map(|flow| flow["engine"].as_str());
+        let engines = BTreeSet::from_iter(engines.flatten());
+        assert!(engines.is_superset(&["bpf", "conntrack"].into()), "only {engines:?} have flows");
+    }
+
+    fn under_load(&self, kill_points: &[KillPoint]) {
         let load = self.cluster.load();
         load.during(|load| self.run(kill_points, || load.wait_for_traffic())).assert_nothing_lost();
     }
 
-    /// Kills the new agent at each point in turn, and then lets it finish. It stays in each state
-    /// until `linger` returns.
-    fn run(&self, kill_points: &[&str], linger: impl Fn()) {
+    /// Kills the new agent at each of the points that lie on its way, and then lets it finish. It
+    /// stays in each state until `linger` returns.
+    fn run(&self, kill_points: &[KillPoint], linger: impl Fn()) {
         let (cluster, node) = (&self.cluster, self.cluster.node());
-        let open = |name: &str| -> Vec<Held> {
-            cluster.connect().into_iter().chain(cluster.bind(name)).collect()
+        let is_ahead = |point: &&KillPoint| point.layout > self.old_layout || !self.migrates();
+        let points: Vec<_> = kill_points.iter().filter(is_ahead).collect();
+        // No agent will run between the kills, so every Service is made now.
+        let affinity = |name: &str| cluster.add_affinity(name);
+        let both = |name| ["before", "after"].map(|when| affinity(&format!("{when}-{name}")));
+        let services: Vec<_> = points.iter().map(|point| both(point.name)).collect();
+        let [for_idle, for_busy] = ["idle", "busy"].map(affinity);
+        self.lab.settle();
+
+        let open = |service| -> Vec<Held> {
+            cluster.connect().into_iter().chain(cluster.bind(service)).collect()
         };
         // A packet moves its flow, so each state gets flows that have been idle until then.
-        let sleepers: Vec<_> = kill_points.iter().map(|point| open(point)).collect();
-        let mut idle = open("idle");
+        let sleepers: Vec<_> = services.iter().map(|[before, _]| open(before)).collect();
+        let mut idle = open(&for_idle);
         let mut woken = Vec::new();
-        while_busy(open("busy"), || {
-            for (&point, sleepers) in kill_points.iter().zip(sleepers) {
-                self.kill_new_agent_at(point);
+        while_busy(open(&for_busy), || {
+            for ((point, sleepers), [_, after]) in points.into_iter().zip(sleepers).zip(&services) {
+                self.kill_new_agent_at(point.name);
                 woken.extend(sleepers);
-                assert_unchanged(&mut woken, &format!("after a kill at {point}"));
-                woken.extend(cluster.connect());
+                assert_unchanged(&mut woken, &format!("after a kill at {}", point.name));
+                woken.extend(open(after));
                 idle.extend(cluster.connect());
                 linger();
-                if point == LOADED {
+                if *point == LOADED {
                     self.start(&self.old);
                     assert_unchanged(&mut woken, "with the earlier agent back");
                 }
@@ -128,7 +201,7 @@ impl Upgrade<'_> {
 
     fn kill_new_agent_at(&self, point: &str) {
         let node = self.cluster.node();
-        if self.migrates {
+        if self.migrates() {
             node.run_until_killed_at(&self.new, point, || ());
         } else {
             // An upgrade within one layout passes none of the points.
@@ -141,10 +214,10 @@ impl Upgrade<'_> {
         let node = self.cluster.node();
         let mut held = self.cluster.connect();
         let report = self.cluster.load().during(|_| {
-            if self.migrates {
+            if self.migrates() {
                 node.kill();
                 let error = refusal(node, &self.old);
-                let names_layout = error.contains(&format!("layout {LAYOUT:?}"));
+                let names_layout = error.contains(&format!("layout \"{LAYOUT}\""));
                 assert!(names_layout && error.contains("--cleanup"), "{error}");
             } else {
                 self.start(&self.old);
@@ -152,7 +225,7 @@ impl Upgrade<'_> {
         });
         report.assert_nothing_lost();
         assert_unchanged(&mut held, "after a start of the earlier agent");
-        if self.migrates {
+        if self.migrates() {
             let cleanup = node.proxy_command(&self.old.clone().flag("--cleanup")).output().unwrap();
             assert!(cleanup.status.success(), "{cleanup:?}");
             self.start(&self.old);
@@ -186,6 +259,10 @@ fn while_busy(mut held: Vec<Held>, work: impl FnOnce()) {
     });
 }
 
-fn layout(node: &Node) -> String {
-    node.sh(&format!("readlink {PIN_DIR}/layout")).trim().into()
+fn layout(node: &Node) -> u32 {
+    node.sh(&format!("readlink {PIN_DIR}/layout")).trim().parse().unwrap()
+}
+
+fn json(node: &Node, agent: PathBuf, command: &str) -> Value {
+    serde_json::from_str(&node.sh(&format!("'{}' {command} -o json", agent.display()))).unwrap()
 }
