@@ -79,6 +79,11 @@ pub fn is_vm_only(test: &str) -> bool {
     test.contains("vm_only::")
 }
 
+/// Such a test needs a guest in lockdown, which lasts until the guest ends.
+pub fn needs_lockdown(test: &str) -> bool {
+    test.ends_with("_under_lockdown")
+}
+
 /// A program that builds labs, told where the agent and the downloads are.
 pub fn lab_command(program: &Path, agent: &Path) -> Command {
     let mut lab = command(program);

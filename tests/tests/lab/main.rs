@@ -24,6 +24,7 @@ mod generated;
 mod http;
 mod install;
 mod isolation;
+mod kernels;
 mod lifecycle;
 mod load;
 mod manual;

@@ -16,7 +16,7 @@ use crate::{
     earlier,
     process::{command, step},
     setup::{self, Need},
-    suite::{Suite, is_vm_only},
+    suite::{Suite, is_vm_only, needs_lockdown},
 };
 
 /// Far more than the quick set takes: only a hung guest meets it.
@@ -65,6 +65,17 @@ pub struct Guest<'a> {
     jobs: Vec<Command>,
 }
 
+impl Guest<'_> {
+    /// For all later jobs: a kernel never leaves lockdown.
+    fn lock_down(&mut self) {
+        const SCRIPT: &str = "mount -t securityfs security /sys/kernel/security
+            echo confidentiality > /sys/kernel/security/lockdown";
+        let mut job = command("sh");
+        job.args(["-ec", SCRIPT]);
+        self.jobs.push(job);
+    }
+}
+
 pub fn run(options: &Options) -> Result<()> {
     let guests = if let [program, args @ ..] = &options.command[..] {
         let folder = env::current_dir()?;
@@ -109,6 +120,7 @@ pub fn for_tests<'a>(
 ) -> Result<Vec<Guest<'a>>> {
     let mut guests: Vec<_> =
         kernels.iter().map(|kernel| Guest { kernel: kernel.as_ref(), jobs: Vec::new() }).collect();
+    let mut last_jobs: Vec<_> = kernels.iter().map(|_| Vec::new()).collect();
     for suite in suites.iter().filter(|suite| suite.needs_root()) {
         let ignored = suite.list(&["--ignored".into()])?;
         let mut tests = suite.list(filters)?;
@@ -120,17 +132,24 @@ pub fn for_tests<'a>(
         });
         let (dealt, common): (Vec<_>, Vec<_>) =
             tests.iter().partition(|test| set == Selection::Shared && is_vm_only(test));
+        let job = |tests: Vec<&String>| {
+            let mut job = suite.command();
+            // A guest that is stopped would take captured failures with it.
+            job.args(["--no-capture", "--include-ignored", "--exact"]).args(&tests);
+            job.envs(variable.clone());
+            (!tests.is_empty()).then_some(job)
+        };
         for (turn, guest) in guests.iter_mut().enumerate() {
             let share = dealt.iter().skip(turn).step_by(kernels.len());
-            let tests: Vec<_> = common.iter().chain(share).collect();
-            if !tests.is_empty() {
-                let mut job = suite.command();
-                // A guest that is stopped would take captured failures with it.
-                job.args(["--no-capture", "--include-ignored", "--exact"]).args(tests);
-                job.envs(variable.clone());
-                guest.jobs.push(job);
-            }
+            let (last, first) =
+                common.iter().chain(share).copied().partition(|test| needs_lockdown(test));
+            guest.jobs.extend(job(first));
+            last_jobs[turn].extend(job(last));
         }
+    }
+    for (guest, jobs) in guests.iter_mut().zip(last_jobs).filter(|(_, jobs)| !jobs.is_empty()) {
+        guest.lock_down();
+        guest.jobs.extend(jobs);
     }
     guests.retain(|guest| !guest.jobs.is_empty());
     Ok(guests)
