@@ -1,6 +1,7 @@
 //! Heavy but ordinary loads, each put on the agent and on kube-proxy.
 
 mod backend;
+mod clients;
 mod patterns;
 mod shelf;
 mod stage;
@@ -9,7 +10,7 @@ mod tally;
 pub use self::{
     patterns::Pattern,
     stage::{Stage, flood, sink},
-    tally::Tally,
+    tally::{Tally, exceeds_beyond_chance},
 };
 use crate::{Proxy, Shape};
 
@@ -20,14 +21,19 @@ pub struct Stress {
     pub count: u32,
     /// How many begin in a second.
     pub rate: u32,
-    /// Narrows the agent's source ports to this many, so that a small load can use them up.
+    /// Narrows the source ports of the agent's own table to this many, so that a small load can use
+    /// them up. Netfilter keeps a port for as long as its entry, and so always gets all.
     pub ports: Option<u16>,
 }
 
 impl Stress {
-    pub fn on_agent(self, shape: Shape, agent: Proxy) -> Tally {
+    pub fn on_conntrack(self, shape: Shape) -> Tally {
+        self.on(shape, Proxy::agent())
+    }
+
+    pub fn on_own_table(self, shape: Shape) -> Tally {
         let narrowed = |ports| format!("--snat-port-range=10000-{}", 10000 + ports - 1);
-        self.on(shape, self.ports.map(narrowed).into_iter().fold(agent, Proxy::flag))
+        self.on(shape, self.ports.map(narrowed).into_iter().fold(Proxy::own_table(), Proxy::flag))
     }
 
     pub fn on_kube_proxy(self, shape: Shape) -> Tally {

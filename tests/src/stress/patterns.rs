@@ -8,10 +8,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use socket2::SockRef;
+use socket2::{SockRef, Socket};
 
-use super::{Stage, Tally, backend::serving, shelf::Shelf, tally::Wait};
-use crate::{Connection, Family, Host, Protocol, flows, tcp_info::TcpInfo};
+use super::{Stage, Tally, backend::serving, clients::Clients, shelf::Shelf, tally::Wait};
+use crate::{Connection, Family, Host, Protocol, concurrently, flows, tcp_info::TcpInfo};
 
 /// An answer that takes longer counts as failed. No datagram is sent twice.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,17 +27,38 @@ pub enum Pattern {
     QueriesFromOutside,
     /// All are open at once, and are used again at the end.
     OpenConnections,
+    /// Short connections from many clients. Each leaves a closed flow that holds a source port.
+    ConnectionsBeyondPorts,
+    /// UDP flows of two exchanges from many clients, as glibc's lookups are. If the node took them
+    /// for streams, it would keep them and their source ports four times as long.
+    LookupsBeyondPorts,
+    /// The same to a local backend. No masquerade limits their number, so they would fill conntrack.
+    LookupsBeyondTable,
 }
 
 impl Pattern {
     pub(super) fn run(self, stage: &Stage, count: u32, rate: u32) -> Tally {
         let queries = |client, to| Tally::of(stage.node(), count, rate, || query(client, to));
         match self {
-            Self::ShortConnections => short_connections(stage, count, rate),
+            Self::ShortConnections => {
+                short_connections(stage, count, rate, || Ok(tcp_socket(stage)))
+            }
             Self::AbortedUploads => aborted_uploads(stage, count, rate),
             Self::QueriesFromNode => queries(stage.node(), stage.service.cluster_ip(Family::V4)),
             Self::QueriesFromOutside => queries(stage.lab.outside(), stage.node_port()),
             Self::OpenConnections => open_connections(stage, count, rate),
+            Self::ConnectionsBeyondPorts => {
+                let clients = Clients::on(stage.lab.outside());
+                short_connections(stage, count, rate, || clients.socket(Protocol::Tcp))
+            }
+            Self::LookupsBeyondPorts => lookups(stage, stage.node_port(), count, rate),
+            Self::LookupsBeyondTable => {
+                let pod = stage.node().pod("resolver");
+                let local = stage.lab.service("local").with_node_port().external_local();
+                let local = local.endpoints([pod.endpoint()]);
+                stage.lab.apply(&local);
+                lookups(stage, local.node_port(stage.node_port().ip()), count, rate)
+            }
         }
     }
 }
@@ -50,13 +71,21 @@ impl fmt::Display for Pattern {
             Self::QueriesFromNode => "queries from the node",
             Self::QueriesFromOutside => "queries from outside",
             Self::OpenConnections => "open connections",
+            Self::ConnectionsBeyondPorts => "connections beyond the ports",
+            Self::LookupsBeyondPorts => "lookups beyond the ports",
+            Self::LookupsBeyondTable => "lookups beyond the table",
         })
     }
 }
 
-fn short_connections(stage: &Stage, count: u32, rate: u32) -> Tally {
+fn short_connections(
+    stage: &Stage,
+    count: u32,
+    rate: u32,
+    socket: impl Fn() -> io::Result<Socket> + Sync,
+) -> Tally {
     let attempt = || {
-        let (stream, wait) = connect(stage)?;
+        let (stream, wait) = connect(stage, socket()?)?;
         io::read_to_string(stream).map(|_| wait)
     };
     serving(stage, drop, || Tally::of(stage.node(), count, rate, attempt))
@@ -71,7 +100,7 @@ fn aborted_uploads(stage: &Stage, count: u32, rate: u32) -> Tally {
     };
     let upload = vec![0; 2 << 20];
     let attempt = || {
-        let (mut stream, wait) = connect(stage)?;
+        let (mut stream, wait) = connect(stage, tcp_socket(stage))?;
         stream.write_all(&upload)?;
         SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
         Ok(wait)
@@ -102,7 +131,7 @@ fn open_connections(stage: &Stage, count: u32, rate: u32) -> Tally {
     stage.lab.outside().sysctls(&[("ipv4/ip_local_port_range", "1024 65535")]);
     let (clients, servers) = (Shelf::default(), Shelf::default());
     let attempt = || {
-        let (stream, wait) = connect(stage)?;
+        let (stream, wait) = connect(stage, tcp_socket(stage))?;
         clients.put(stream);
         Ok(wait)
     };
@@ -122,9 +151,42 @@ fn open_connections(stage: &Stage, count: u32, rate: u32) -> Tally {
     tally
 }
 
+/// Afterwards another Service must still be open. It has the remote backend, and so needs the same
+/// source ports.
+fn lookups(stage: &Stage, to: SocketAddr, count: u32, rate: u32) -> Tally {
+    const CONNECTIONS_AFTERWARDS: usize = 40;
+    let other = stage.lab.service("other").with_node_port().endpoints([stage.backend.endpoint()]);
+    stage.lab.apply(&other);
+    stage.lab.settle();
+    stage.lab.outside().wait_for_answer(Protocol::Udp, to);
+
+    let clients = Clients::on(stage.lab.outside());
+    let open = |protocol, to| Connection::open(clients.socket(protocol)?, to, TIMEOUT);
+    let lookup = || {
+        let (mut socket, began) = (open(Protocol::Udp, to)?, Instant::now());
+        socket.ping()?;
+        socket.ping()?;
+        Ok(Wait { took: began.elapsed(), resent: false })
+    };
+    let mut tally = Tally::of(stage.node(), count, rate, lookup);
+
+    let to = other.node_port(to.ip());
+    let protocols = [Protocol::Tcp, Protocol::Udp].repeat(CONNECTIONS_AFTERWARDS);
+    let ask = |protocol| (protocol, open(protocol, to).and_then(|mut it| it.ping()));
+    for (protocol, answer) in concurrently(usize::MAX, protocols, ask) {
+        if let Err(error) = answer {
+            tally.fail(format!("{protocol} to another Service afterwards: {error}"));
+        }
+    }
+    tally
+}
+
+fn tcp_socket(stage: &Stage) -> Socket {
+    stage.lab.outside().socket(Protocol::Tcp, Family::V4)
+}
+
 /// From outside to the node port, up to the backend's first byte.
-fn connect(stage: &Stage) -> io::Result<(TcpStream, Wait)> {
-    let socket = stage.lab.outside().socket(Protocol::Tcp, Family::V4);
+fn connect(stage: &Stage, socket: Socket) -> io::Result<(TcpStream, Wait)> {
     socket.set_read_timeout(Some(TIMEOUT))?;
     socket.set_write_timeout(Some(TIMEOUT))?;
     let began = Instant::now();

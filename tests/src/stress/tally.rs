@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    io, panic,
+    fs, io, panic,
     sync::{
         Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -10,6 +10,8 @@ use std::{
     thread,
     time::{Duration, Instant},
 };
+
+use nix::unistd::{SysconfVar, sysconf};
 
 use crate::{Host, concurrently, load::pulse::Pulse};
 
@@ -30,6 +32,9 @@ pub struct Tally {
     pub stalled: u32,
     /// By their cause.
     pub failures: BTreeMap<String, u32>,
+    pub took: Duration,
+    /// Of the whole machine, and so also of the clients and the backend.
+    pub processor: Duration,
 }
 
 impl Tally {
@@ -39,8 +44,9 @@ impl Tally {
         rate: u32,
         attempt: impl Fn() -> io::Result<Wait> + Sync,
     ) -> Self {
-        /// No more datagrams are under way than a backend's socket can hold.
-        const THREADS: usize = 200;
+        /// No more datagrams are under way than a backend's socket can hold. By default that is 256
+        /// small ones, of which a quarter may have been read and still be charged to it.
+        const THREADS: usize = 180;
         /// Each failure may take a whole timeout.
         const GIVE_UP_AT: u32 = 400;
         let (tally, pace) = (Mutex::new(Self::default()), Pace::new(rate));
@@ -53,6 +59,7 @@ impl Tally {
                 tally.lock().unwrap().count(result, || pulse.paused_since(began));
             }
         };
+        let (began, busy_before) = (Instant::now(), busy_time());
         thread::scope(|scope| {
             pulse.start(node, scope, &ended);
             // A panic comes back from the thread, so that the pulse ends in any case.
@@ -60,7 +67,8 @@ impl Tally {
             ended.store(true, Relaxed);
             outcome.unwrap_or_else(|cause| panic::resume_unwind(cause));
         });
-        tally.into_inner().unwrap()
+        let (took, processor) = (began.elapsed(), busy_time() - busy_before);
+        Self { took, processor, ..tally.into_inner().unwrap() }
     }
 
     pub fn failed(&self) -> u32 {
@@ -85,6 +93,25 @@ impl Tally {
             Err(error) => self.fail(error.to_string()),
         }
     }
+}
+
+/// Whether a count of rare events is above another by three standard deviations of their difference.
+///
+/// Netfilter draws source ports at random for the conntrack engine as for kube-proxy, so with equal
+/// behaviour each would have the higher count half of the time.
+pub fn exceeds_beyond_chance(count: u32, other: u32) -> bool {
+    f64::from(count.saturating_sub(other)) > 3.0 * f64::from(count + other).sqrt()
+}
+
+/// How long all processors together have worked since the machine started.
+fn busy_time() -> Duration {
+    /// User, nice, system, interrupts and soft interrupts.
+    const COLUMNS: [usize; 5] = [1, 2, 3, 6, 7];
+    let stat = fs::read_to_string("/proc/stat").expect("reading /proc/stat");
+    let words: Vec<_> = stat.split_whitespace().collect();
+    let ticks: u64 = COLUMNS.iter().map(|&at| words[at].parse::<u64>().expect("ticks")).sum();
+    let per_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().expect("the length of a tick");
+    Duration::from_secs(ticks) / per_second as u32
 }
 
 struct Pace {

@@ -123,7 +123,6 @@ fn the_nodes_first_datagram_to_another_node_arrives() {
 #[test]
 fn a_port_in_time_wait_is_reused_when_there_is_no_other() {
     let (pattern, ports) = (Pattern::ShortConnections, Some(250));
-    let tally = Stress { pattern, count: 1500, rate: 300, ports }
-        .on_agent(Shape::Routed, Proxy::own_table());
+    let tally = Stress { pattern, count: 1500, rate: 300, ports }.on_own_table(Shape::Routed);
     assert_eq!(tally.failed(), 0, "{tally:?}");
 }
