@@ -28,7 +28,7 @@ const CHANGES: usize = 3;
 /// Longer than kube-proxy's least time between syncs, which a lone change would not wait for.
 const REST: Duration = Duration::from_millis(1500);
 const LONGEST_SYNC: Duration = Duration::from_secs(30 * 60);
-const MEBIBYTE: f64 = (1 << 20) as f64;
+pub const MEBIBYTE: f64 = (1 << 20) as f64;
 
 /// Leaves every proxy running and up to date.
 pub fn measure(stage: &Stage, options: &Options, figures: &mut Figures) -> Result<()> {

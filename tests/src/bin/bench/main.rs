@@ -9,6 +9,7 @@ mod kernel;
 mod limits;
 mod plot;
 mod report;
+mod ruleset;
 mod scene;
 mod servers;
 mod stage;
@@ -113,6 +114,7 @@ fn main() -> Result<()> {
             limits::measure(&stage, &mut figures)?;
             traffic::measure(&stage, &options, &mut figures)?;
             commands::measure(&stage, &mut figures);
+            ruleset::measure(&stage, &mut figures)?;
         }
         // After every scene, so that a long run that fails leaves what it had.
         report::write(output, &environment, &figures)?;

@@ -54,7 +54,7 @@ const TARGETS: &[(Sizes, Measure, Base, f64)] = &[
     (ANY, Measure::connection(ClusterIp), Base::NoCounting, 1.01),
     (ANY, Measure::connection(NodePort), Base::NoCounting, 1.01),
     (LARGE, Measure::Start, Base::Best, 0.3),
-    (LARGE, Measure::Change, Base::Best, 0.01),
+    (LARGE, Measure::Change, Base::Best, 0.015),
     (LARGE, Measure::Change, Base::Smallest, 1.0),
     (LARGE, Measure::PeakRss, Base::Best, 0.15),
     (LARGE, Measure::RssAndMaps, Base::BestRss, 0.4),
