@@ -3,7 +3,7 @@
 use std::{fs, io, ops::ControlFlow, path::Path, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use proxy_common::{base::net::Protocol, choose::is_frontend};
+use proxy_common::{base::net::Protocol, choose::is_frontend, node::nat::Engine};
 use tracing::warn;
 
 use super::patiently;
@@ -27,8 +27,10 @@ pub fn prepare(pin_dir: &Path, patience: Duration, ends_ipvs_connections: bool) 
     })?;
     // The kernel translates kube-proxy's connections only while some NAT chain is left. An agent
     // that does not need the table removes it at its next start, once they have ended.
-    if conntrack::has_live_entry(|_| true).context("cannot list conntrack's entries")? {
-        table::ensure().context("cannot write the agent's nftables table")?;
+    if conntrack::has_live_entry(|_| true).context("cannot list conntrack's entries")?
+        && !table::exists().context("cannot read the agent's nftables table")?
+    {
+        table::retire().context("cannot write the agent's nftables table")?;
     }
     match patiently(patience, ipvs_is_idle) {
         Err(error) if ends_ipvs_connections => warn!("ending them: {error:#}"),
@@ -59,8 +61,14 @@ pub fn finish(pin_dir: &Path) -> Result<()> {
     let leftovers = obstacles::leftovers(&rules.chains, &node).map(|finding| finding.problem);
     ensure!(leftovers.is_none(), "{}", leftovers.unwrap_or_default());
 
-    // Netfilter translates these before any program sees them, so they would never leave a backend.
-    let (tables, mut flows) = (Reader::find(pin_dir)?.tables()?, Vec::new());
+    let reader = Reader::find(pin_dir)?;
+    if reader.stats()?.engine == Engine::Bpf { take_node_flows(&reader, &node) } else { Ok(()) }
+}
+
+/// Netfilter translates the node's UDP flows before our own table sees them, so they would never
+/// leave a backend.
+fn take_node_flows(reader: &Reader, node: &Inventory) -> Result<()> {
+    let (tables, mut flows) = (reader.tables()?, Vec::new());
     conntrack::scan(|entry| {
         let is_nodes_own = entry.protocol == Protocol::Udp && node.is_local(entry.client.ip());
         if is_nodes_own && is_frontend(&tables, &entry.frontend.into(), Protocol::Udp) {

@@ -6,10 +6,8 @@ use std::{
     net::IpAddr,
     sync::mpsc,
     thread,
-    time::Duration,
 };
 
-use nix::time::{ClockId, clock_gettime};
 use proxy_common::{base::net::Port, node::nat::Engine};
 use tracing::warn;
 
@@ -19,6 +17,7 @@ use crate::{
         obstacles::{self, Serving},
     },
     model::ObjectName,
+    pacing::paced,
     plan::ServicePlan,
 };
 
@@ -80,21 +79,17 @@ fn audit(node_ips: &[IpAddr], requests: &mpsc::Receiver<Serving>) {
     let mut known = Vec::new();
     while let Ok(first) = requests.recv() {
         let serving = requests.try_iter().last().unwrap_or(first);
-        let began = work_so_far();
-        let inventory = Inventory::read().unwrap_or_default();
-        let unforwarded = match node_ips {
-            [] => obstacles::unforwarded(inventory.source_addresses()),
-            known => obstacles::unforwarded(known.iter().copied()),
-        };
-        let findings = (unforwarded.into_iter())
-            .chain(obstacles::unserved_devices(&inventory))
-            .chain(obstacles::firewall(&serving, &inventory));
-        let before = BTreeSet::from_iter(std::mem::replace(&mut known, findings.collect()));
-        known.iter().filter(|it| !before.contains(it)).for_each(|finding| warn!("{finding}"));
-        thread::sleep(work_so_far().saturating_sub(began) * PAUSE_FACTOR);
+        paced(PAUSE_FACTOR, || {
+            let inventory = Inventory::read().unwrap_or_default();
+            let unforwarded = match node_ips {
+                [] => obstacles::unforwarded(inventory.source_addresses()),
+                known => obstacles::unforwarded(known.iter().copied()),
+            };
+            let findings = (unforwarded.into_iter())
+                .chain(obstacles::unserved_devices(&inventory))
+                .chain(obstacles::firewall(&serving, &inventory));
+            let before = BTreeSet::from_iter(std::mem::replace(&mut known, findings.collect()));
+            known.iter().filter(|it| !before.contains(it)).for_each(|finding| warn!("{finding}"));
+        });
     }
-}
-
-fn work_so_far() -> Duration {
-    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from)
 }

@@ -95,5 +95,11 @@ impl Target {
 /// Whether the packet path would balance a connection that a socket makes straight to `backend`.
 #[inline(never)]
 pub fn is_frontend(tables: impl Tables, backend: &Peer, protocol: Protocol) -> bool {
-    Target::default().find(tables, &backend.addr, backend.port, protocol, Engine::Conntrack).is_ok()
+    // As `Target::find` does, which would need too much of the stack.
+    let exists = |addr| tables.frontend(&FrontendKey::new(addr, backend.port, protocol)).is_some();
+    let serves_node_ports =
+        || local_address(tables, &backend.addr).is_some_and(|it| it.serves_node_ports);
+    !backend.addr.is_unspecified()
+        && (exists(backend.addr)
+            || (serves_node_ports() && exists(Addr::unspecified(backend.addr.family()))))
 }

@@ -32,6 +32,7 @@ mod migration;
 mod monitoring;
 mod nat;
 mod neighbours;
+mod netfilter;
 mod offload;
 mod plain_host;
 mod sockets;

@@ -91,7 +91,7 @@ impl RecentFlows {
     /// Takes the flow's earlier place, or else that of the flow that has been silent longest.
     pub fn add(&mut self, flow: FlowDigest, now: Seconds) {
         // A minimum by arithmetic, since the verifier would follow each outcome of a branch.
-        let mut best = u64::MAX >> 1;
+        let mut best = 1u64 << 41;
         for (place, known) in self.flows.iter().enumerate() {
             let differs = (u64::from(known.fingerprint ^ flow.entropy()) + 0xffff_ffff) >> 32;
             let rank = differs << 40 | u64::from(known.last_seen.seconds) << 3 | place as u64;
