@@ -62,7 +62,7 @@ impl Marks {
     }
 }
 
-fn secret() -> u64 {
+pub fn secret() -> u64 {
     NAT.value().map_or(0, |nat| nat.view().secret)
 }
 

@@ -5,15 +5,18 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use proxy_common::{
-    base::net::{Addr, Peer, Protocol},
+    base::{
+        net::{Addr, Peer, Protocol, Seconds},
+        symbol::Feature,
+    },
     catalog::{AffinityKey, FlowKey},
     flow::FlowKind,
     node::{LOOPBACK, LocalAddress, nat::Engine},
 };
 
 use super::{
-    Dataplane, map,
-    tag::{NodeFacts, Served, Setup, Translations},
+    Dataplane, kernel_time, map,
+    tag::{NodeFacts, PATIENCE, Served, Setup, Translations},
     upgrade,
 };
 use crate::{
@@ -35,6 +38,7 @@ impl Dataplane {
         let peers = self.node_maps.write_ipsec_peers();
         let has_ipsec = peers.as_ref().map_or(true, |&any| any);
         if self.engine() == Engine::Conntrack && self.hooks.must_tag_sockets_first() {
+            self.hooks.shut_out_earlier_release()?;
             // Only our programs read these settings, and without tags the rules know no affinity.
             self.write_nat_settings(inventory, has_ipsec)?;
             self.hooks.attach_sockets(Engine::Conntrack)?;
@@ -60,8 +64,10 @@ impl Dataplane {
         has_ipsec: bool,
     ) -> Result<()> {
         let old = self.nat_settings.value;
-        let secret = if old.secret == 0 { getrandom::u64()? } else { old.secret };
-        let new = self.nat.settings(&self.options, inventory, (has_ipsec, secret));
+        let mut new = self.nat.settings(&self.options, inventory, (has_ipsec, &old));
+        if new.secret == 0 {
+            new.secret = getrandom::u64()?;
+        }
         self.nat_settings.update(|settings| *settings = new)?;
         if new.engine != old.engine {
             // The engines differ on what is a frontend, and the programs remember what is none.
@@ -78,6 +84,10 @@ impl Dataplane {
     pub(super) fn keep_table(&mut self) -> Result<()> {
         if !self.nat.needs_table() {
             self.translations().close();
+            return Ok(());
+        }
+        if self.hooks.awaits_maps() && table::exists()? {
+            // The earlier programs go on with their maps, and so with their elements.
             return Ok(());
         }
         let addresses = self.node_port_addresses()?;
@@ -173,7 +183,12 @@ impl Dataplane {
     pub(super) fn tend_translations(&mut self) -> Result<()> {
         self.translations().send();
         let written = if self.translations().is_stale() { self.keep_table() } else { Ok(()) };
-        self.translations().tend();
+        let has_helpers = self.engine() == Engine::Conntrack
+            && self.hooks.programs().symbols().lack(Feature::Conntrack).is_none();
+        if self.translations().tend(has_helpers).udp {
+            let until = Seconds::new(kernel_time()?.seconds + 2 + PATIENCE.as_secs() as u32);
+            self.nat_settings.update(|it| it.has_stale_entries_until = until)?;
+        }
         written
     }
 

@@ -1,7 +1,7 @@
 //! The programs on their hooks: first taken over from an earlier agent, and then kept in order.
 
 use anyhow::Result;
-use proxy_common::{LAYOUT_VERSION, base::net::IfIndex, node::nat::Engine};
+use proxy_common::{base::net::IfIndex, node::nat::Engine};
 
 use super::{
     Heart, Options, UnservedDevices, anchor, attach, pins::Pins, programs::Programs, upgrade,
@@ -62,15 +62,22 @@ impl Hooks {
         std::mem::take(&mut self.devices.has_attached)
     }
 
+    pub fn awaits_maps(&self) -> bool {
+        self.owner == Owner::EarlierUntilFilled
+    }
+
     pub fn note_maps_filled(&mut self) {
-        if self.owner == Owner::EarlierUntilFilled {
-            self.owner = Owner::Earlier;
-        }
+        self.owner = Owner::Earlier;
     }
 
     /// Whether an earlier release's programs, which know no tags, are to be replaced.
     pub fn must_tag_sockets_first(&self) -> bool {
-        self.owner == Owner::Earlier && self.pins.check_layout().is_ok_and(|it| it < LAYOUT_VERSION)
+        self.owner == Owner::Earlier && upgrade::is_from_release_without_tags(&self.pins)
+    }
+
+    pub fn shut_out_earlier_release(&mut self) -> Result<()> {
+        upgrade::load(&self.pins, &mut self.programs)?;
+        Ok(self.pins.raise_layout()?)
     }
 
     pub fn tags_sockets(&self) -> bool {

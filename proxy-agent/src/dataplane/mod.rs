@@ -175,22 +175,21 @@ impl Dataplane {
 
     fn attach_changed(&mut self, inventory: &Inventory) -> Result<()> {
         let attached = self.hooks.attach_changed(inventory, self.nat.engine());
-        self.follow_new_devices();
-        attached
+        attached.and(self.follow_new_devices())
     }
 
     fn attach_all(&mut self, inventory: &Inventory) -> Result<()> {
         let attached = self.hooks.attach_all(inventory, self.nat.engine());
-        self.follow_new_devices();
-        attached
+        attached.and(self.follow_new_devices())
     }
 
     /// A flow that came by a device before its programs did has an entry that translates nothing.
-    fn follow_new_devices(&mut self) {
-        if self.hooks.take_has_new_device() && self.translations().is_in_use() {
-            self.translations().cleaner.doubt(Doubt::EVERYTHING);
-            self.translations().tend();
+    fn follow_new_devices(&mut self) -> Result<()> {
+        if !(self.hooks.take_has_new_device() && self.translations().is_in_use()) {
+            return Ok(());
         }
+        self.translations().cleaner.doubt(Doubt::EVERYTHING);
+        self.tend_translations()
     }
 
     /// Whether every device has the programs, but for those of pods, which carry no other traffic.
@@ -288,8 +287,9 @@ impl Dataplane {
         self.services.maps().repair()?;
         let services = self.services.reconcile(prune);
         self.finish_sync()?;
-        if prune && node.is_ok() && services.is_ok() {
+        if prune && node.is_ok() && services.is_ok() && self.hooks.awaits_maps() {
             self.hooks.note_maps_filled();
+            self.keep_table()?;
         }
         let node = node.and_then(|()| match self.node.clone() {
             Some((_, inventory)) => self.attach_all(&inventory),

@@ -109,11 +109,10 @@ impl Nat {
         &self,
         options: &Options,
         inventory: &Inventory,
-        (has_ipsec, secret): (bool, u64),
+        (has_ipsec, earlier): (bool, &NatSettings),
     ) -> NatSettings {
         let filters = |family| netfilter::filters_bridges(family) && !inventory.has_open_vswitch();
         NatSettings {
-            secret,
             engine: self.engine(),
             consults_conntrack: self.needs_table(),
             fast_path: options.fast_path,
@@ -125,7 +124,7 @@ impl Nat {
             has_xdp: options.has_xdp(),
             takes_switched_flows: self.observers.allow_switched_flows && inventory.has_switch(),
             takes_localhost_flows: self.observers.allow_localhost_flows,
-            _pad: [0; 5],
+            ..*earlier
         }
     }
 

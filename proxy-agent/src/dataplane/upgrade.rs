@@ -75,6 +75,21 @@ fn inherited_table(pins: &Pins) -> Result<Option<RawMap>> {
     pins.path_of(&map::V1_FLOWS).exists().then(|| pins.open(&map::V1_FLOWS)).transpose()
 }
 
+/// Such a release would leave our rules to go stale, so it must not come back once they are written.
+pub fn is_from_release_without_tags(pins: &Pins) -> bool {
+    pins.has_earlier_version(&map::CURSORS)
+}
+
+/// Has the verifier check the programs of a migration, while the earlier release can still go on.
+pub fn load(pins: &Pins, programs: &mut Programs) -> Result<()> {
+    if inherited_table(pins)?.is_some() {
+        programs
+            .load(|role| matches!(role, Role::Packet(..) | Role::Handover(..) | Role::Importer))?;
+        kill_point::reached("upgrade-loaded");
+    }
+    Ok(())
+}
+
 /// Migrates the live maps. `attach` puts the programs that it is given on every device. Afterwards
 /// the devices have hand-over programs, which work, and the caller replaces them with the real ones.
 pub fn migrate(
@@ -84,7 +99,7 @@ pub fn migrate(
 ) -> Result<()> {
     let Some(inherited) = inherited_table(pins)? else { return Ok(pins.raise_layout()?) };
     let (slots, is_handed_over) = (pins.open(&map::HANDOVER)?, pins.map(&map::HANDED_OVER)?);
-    programs.load(|role| matches!(role, Role::Packet(..) | Role::Handover(..) | Role::Importer))?;
+    load(pins, programs)?;
     for &(role, name) in programs::CATALOG {
         let Role::Packet(hook, link) = role else { continue };
         slots.fill_slot(handover_slot(hook, link, true), programs.get(role)?.fd())?;
@@ -95,7 +110,6 @@ pub fn migrate(
             slots.fill_slot(handover_slot(hook, link, false), earlier.as_fd())?;
         }
     }
-    kill_point::reached("upgrade-loaded");
 
     programs.is_handing_over = true;
     let attached = attach(programs);

@@ -60,6 +60,14 @@ symbols! {
     Conntrack Lookup = Function("bpf_skb_ct_lookup");
     Conntrack ChangeTimeout = Function("bpf_ct_change_timeout");
     Conntrack Release = Function("bpf_ct_release");
+    Conntrack OriginalSource = Offset("nf_conn", "tuplehash[0].tuple.src.u3");
+    Conntrack OriginalSourcePort = Offset("nf_conn", "tuplehash[0].tuple.src.u");
+    Conntrack OriginalDestination = Offset("nf_conn", "tuplehash[0].tuple.dst.u3");
+    Conntrack OriginalDestinationPort = Offset("nf_conn", "tuplehash[0].tuple.dst.u");
+    Conntrack ReplySource = Offset("nf_conn", "tuplehash[1].tuple.src.u3");
+    Conntrack ReplySourcePort = Offset("nf_conn", "tuplehash[1].tuple.src.u");
+    Conntrack ReplyDestination = Offset("nf_conn", "tuplehash[1].tuple.dst.u3");
+    Conntrack ReplyDestinationPort = Offset("nf_conn", "tuplehash[1].tuple.dst.u");
     Conntrack Status = Offset("nf_conn", "status");
     Conntrack TcpState = Offset("nf_conn", "proto.tcp.state");
     Conntrack TcpLastEnd = Offset("nf_conn", "proto.tcp.last_end");

@@ -1,6 +1,6 @@
 //! What the programs and the agent read of an entry of netfilter's conntrack.
 
-use crate::flow::Seq;
+use crate::flow::{FlowKey, Seq};
 
 /// `enum tcp_conntrack`, which is part of the kernel's interface.
 #[repr(transparent)]
@@ -56,6 +56,8 @@ pub struct Entry {
     pub last_followed: [Seq; 2],
     /// Whether the tuple that was looked up is that of the replies.
     pub is_reply: bool,
+    /// The addresses and ports of its other tuple.
+    pub opposite: FlowKey,
 }
 
 impl Entry {

@@ -1,6 +1,9 @@
 //! Who records the packet path's flows, and what else on the node that depends on.
 
-use crate::{base::net::Family, choice, layout};
+use crate::{
+    base::net::{Family, Seconds},
+    choice, layout,
+};
 
 choice! {
     /// Whether a connection is translated once in its socket, or packet by packet.
@@ -56,7 +59,9 @@ layout! {
         pub takes_switched_flows: bool,
         /// Whether it takes the flows from a loopback address, as no rule could tell.
         pub takes_localhost_flows: bool,
-        pub _pad: [u8; 5],
+        pub _pad: u8,
+        /// Until then, conntrack may have UDP entries for backends that have gone.
+        pub has_stale_entries_until: Seconds,
     }
 }
 

@@ -10,15 +10,19 @@ use proxy_common::{
         platform::{Platform, Shared},
     },
     choose::{Choice, Target},
-    features::tag::{BackendNumber, FlowDigest, NumberKey, PENDING_SLOTS, Pending, Tag},
+    features::{
+        socket::SocketCookie,
+        tag::{BackendNumber, FlowDigest, NumberKey, PENDING_SLOTS, Pending, Tag},
+    },
     flow::{FlowKey, Seq, Signal, table::FlowTable},
     node::nat::Engine,
+    service::EndpointKey,
 };
 
 use crate::{
     choose::{is_local, note_chosen},
-    kernel::{Handle, Kernel, Lookup, Single, Skb, global},
-    maps::{NAT, NUMBERS, PENDING, RECENT},
+    kernel::{Handle, Kernel, Lookup, Skb, global},
+    maps::{ENDPOINTS, NUMBERS, PENDING, RECENT},
     marks::{self, Marks},
     parse::Packet,
     report::{self, Served},
@@ -44,7 +48,11 @@ pub fn remove(skb: Skb) {
 }
 
 pub fn digest(key: &FlowKey, syn: Seq) -> FlowDigest {
-    FlowDigest::new(key, syn, NAT.value().map_or(0, |nat| nat.view().secret))
+    FlowDigest::new(key, syn, marks::secret())
+}
+
+pub fn digest_of_socket(socket: SocketCookie, frontend: &Peer) -> FlowDigest {
+    FlowDigest::of_socket(socket, frontend, marks::secret())
 }
 
 pub fn digest_of(packet: &Packet) -> FlowDigest {
@@ -100,6 +108,16 @@ impl Tagged<'_> {
     }
 }
 
+/// Notes a flow that a socket of the node is about to open.
+pub fn await_socket(flow: FlowDigest, describe: impl FnOnce(&mut Pending)) {
+    if let Some(pending) = PENDING.find(&flow.slot()) {
+        pending.write(|it| {
+            describe(it);
+            (it.flow, it.is_waiting) = (flow, true);
+        });
+    }
+}
+
 /// Tags a packet again that has come from a switch through a veth.
 pub fn restore(skb: Skb, packet: &Packet) {
     if let Some(pending) = Marks::of(skb).pending().and_then(|slot| PENDING.find(&slot)) {
@@ -134,6 +152,21 @@ global! {
         let flow = digest(&answer.key.answer(), syn);
         let is_its = |it: &Pending| it.flow == flow && is_local(&it.backend.addr);
         if let Some(pending) = pending_in(flow.slot()).filter(|it| it.read(is_its)) {
+            commit(pending, true);
+        }
+    }
+}
+
+global! {
+    /// For a packet of the node's own. If its socket had no tag, only this tells the backend.
+    pub fn note_sent(skb: Skb, packet: &Packet) {
+        let flow = digest_of_socket(skb.socket(), &Peer::default());
+        let is_its = |it: &Pending| {
+            let key = || EndpointKey { service: it.claims.service, backend: packet.key.destination() };
+            it.flow.has_socket_of(flow) && ENDPOINTS.find(&key()).is_some()
+        };
+        if let Some(pending) = pending_in(flow.slot()).filter(|it| it.read(is_its)) {
+            pending.write(|it| it.backend = packet.key.destination());
             commit(pending, true);
         }
     }

@@ -7,7 +7,7 @@ use core::{ffi::c_void, ptr};
 use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{
     base::{
-        net::{Family, Protocol, Seconds},
+        net::{Addr, Family, Port, Protocol, Seconds},
         symbol::Symbol,
     },
     features::conntrack::{Entry, Status, TcpState},
@@ -73,10 +73,21 @@ impl Query {
         ptr::NonNull::new(call(if *family == Family::V4 { 12 } else { 36 })).map(Connection)
     }
 
-    /// Copies the state of the tuple's entry, if it has one.
+    /// Copies the state and the other tuple of the tuple's entry, if it has one.
     pub fn read(&mut self, skb: Skb, entry: &mut Entry) -> Option<()> {
-        self.look_up(skb)?.read_state(entry);
+        use Symbol::*;
+        let connection = self.look_up(skb)?;
+        connection.read_state(entry);
         entry.is_reply = self.options.direction != 0;
+        let (opposite, family) = (&mut entry.opposite, self.family);
+        if entry.is_reply {
+            let members =
+                [OriginalSource, OriginalSourcePort, OriginalDestination, OriginalDestinationPort];
+            connection.read_tuple(members, family, opposite);
+        } else {
+            let members = [ReplySource, ReplySourcePort, ReplyDestination, ReplyDestinationPort];
+            connection.read_tuple(members, family, opposite);
+        }
         Some(())
     }
 
@@ -107,8 +118,31 @@ struct Connection(ptr::NonNull<c_void>);
 
 impl Connection {
     fn read<T>(&self, member: Symbol) -> T {
+        self.read_nth(member, 0)
+    }
+
+    fn read_nth<T>(&self, member: Symbol, index: usize) -> T {
         // SAFETY: the verifier checks the offset and the width against the kernel's own type.
-        unsafe { self.0.byte_add(constant(member)).cast::<T>().read_volatile() }
+        unsafe { self.0.byte_add(constant(member)).cast::<T>().add(index).read_volatile() }
+    }
+
+    fn read_tuple(
+        &self,
+        [src, src_port, dst, dst_port]: [Symbol; 4],
+        family: Family,
+        tuple: &mut FlowKey,
+    ) {
+        let address = |member| {
+            let word = |index| self.read_nth(member, index);
+            match family {
+                Family::V4 => Addr::from_v4_word(word(0)),
+                Family::V6 => Addr::from_words([word(0), word(1), word(2), word(3)]),
+            }
+        };
+        let port = |member| Port::new(u16::from_be(self.read(member)));
+        tuple.src = address(src);
+        tuple.dst = address(dst);
+        (tuple.src_port, tuple.dst_port) = (port(src_port), port(dst_port));
     }
 
     fn read_state(&self, entry: &mut Entry) {

@@ -12,6 +12,7 @@ use proxy_common::{
         net::{Addr, Family, Peer, Port, Protocol},
         symbol::Symbol,
     },
+    features::socket::SocketCookie,
     node::NetnsCookie,
 };
 
@@ -145,6 +146,11 @@ impl Socket {
         let value = (&raw mut priority).cast();
         // SAFETY: the helper reads four bytes at `value`.
         unsafe { helpers::bpf_setsockopt(self.ctx.cast(), SOL_SOCKET, SO_PRIORITY, value, 4) };
+    }
+
+    pub fn cookie(self) -> SocketCookie {
+        // SAFETY: the context is valid.
+        SocketCookie { cookie: unsafe { helpers::bpf_get_socket_cookie(self.ctx.cast()) } }
     }
 
     pub fn netns(self) -> NetnsCookie {

@@ -5,6 +5,7 @@
 
 mod direct;
 mod need;
+mod stale;
 mod supersede;
 mod table;
 
@@ -94,6 +95,9 @@ pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<O
         });
     }
     let uses_tags = hook == Hook::Ingress && nat.view().engine == Engine::Conntrack;
+    if uses_tags && stale::may_have_entry(packet, nat.view()) {
+        stale::end_entry(skb, packet);
+    }
     let passage = match choose_backend(skb, packet, uses_tags) {
         Ok(None) => return Ok(Opened::Nothing),
         Ok(Some(Passage::Setting)) => table::plan(skb, packet),
@@ -213,8 +217,9 @@ impl Opening {
         // Read before choosing, so that a change in between is noticed by the next packet.
         draft.epoch = settings.view().epoch;
         (choice.client, choice.commitment) = (packet.key.source(), commitment);
-        let may_be_resent = commitment != Commitment::Final && packet.segment.signal == Signal::Syn;
-        choice.entropy = if may_be_resent { flow.entropy() } else { Kernel.random() };
+        // Packets of one flow that race for its entry must ask for the same backend.
+        choice.entropy =
+            if commitment == Commitment::Final { Kernel.random() } else { flow.entropy() };
         target.choose(Kernel, choice, *client, settings.view())
     }
 

@@ -102,11 +102,11 @@ pub fn entries(node: &Node, map: &str) -> u64 {
     metric(node, &format!("kube_ebpf_proxy_map_entries{{map=\"{map}\"}}"))
 }
 
-/// For a node under load. An agent that has just started reports none until it has counted them.
+/// As the kernel counts them, since an agent that has just started reports none.
 pub(super) fn flow_entries(node: &Node) -> u64 {
-    eventually("a count of flows", || {
-        Some(entries(node, "flows")).filter(|&count| count > 0).ok_or("it is 0")
-    })
+    let census = node.sh(&format!("bpftool map dump pinned {PIN_DIR}/maps/flow_census"));
+    let census: serde_json::Value = serde_json::from_str(&census).expect("the census as JSON");
+    census[0]["value"]["tuples"].as_u64().expect("a count of tuples")
 }
 
 pub fn capacity(node: &Node, map: &str) -> u64 {

@@ -37,13 +37,13 @@ pub fn fill_flow_table(scene: &Scene, load: &Running) {
     let node = scene.node();
     let usual = capacity(node, "flows") / 2;
     load.without_new_flows(|| {
-        let flows = flow_entries(node) + 4000;
-        resize_flow_table(scene, &scene.proxy, flows);
+        // Conntrack would take the flood.
+        let (proxy, flows) = (scene.proxy.clone().flag("--nat=bpf"), flow_entries(node) + 4000);
+        resize_flow_table(scene, &proxy, flows);
         for _ in 0..2 {
             let dropped = drops(node, "flow_table_full");
             scene.while_agent_is_stopped(|| {
-                // The node's own flows go to the agent's table with either engine. The collector
-                // clears them after two seconds, so a busy machine may need several tries.
+                // The collector clears it after two seconds, so a busy machine may need several tries.
                 wait_until("the flood to fill the table", || {
                     flood(node, &scene.sink, flows as usize);
                     crate::flows::drops(node, "flow_table_full") > dropped

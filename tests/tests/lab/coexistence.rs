@@ -59,9 +59,10 @@ fn a_network_policy_sees_backends_in_both_directions_and_is_enforced() {
     }
 }
 
+/// Under conntrack's engine the cache's own rules decide, as they do with kube-proxy.
 #[test]
-fn a_node_local_cache_gets_the_queries_for_a_cluster_ip_while_it_holds_it() {
-    let lab = Lab::builder().nodes(1).start();
+fn a_node_local_cache_gets_the_queries_for_a_cluster_ip_from_the_own_table() {
+    let lab = Lab::builder().nodes(1).proxy(Proxy::own_table()).start();
     let node = &lab.nodes()[0];
     let (client, server) = (node.pod("client"), node.pod("server"));
     let dns = lab.service("dns").endpoints([server.endpoint()]);

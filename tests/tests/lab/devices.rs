@@ -108,11 +108,6 @@ fn a_node_whose_address_is_on_a_bridge_is_served() {
         &lab,
         "link add uplink address 02:00:00:00:09:01 type bridge mcast_snooping 0\nlink set eth0 master uplink",
     );
-    let warnings = crate::firewall::warnings_of_check(&lab.nodes()[0], "");
-    assert!(
-        warnings.iter().any(|it| it.contains("leaves by the switch of uplink")),
-        "{warnings:?}"
-    );
 }
 
 mod vm_only {

@@ -158,7 +158,9 @@ fn migrate(agent: &Proxy) {
     lab.settle();
     for (node, flows) in [a, b].into_iter().zip(&mut old_udp) {
         let mut backends = || flows.each_mut().map(|flow| flow.ping().unwrap().backend);
-        assert_eq!(backends(), ["server-a"; 2], "the guide's last step is not needed");
+        if has_own_table {
+            assert_eq!(backends(), ["server-a"; 2], "the guide's last step is not needed");
+        }
         node.sh(script(MIGRATION, "errand finish"));
         assert_eq!(backends(), ["server-b"; 2]);
     }

@@ -149,11 +149,11 @@ impl Programs {
     /// shortcuts need of the kernel.
     pub fn load(&mut self, is_wanted: impl Fn(Role) -> bool) -> Result<()> {
         let mut outcome = self.try_to_load(&is_wanted);
-        for feature in [Feature::Conntrack, Feature::Packets] {
+        for (feature, what) in [(Feature::Conntrack, "conntrack's kfuncs"), (Feature::Packets, "the offload")] {
             if let Err(error) = &outcome
                 && self.linker.symbols.give_up(feature, &format!("{error:#}"))
             {
-                tracing::debug!("loading the programs again, without {feature:?}: {error:#}");
+                tracing::warn!("loading the programs again, without {what}: {error:#}");
                 outcome = self.try_to_load(&is_wanted);
             }
         }

@@ -78,8 +78,9 @@ impl Reader {
     pub fn counters(&self) -> Result<Counters> {
         let mut counters = self.pins.map(&map::COUNTERS)?.total()?;
         if self.nat()?.engine == Engine::Conntrack {
-            let drops = conntrack::drops_when_full().unwrap_or(0);
-            counters.drops[DropReason::ConntrackFull as usize] += drops;
+            for (reason, drops) in conntrack::drops().into_iter().flatten() {
+                counters.drops[reason as usize] += drops;
+            }
         }
         Ok(counters)
     }

@@ -23,7 +23,7 @@ use proxy_common::{
     features::tag::NumberKey,
     service::{FrontendKind, ServiceId},
 };
-pub use stale::{Cleaner, Doubt, deleted_entries};
+pub use stale::{Cleaner, Doubt, PATIENCE, deleted_entries};
 use tokio::time::{Instant, sleep_until};
 
 use super::{map, node::mirror_table, pins::Pins, programs::Programs, table::Table};
@@ -218,8 +218,9 @@ impl Translations {
         }
     }
 
-    /// Sends what waits, and deletes the elements whose time has come.
-    pub fn tend(&mut self) {
+    /// Sends what waits, deletes the elements whose time has come, and has the cleaner look for the
+    /// entries that it returns. `has_helpers` says whether the programs can end entries too.
+    pub fn tend(&mut self, has_helpers: bool) -> Doubt {
         let (now, mut udp) = (Instant::now(), false);
         for (key, _) in self.retiring.extract_if(.., |_, due| *due <= now) {
             self.unsent.delete(&key);
@@ -228,7 +229,7 @@ impl Translations {
         self.send();
         // A socket of the node keeps its tag, and may have made a new entry for that backend.
         self.cleaner.doubt(Doubt { udp, ..Doubt::default() });
-        self.cleaner.look();
+        self.cleaner.look(has_helpers)
     }
 }
 

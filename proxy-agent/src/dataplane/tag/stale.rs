@@ -4,8 +4,9 @@
 //! to such a backend, and flows that began before anything translated them.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     io, mem,
+    net::SocketAddr,
     ops::ControlFlow,
     sync::{
         Arc,
@@ -13,12 +14,13 @@ use std::{
         mpsc,
     },
     thread,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use proxy_common::{
     base::net::{Addr, Family, Peer, Protocol},
-    choose::{Target, local_address},
+    choose::{Target, is_frontend, local_address},
     flow::{FlowKey, Hook},
     node::nat::Engine,
     service::FrontendKey,
@@ -30,6 +32,9 @@ use crate::{
     host::netfilter::conntrack::{self, Entry},
     pacing::paced,
 };
+
+/// How long the programs get to end a UDP entry themselves, which loses no answer.
+pub const PATIENCE: Duration = Duration::from_secs(1);
 
 /// By family.
 static DELETED: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
@@ -55,7 +60,11 @@ struct Request {
     doubt: Doubt,
     /// An entry for one of these can no longer be told from anyone else's.
     deleted_frontends: HashSet<FrontendKey>,
+    has_helpers: bool,
 }
+
+/// The stale entries that are left to the programs, by client and backend, and until when.
+type Spared = HashMap<(SocketAddr, SocketAddr), Instant>;
 
 impl Request {
     fn add(&mut self, doubt: Doubt) {
@@ -78,12 +87,9 @@ impl Cleaner {
         let ((requests, queue), deleted) = (mpsc::channel::<Request>(), Arc::new(Notify::new()));
         let notify = deleted.clone();
         thread::Builder::new().name("conntrack".into()).spawn(move || {
-            while let Ok(mut request) = queue.recv() {
-                for more in queue.try_iter() {
-                    request.add(more.doubt);
-                    request.deleted_frontends.extend(more.deleted_frontends);
-                }
-                paced(PAUSE_FACTOR, || match clean(&pins, &request) {
+            let mut spared = Spared::new();
+            while let Some(request) = next_request(&queue, &spared) {
+                paced(PAUSE_FACTOR, || match clean(&pins, &request, &mut spared) {
                     Ok(0) => {}
                     Ok(_) => notify.notify_one(),
                     Err(error) => {
@@ -106,11 +112,13 @@ impl Cleaner {
     }
 
     /// Call it once the maps and the table have the changes.
-    pub(super) fn look(&mut self) {
-        if self.next.doubt != Doubt::default() {
+    pub(super) fn look(&mut self, has_helpers: bool) -> Doubt {
+        let doubt = self.next.doubt;
+        if doubt != Doubt::default() {
             // The thread ends only with this value.
-            let _ = self.requests.send(mem::take(&mut self.next));
+            let _ = self.requests.send(Request { has_helpers, ..mem::take(&mut self.next) });
         }
+        doubt
     }
 
     pub(super) async fn has_deleted(&self) {
@@ -118,8 +126,23 @@ impl Cleaner {
     }
 }
 
-fn clean(pins: &Pins, request: &Request) -> Result<usize> {
-    let mut entries = Vec::new();
+/// All requests that wait, as one. It makes one up when a spared entry's time has come.
+fn next_request(queue: &mpsc::Receiver<Request>, spared: &Spared) -> Option<Request> {
+    let due = spared.values().max().map(|it| it.saturating_duration_since(Instant::now()));
+    let mut request = match due.map(|due| queue.recv_timeout(due)) {
+        None => queue.recv().ok()?,
+        Some(next) => next.unwrap_or(Request { has_helpers: true, ..Request::default() }),
+    };
+    request.doubt.udp |= due.is_some();
+    for more in queue.try_iter() {
+        request.add(more.doubt);
+        request.deleted_frontends.extend(more.deleted_frontends);
+    }
+    Some(request)
+}
+
+fn clean(pins: &Pins, request: &Request, spared: &mut Spared) -> Result<usize> {
+    let (mut entries, earlier, now) = (Vec::new(), mem::take(spared), Instant::now());
     let judge = Judge {
         tables: Reader::of(pins).tables()?,
         engine: pins.map(&map::NAT)?.read()?.engine,
@@ -133,6 +156,13 @@ fn clean(pins: &Pins, request: &Request) -> Result<usize> {
     request.doubt.udp.then(|| conntrack::scan_udp(&mut visit)).transpose()?;
     request.doubt.unanswered.then(|| conntrack::scan_unanswered(&mut visit)).transpose()?;
     judge.tables.check()?;
+    entries.retain(|entry| {
+        let ends = (entry.client, entry.backend);
+        let until = earlier.get(&ends).copied().unwrap_or(now + PATIENCE);
+        let is_spared = until > now && judge.meets_programs_first(entry);
+        spared.extend(is_spared.then_some((ends, until)));
+        !is_spared
+    });
     for entry in &entries {
         entry.delete()?;
         let counter = &DELETED[Family::of(entry.frontend.ip()) as usize];
@@ -170,6 +200,16 @@ impl Judge<'_> {
         !serves(entry.backend.into())
             && (is_translated
                 || (self.engine == Engine::Conntrack && !self.is_in_table(entry, serves)))
+    }
+
+    /// Whether the programs will see the entry's next request before conntrack does, and end it.
+    fn meets_programs_first(&self, entry: &Entry) -> bool {
+        self.request.has_helpers
+            && entry.protocol == Protocol::Udp
+            && entry.backend != entry.frontend
+            && !entry.has_zone
+            && is_frontend(&self.tables, &entry.frontend.into(), entry.protocol)
+            && local_address(&self.tables, &entry.client.ip().into()).is_none()
     }
 
     /// Whether it is a flow of the node that our own table translates, after netfilter.

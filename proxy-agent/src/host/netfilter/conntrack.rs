@@ -7,7 +7,10 @@ use std::{
 };
 
 use proxy_common::{
-    base::net::{Family, Protocol, Seconds},
+    base::{
+        drop::DropReason,
+        net::{Family, Protocol, Seconds},
+    },
     features::conntrack::{Status, TcpState},
     flow::Phase,
     node::Occupancy,
@@ -45,6 +48,7 @@ pub struct Entry {
     pub backend: SocketAddr,
     /// The client as the backend sees it.
     pub source: SocketAddr,
+    pub has_zone: bool,
     status: Status,
     tcp: Option<TcpState>,
     awaits_ack: bool,
@@ -116,16 +120,20 @@ pub fn add_untranslated(from: SocketAddr, to: SocketAddr, timeout: Seconds) -> i
     }
 }
 
-/// How many packets conntrack has dropped for want of an entry, of any kind of traffic.
-pub fn drops_when_full() -> io::Result<u64> {
+/// How many first packets conntrack has dropped, of any kind of traffic.
+pub fn drops() -> io::Result<[(DropReason, u64); 2]> {
     const INSERT_FAILED: u16 = 9;
     const DROPPED: u16 = 10;
     let processors = netlink::dump(libc::NETLINK_NETFILTER, GET_STATISTICS, &[0; 4])?;
     let total = |kind| {
         processors.iter().filter_map(|it| attributes(it).number(kind)).map(u64::from).sum::<u64>()
     };
-    // A packet that loses a race for its entry counts as both.
-    Ok(total(DROPPED).saturating_sub(total(INSERT_FAILED)))
+    // A packet for which NAT has found no tuple of its own counts as both.
+    let (all, clashes) = (total(DROPPED), total(INSERT_FAILED));
+    Ok([
+        (DropReason::ConntrackFull, all.saturating_sub(clashes)),
+        (DropReason::SourcePortsExhausted, clashes),
+    ])
 }
 
 /// Whether any connection would break without its translation.
@@ -182,6 +190,7 @@ impl Entry {
             frontend: end(original, 1)?,
             backend: end(reply, 0)?,
             source: end(reply, 1)?,
+            has_zone: attributes.bytes(ZONE).or(original.bytes(3)).is_some(),
             status: Status(attributes.number(STATUS)?),
             tcp: tcp.get(1).map(TcpState),
             awaits_ack: flags.iter().any(|flags| flags & UNACKNOWLEDGED != 0),

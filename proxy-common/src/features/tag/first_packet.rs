@@ -10,7 +10,7 @@ use crate::{
         net::{Peer, Seconds},
     },
     choose::Claims,
-    features::tag::Tag,
+    features::{socket::SocketCookie, tag::Tag},
     flow::{FlowKey, Seq},
     layout,
 };
@@ -33,6 +33,17 @@ impl FlowDigest {
         Self { digest: mix(mix(key.src.fold() ^ secret) ^ mix(key.dst.fold() ^ mix(rest))) }
     }
 
+    /// For a socket of the node, whose packets have lost their frontend by the time egress sees them.
+    pub fn of_socket(socket: SocketCookie, frontend: &Peer, secret: u64) -> Self {
+        let own = mix(socket.cookie ^ secret);
+        let whole = mix(own ^ frontend.addr.fold() ^ u64::from(frontend.port.number) << 48);
+        Self { digest: whole << 32 | own & 0xffff_ffff }
+    }
+
+    pub fn has_socket_of(self, other: Self) -> bool {
+        self.digest as u32 == other.digest as u32
+    }
+
     pub fn slot(self) -> u32 {
         self.digest as u32 % PENDING_SLOTS
     }
@@ -41,7 +52,7 @@ impl FlowDigest {
         (self.digest >> 16) as u32 % RECENT_BUCKETS
     }
 
-    /// As good as a random number, and the same for a SYN that is sent again.
+    /// As good as a random number, and the same for a first packet that is sent again.
     pub fn entropy(self) -> u32 {
         (self.digest >> 32) as u32
     }

@@ -6,11 +6,17 @@ mod route;
 
 use core::ffi::c_void;
 
-use aya_ebpf::{bindings::__sk_buff, btf_maps::ProgramArray, programs::TcContext};
+use aya_ebpf::{
+    bindings::__sk_buff, btf_maps::ProgramArray, helpers::bpf_get_socket_cookie,
+    programs::TcContext,
+};
 pub use inside::{Buffer, Depth, NetDevice};
-use proxy_common::base::{
-    drop::DropReason,
-    net::{Family, IfIndex},
+use proxy_common::{
+    base::{
+        drop::DropReason,
+        net::{Family, IfIndex},
+    },
+    features::socket::SocketCookie,
 };
 
 /// As narrow as an error, or a `Result` has undefined bytes, which the verifier will not see moved.
@@ -78,6 +84,12 @@ impl Skb {
     /// Whether the node sent the packet, and no device has received it since.
     pub fn is_from_node(self) -> bool {
         self.arrival().index == 0
+    }
+
+    /// The socket that sent it. Zero if there is none.
+    pub fn socket(self) -> SocketCookie {
+        // SAFETY: the context is valid while the program runs.
+        SocketCookie { cookie: unsafe { bpf_get_socket_cookie(self.0.cast()) } }
     }
 
     /// Whether the frame is addressed to this very device.

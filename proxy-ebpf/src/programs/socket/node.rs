@@ -4,10 +4,10 @@
 use proxy_common::{
     base::{
         drop::DropReason,
-        net::{Addr, Family, Protocol},
+        net::{Addr, Family, Port, Protocol},
         platform::Shared,
     },
-    choose::{Source, Tables},
+    choose::{Commitment, Source, Tables},
     features::tag::Tag,
     node::{
         LOOPBACK, Settings,
@@ -21,7 +21,7 @@ use crate::{
     features::{absence, handshake, tag},
     kernel::{Kernel, Single, Socket},
     maps::{NAT, SETTINGS, TCP_SOCKETS},
-    report::{self, Served},
+    report,
 };
 
 fn meets_our_rules(socket: Socket, settings: &Settings) -> bool {
@@ -41,24 +41,33 @@ pub fn untag_socket(socket: Socket) {
 /// Without a tag, the rules choose among the frontend's fallback backends.
 pub fn tag_socket(socket: Socket) {
     untag_socket(socket);
-    if let Some((settings, protocol)) = SETTINGS.value().zip(socket.protocol())
-        && meets_our_rules(socket, settings.view())
-    {
-        let mut call = Call::to(socket, protocol);
-        if call.find() {
-            call.tag(socket, settings.view());
+    on_node(socket, |call, settings| {
+        call.find_source(socket, |source| socket.bind(source))?;
+        // All of the node's UDP sockets must agree, and only connected ones can be tagged.
+        let is_left_to_fallback =
+            call.protocol == Protocol::Udp && call.target.frontend.has_affinity();
+        match is_left_to_fallback || !Tag::can_keep(socket.priority()) {
+            true => call.await_fallback(socket, settings),
+            false => call.tag(socket, settings),
         }
-    }
+    });
 }
 
-/// For a datagram that the socket path has left alone.
-pub fn leave_localhost(socket: Socket) {
-    let needs_source = socket.address().addr.is_loopback()
-        && socket.source(Family::V4).is_unspecified()
-        && SETTINGS.value().is_some_and(|it| meets_our_rules(socket, it.view()));
-    if let Some(source) = needs_source.then(|| node_address(Family::V4)).flatten() {
-        socket.send_from(&source);
-    }
+/// For a datagram that the socket path has left alone. A tag would land on the next one.
+pub fn note_datagram(socket: Socket) {
+    on_node(socket, |call, settings| {
+        call.find_source(socket, |source| socket.send_from(source))?;
+        let is_first = !tag::is_recent(tag::digest_of_socket(socket.cookie(), &call.to).digest);
+        is_first.then(|| call.await_fallback(socket, settings))?
+    });
+}
+
+/// Runs `work` for a call to a frontend whose packets will meet our rules.
+fn on_node(socket: Socket, work: impl FnOnce(&mut Call, &Settings) -> Option<()>) -> Option<()> {
+    let settings = SETTINGS.value().filter(|it| meets_our_rules(socket, it.view()))?;
+    let mut call = Call::to(socket, socket.protocol()?);
+    call.choice.commitment = Commitment::Tentative;
+    call.find().then(|| work(&mut call, settings.view()))?
 }
 
 fn node_address(family: Family) -> Option<Addr> {
@@ -66,48 +75,59 @@ fn node_address(family: Family) -> Option<Addr> {
 }
 
 impl Call {
-    fn tag(&mut self, socket: Socket, settings: &Settings) {
-        self.find_source(socket);
-        // All of the node's UDP sockets must agree, and only connected ones can be tagged.
-        let is_left_to_fallback =
-            self.protocol == Protocol::Udp && self.target.frontend.has_affinity();
-        if is_left_to_fallback || !Tag::can_keep(socket.priority()) {
-            return;
-        }
-        match self.choose_for(Client::Node, settings) {
-            Ok(()) => {}
-            // The rules check the source that routing gives.
-            Err(DropReason::SourceNotAllowed | DropReason::Changing) => return,
-            Err(reason) => {
-                let service = self.target.frontend.service;
-                return self.report(|key| _ = report::dropped(key, service, Path::Packet, reason));
-            }
-        }
+    fn tag(&mut self, socket: Socket, settings: &Settings) -> Option<()> {
+        self.choose_for(Client::Node, settings).map_err(|it| self.report_failure(it)).ok()?;
         let treatment = self.target.treatment(Client::Node, settings);
         let masquerade = Source::of_forwarded(&self.choice, treatment).is_masqueraded();
         let tag = tag::of(&self.target, &self.choice.backend, masquerade);
         socket.set_priority(tag.add_to(socket.priority()));
+        self.await_packet(socket, masquerade);
         let is_counted = self.protocol == Protocol::Tcp && handshake::is_counting();
-        if let Some(binding) = is_counted.then(|| socket.store(&TCP_SOCKETS)).flatten() {
-            binding.write(|binding| self.record(binding));
-        }
-        report::opened(Engine::Conntrack);
-        self.report_served(Served::Packet { engine: Engine::Conntrack, masquerade });
+        is_counted.then(|| socket.store(&TCP_SOCKETS))??.write(|binding| self.record(binding));
+        Some(())
     }
 
-    /// The address that affinity goes by. Routing has yet to choose it, unless the socket is bound.
-    fn find_source(&mut self, socket: Socket) {
+    fn await_fallback(&self, socket: Socket, settings: &Settings) -> Option<()> {
+        let treatment = self.target.treatment(Client::Node, settings);
+        let admitted = self.target.admit(Kernel, &self.choice.client.addr, treatment.policy);
+        admitted.map_err(|it| self.report_failure(it)).ok()?;
+        self.await_packet(socket, treatment.masquerade);
+        Some(())
+    }
+
+    #[inline(never)]
+    fn await_packet(&self, socket: Socket, masquerade: bool) {
+        tag::await_socket(tag::digest_of_socket(socket.cookie(), &self.to), |it| {
+            (it.key.src, it.key.src_port) = (self.choice.client.addr, Port::default());
+            (it.key.dst, it.key.dst_port) = (self.to.addr, self.to.port);
+            (it.key.protocol, it.masquerade) = (self.protocol, masquerade);
+            it.claims = self.target.claims(&self.choice);
+        });
+    }
+
+    /// The rules check source ranges themselves, against the source that routing gives.
+    fn report_failure(&self, reason: DropReason) {
+        if !matches!(reason, DropReason::SourceNotAllowed | DropReason::Changing) {
+            let service = self.target.frontend.service;
+            self.report(|key| _ = report::dropped(key, service, Path::Packet, reason));
+        }
+    }
+
+    /// Finds the address that affinity goes by. Routing has yet to choose it, unless the socket is
+    /// bound. Fails for a loopback source, which our rules leave alone.
+    fn find_source(&mut self, socket: Socket, set_source: impl FnOnce(&Addr)) -> Option<()> {
         let (family, source) = (self.to.addr.family(), &mut self.choice.client.addr);
         *source = socket.source(family);
         if !source.is_unspecified() {
-            return;
+            return (!source.is_loopback()).then_some(());
         }
-        let is_own = self.target.frontend.kind == FrontendKind::NodePort;
-        *source = if is_own { self.to.addr } else { node_address(family).unwrap_or(*source) };
+        let (is_own, node) =
+            (self.target.frontend.kind == FrontendKind::NodePort, node_address(family)?);
+        *source = if is_own { self.to.addr } else { node };
         if source.is_loopback() {
             // The stack would route a loopback source to no backend.
-            *source = node_address(family).unwrap_or(*source);
-            socket.bind(source);
+            set_source(&node);
         }
+        Some(())
     }
 }

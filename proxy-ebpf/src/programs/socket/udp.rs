@@ -32,7 +32,7 @@ pub(super) fn connect(socket: Socket) -> Outcome {
 
 pub fn send(socket: Socket) -> Permission {
     if socket.protocol() == Some(Protocol::Udp) && translate(socket) == Outcome::PacketPath {
-        node::leave_localhost(socket);
+        node::note_datagram(socket);
     }
     Permission::Allow
 }

@@ -87,9 +87,9 @@ pub fn egress(skb: Skb, link: Link) -> Verdict {
             }
             match (marks.pending(), packet.segment.signal) {
                 (Some(slot), _) => tag::note_passed(packet, slot),
-                (None, Signal::SynAck | Signal::Reset) if skb.is_from_node() => {
-                    tag::note_answered(packet)
-                }
+                _ if !skb.is_from_node() => {}
+                (None, Signal::SynAck | Signal::Reset) => tag::note_answered(packet),
+                (None, Signal::Syn | Signal::Datagram) => tag::note_sent(skb, packet),
                 _ => {}
             }
         }

@@ -99,10 +99,7 @@ fn flows_shows_each_translation_and_its_state() {
                 "service protocol client frontend backend source state ageSeconds idleSeconds engine \
                  offloaded path",
             );
-            assert_eq!(
-                flows[0]["engine"],
-                if host.name() == "outside" { "conntrack" } else { "bpf" }
-            );
+            assert_eq!(flows[0]["engine"], "conntrack");
             assert!(flows[0]["idleSeconds"].as_u64() < Some(120), "{flows:?}");
             assert!(flows[0]["ageSeconds"].as_u64() >= flows[0]["idleSeconds"].as_u64());
         }

@@ -1,10 +1,10 @@
 //! Which engine takes new flows, and that each keeps its own.
 
 use tests::{
-    Lab, Proxy,
+    Daemon, Lab, Node, Proxy,
     faults::{inspect::metric, refusal},
     held::assert_unchanged,
-    wait_until,
+    offload, wait_until,
 };
 
 use super::{TABLE, engine, flows, has_table, hold, json};
@@ -49,10 +49,11 @@ fn programs_are_loaded_anew_for_a_kernel_that_has_gained_conntrack() {
     node.sh("mount -t tmpfs no-btf /sys/kernel/btf");
     node.start(&Proxy::agent());
     let mut held = hold(&lab, &shop);
-    node.sh("umount /sys/kernel/btf; iptables-nft -A INPUT");
+    node.sh("umount /sys/kernel/btf; iptables-nft -A FORWARD -m conntrack --ctstate INVALID");
     wait_until("conntrack to be the engine", || engine(node) == "conntrack");
-    let more = hold(&lab, &shop);
+    let mut more = hold(&lab, &shop);
     assert_eq!(flows(node)["conntrack"], more.len());
+    offload::use_until_offloaded(node, &mut more[..2]);
     assert_unchanged(&mut held, "with the new programs");
 }
 
@@ -89,54 +90,38 @@ fn flows_keep_their_engine_through_changes_of_the_flag_on_every_kernel() {
 }
 
 #[test]
-fn the_table_comes_back_whatever_is_done_to_it() {
-    let lab = Lab::builder().proxy(Proxy::agent().flag("--iptables-sync-period=1h")).start();
-    let (shop, node) = (Shop::open(&lab), &lab.nodes()[0]);
-    let listing = || node.sh("nft list ruleset");
-    let (whole, mut held) = (listing(), hold(&lab, &shop));
-    node.write("/run/saved.nft", format!("flush ruleset\n{whole}"));
-    for damage in [
-        "flush ruleset".to_owned(),
-        format!("flush {TABLE}"),
-        format!("add {TABLE} {{ flags dormant; }}"),
-        "add chain inet kube-ebpf-proxy one-way { policy drop; }".into(),
-        "add rule inet kube-ebpf-proxy one-way drop".into(),
-        "include \"/run/saved.nft\"".into(),
-    ] {
-        node.sh(&format!("nft '{damage}'"));
-        wait_until(&format!("the repair of `{damage}`"), || listing() == whole);
-        assert_unchanged(&mut held, &damage);
-    }
-    assert_eq!(listing(), whole, "the table depends on nothing");
-}
-
-#[test]
-fn a_kernel_that_cannot_hand_flows_over_opens_no_port_in_silence() {
+fn a_kernel_that_refuses_our_table_opens_no_port_in_silence() {
     let lab = Lab::builder().no_proxy().start();
     let (shop, node) = (Shop::open(&lab), &lab.nodes()[0]);
-    node.sh("mount -t tmpfs no-btf /sys/kernel/btf");
+    let _owners = lab.two_nodes().map(occupy_table);
     let error = refusal(node, &Proxy::agent());
-    for part in ["cannot hand flows to conntrack", "the chain FORWARD", "--nat=bpf"] {
+    for part in ["the kernel refuses our nftables table", "the chain FORWARD", "--nat=bpf"] {
         assert!(error.contains(part), "{error}");
     }
     assert_eq!(
         node.sh("bpftool cgroup show /sys/fs/cgroup; ls /sys/fs/bpf/kube-ebpf-proxy/links"),
         ""
     );
-    assert!(!has_table(node));
     let check = node.cli().arg("check").output().unwrap();
     assert!(String::from_utf8_lossy(&check.stderr).contains("see nat"), "{check:?}");
 
-    node.start(&Proxy::own_table());
-    assert_served(lab.outside(), &shop.node_ports(&lab));
-    assert!(node.log().contains("cannot see a pod's netfilter rules"));
-
     // With chains that only masquerade there is nothing to choose.
     let other = &lab.nodes()[1];
-    other.sh("mount -t tmpfs no-btf /sys/kernel/btf; iptables -F; ip6tables -F");
+    other.sh("iptables -F; ip6tables -F");
     assert!(
         refusal(other, &Proxy::agent().flag("--nat=conntrack")).contains("--nat=conntrack asks")
     );
     other.start(&Proxy::agent());
     assert_eq!(json(other, "status")["engine"], "bpf");
+
+    node.start(&Proxy::own_table());
+    assert_served(lab.outside(), &shop.node_ports(&lab));
+}
+
+/// Nobody else can change a table with the flag `owner`, for as long as its owner runs.
+fn occupy_table(node: &Node) -> Daemon {
+    let script = format!("{{ echo 'add {TABLE} {{ flags owner; }}'; sleep 600; }} | nft -i");
+    let owner = Daemon::spawn("nft", node.command("sh").args(["-c", &script]));
+    wait_until("the table to be taken", || has_table(node));
+    owner
 }

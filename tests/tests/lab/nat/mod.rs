@@ -37,17 +37,20 @@ fn the_flow_table_has_its_full_size_for_traffic_that_skips_conntrack() {
 #[test]
 fn the_flow_table_starts_small_beside_conntrack_and_grows_before_it_is_full() {
     let proxy = Proxy::agent().flag("--conntrack-udp-timeout=1h");
-    let lab = Lab::builder().nodes(1).proxy(proxy.clone()).start();
-    let (node, sink) = (&lab.nodes()[0], sink(&lab));
-    let server = node.pod("server");
-    let web = lab.service("web").endpoints([server.endpoint()]);
+    let lab = Lab::builder().nodes(1).shape(Shape::Bridge).no_proxy().start();
+    let node = &lab.nodes()[0];
+    // The agent's table then takes the flows between two pods of the bridge.
+    node.sysctls(&[("bridge/bridge-nf-call-iptables", "0")]);
+    node.start(&proxy);
+    let (client, server) = (node.pod("client"), node.pod("server"));
+    let (sink, web) = (sink(&lab), lab.service("web"));
+    let [sink, web] = [sink, web].map(|service| service.endpoints([server.endpoint()]));
     lab.apply_all([&sink, &web]);
     lab.settle();
     assert_eq!(capacity(node, "flows"), TUPLES / 8);
 
-    // The node's own flows go to the agent's table.
-    let mut held = Held::connected(node, Udp, web.cluster_ip(Family::V4));
-    flood(node, &sink, 20_000);
+    let mut held = Held::connected(&client, Udp, web.cluster_ip(Family::V4));
+    flood(&client, &sink, 20_000);
     wait_until("the table to grow", || capacity(node, "flows") == TUPLES);
     node.start(&proxy);
     assert_eq!(capacity(node, "flows"), TUPLES);

@@ -2,7 +2,11 @@
 
 use nix::sys::signal::Signal;
 use tests::{
-    Daemon, Endpoint, Family, Host, Lab, Protocol::Udp, SILENCE, Service, eventually, wait_until,
+    Daemon, Endpoint, Family, Host, Lab,
+    Protocol::Udp,
+    SILENCE, Service, eventually,
+    held::{Held, assert_unchanged},
+    wait_until,
 };
 
 use super::{
@@ -18,7 +22,7 @@ const TABLE: &str = "inet kube-ebpf-proxy";
 #[test]
 fn the_table_is_repaired() {
     Scene::open(Lab::builder().proxy(super::agent())).run(cases![
-        a_flushed_ruleset_is_repaired,
+        a_flushed_or_changed_table_is_repaired,
         a_deleted_rule_is_repaired,
         a_deleted_element_is_repaired,
         a_udp_flow_that_began_without_the_table_recovers,
@@ -72,6 +76,18 @@ impl Listing {
         listing
     }
 
+    /// Once the elements of backends that have gone have had their time. The lab's marker goes last.
+    fn settled(node: &Host) -> Self {
+        eventually("the last outdated element to go", || {
+            let listing = Self::of(node);
+            let is_markers =
+                |(set, it): &&(String, String)| set == "backends-v4" && it.contains(" . udp . 50");
+            (listing.elements.iter().filter(is_markers).count() == 1)
+                .then_some(listing)
+                .ok_or("it is there")
+        })
+    }
+
     fn lines(&self) -> Vec<String> {
         let elements = self.elements.iter().map(|(set, element)| format!("{set}: {element}"));
         self.rules.iter().cloned().chain(elements).collect()
@@ -90,7 +106,7 @@ impl Listing {
 
 #[track_caller]
 fn assert_repaired(scene: &Scene, commands: &str) {
-    let before = Listing::of(scene.node());
+    let before = Listing::settled(scene.node());
     assert!(!before.elements.is_empty(), "the table has no elements: {before:#?}");
     scene.node().write("/run/damage.nft", commands);
     scene.node().sh("nft -f /run/damage.nft");
@@ -103,9 +119,20 @@ fn assert_all_served(scene: &Scene) {
     assert_served(&scene.clients(), &[scene.cluster_ips(), scene.node_ports()].concat());
 }
 
-fn a_flushed_ruleset_is_repaired(scene: &Scene) {
-    assert_repaired(scene, "flush ruleset");
-    assert_repaired(scene, &format!("flush table {TABLE}"));
+fn a_flushed_or_changed_table_is_repaired(scene: &Scene) {
+    let targets = scene.node_ports().into_iter();
+    let mut held =
+        Vec::from_iter(targets.flat_map(|(to, _)| Held::each_transport(scene.outside(), to)));
+    for damage in [
+        "flush ruleset".to_owned(),
+        format!("flush table {TABLE}"),
+        format!("add table {TABLE} {{ flags dormant; }}"),
+        format!("add chain {TABLE} one-way {{ policy drop; }}"),
+        format!("add rule {TABLE} one-way drop"),
+    ] {
+        assert_repaired(scene, &damage);
+        assert_unchanged(&mut held, &damage);
+    }
 }
 
 /// The last rule of each chain in turn. A repair may change the handles.
@@ -156,7 +183,7 @@ const LOAD: &str = "nft -f /run/saved.nft";
 
 /// With the agent stopped, so that no repair hides a rule that `nft` has read differently.
 fn the_listed_ruleset_loads_and_serves(scene: &Scene) {
-    let (node, before) = (scene.node(), Listing::of(scene.node()));
+    let (node, before) = (scene.node(), Listing::settled(scene.node()));
     node.stop();
     node.sh(&format!("{SAVE}; {LOAD}"));
     assert_eq!(Listing::of(node), before);
@@ -202,7 +229,7 @@ fn an_old_ruleset_never_leads_to_the_backend_of_another_service(scene: &Scene) {
             })
         });
     };
-    let current = Listing::of(node);
+    let current = Listing::settled(node);
     node.sh(LOAD);
     assert_not_misled();
     current.wait_until_back(node);

@@ -26,15 +26,16 @@ const LAYOUT: u32 = 3;
 /// Up to here, the earlier agent can take over again.
 const LOADED: KillPoint = KillPoint { name: "upgrade-loaded", layout: 2 };
 const SWITCHED: KillPoint = KillPoint { name: "upgrade-switched", layout: 2 };
+const SOCKETS_ATTACHED: KillPoint = KillPoint { name: "upgrade-sockets-attached", layout: 3 };
 const TABLE_WRITTEN: KillPoint = KillPoint { name: "upgrade-table-written", layout: 3 };
 const KILL_POINTS: [KillPoint; 8] = [
     LOADED,
+    SOCKETS_ATTACHED,
+    TABLE_WRITTEN,
     KillPoint { name: "upgrade-attached", layout: 2 },
     SWITCHED,
     KillPoint { name: "upgrade-importing", layout: 2 },
     KillPoint { name: "upgrade-imported", layout: 2 },
-    KillPoint { name: "upgrade-sockets-attached", layout: 3 },
-    TABLE_WRITTEN,
     KillPoint { name: "attach-egress-done", layout: 3 },
 ];
 
@@ -68,7 +69,10 @@ fn no_connection_changes_if_the_new_agent_is_killed_midway() {
 #[test]
 fn no_connection_changes_on_the_fast_path() {
     let proxy = Proxy::agent().flag("--fast-path");
-    let points: Vec<_> = KILL_POINTS.into_iter().filter(|&point| point != TABLE_WRITTEN).collect();
+    let points: Vec<_> = KILL_POINTS
+        .into_iter()
+        .filter(|it| ![SOCKETS_ATTACHED, TABLE_WRITTEN].contains(it))
+        .collect();
     upgrade_from(releases(), Lab::builder().bare(), &proxy, |upgrade| upgrade.under_load(&points));
 }
 

@@ -187,7 +187,8 @@ impl Rule {
 
     pub fn masquerade(mut self, ports: Option<PortRange>) -> Self {
         const FULLY_RANDOM: u32 = 1 << 4;
-        let mut data = vec![number(1, FULLY_RANDOM)];
+        const HAS_PORTS: u32 = 1 << 1;
+        let mut data = vec![number(1, FULLY_RANDOM | ports.map_or(0, |_| HAS_PORTS))];
         for (place, port) in (0..).zip(ports.into_iter().flat_map(|it| [it.first, it.last])) {
             let register = REGISTER + u32::from(place);
             self =
