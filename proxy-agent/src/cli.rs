@@ -157,7 +157,7 @@ fn proxy(flags: &Flags) -> Result<()> {
     }
     match flags.action() {
         Action::WriteConfig(path) => config.write_to(&path),
-        Action::Cleanup => dataplane::cleanup(&config.dataplane),
+        Action::Cleanup => dataplane::cleanup(&config.dataplane, config.conntrack.tcp_be_liberal),
         Action::InitOnly => {
             run::init_only(&config);
             Ok(())

@@ -4,11 +4,11 @@ pub use crate::{
     base::net::{Addr, Family, IfIndex, Peer, Seconds},
     event::{Counters, Event},
     features::{
-        absence::{Beat, Heartbeat, Successor},
+        absence::{Heartbeat, Successor},
         anchor::{PinText, Pinned},
         dsr::{DsrSettings, PeerNode},
         handshake::{Bucket, Counting, Ejection, Expiry, Tally},
-        offload::{Cell, Lease, OffloadSettings},
+        offload::{Cell, EntryChange, Lease, OffloadSettings},
         socket::{Binding, Connected, SocketCookie, UdpBindings},
         tag::{BackendNumber, NumberKey, Pending, RecentFlows},
     },
@@ -18,8 +18,9 @@ pub use crate::{
         v1,
     },
     node::{
-        Device, LocalAddress, Mac, NetnsCookie, RangeKey, Settings, Status, SubnetKey, XdpDevice,
+        Device, LocalAddress, Mac, RangeKey, Settings, Status, SubnetKey, XdpDevice,
         nat::NatSettings,
+        shortcuts::{Observer, Shortcuts},
     },
     service::{
         Affinity, AffinityKey, Cursor, EndpointKey, EndpointState, Frontend, FrontendKey,
@@ -69,6 +70,8 @@ macro_rules! for_each_map {
             XDP_DEVICES = "xdp_devices", Derived 1, Maps: Hash[64] IfIndex => XdpDevice;
             OFFLOAD = "offload", Derived 1, Maps: Array[1] u32 => OffloadSettings;
             NAT = "nat", Derived 2, Maps: Array[1] u32 => NatSettings;
+            SHORTCUTS = "shortcuts", Derived 1, Maps: Array[1] u32 => Shortcuts;
+            OBSERVERS = "observers", Derived 1, Maps: Array[6] u32 => Observer;
             SETTINGS = "settings", Derived 1, Maps: Array[1] u32 => Settings;
             STATUS = "status", Derived 1, Maps: Array[1] u32 => Status;
 
@@ -79,12 +82,12 @@ macro_rules! for_each_map {
             CONNECTIONS = "connections", Disposable 1, Maps: Hash[131072] ServiceId => u64;
             FRAGMENTS = "fragments", Disposable 1, Maps: Lru[8192] FragmentKey => FragmentPorts;
             CHOSEN = "chosen", Disposable 1, Maps: Lru[8192] FrontendKey => ServiceId;
-            LEASES = "leases", Disposable 1, Maps: Array[16384] u32 => Lease;
-            CELLS = "cells", Disposable 1, Internal: Array[65536] u32 => Cell;
+            LEASES = "leases", Disposable 2, Maps: Array[16384] u32 => Lease;
+            CELLS = "cells", Disposable 2, Internal: Array[65536] u32 => Cell;
+            ENTRY_CHANGES = "entry_changes", Disposable 1, Internal: Ring[131072] () => EntryChange;
             COUNTERS = "counters", Disposable 2, Maps: PerCpu[1] u32 => Counters;
             TRACE_UNTIL = "trace_until", Disposable 1, Maps: Array[1] u32 => Seconds;
             HEARTBEAT = "heartbeat", Disposable 1, Maps: Array[1] u32 => Heartbeat;
-            FIRST_CALLS = "first_calls", Disposable 1, Maps: Lru[2048] NetnsCookie => Beat;
             SUCCESSOR = "successor", Disposable 1, Maps: Array[1] u32 => Successor;
             COUNTING = "counting", Disposable 1, Maps: Array[1] u32 => Counting;
             HANDSHAKES = "handshakes", Disposable 1, Internal: Array[1024] u32 => Bucket;
@@ -162,6 +165,8 @@ pub enum Role {
     Collector,
     /// Never attached: the agent runs it on the keys of version 1 of the flow table.
     Importer,
+    /// Never attached: the agent runs it in a new namespace, to count the hooks that each has.
+    HookCounter,
 }
 
 /// Where the `handover` map has the earlier release's program for a hook, or else ours.
@@ -195,6 +200,7 @@ macro_rules! for_each_program {
             kep_up_in_ip: Handover(Ingress, Ip) in "classifier";
             kep_up_out_ip: Handover(Egress, Ip) in "classifier";
             kep_collect: Collector in "classifier";
+            kep_hooks: HookCounter in "classifier";
             kep_import: Importer in "classifier";
         }
     };

@@ -38,6 +38,7 @@ use crate::{
 };
 
 const PREFER_SAME_GATE: &str = "PreferSameTrafficDistribution";
+const EXTERNAL_IPS_GATE: &str = "AllowServiceExternalIPs";
 const LOCALHOST_GATE: &str = "KubeProxyNFTablesLocalhostNodePorts";
 
 #[derive(Debug)]
@@ -61,6 +62,9 @@ pub struct Config {
     pub exclude_cidrs: Vec<IpNet>,
     pub node_port_source_ranges: Vec<IpNet>,
     pub prefer_same_traffic_distribution: bool,
+    pub serves_external_ips: bool,
+    /// `clusterCIDR`, whatever `detectLocalMode` is.
+    pub pod_ranges: Vec<IpNet>,
     pub conntrack: Conntrack,
     pub oom_score_adj: i32,
     pub log_format: LogFormat,
@@ -123,6 +127,8 @@ impl Config {
             node_port_source_ranges: flags.nodeport_source_ranges.concat(),
             prefer_same_traffic_distribution: gate(PREFER_SAME_GATE).or(gate("AllBeta"))
                 != Some(false),
+            serves_external_ips: gate(EXTERNAL_IPS_GATE) != Some(false),
+            pod_ranges: settings.cluster_cidr.0.clone(),
             conntrack: conntrack(&settings),
             oom_score_adj: settings.oom_score_adj.0,
             log_format: settings.log_format,
@@ -200,7 +206,10 @@ fn ignored(given: &Given, settings: &Settings) -> Result<Option<String>> {
         .filter(|it| it.usage == Use::Ignored && (it.get)(settings) != (it.get)(&defaults))
         .filter_map(|setting| Some(given.get(setting.id)?.name.clone()));
     let gates = (settings.feature_gates.keys())
-        .filter(|gate| ![PREFER_SAME_GATE, LOCALHOST_GATE, "AllBeta"].contains(&gate.as_str()))
+        .filter(|gate| {
+            ![PREFER_SAME_GATE, EXTERNAL_IPS_GATE, LOCALHOST_GATE, "AllBeta"]
+                .contains(&gate.as_str())
+        })
         .map(|gate| format!("feature gate {}", Printable(gate)));
     let names = changed.chain(gates).collect::<Vec<_>>().join(", ");
     Ok((!names.is_empty()).then(|| format!("ignoring settings that have no meaning here: {names}")))

@@ -7,7 +7,8 @@ use anyhow::Result;
 use proxy_common::{base::symbol::Feature, node::nat::Engine};
 
 use super::{
-    Options, SocketLb, Switch, nat::Nat, offload, pins::Pins, preflight, programs::Programs, xdp,
+    OffloadMode, Options, SocketLb, nat::Nat, offload, pins::Pins, preflight, programs::Programs,
+    xdp,
 };
 use crate::host::Inventory;
 
@@ -43,8 +44,8 @@ pub fn checkup(options: &Options, inventory: &Inventory) -> Checkup {
             let cause =
                 symbols.lack(Feature::Sockets).filter(|_| options.socket_lb != SocketLb::Off);
             blind_sockets = cause.map(preflight::blind_sockets);
-            no_offload =
-                offload::hindrance(&symbols, inventory).filter(|_| options.offload == Switch::On);
+            no_offload = offload::hindrance(&symbols, inventory)
+                .filter(|_| options.offload != OffloadMode::Off);
             let load = |()| Programs::unpinned(options, symbols)?.load_usual(options);
             programs = Some(preflight::preemption().and_then(load));
         }

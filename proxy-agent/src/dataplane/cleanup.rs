@@ -10,8 +10,8 @@ use crate::host::{
 };
 
 /// Removes everything that any agent attached, pinned or changed, of whatever layout. Only the
-/// nftables table stays while connections need it.
-pub fn cleanup(options: &Options) -> Result<()> {
+/// nftables table stays while connections need it. `is_liberal` is `conntrack.tcpBeLiberal`.
+pub fn cleanup(options: &Options, is_liberal: bool) -> Result<()> {
     preflight::privileges()?;
     let pins = anchor::find_pins(&options.pins.pin_dir)?;
     let lock = pins.exist().then(|| pins.lock()).transpose()?;
@@ -25,6 +25,8 @@ pub fn cleanup(options: &Options) -> Result<()> {
     if lock.is_some() {
         // An earlier layout has no such map.
         if let Ok(settings) = pins.map(&map::OFFLOAD) {
+            offload::sysctls::note(&pins)?;
+            offload::sysctls::restore(&pins, &settings.read()?, is_liberal)?;
             offload::hand_back(&settings.read()?)?;
         }
         loopback::restore(&pins).context("cannot restore the loopback device's sysctls")?;

@@ -1,6 +1,6 @@
 //! How the dataplane follows netfilter's rules and the IPsec policies, and keeps its own table there.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, ops::ControlFlow};
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
@@ -9,13 +9,14 @@ use proxy_common::{
         net::{Addr, Peer, Protocol, Seconds},
         symbol::Feature,
     },
-    catalog::{AffinityKey, FlowKey},
+    catalog::{Affinity, AffinityKey},
+    choose::Target,
     flow::FlowKind,
     node::{LOOPBACK, LocalAddress, nat::Engine},
 };
 
 use super::{
-    Dataplane, kernel_time, map,
+    Dataplane, Reader, kernel_time, map,
     tag::{NodeFacts, PATIENCE, Served, Setup, Translations},
     upgrade,
 };
@@ -29,6 +30,13 @@ use crate::{
     },
     kill_point,
 };
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Chore {
+    /// Elements have had their time, or UDP flows have lost their entries.
+    Announce,
+    FollowFilters,
+}
 
 impl Dataplane {
     /// Follows a change of netfilter's rules or of the IPsec policies.
@@ -45,16 +53,12 @@ impl Dataplane {
             kill_point::reached("upgrade-sockets-attached");
         }
         let table = self.keep_table();
-        let rules = match self.engine() {
-            Engine::Conntrack => self.nat.observers.read(),
-            Engine::Bpf => Ok(self.nat.observers.skip()),
-        };
         // The programs tag only once a table translates by that.
         if table.is_ok() || self.nat_settings.value.engine == self.engine() {
             self.write_nat_settings(inventory, has_ipsec)?;
         }
         let attached = if must_attach { self.attach_all(inventory) } else { Ok(()) };
-        table.and(rules).and(attached).and(peers.map(drop))?;
+        table.and(attached).and(peers.map(drop))?;
         self.tend_translations()
     }
 
@@ -99,11 +103,12 @@ impl Dataplane {
             masquerading: Masquerading {
                 bit: self.masquerade_bit,
                 ports: self.options.snat_port_range,
+                all: self.settings.value.masquerade_all,
             },
             node: Some(node).filter(|_| self.engine() == Engine::Conntrack),
         };
         let translations = self.translations();
-        let is_same = translations.has_setup(&setup);
+        let (is_first, is_same) = (!translations.is_in_use(), translations.has_setup(&setup));
         let is_intact =
             translations.is_intact().context("cannot read the agent's nftables table")?;
         if is_same && is_intact && !translations.is_stale() {
@@ -111,6 +116,9 @@ impl Dataplane {
         }
         if setup.node.is_some() && !is_same {
             self.spare_node_flows().context("cannot give conntrack the node's own UDP flows")?;
+        }
+        if is_first && setup.node.is_some() {
+            self.adopt_affinity().context("cannot read conntrack's entries for their affinity")?;
         }
         let affinity = self.pins.map(&map::AFFINITY)?;
         let bound = |served: &Served| {
@@ -133,6 +141,34 @@ impl Dataplane {
             kill_point::reached("upgrade-table-written");
         }
         Ok(())
+    }
+
+    /// Binds the clients that our rules have served without the programs to the backends that they got.
+    fn adopt_affinity(&self) -> Result<()> {
+        let mut is_needed = false;
+        self.pins.map(&map::FRONTENDS)?.scan(|_, frontend| is_needed |= frontend.has_affinity())?;
+        if !is_needed {
+            return Ok(());
+        }
+        let (tables, affinity) = (Reader::of(&self.pins).tables()?, self.pins.map(&map::AFFINITY)?);
+        let (mut target, last_used) = (Target::default(), kernel_time()?);
+        Ok(conntrack::scan(|entry| {
+            let Peer { addr, port, .. } = entry.frontend.into();
+            if target.find(&tables, &addr, port, entry.protocol, Engine::Conntrack).is_ok()
+                && target.frontend.has_affinity()
+            {
+                let key = AffinityKey {
+                    service: target.frontend.service,
+                    client: entry.client.ip().into(),
+                };
+                // A failure costs the client its affinity, not its connection.
+                let _ = affinity.put_if_absent(
+                    &key,
+                    &Affinity { backend: entry.backend.into(), last_used, _pad: 0 },
+                );
+            }
+            ControlFlow::Continue(())
+        })?)
     }
 
     /// As the programs have them, so that this holds while the Node is unknown too.
@@ -166,17 +202,16 @@ impl Dataplane {
             })?;
         }
         let timeout = self.settings.value.timeouts.udp_stream;
-        let add = |key: &FlowKey| {
-            let [from, to] = [key.source(), key.destination()].map(Peer::into);
-            conntrack::add_untranslated(from, to, timeout)
-        };
+        let add = |key| conntrack::add_untranslated(key, timeout);
         Ok(flows.iter().filter(|key| key.protocol == Protocol::Udp).try_for_each(add)?)
     }
 
-    /// Resolves when [`Self::announce`] is due: elements have had their time, or UDP flows have
-    /// lost their entries.
-    pub async fn has_ended_translations(&self) {
-        self.services.maps().translations.due().await;
+    /// Resolves when there is work that no input announces. Nothing is lost if the future is dropped.
+    pub async fn chore(&mut self) -> Chore {
+        tokio::select! {
+            () = self.services.maps().translations.due() => Chore::Announce,
+            Ok(()) = self.rules.changed() => Chore::FollowFilters,
+        }
     }
 
     /// Sends the elements that wait, and writes the table anew if that fails.
@@ -193,8 +228,8 @@ impl Dataplane {
     }
 
     /// Whether [`Self::follow_filters`] has work of which the kernel sends no notice.
-    pub fn has_new_filters(&self) -> bool {
-        self.nat.observers.has_news() || self.services.maps().translations.is_stale()
+    pub fn has_new_filters(&mut self) -> bool {
+        self.rules.borrow_and_update().has_changed() || self.services.maps().translations.is_stale()
     }
 
     /// Ends a change of engine if it can.
@@ -208,7 +243,9 @@ impl Dataplane {
     /// Fails for as long as the firewall sees Service traffic otherwise than it would with
     /// kube-proxy, or keeps it from being translated, and the operator has not chosen that.
     pub fn check_engine(&self) -> Result<()> {
-        if let Some(problem) = &self.nat.observers.problem {
+        if let Some(problem) =
+            self.rules.borrow().as_ref().filter(|_| self.engine() == Engine::Conntrack)
+        {
             bail!("{problem}");
         }
         self.nat.verdict()

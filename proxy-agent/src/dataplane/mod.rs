@@ -15,7 +15,6 @@ mod loopback;
 mod map;
 mod nat;
 mod node;
-mod observers;
 mod offload;
 mod options;
 mod pins;
@@ -23,6 +22,7 @@ mod preflight;
 mod programs;
 mod reader;
 mod services;
+mod shortcuts;
 mod sys;
 mod table;
 mod tag;
@@ -36,6 +36,7 @@ pub(crate) use attach::{Attachment, Mechanism, UnservedDevices};
 pub(crate) use checkup::{Checkup, checkup};
 pub use cleanup::cleanup;
 pub(crate) use dsr::DsrMaps;
+pub(crate) use filters::Chore;
 use flows::Flows;
 pub(crate) use flows::{FLOW_TICK, kernel_time};
 pub use heart::{Heart, timestamp};
@@ -46,7 +47,8 @@ use nat::Nat;
 use node::NodeMaps;
 use offload::Offload;
 pub use options::{
-    NatMode, NodePolicy, NodePortAddresses, Options, PinDir, PodDetector, SocketLb, Switch,
+    ForwardingMode, NatMode, NodePolicy, NodePortAddresses, OffloadMode, Options, PinDir,
+    PodDetector, SocketLb, Switch,
 };
 use pins::{Lock, Pins};
 use programs::Programs;
@@ -59,6 +61,7 @@ pub use reader::{Presence, Reader, Stats};
 pub use services::Outcome;
 pub(crate) use services::service_id;
 use services::{KernelMaps, Kind, Services};
+pub(crate) use shortcuts::{Decree, decree};
 use tag::Doubt;
 pub(crate) use tag::deleted_entries;
 pub(crate) use upgrade::WaitingFlows;
@@ -75,6 +78,7 @@ pub struct Dataplane {
     flows: Flows,
     nat: Nat,
     nat_settings: Copied<NatSettings>,
+    rules: shortcuts::News,
     masquerade_bit: u8,
     node_maps: NodeMaps,
     offload: Offload,
@@ -138,6 +142,7 @@ impl Dataplane {
             flows: Flows::open(options, nat.engine(), &pins, &programs)?,
             nat,
             nat_settings,
+            rules: shortcuts::start(options, &pins, &mut programs)?,
             masquerade_bit: 0,
             node_maps: NodeMaps::open(&pins, &programs)?,
             offload: Offload::open(&pins, &programs)?,

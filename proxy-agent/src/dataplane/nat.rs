@@ -11,7 +11,6 @@ use tracing::info;
 
 use super::{
     NatMode, Options,
-    observers::Observers,
     programs::{Programs, Symbols},
 };
 use crate::host::{
@@ -33,13 +32,12 @@ enum State {
 pub struct Nat {
     mode: NatMode,
     state: State,
-    pub observers: Observers,
 }
 
 impl Nat {
     /// Finds the engine that the node calls for. It may load modules, and changes nothing else.
     pub fn assess(mode: NatMode) -> Result<(Self, Symbols)> {
-        let mut nat = Self { mode, state: State::Bpf, observers: Observers::default() };
+        let mut nat = Self { mode, state: State::Bpf };
         let symbols = if nat.wants_conntrack()? { nat.try_conntrack() } else { Symbols::resolve() };
         Ok((nat, symbols))
     }
@@ -122,13 +120,12 @@ impl Nat {
             has_veth_gateway: inventory.has_veth_gateway(),
             has_second_subnet: inventory.devices.values().any(Device::has_second_subnet),
             has_xdp: options.has_xdp(),
-            takes_switched_flows: self.observers.allow_switched_flows && inventory.has_switch(),
-            takes_localhost_flows: self.observers.allow_localhost_flows,
+            has_switch: inventory.has_switch(),
             ..*earlier
         }
     }
 
-    pub fn awaits_rules(&self) -> bool {
+    fn awaits_rules(&self) -> bool {
         self.mode == NatMode::Auto && matches!(self.state, State::Bpf | State::Draining)
     }
 

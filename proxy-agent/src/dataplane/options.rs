@@ -8,8 +8,6 @@ use proxy_common::{
     node::{MESH_PORTS, Timeouts},
 };
 
-use crate::model::Forwarding;
-
 /// The one option that the agent and every inspecting command share.
 #[derive(Clone, Debug, PartialEq, Eq, clap::Args)]
 pub struct PinDir {
@@ -30,7 +28,7 @@ pub struct Options {
     pub cgroup_root: Option<PathBuf>,
 
     /// Which sockets are translated when they connect, instead of packet by packet
-    #[arg(long, env = "KUBE_EBPF_PROXY_SOCKET_LB", value_enum, default_value = "all")]
+    #[arg(long, env = "KUBE_EBPF_PROXY_SOCKET_LB", value_enum, default_value = "auto")]
     pub socket_lb: SocketLb,
 
     /// Who records the translations of the packet path
@@ -38,16 +36,16 @@ pub struct Options {
     pub nat: NatMode,
 
     /// Take a flow's later packets past the host's stack, which judges it again every second
-    #[arg(long, env = "KUBE_EBPF_PROXY_OFFLOAD", value_enum, default_value = "on")]
-    pub offload: Switch,
+    #[arg(long, env = "KUBE_EBPF_PROXY_OFFLOAD", value_enum, default_value = "auto")]
+    pub offload: OffloadMode,
 
     /// Redirect Service traffic past the host's stack. Bypasses netfilter, and NetworkPolicy with it
     #[arg(long, env = "KUBE_EBPF_PROXY_FAST_PATH")]
     pub fast_path: bool,
 
-    /// How clients outside reach a backend on another node, unless its Service says otherwise
+    /// How clients outside reach a backend on another node
     #[arg(long, env = "KUBE_EBPF_PROXY_FORWARDING", value_enum, default_value = "snat")]
-    pub forwarding: Forwarding,
+    pub forwarding: ForwardingMode,
 
     /// Forward outside traffic for other nodes' backends in these devices' drivers. Bypasses netfilter
     #[arg(
@@ -122,12 +120,33 @@ impl Options {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum SocketLb {
-    /// Those of pods and of the node
+    /// Those of which nothing on the node could tell
+    Auto,
+    /// Those of pods and of the node, whatever the node's rules are
     All,
     /// Only those in the node's network namespace
     Host,
     /// None
     Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum OffloadMode {
+    /// Where no rule needs to see every packet
+    Auto,
+    /// Whatever the node's rules are
+    On,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum ForwardingMode {
+    /// Masqueraded, so that the answers come back through the first node
+    Snat,
+    /// The same, unless the Service's annotation asks for direct server return
+    Annotated,
+    /// Direct server return, unless the Service's annotation says snat
+    Dsr,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

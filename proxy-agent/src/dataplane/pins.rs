@@ -216,6 +216,10 @@ impl Pins {
         }
     }
 
+    pub fn forget_undo(&self, name: &str) -> io::Result<()> {
+        self.remove(Folder::Undo, name)
+    }
+
     pub fn undo_note(&self, name: &str) -> Option<String> {
         read_note(&self.path(Folder::Undo, name))
     }

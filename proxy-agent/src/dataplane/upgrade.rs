@@ -176,6 +176,8 @@ pub fn finish(pins: &Pins) -> Result<()> {
             table::publish(map, pins)?;
         }
     }
+    // Layout 2 was the last to have this one.
+    pins.remove(Folder::Maps, "first_calls")?;
     let slots = pins.open(&map::HANDOVER)?;
     (0..slots.capacity()).try_for_each(|slot| slots.clear_slot(slot))?;
     Ok(())

@@ -15,6 +15,7 @@ use std::{
 };
 
 use anyhow::Result;
+use ipnet::IpNet;
 use proxy_common::{
     base::net::Seconds,
     features::handshake::{Cause, Ejection, Tally},
@@ -29,6 +30,7 @@ use self::{
 };
 use crate::{
     cluster::Cluster,
+    config::Config,
     dataplane::{Alarms, Ledger, service_id},
     model::ObjectName,
     plan::{Policy, PortPlan, ServicePlan},
@@ -44,6 +46,9 @@ const MAX_TRIALS: usize = 128;
 pub struct Ejector {
     /// For Services that do not say.
     by_default: bool,
+    /// The addresses that the node may dial, unless that is any. An annotation alone must not make it
+    /// dial a host that the Service's clients may not reach.
+    pod_ranges: Option<Vec<IpNet>>,
     ledger: Ledger,
     alarms: Alarms,
     ejected: HashMap<ObjectName, HashMap<EndpointKey, Ejection>>,
@@ -79,14 +84,17 @@ pub struct Ruling {
 
 impl Ejector {
     /// An earlier agent's ejections run their terms.
-    pub fn adopt(ledger: Ledger, by_default: bool) -> Result<Self> {
+    pub fn adopt(ledger: Ledger, config: &Config) -> Result<Self> {
+        let by_default = config.eject_failing_backends;
+        let pod_ranges =
+            (!by_default && config.manifests.is_none()).then(|| config.pod_ranges.clone());
         let mut ejected = HashMap::<_, HashMap<_, _>>::new();
         for (name, key, ejection) in ledger.ejections(|cause| cause != Cause::Check)? {
             ejected.entry(name).or_default().insert(key, ejection);
         }
         let (on_probation, on_trial, trials) = Default::default();
         let alarms = ledger.alarms()?;
-        Ok(Self { by_default, ledger, alarms, ejected, on_probation, on_trial, trials })
+        Ok(Self { by_default, pod_ranges, ledger, alarms, ejected, on_probation, on_trial, trials })
     }
 
     /// Nothing is lost if the future is dropped.
@@ -213,6 +221,13 @@ impl Ejector {
             return Ok(());
         };
         let suspect = key.backend.into();
+        let own_ranges = cluster.node().map_or(&[][..], |node| &node.pod_cidrs);
+        let may_dial = |backend: SocketAddr| {
+            let is_pod = |all: &Vec<IpNet>| {
+                all.iter().chain(own_ranges).any(|it| it.contains(&backend.ip()))
+            };
+            self.pod_ranges.as_ref().is_none_or(is_pod)
+        };
         let mut trial = Trial { suspect, is_local: false, remote_siblings: Vec::new() };
         for endpoint in &port.endpoints {
             let sibling = EndpointKey { backend: endpoint.address.into(), ..key };
@@ -220,14 +235,17 @@ impl Ejector {
                 trial.is_local = endpoint.state.local;
             } else if endpoint.state.ready
                 && !endpoint.state.local
+                && may_dial(endpoint.address)
                 && self.ejection(&name, &sibling).is_none()
             {
                 trial.remote_siblings.push(endpoint.address);
             }
         }
         let case = Case { name, key, tally: self.ledger.tally(&key)? };
+        let (is_dialled, hearsay) = (may_dial(suspect), Finding::by_clients(&case.tally));
         self.on_trial.insert(key);
-        self.trials.spawn(async { (case, trial.run().await) });
+        self.trials
+            .spawn(async move { (case, if is_dialled { trial.run().await } else { hearsay }) });
         Ok(())
     }
 

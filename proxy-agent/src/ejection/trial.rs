@@ -65,6 +65,13 @@ impl Trial {
 }
 
 impl Finding {
+    /// For a backend that the node may not dial.
+    pub fn by_clients(tally: &Tally) -> Self {
+        let cause =
+            if tally.refused > tally.timed_out { Cause::Refused } else { Cause::Unanswered };
+        Self::Unproven { cause, is_barred: true }
+    }
+
     /// Why to eject the suspect, given its tallies from before and after the trial, and its siblings'.
     pub fn verdict(
         self,

@@ -13,6 +13,7 @@ mod watch;
 #[cfg(test)]
 pub use inventory::Address;
 pub use inventory::{Device, Framing, Inventory, Link};
+pub use netlink::Subscription;
 pub use route::Route;
 pub use watch::{watch, watch_filters};
 

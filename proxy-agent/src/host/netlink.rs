@@ -9,11 +9,11 @@ use std::{
     mem::offset_of,
     net::IpAddr,
     ops::ControlFlow,
-    os::fd::AsRawFd,
+    os::fd::{AsFd, AsRawFd, BorrowedFd},
 };
 
 use bytemuck::{Pod, Zeroable};
-use nix::sys::socket::{NetlinkAddr, bind, setsockopt, sockopt};
+use nix::sys::socket::{NetlinkAddr, bind, getsockname, setsockopt, sockopt};
 use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 use tokio::net::UdpSocket;
 
@@ -59,21 +59,27 @@ impl Subscription {
         UdpSocket::from_std(self.0.into())
     }
 
-    /// Visits the body of each notification that has come and is not lost.
-    pub fn drain(&mut self, mut visit: impl FnMut(&[u8])) {
-        drain(&mut self.0, |_, body| visit(body));
+    /// Visits the type and the body of each notification that has come. Returns whether any was lost.
+    pub fn drain(&mut self, mut visit: impl FnMut(u16, &[u8])) -> bool {
+        drain(&mut self.0, |header, body| visit(header.kind, body))
     }
 }
 
-fn drain(socket: &mut Socket, mut visit: impl FnMut(Header, &[u8])) {
-    let mut buffer = [0; 1 << 14];
+impl AsFd for Subscription {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn drain(socket: &mut Socket, mut visit: impl FnMut(Header, &[u8])) -> bool {
+    let (mut buffer, mut has_lost) = ([0; 1 << 14], false);
     loop {
         match socket.read(&mut buffer) {
             Ok(length) => {
                 messages(&buffer[..length]).for_each(|(header, body)| visit(header, body))
             }
-            Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {}
-            Err(_) => return,
+            Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => has_lost = true,
+            Err(_) => return has_lost,
         }
     }
 }
@@ -93,14 +99,18 @@ fn messages(mut rest: &[u8]) -> impl Iterator<Item = (Header, &[u8])> {
 pub struct Batcher(Socket);
 
 impl Batcher {
-    /// The kernel chooses the port id if that is zero.
-    pub fn open(protocol: i32, port_id: u32) -> io::Result<Self> {
+    pub fn open(protocol: i32) -> io::Result<Self> {
         let socket = socket(protocol)?;
         socket.set_nonblocking(true)?;
-        bind(socket.as_raw_fd(), &NetlinkAddr::new(port_id, 0))?;
+        bind(socket.as_raw_fd(), &NetlinkAddr::new(0, 0))?;
         // A batch is one datagram, however long. The size is a limit, and reserves nothing.
         setsockopt(&socket, sockopt::SndBufForce, &(i32::MAX as usize / 2))?;
         Ok(Self(socket))
+    }
+
+    /// The sender in the notifications that its messages cause.
+    pub fn port_id(&self) -> io::Result<u32> {
+        Ok(getsockname::<NetlinkAddr>(self.0.as_raw_fd())?.pid())
     }
 
     /// The kernel has dealt with them when the call returns, and answers only those that fail.

@@ -249,7 +249,11 @@ fn unserved_rules(rules: &Ruleset, &Serving { engine, fast_path, .. }: &Serving)
                  addresses, as through a headless Service"
             .into(),
     });
-    let untracked = first_with(Effect::UntracksByPort).filter(|_| engine == Engine::Conntrack);
+    let untracked = rules
+        .chains
+        .iter()
+        .find(|it| it.untracks_by_port())
+        .filter(|_| engine == Engine::Conntrack);
     let untracked = untracked.map(|chain| Finding {
         problem: format!(
             "{chain} exempts packets from conntrack, and those for a Service stay untranslated"

@@ -46,13 +46,9 @@ pub async fn watch_filters(changed: Sender<()>) {
     const POLICIES: u32 = 1 << 3;
     /// A large rule set sends a notification for each of its rules.
     const PAUSE: Duration = Duration::from_millis(50);
-    let follow = async |(protocol, group)| {
+    let follow = async |subscription: io::Result<Subscription>| {
         // A kernel without the protocol has nothing to change.
-        let Ok(socket) = Subscription::open(protocol, group, Some(table::PORT_ID))
-            .and_then(Subscription::into_async)
-        else {
-            return;
-        };
+        let Ok(socket) = subscription.and_then(Subscription::into_async) else { return };
         loop {
             // Only that something came matters, and lost notifications say as much.
             let _ = socket.recv(&mut [0]).await;
@@ -62,7 +58,7 @@ pub async fn watch_filters(changed: Sender<()>) {
         }
     };
     join_all(
-        [(libc::NETLINK_NETFILTER, table::NOTICES), (libc::NETLINK_XFRM, POLICIES)].map(follow),
+        [table::notices(), Subscription::open(libc::NETLINK_XFRM, POLICIES, None)].map(follow),
     )
     .await;
     future::pending().await

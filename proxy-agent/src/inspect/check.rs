@@ -3,15 +3,15 @@
 use std::{io::Write, mem};
 
 use anyhow::{Context, Result, ensure};
-use proxy_common::node::nat::Engine;
+use proxy_common::node::{nat::Engine, shortcuts::Shortcut};
 use serde::Serialize;
 
 use super::output::Output;
 use crate::{
-    dataplane::{self, Checkup, Options, Switch},
+    dataplane::{self, Checkup, Decree, OffloadMode, Options, decree},
     host::{
         Inventory,
-        netfilter::{Ruleset, Shortcut},
+        netfilter::{Ruleset, Watchers},
         obstacles::{self, Finding, Serving},
     },
     logging::{self, LogFormat},
@@ -57,7 +57,7 @@ pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> R
     let mut checkup = dataplane::checkup(options, &inventory);
     let engine = checkup.engine.iter().flatten().next().copied().unwrap_or_default();
     let offload = match &checkup.no_offload {
-        _ if options.offload == Switch::Off => (Grade::Skip, "not wanted with --offload=off"),
+        _ if options.offload == OffloadMode::Off => (Grade::Skip, "not wanted with --offload=off"),
         _ if checkup.programs.is_none() => (Grade::Skip, "needs the privileges"),
         Some(warning) => (Grade::Warn, &**warning),
         None => (Grade::Pass, "flows can skip the stack once it has forwarded them"),
@@ -76,7 +76,7 @@ pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> R
     let serving = Serving { engine, fast_path: options.fast_path, ..Serving::default() };
     let clear = "no chain is closed to Service traffic or misses it, and nothing here is from kube-proxy or needs it";
     items.extend(warnings("firewall", &obstacles::firewall(&serving, &inventory), clear));
-    items.push(item("shortcuts", Ok(shortcuts(engine))));
+    items.extend(shortcuts(options, engine));
     let unserved = obstacles::unserved_devices(&inventory);
     items.extend(warnings("devices", &unserved, "the programs can serve each that has an address"));
     output.list(out, &items, ["CHECK", "RESULT", "MESSAGE"], |item| {
@@ -129,21 +129,32 @@ fn kernel(checkup: Checkup) -> [Item; 6] {
     ]
 }
 
-/// Names the chain that keeps each kind of flow out of the agent's own table.
-fn shortcuts(engine: Engine) -> (Grade, String) {
-    if engine == Engine::Bpf {
-        return (Grade::Pass, "the agent's own table takes every flow".into());
-    }
-    let Ok(rules) = Ruleset::read() else { return (Grade::Skip, "needs netfilter's rules".into()) };
-    let ways = [
-        (Shortcut::SwitchedFlow, "flows that turn on a bridge"),
-        (Shortcut::LocalhostFlow, "flows to a NodePort on localhost"),
-    ];
-    let ways = ways.map(|(shortcut, flows)| match rules.observer_of(shortcut) {
-        Some(chain) => format!("{flows} are left to netfilter because of {chain}"),
-        None => format!("{flows} can use the agent's own table"),
+/// Names what keeps each shortcut off. That costs time and nothing else, and so is no warning.
+fn shortcuts(options: &Options, engine: Engine) -> Vec<Item> {
+    let line = |grade, message: String| item("shortcuts", Ok((grade, message)));
+    let Ok(rules) = Ruleset::read() else {
+        return vec![line(Grade::Skip, "needs netfilter's rules".into())];
+    };
+    let watchers = Watchers::read();
+    let shortcuts =
+        Shortcut::ALL.into_iter().filter(|it| engine == Engine::Conntrack || it.is_offload());
+    let lines = shortcuts.filter_map(|shortcut| {
+        let (name, observer) = (shortcut.name(), rules.observer_of(shortcut, watchers)?);
+        Some(match decree(options, shortcut) {
+            None => line(Grade::Pass, format!("{name} stays off because of {observer}")),
+            Some(Decree::Forced) => line(
+                Grade::Warn,
+                format!("a flag takes {name} past {observer}; use auto if that must apply"),
+            ),
+            Some(Decree::Off(_)) => return None,
+        })
     });
-    (Grade::Pass, ways.join("; "))
+    let lines = Vec::from_iter(lines);
+    if lines.is_empty() {
+        vec![line(Grade::Pass, "nothing on this node could tell one".into())]
+    } else {
+        lines
+    }
 }
 
 fn warnings(check: &'static str, findings: &[Finding], otherwise: &str) -> Vec<Item> {

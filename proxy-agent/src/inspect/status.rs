@@ -28,6 +28,7 @@ struct Status {
     drops: BTreeMap<&'static str, u64>,
     backends: Backends,
     offload: Offload,
+    shortcuts: Vec<ShortcutUse>,
     maps: Vec<MapUse>,
     attachments: Vec<Hook>,
 }
@@ -38,6 +39,14 @@ struct Agent {
     running: bool,
     last_informed: Option<Timestamp>,
     superseded: bool,
+}
+
+#[derive(Serialize)]
+struct ShortcutUse {
+    name: &'static str,
+    on: bool,
+    /// What keeps it off.
+    observer: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -94,6 +103,9 @@ pub fn run(common: &Common, out: &mut impl Write) -> Result<()> {
             packets: stats.counters.packets_offloaded,
             refusals: stats.leases_refused().map(|(reason, count)| (reason.name(), count)).into(),
         },
+        shortcuts: (stats.observers.iter().cloned())
+            .map(|(it, observer)| ShortcutUse { name: it.name(), on: observer.is_none(), observer })
+            .collect(),
         maps: stats.occupancy().map(MapUse::new).into(),
         attachments: reader.attachments()?.into_iter().map(Hook::from).collect(),
     };
@@ -147,6 +159,12 @@ impl Status {
             ["Not offloaded:".into(), counts(refusals)],
         ];
         aligned(out, facts)?;
+
+        writeln!(out)?;
+        let shortcuts = self.shortcuts.iter().map(|it| {
+            [it.name.into(), if it.on { "on" } else { "off" }.into(), or_none(it.observer.as_ref())]
+        });
+        table(out, ["SHORTCUT", "STATE", "BECAUSE-OF"], shortcuts)?;
 
         writeln!(out)?;
         let maps = self.maps.iter().chain(&self.conntrack).map(

@@ -85,6 +85,16 @@ impl Collector for Stats {
             is_chosen.encode(engines.encode_family(&[("engine", engine.name())])?)?;
         }
 
+        let help =
+            "One for a shortcut that is off, with what keeps it so, and zero for one that is on.";
+        let mut shortcuts = encoder.encode_descriptor("shortcut_off", help, None, Gauge)?;
+        for (shortcut, observer) in &self.observers {
+            let labels =
+                [("shortcut", shortcut.name()), ("observer", observer.as_deref().unwrap_or(""))];
+            ConstGauge::new(u32::from(observer.is_some()))
+                .encode(shortcuts.encode_family(&labels)?)?;
+        }
+
         let help = "Services whose latest state is not in the maps.";
         ConstGauge::new(self.status.services_waiting).encode(encoder.encode_descriptor(
             "services_waiting",

@@ -114,7 +114,7 @@ async fn ports_that_lack_a_local_endpoint_are_counted_while_they_do() {
                 .map(|&state| EndpointPlan { address, state, weight: Default::default() })
                 .collect(),
         };
-        Some(ServicePlan { ports: [port].into(), health_check: None })
+        Some(ServicePlan { ports: [port].into(), health_check: None, refusals: [].into() })
     };
     let remote = EndpointState { ready: true, in_cluster_set: true, ..Default::default() };
     let local = EndpointState { local: true, in_local_set: true, ..remote };

@@ -112,12 +112,11 @@ pub struct Service {
 }
 
 /// How a client outside reaches a backend on another node.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Forwarding {
-    /// Masqueraded, so that the answers come back through the first node
-    #[default]
+    /// Masqueraded, so that the answers come back through the first node.
     Snat,
-    /// Direct server return: wrapped for the backend's node, which answers the client itself
+    /// Direct server return: wrapped for the backend's node, which answers the client itself.
     Dsr,
 }
 

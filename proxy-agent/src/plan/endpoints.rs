@@ -83,7 +83,18 @@ pub(super) fn candidates<'a>(
         let &Endpoint { ready, serving, terminating, .. } = endpoint;
         (address, !local, !ready, !serving, !terminating, endpoint, weight)
     });
-    candidates.dedup_by_key(|candidate| candidate.address);
+    candidates.dedup_by(|later, first| {
+        let is_copy = later.address == first.address;
+        // A terminating pod's address has gone to a new one.
+        if is_copy
+            && first.endpoint.terminating
+            && later.endpoint.ready
+            && !later.endpoint.terminating
+        {
+            std::mem::swap(later, first);
+        }
+        is_copy
+    });
     candidates
 }
 

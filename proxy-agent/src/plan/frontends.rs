@@ -8,7 +8,7 @@ use proxy_common::{
     service::FrontendKind,
 };
 
-use super::{FrontendPlan, Policy};
+use super::{FrontendPlan, Policy, Refusal};
 use crate::model::{Service, ServicePort};
 
 /// In order of kind, then of address.
@@ -17,7 +17,7 @@ pub(super) fn plan(
     port: &ServicePort,
     family: Family,
     policy: &Policy,
-) -> Box<[FrontendPlan]> {
+) -> Vec<FrontendPlan> {
     let frontend = |kind, ip, port: Port| FrontendPlan {
         kind,
         address: SocketAddr::new(ip, port.number),
@@ -34,12 +34,30 @@ pub(super) fn plan(
     let node_port =
         port.node_port.map(|port| frontend(FrontendKind::NodePort, family.unspecified(), port));
     let mut frontends: Vec<_> = addresses(service, family)
+        .filter(|(kind, _)| policy.serves_external_ips || *kind != FrontendKind::ExternalIp)
         .filter(|(_, ip)| !policy.excluded.iter().any(|range| range.contains(ip)))
         .map(|(kind, ip)| frontend(kind, ip, port.port))
         .chain(node_port)
         .collect();
     frontends.sort_by_key(|frontend| frontend.kind);
-    frontends.into()
+    frontends
+}
+
+/// Netfilter needs an element for each pair of a frontend and an endpoint. A port always gets this
+/// many frontends, and a Service so many pairs beyond those.
+const SURE_FRONTENDS: usize = 4;
+pub(super) const SPARE_PAIRS: usize = 100_000;
+
+/// Leaves out the external addresses with which one Service could use up the node's memory.
+pub(super) fn limit(
+    frontends: &mut Vec<FrontendPlan>,
+    endpoints: usize,
+    spare_pairs: &mut usize,
+) -> Option<Refusal> {
+    let (count, most) = (frontends.len(), SURE_FRONTENDS + *spare_pairs / endpoints.max(1));
+    frontends.truncate(most);
+    *spare_pairs -= frontends.len().saturating_sub(SURE_FRONTENDS) * endpoints;
+    (count > most).then_some(Refusal::TooManyAddresses)
 }
 
 fn addresses(service: &Service, family: Family) -> impl Iterator<Item = (FrontendKind, IpAddr)> {

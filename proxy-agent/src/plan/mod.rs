@@ -8,13 +8,13 @@ mod output;
 mod tests;
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
     net::{IpAddr, SocketAddr},
     sync::Arc,
 };
 
 use ipnet::IpNet;
-pub use output::{EndpointPlan, FrontendPlan, HealthCheckPlan, PortPlan, ServicePlan};
+pub use output::{EndpointPlan, FrontendPlan, HealthCheckPlan, PortPlan, Refusal, ServicePlan};
 use proxy_common::{
     base::net::Family,
     service::{Algorithm, FrontendKind, TrafficPolicy},
@@ -32,6 +32,9 @@ pub struct Policy {
     /// These two are for Services that name none.
     pub algorithm: Algorithm,
     pub forwarding: Forwarding,
+    /// Whether a Service may ask for direct return, which takes it past the node's firewall.
+    pub allows_direct_return: bool,
+    pub serves_external_ips: bool,
     /// Unless it is empty, the sources that may use any NodePort.
     pub node_port_ranges: Vec<IpNet>,
     /// Whether to honour `hints.forNodes`.
@@ -55,15 +58,21 @@ pub fn plan(
         .filter(|family| policy.families.contains(family));
 
     let mut ports = Vec::with_capacity(service.ports.len());
+    let wants_direct_return = service.forwarding.unwrap_or(policy.forwarding) == Forwarding::Dsr;
+    let is_denied = wants_direct_return && !policy.allows_direct_return;
+    let mut refusals = BTreeSet::from_iter(is_denied.then_some(Refusal::DirectReturn));
+    let mut spare_pairs = frontends::SPARE_PAIRS;
     for family in families.clone() {
         for port in &service.ports {
-            let frontends = frontends::plan(service, port, family, policy);
+            let mut frontends = frontends::plan(service, port, family, policy);
             if frontends.is_empty() {
                 continue;
             }
             let needs_local_set = frontends.iter().any(|it| it.policy == TrafficPolicy::Local);
             let candidates = endpoints::candidates(service, slices, down, port, family, policy);
-            let is_direct = service.forwarding.unwrap_or(policy.forwarding) == Forwarding::Dsr
+            refusals.extend(frontends::limit(&mut frontends, candidates.len(), &mut spare_pairs));
+            let is_direct = wants_direct_return
+                && !is_denied
                 && service.external_policy == TrafficPolicy::Cluster
                 && frontends.iter().any(|it| it.kind != FrontendKind::ClusterIp);
             ports.push(PortPlan {
@@ -73,7 +82,7 @@ pub fn plan(
                 algorithm: service.algorithm.unwrap_or(policy.algorithm),
                 socket_lb: service.socket_lb,
                 affinity: service.affinity,
-                frontends,
+                frontends: frontends.into(),
                 endpoints: endpoints::plan(&candidates, needs_local_set, zone, policy),
                 homes: if is_direct { endpoints::homes(&candidates) } else { Box::default() },
             });
@@ -84,7 +93,7 @@ pub fn plan(
         port,
         local_endpoints: families.map(|family| (family, ready_here(&ports, family))).collect(),
     });
-    (!ports.is_empty()).then(|| ServicePlan { ports: ports.into(), health_check })
+    (!ports.is_empty()).then(|| ServicePlan { ports: ports.into(), health_check, refusals })
 }
 
 /// How many distinct addresses of `family` are ready on this node.
@@ -104,6 +113,8 @@ impl Policy {
             families: Family::ALL.into(),
             algorithm: Algorithm::Random,
             forwarding: Forwarding::Snat,
+            allows_direct_return: true,
+            serves_external_ips: true,
             node_port_ranges: Vec::new(),
             node_hints: true,
             excluded: Vec::new(),

@@ -1,6 +1,6 @@
 //! What the plan hands to the dataplane. Equal inputs give equal plans, in the same order.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use ipnet::IpNet;
 use proxy_common::{
@@ -14,6 +14,32 @@ use crate::model::{Placement, Weight};
 pub struct ServicePlan {
     pub ports: Box<[PortPlan]>,
     pub health_check: Option<HealthCheckPlan>,
+    pub refusals: BTreeSet<Refusal>,
+}
+
+/// Something that a Service asks for and does not get.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Refusal {
+    DirectReturn,
+    TooManyAddresses,
+}
+
+impl Refusal {
+    /// The reason of its Event, and the note.
+    pub fn words(self) -> (&'static str, &'static str) {
+        match self {
+            Self::DirectReturn => (
+                "DirectReturnNotAllowed",
+                "it is masqueraded, because direct return bypasses the nodes' firewalls and the \
+                 annotation forwarding: dsr needs agents that run with --forwarding=annotated",
+            ),
+            Self::TooManyAddresses => (
+                "TooManyAddresses",
+                "some of its external addresses are not served, because they make over 100,000 \
+                 pairs with its endpoints; spread them over several Services",
+            ),
+        }
+    }
 }
 
 /// One port of a Service in one family.

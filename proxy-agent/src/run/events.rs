@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 use tracing::warn;
 
-use crate::{ejection::Ruling, model::ObjectName, printable::Printable};
+use crate::{ejection::Ruling, model::ObjectName, plan::Refusal, printable::Printable};
 
 pub const HEALTH_FAILED: &str = "FailedToStartProxierHealthcheck";
 pub const METRICS_FAILED: &str = "FailedToStartMetricServer";
@@ -72,6 +72,27 @@ impl Events {
         self.clone().record(ruling.service.clone(), event)
     }
 
+    /// Every node would say the same. The Event has one name, so the API server keeps the first.
+    pub fn refusal(
+        &self,
+        service: &ObjectName,
+        uid: Option<&str>,
+        refusal: Refusal,
+    ) -> impl Future<Output = ()> + use<> {
+        let (ObjectName { namespace, name }, (reason, note)) = (service, refusal.words());
+        let event = json!({
+            "metadata": { "name": format!("{name}.{}.{}", uid.unwrap_or("0"), reason.to_lowercase()) },
+            "regarding": {
+                "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": uid,
+            },
+            "type": "Warning",
+            "reason": reason,
+            "action": "Serve",
+            "note": note,
+        });
+        self.clone().record(service.clone(), event)
+    }
+
     fn on_node(&self, kind: &str, reason: &str, note: String) -> impl Future<Output = ()> + use<> {
         let name = &self.node_name;
         let event = json!({
@@ -88,7 +109,7 @@ impl Events {
     async fn record(self, subject: ObjectName, mut event: Value) {
         let Some(client) = self.client else { return };
         let instance = format!("kube-proxy-{}", self.node_name);
-        event["metadata"] = json!({ "generateName": format!("{}-", subject.name) });
+        event["metadata"]["generateName"] = json!(format!("{}-", subject.name));
         event["eventTime"] = json!(format!("{:.6}", Timestamp::now()));
         event["reportingController"] = json!("kube-proxy");
         event["reportingInstance"] =
@@ -104,6 +125,10 @@ async fn post(client: &kube::Client, namespace: &str, event: &Value) -> Result<(
     let request = Request::post(format!("/apis/events.k8s.io/v1/namespaces/{namespace}/events"))
         .header(CONTENT_TYPE, "application/json")
         .body(serde_json::to_vec(event)?)?;
-    timeout(PATIENCE, client.request_text(request)).await??;
-    Ok(())
+    match timeout(PATIENCE, client.request_text(request)).await? {
+        Err(kube::Error::Api(status)) if status.code == http::StatusCode::CONFLICT.as_u16() => {
+            Ok(())
+        }
+        answer => Ok(answer.map(drop)?),
+    }
 }

@@ -7,6 +7,7 @@ mod audit;
 mod events;
 mod inputs;
 mod node;
+mod refusals;
 mod sync;
 mod tuning;
 
@@ -14,7 +15,7 @@ use std::{future, mem, net::SocketAddr, sync::Arc, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 use axum::Router;
-use proxy_common::{base::net::Family, node::nat::Engine};
+use proxy_common::base::net::Family;
 use tokio::{
     runtime::{self, Handle},
     signal::unix::{Signal, SignalKind, signal},
@@ -25,7 +26,7 @@ use tracing::info;
 use self::{events::Events, inputs::Inputs};
 use crate::{
     config::Config,
-    dataplane::{Heart, NatMode},
+    dataplane::Heart,
     host,
     http::{self, Health},
     metrics::Metrics,
@@ -61,9 +62,7 @@ pub fn proxy(config: Config) -> Result<()> {
 /// Makes the settings that need more privileges than serving does.
 pub fn init_only(config: &Config) {
     // Each failure is logged, and none keeps the agent from serving.
-    let engine =
-        if config.dataplane.nat == NatMode::Conntrack { Engine::Conntrack } else { Engine::Bpf };
-    let _ = tuning::tune_conntrack(config, engine);
+    let _ = tuning::tune_conntrack(&config.conntrack);
 }
 
 async fn until_told_to_stop(config: Arc<Config>) -> Result<()> {

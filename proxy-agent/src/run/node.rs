@@ -12,7 +12,9 @@ use tracing::{info, warn};
 
 use crate::{
     config::{Config, Conntrack},
+    dataplane::ForwardingMode,
     dataplane::{NodePolicy, NodePortAddresses, PodDetector},
+    model::Forwarding,
     model::Node,
     plan::Policy,
 };
@@ -135,12 +137,16 @@ fn flow_timeouts(conntrack: &Conntrack) -> Timeouts {
 }
 
 pub fn plan_policy(config: &Config, families: &[Family], node: &NodePolicy) -> Policy {
+    let mode = config.dataplane.forwarding;
     Policy {
         node_name: config.node_name.as_str().into(),
         node_ips: node.node_ips.clone(),
         families: families.to_vec(),
         algorithm: config.algorithm,
-        forwarding: config.dataplane.forwarding,
+        forwarding: if mode == ForwardingMode::Dsr { Forwarding::Dsr } else { Forwarding::Snat },
+        // Whoever writes the manifests operates the host.
+        allows_direct_return: mode != ForwardingMode::Snat || config.manifests.is_some(),
+        serves_external_ips: config.serves_external_ips,
         node_port_ranges: config.node_port_source_ranges.clone(),
         node_hints: config.prefer_same_traffic_distribution,
         excluded: config.exclude_cidrs.clone(),

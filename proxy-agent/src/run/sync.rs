@@ -12,11 +12,13 @@ use super::{
     Shared,
     audit::Audit,
     inputs::{Inputs, News},
-    node, tuning,
+    node,
+    refusals::Refusals,
+    tuning,
 };
 use crate::{
     checks::Checks,
-    dataplane::{Dataplane, FLOW_TICK, NodePolicy, Outcome, UnservedDevices, WaitingFlows},
+    dataplane::{Chore, Dataplane, FLOW_TICK, NodePolicy, Outcome, UnservedDevices, WaitingFlows},
     dsr::DirectReturn,
     ejection::{Ejector, Matter},
     http::HealthCheckPorts,
@@ -40,6 +42,7 @@ struct Syncer {
     ejector: Ejector,
     direct_return: DirectReturn,
     audit: Audit,
+    refusals: Refusals,
     node_policy: NodePolicy,
     plan_policy: Policy,
     /// The Services whose latest plans are not applied, and their health checks once they are.
@@ -66,12 +69,13 @@ pub async fn run(shared: Arc<Shared>, mut inputs: Inputs) -> Result<()> {
     let is_plain_host = shared.config.manifests.is_some();
     let mut syncer = Syncer {
         checks: Checks::adopt(dataplane.ledger()?, is_plain_host, &mut inputs.cluster)?,
-        ejector: Ejector::adopt(dataplane.ledger()?, shared.config.eject_failing_backends)?,
+        ejector: Ejector::adopt(dataplane.ledger()?, &shared.config)?,
         direct_return: DirectReturn::adopt(dataplane.dsr_maps()?, shared.need_of_peers.clone())?,
         health_checks: HealthCheckPorts::new(shared.health.clone(), move |service, note| {
             tokio::spawn(events.health_check_failed(service, note));
         }),
         audit: Audit::start(node_policy.node_ips.clone(), shared.config.dataplane.fast_path)?,
+        refusals: Refusals::default(),
         plan_policy: node::plan_policy(&shared.config, &shared.families, &node_policy),
         node_policy,
         shared: shared.clone(),
@@ -121,9 +125,11 @@ impl Syncer {
                 }
                 None
             }
-            () = self.dataplane.has_ended_translations() => {
-                self.dataplane.announce();
-                None
+            chore = self.dataplane.chore() => {
+                if chore == Chore::Announce {
+                    self.dataplane.announce();
+                }
+                (chore == Chore::FollowFilters).then_some(News::Filters)
             }
             Some(change) = self.checks.next() => {
                 self.checks.take(change, &mut self.inputs.cluster);
@@ -236,7 +242,8 @@ impl Syncer {
         self.report(Work::Filters, outcome);
         self.audit.expire();
         self.tune_conntrack();
-        let outcome = self.dataplane.tend_offload(&inventory);
+        let outcome =
+            self.dataplane.tend_offload(&inventory, self.shared.config.conntrack.tcp_be_liberal);
         self.report(Work::Offload, outcome);
         let drained = if is_periodic { self.dataplane.finish_draining() } else { Ok(()) };
         self.report(Work::Engine, drained.and_then(|()| self.dataplane.check_engine()));
@@ -246,7 +253,7 @@ impl Syncer {
     fn tune_conntrack(&mut self) {
         let engine = self.dataplane.engine();
         if self.tuned_for.replace(engine) != Some(engine)
-            && tuning::tune_conntrack(&self.shared.config, engine).is_err()
+            && tuning::tune_conntrack(&self.shared.config.conntrack).is_err()
         {
             let note = "/sys is read-only, so the conntrack hash table keeps its size";
             tokio::spawn(self.shared.events.node_warning("readOnlySysFS", note.into()));
@@ -302,6 +309,7 @@ impl Syncer {
             self.direct_return.follow(name, plan.as_ref());
             self.shared.metrics.kube_proxy.planned(name, plan.as_ref());
             self.audit.note(name, plan.as_ref());
+            self.refusals.note(name, plan.as_ref(), &self.inputs.cluster, &self.shared.events);
             health_checks.push(plan.as_ref().and_then(|plan| plan.health_check.clone()));
             (name, plan)
         }));

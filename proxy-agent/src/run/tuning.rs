@@ -6,13 +6,9 @@ use nix::{
     sys::resource::{Resource, getrlimit, setrlimit},
     unistd::{SysconfVar, sysconf},
 };
-use proxy_common::node::nat::Engine;
 use tracing::{debug, info, warn};
 
-use crate::{
-    config::{Config, Conntrack},
-    dataplane::Switch,
-};
+use crate::config::Conntrack;
 
 const NETFILTER: &str = "/proc/sys/net/netfilter";
 const HASH_SIZE: &str = "/sys/module/nf_conntrack/parameters/hashsize";
@@ -36,16 +32,7 @@ pub fn tune_process(oom_score_adj: i32) {
 
 /// Whatever the NAT engine, the CNI's masquerade and NetworkPolicy depend on the values that
 /// kube-proxy gave conntrack.
-pub fn tune_conntrack(config: &Config, engine: Engine) -> Result<(), ReadOnlySysFs> {
-    let (conntrack, offloads) = (&config.conntrack, config.dataplane.offload == Switch::On);
-    if offloads {
-        // An entry that has missed 2 GiB would take a reset for an old one, and drop it.
-        set(&Path::new(NETFILTER).join("nf_conntrack_tcp_ignore_invalid_rst"), 1, |old| old == 1);
-    }
-    // Conntrack leaves a segment beyond its window untranslated, and the reset that this draws
-    // ends the connection. kube-proxy's other cure is a rule that drops such packets.
-    let tcp_be_liberal = conntrack.tcp_be_liberal || engine == Engine::Conntrack || offloads;
-    let conntrack = &Conntrack { tcp_be_liberal, ..conntrack.clone() };
+pub fn tune_conntrack(conntrack: &Conntrack) -> Result<(), ReadOnlySysFs> {
     // Online CPUs, not those that this container may use: the table serves the whole node.
     let cpus = sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1);
     tune(conntrack, cpus.unsigned_abs(), Path::new(NETFILTER), Path::new(HASH_SIZE))

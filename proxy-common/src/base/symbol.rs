@@ -9,13 +9,13 @@
 pub enum Definition {
     /// One, if the kernel has all of the symbol's feature.
     Presence,
-    /// One if the kernel has registered this type of file system.
-    FileSystem(&'static str),
     Function(&'static str),
     /// A helper that the kernel may withhold, by its number.
     Helper(i32),
     /// The offset of a member, as in `tuplehash[1].tuple`, in a structure.
     Offset(&'static str, &'static str),
+    /// The offset of a driver's own data behind a structure.
+    End(&'static str),
 }
 
 /// Symbols that are of use only together.
@@ -65,11 +65,11 @@ symbols! {
     Conntrack OriginalDestination = Offset("nf_conn", "tuplehash[0].tuple.dst.u3");
     Conntrack OriginalDestinationPort = Offset("nf_conn", "tuplehash[0].tuple.dst.u");
     Conntrack ReplySource = Offset("nf_conn", "tuplehash[1].tuple.src.u3");
-    Conntrack ReplySourcePort = Offset("nf_conn", "tuplehash[1].tuple.src.u");
-    Conntrack ReplyDestination = Offset("nf_conn", "tuplehash[1].tuple.dst.u3");
-    Conntrack ReplyDestinationPort = Offset("nf_conn", "tuplehash[1].tuple.dst.u");
     Conntrack Status = Offset("nf_conn", "status");
     Conntrack TcpState = Offset("nf_conn", "proto.tcp.state");
+    Conntrack OriginalTcpFlags = Offset("nf_conn", "proto.tcp.seen[0].flags");
+    Conntrack OriginalTcpMaxAck = Offset("nf_conn", "proto.tcp.seen[0].td_maxack");
+    Conntrack ReplyTcpFlags = Offset("nf_conn", "proto.tcp.seen[1].flags");
     Conntrack TcpLastEnd = Offset("nf_conn", "proto.tcp.last_end");
     Conntrack TcpLastAck = Offset("nf_conn", "proto.tcp.last_ack");
 
@@ -78,10 +78,24 @@ symbols! {
     Sockets ReadsSockets = Presence;
     Sockets SocketNetns = Offset("sock_common", "skc_net.net");
     Sockets UpperLayer = Offset("inet_connection_sock", "icsk_ulp_ops");
-    Sockets OutputHookV4 = Offset("net", "nf.hooks_ipv4[3]");
-    Sockets OutputHookV6 = Offset("net", "nf.hooks_ipv6[3]");
+    Sockets SocketOwner = Offset("sock", "sk_uid");
+    Sockets HooksV4 = Offset("net", "nf.hooks_ipv4");
+    Sockets HooksV6 = Offset("net", "nf.hooks_ipv6");
     Sockets HookCount = Offset("nf_hook_entries", "num_hook_entries");
-    Sockets HasSelinux = FileSystem("selinuxfs");
+    Sockets Devices = Offset("net", "dev_base_head");
+    Sockets DeviceInList = Offset("net_device", "dev_list");
+    Sockets DeviceNetns = Offset("net_device", "nd_net.net");
+    Sockets DeviceFlags = Offset("net_device", "flags");
+    Sockets DeviceIndex = Offset("net_device", "ifindex");
+    Sockets DeviceHooks = Offset("net_device", "nf_hooks_ingress");
+    Sockets DevicePrivate = End("net_device");
+    Sockets DeviceV4 = Offset("net_device", "ip_ptr");
+    Sockets AddressesV4 = Offset("in_device", "ifa_list");
+    Sockets AddressV4 = Offset("in_ifaddr", "ifa_local");
+    Sockets DeviceV6 = Offset("net_device", "ip6_ptr");
+    Sockets AddressesV6 = Offset("inet6_dev", "addr_list");
+    Sockets AddressInListV6 = Offset("inet6_ifaddr", "if_list");
+    Sockets AddressV6 = Offset("inet6_ifaddr", "addr");
 
     Packets ReadsPackets = Presence;
     Packets PacketDevice = Offset("sk_buff", "dev");
@@ -90,6 +104,8 @@ symbols! {
     Packets PacketExtensions = Offset("sk_buff", "active_extensions");
     Packets RouteTunnel = Offset("dst_entry", "lwtstate");
     Packets RouteFlags = Offset("dst_entry", "flags");
+    Packets Features = Offset("net_device", "features");
+    Packets PossibleFeatures = Offset("net_device", "hw_features");
     Packets RootQdisc = Offset("net_device", "qdisc");
     Packets TransmitQueues = Offset("net_device", "_tx");
     Packets QueueQdisc = Offset("netdev_queue", "qdisc");

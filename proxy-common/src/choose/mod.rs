@@ -17,7 +17,7 @@ use crate::{
         net::{Addr, IfIndex, Peer},
         platform::Platform,
     },
-    node::{Device, LocalAddress},
+    node::{Device, LocalAddress, shortcuts::Shortcut},
     service::{
         Affinity, AffinityKey, EndpointKey, EndpointState, Frontend, FrontendKey, MaglevChunk,
         ServiceId, SetId, SlotKey, SourceRange, Turn, shards::ShardDirectory,
@@ -41,6 +41,8 @@ pub trait Tables: Copy {
     fn endpoint(self, key: &EndpointKey) -> Option<EndpointState>;
     fn is_in_source_ranges(self, source: &SourceRange) -> bool;
     fn affinity(self, key: &AffinityKey) -> Option<Affinity>;
+    /// Whether the shortcut's permit holds at this moment.
+    fn allows(self, shortcut: Shortcut) -> bool;
 }
 
 /// What only a real connection does to the maps.

@@ -7,6 +7,7 @@ use crate::{
     node::{
         LOOPBACK, Settings,
         nat::{Engine, NatSettings},
+        shortcuts::Shortcut,
     },
     service::{Client, EndpointKey},
 };
@@ -86,8 +87,8 @@ impl Crossing {
         } else if is_node && self.choice.client.addr.is_loopback() {
             Passage::Localhost
         } else if !is_node
-            && nat.takes_switched_flows
             && self.defeats_netfilter(tables, target, nat)
+            && tables.allows(Shortcut::SwitchedFlow)
         {
             Passage::Switched
         } else {

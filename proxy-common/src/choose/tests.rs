@@ -45,6 +45,7 @@ struct Maps {
     affinity: Cell<Option<Affinity>>,
     now: Cell<Seconds>,
     turn: Cell<u64>,
+    is_observed: bool,
 }
 
 impl Tables for &Maps {
@@ -99,6 +100,10 @@ impl Tables for &Maps {
 
     fn affinity(self, _: &AffinityKey) -> Option<Affinity> {
         self.affinity.get()
+    }
+
+    fn allows(self, _: Shortcut) -> bool {
+        !self.is_observed
     }
 }
 
@@ -243,7 +248,7 @@ struct Socket {
     is_bound: bool,
     is_on_node: bool,
     is_multipath: bool,
-    has_output_hook: bool,
+    has_own_rules: bool,
     has_sidecar: bool,
 }
 
@@ -268,8 +273,8 @@ impl Caller for Socket {
         self.is_multipath
     }
 
-    fn has_output_hook(&self) -> bool {
-        self.has_output_hook
+    fn has_own_rules(&self) -> bool {
+        self.has_own_rules
     }
 
     fn has_sidecar(&self) -> bool {
@@ -299,11 +304,21 @@ fn a_socket_is_translated_only_if_nobody_can_tell() {
         (pod, external, all, Err(PacketPath::ExternalFrontend)),
         (pod, plain, masquerading, Err(PacketPath::MasqueradeAll)),
         (Socket { is_multipath: true, ..node }, plain, all, Err(PacketPath::Multipath)),
-        (Socket { has_output_hook: true, ..pod }, plain, all, Err(PacketPath::OutputHook)),
-        (Socket { has_output_hook: true, ..node }, plain, all, Ok(Client::Node)),
+        (Socket { has_own_rules: true, ..pod }, plain, all, Err(PacketPath::OwnRules)),
+        (Socket { has_own_rules: true, ..node }, plain, all, Ok(Client::Node)),
         (Socket { has_sidecar: true, ..pod }, plain, all, Err(PacketPath::Sidecar)),
     ] {
-        assert_eq!(socket_path(&socket, &frontend, &settings), expected, "{socket:?}");
+        let path = socket_path(&socket, &frontend, (&settings, Clearance::Forced));
+        assert_eq!(path, expected, "{socket:?}");
+    }
+    for (socket, clearance, expected) in [
+        (pod, Clearance::Pods, Ok(Client::Pod)),
+        (node, Clearance::OwnTable, Ok(Client::Node)),
+        (node, Clearance::Pods, Err(PacketPath::NodeSocket)),
+        (pod, Clearance::Withheld, Err(PacketPath::Observed)),
+        (Socket { is_unconnected: true, ..udp }, Clearance::OwnTable, Err(PacketPath::Datagram)),
+    ] {
+        assert_eq!(socket_path(&socket, &plain, (&all, clearance)), expected, "{clearance:?}");
     }
 }
 
@@ -361,8 +376,7 @@ fn conntrack_takes_a_flow_unless_it_would_lose_it_and_no_rule_could_tell() {
     let mask = IpAddr::from([255, 255, 255, 224]).into();
     let pods_v4 = PodTest { network: addr(0), mask, by_source: true, ..PodTest::default() };
     let settings = Settings { pods_v4, ..Settings::default() };
-    let observed = NatSettings { engine: Engine::Conntrack, ..NatSettings::default() };
-    let conntrack = NatSettings { takes_switched_flows: true, ..observed };
+    let conntrack = NatSettings { engine: Engine::Conntrack, ..NatSettings::default() };
     let (bpf, fast) = (NatSettings::default(), NatSettings { fast_path: true, ..conntrack });
     let filtered = NatSettings { filters_switched_v4: true, ..conntrack };
     let (away, switched) =
@@ -384,7 +398,6 @@ fn conntrack_takes_a_flow_unless_it_would_lose_it_and_no_rule_could_tell() {
         // The CNI may want to masquerade it.
         (pod, 90, away, fast, (Conntrack, Kept)),
         (pod, 20, switched, conntrack, (Switched, Kept)),
-        (pod, 20, switched, observed, (Conntrack, Source::Switched)),
         (pod, LOCAL_POD, switched, filtered, (Conntrack, Kept)),
         (pod, 20, switched, filtered, (Conntrack, Kept)),
         (outside, 20, switched, filtered, (Switched, Policy)),
@@ -396,6 +409,14 @@ fn conntrack_takes_a_flow_unless_it_would_lose_it_and_no_rule_could_tell() {
         let mut crossing = Crossing { choice, route, client, source: Kept };
         let passage = crossing.settle(&maps, &target, &key.addr, (&settings, &nat));
         assert_eq!((passage, crossing.source), expected, "{crossing:?}");
+        if passage == Switched {
+            let observed = Maps { is_observed: true, ..serving(frontend(1, 3)) };
+            assert_eq!(
+                crossing.settle(&observed, &target, &key.addr, (&settings, &nat)),
+                Conntrack
+            );
+            assert!(crossing.source.is_masqueraded(), "{crossing:?}");
+        }
     }
 }
 

@@ -44,11 +44,6 @@ impl Heartbeat {
     pub fn is_running(&self, now: Seconds) -> bool {
         self.beat != Beat::default() && !self.has_stopped(now)
     }
-
-    /// Whether a pod may lack the packet programs, if its first call for them came at `first_call`.
-    pub fn has_missed(&self, first_call: Beat, now: Seconds) -> bool {
-        first_call == self.beat && self.has_stopped(now)
-    }
 }
 
 layout! {
@@ -87,14 +82,11 @@ mod tests {
     }
 
     #[test]
-    fn only_pods_that_came_after_the_last_beat_are_missed() {
-        let missed = |heartbeat: Heartbeat, count, now| {
-            heartbeat.has_missed(Beat { count }, Seconds::new(now))
-        };
-        assert!(missed(heartbeat(7), 7, 103));
-        assert!(missed(Heartbeat { is_last: true, ..heartbeat(7) }, 7, 100));
-        assert!(!missed(heartbeat(7), 7, 102) && !missed(heartbeat(7), 6, 999));
-        assert!(!missed(heartbeat(0), 0, 999));
+    fn an_agent_runs_from_its_first_beat_until_its_last_or_until_two_are_missed() {
+        let runs = |heartbeat: Heartbeat, now| heartbeat.is_running(Seconds::new(now));
+        assert!(runs(heartbeat(7), 102) && !runs(heartbeat(7), 103));
+        assert!(!runs(Heartbeat { is_last: true, ..heartbeat(7) }, 100));
+        assert!(!runs(heartbeat(0), 100) && !heartbeat(0).has_stopped(Seconds::new(999)));
     }
 
     #[test]

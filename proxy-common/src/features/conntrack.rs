@@ -45,6 +45,46 @@ impl Status {
     }
 }
 
+/// The `IP_CT_TCP_FLAG_` bits of one side, which are part of the kernel's interface.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TcpFlags(pub u8);
+
+impl TcpFlags {
+    /// Segments beyond its window count as valid.
+    pub const BE_LIBERAL: Self = Self(0x08);
+    pub const DATA_UNACKNOWLEDGED: Self = Self(0x10);
+    /// A reset for this side is checked against the last acknowledgement that conntrack followed.
+    pub const MAXACK_SET: Self = Self(0x20);
+
+    pub fn has(self, bit: Self) -> bool {
+        self.0 & bit.0 != 0
+    }
+}
+
+/// How conntrack has classed one packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tracking {
+    Answered,
+    Unanswered,
+    /// By a rule.
+    Exempt,
+    /// It is invalid, or conntrack has not seen it.
+    None,
+}
+
+impl Tracking {
+    /// From `skb->_nfct`: a pointer to the entry, with `enum ip_conntrack_info` in its low bits.
+    pub fn of(word: usize) -> Self {
+        match (word & !7, word & 7) {
+            (0, 7) => Self::Exempt,
+            (0, _) => Self::None,
+            (_, 0 | 3) => Self::Answered,
+            _ => Self::Unanswered,
+        }
+    }
+}
+
 /// The part of an entry that the programs read.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -54,6 +94,10 @@ pub struct Entry {
     pub state: TcpState,
     /// The end and the acknowledgement of the last TCP segment that was within its window.
     pub last_followed: [Seq; 2],
+    /// Of the side that would send the tuple that was looked up, and of the other.
+    pub tcp_flags: [TcpFlags; 2],
+    /// The highest acknowledgement that conntrack has followed from the first of those.
+    pub max_ack: Seq,
     /// Whether the tuple that was looked up is that of the replies.
     pub is_reply: bool,
     /// The addresses and ports of its other tuple.
@@ -61,6 +105,10 @@ pub struct Entry {
 }
 
 impl Entry {
+    pub fn is_liberal(&self) -> bool {
+        self.tcp_flags[0].has(TcpFlags::BE_LIBERAL) & self.tcp_flags[1].has(TcpFlags::BE_LIBERAL)
+    }
+
     /// Whether a packet for a frontend is of a flow that netfilter goes on translating.
     pub fn holds_packet(&self) -> bool {
         self.is_reply || self.status.has(Status::DNAT)

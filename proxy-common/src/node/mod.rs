@@ -1,6 +1,7 @@
 //! The node in the maps: settings, devices and addresses.
 
 pub mod nat;
+pub mod shortcuts;
 mod timeouts;
 
 pub use timeouts::Timeouts;

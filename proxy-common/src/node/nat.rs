@@ -55,11 +55,9 @@ layout! {
         pub has_second_subnet: bool,
         /// Whether any device may be in `xdp_devices`.
         pub has_xdp: bool,
-        /// Whether our table takes the flows that netfilter loses on a switch, as no rule could tell.
-        pub takes_switched_flows: bool,
-        /// Whether it takes the flows from a loopback address, as no rule could tell.
-        pub takes_localhost_flows: bool,
-        pub _pad: u8,
+        /// Whether the node has a bridge, or Open vSwitch.
+        pub has_switch: bool,
+        pub _pad: [u8; 2],
         /// Until then, conntrack may have UDP entries for backends that have gone.
         pub has_stale_entries_until: Seconds,
     }
@@ -71,7 +69,7 @@ impl NatSettings {
         self.engine == Engine::Bpf
             || self.fast_path
             || self.has_xdp
-            || (self.takes_switched_flows && (self.filters_switched_v4 || self.filters_switched_v6))
+            || (self.has_switch && (self.filters_switched_v4 || self.filters_switched_v6))
     }
 
     pub fn filters_switched(&self, family: Family) -> bool {

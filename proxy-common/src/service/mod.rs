@@ -94,7 +94,7 @@ layout! {
         pub kind: FrontendKind,
         pub policy: TrafficPolicy,
         pub algorithm: Algorithm,
-        /// Whether the socket programs must leave this frontend to the packet programs.
+        /// Whether no socket may be translated, by an annotation or because of the port.
         pub packet_path_only: bool,
     }
 }

@@ -13,20 +13,25 @@ use proxy_common::{
     base::platform::{Platform, Shared},
     catalog::*,
     choose::{Balancer, Tables},
+    node::shortcuts::Shortcut,
     service::{Turn, maglev},
 };
 pub use route::{find_entry, find_exit, find_route, find_way_back};
 
 use crate::{
-    kernel::{FAILURE, Handle, Kernel, Lookup, global, longest_match},
+    kernel::{FAILURE, Handle, Kernel, Lookup, Single, global, longest_match},
     maps::{
-        ADDRESSES, AFFINITY, BACKENDS, CURSORS, DEVICES, ENDPOINTS, FRONTENDS, LOCAL_RANGES,
-        MAGLEV, OFFERS, SHARDS, SOURCE_RANGES, SUBNETS,
+        ADDRESSES, AFFINITY, BACKENDS, CURSORS, DEVICES, ENDPOINTS, FRONTENDS, HEARTBEAT,
+        LOCAL_RANGES, MAGLEV, OFFERS, SHARDS, SHORTCUTS, SOURCE_RANGES, SUBNETS,
     },
 };
 
 pub fn is_local(addr: &Addr) -> bool {
     proxy_common::choose::local_address(Kernel, addr).is_some()
+}
+
+pub fn is_agent_running() -> bool {
+    HEARTBEAT.value().is_some_and(|heartbeat| heartbeat.view().is_running(Kernel.now()))
 }
 
 impl Tables for Kernel {
@@ -73,6 +78,10 @@ impl Tables for Kernel {
 
     fn affinity(self, key: &AffinityKey) -> Option<Affinity> {
         AFFINITY.copy_of(key)
+    }
+
+    fn allows(self, shortcut: Shortcut) -> bool {
+        SHORTCUTS.value().is_some_and(|it| it.view().permit(shortcut).holds(is_agent_running))
     }
 }
 

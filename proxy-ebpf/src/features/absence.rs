@@ -3,27 +3,26 @@
 use proxy_common::{
     base::platform::{Platform, Shared},
     features::absence::AGENT_PRIORITY,
+    node::{Settings, nat::Engine},
 };
 
 use crate::{
-    kernel::{Kernel, Lookup, Single, Skb, Socket, global},
-    maps::{FIRST_CALLS, HEARTBEAT, SETTINGS, SUCCESSOR},
+    kernel::{Kernel, Lookup, Netns, Single, Skb, Socket, global},
+    maps::{DEVICES, HEARTBEAT, NAT, SETTINGS, SUCCESSOR},
 };
 
-/// Whether a socket's pod may have come after the agent went, so that only its socket can be served.
+/// Whether a socket's pod has come after the agent went, so that only its socket can be served.
+/// Under conntrack's engine our rules serve it.
 #[inline(never)]
 pub fn is_stranded(socket: Socket) -> bool {
-    let Some((heartbeat, settings)) = HEARTBEAT.value().zip(SETTINGS.value()) else { return false };
-    let (heartbeat, netns) = (heartbeat.view(), socket.netns());
-    if netns == settings.view().node_netns || !settings.view().translate_pod_sockets {
-        return false;
-    }
-    let first_call = FIRST_CALLS.copy_of(&netns).unwrap_or_else(|| {
-        let beat = heartbeat.beat;
-        let _ = FIRST_CALLS.insert(netns, beat, 0);
-        beat
-    });
-    heartbeat.has_missed(first_call, Kernel.now())
+    let has_own_table = NAT.value().is_some_and(|nat| nat.view().engine == Engine::Bpf);
+    let may_translate = |it: &Settings| it.translate_pod_sockets && socket.netns() != it.node_netns;
+    let lacks_programs =
+        |netns: Netns| netns.device().is_some_and(|(it, _)| DEVICES.find(&it.peer()).is_none());
+    has_own_table
+        && HEARTBEAT.value().is_some_and(|it| it.view().has_stopped(Kernel.now()))
+        && SETTINGS.value().is_some_and(|it| it.read(may_translate))
+        && socket.namespace().is_some_and(lacks_programs)
 }
 
 /// Whether kube-proxy was in charge of new flows when a packet program last looked.

@@ -10,7 +10,7 @@ use proxy_common::{
         net::{Addr, Family, Port, Protocol, Seconds},
         symbol::Symbol,
     },
-    features::conntrack::{Entry, Status, TcpState},
+    features::conntrack::{Entry, Status, TcpFlags, TcpState},
     flow::{FlowKey, Seq},
 };
 
@@ -75,19 +75,9 @@ impl Query {
 
     /// Copies the state and the other tuple of the tuple's entry, if it has one.
     pub fn read(&mut self, skb: Skb, entry: &mut Entry) -> Option<()> {
-        use Symbol::*;
         let connection = self.look_up(skb)?;
-        connection.read_state(entry);
-        entry.is_reply = self.options.direction != 0;
-        let (opposite, family) = (&mut entry.opposite, self.family);
-        if entry.is_reply {
-            let members =
-                [OriginalSource, OriginalSourcePort, OriginalDestination, OriginalDestinationPort];
-            connection.read_tuple(members, family, opposite);
-        } else {
-            let members = [ReplySource, ReplySourcePort, ReplyDestination, ReplyDestinationPort];
-            connection.read_tuple(members, family, opposite);
-        }
+        connection.read_state(self.options.direction != 0, entry);
+        connection.read_opposite(self.family, entry);
         Some(())
     }
 
@@ -99,7 +89,7 @@ impl Query {
         left: impl FnOnce(&Entry) -> Option<Seconds>,
     ) -> Option<()> {
         let connection = self.look_up(skb)?;
-        connection.read_state(entry);
+        connection.read_state(self.options.direction != 0, entry);
         let seq = |member| Seq { number: connection.read(member) };
         entry.last_followed = [seq(Symbol::TcpLastEnd), seq(Symbol::TcpLastAck)];
         left(entry).map(|left| connection.set_timeout(left))
@@ -118,36 +108,41 @@ struct Connection(ptr::NonNull<c_void>);
 
 impl Connection {
     fn read<T>(&self, member: Symbol) -> T {
-        self.read_nth(member, 0)
+        self.read_at(constant(member))
     }
 
-    fn read_nth<T>(&self, member: Symbol, index: usize) -> T {
+    fn read_at<T>(&self, offset: usize) -> T {
         // SAFETY: the verifier checks the offset and the width against the kernel's own type.
-        unsafe { self.0.byte_add(constant(member)).cast::<T>().add(index).read_volatile() }
+        unsafe { self.0.byte_add(offset).cast::<T>().read_volatile() }
     }
 
-    fn read_tuple(
-        &self,
-        [src, src_port, dst, dst_port]: [Symbol; 4],
-        family: Family,
-        tuple: &mut FlowKey,
-    ) {
-        let address = |member| {
-            let word = |index| self.read_nth(member, index);
+    fn read_state(&self, is_reply: bool, entry: &mut Entry) {
+        use Symbol::{OriginalTcpFlags, OriginalTcpMaxAck, ReplyTcpFlags};
+        entry.status = Status(self.read::<usize>(Symbol::Status) as u32);
+        (entry.state, entry.is_reply) = (TcpState(self.read(Symbol::TcpState)), is_reply);
+        let [original, reply] = [constant(OriginalTcpFlags), constant(ReplyTcpFlags)];
+        let [own, other] = if is_reply { [reply, original] } else { [original, reply] };
+        entry.tcp_flags = [TcpFlags(self.read_at(own)), TcpFlags(self.read_at(other))];
+        entry.max_ack = Seq { number: self.read_at(constant(OriginalTcpMaxAck) + own - original) };
+    }
+
+    fn read_opposite(&self, family: Family, entry: &mut Entry) {
+        use Symbol::*;
+        let distance = constant(ReplySource) - constant(OriginalSource);
+        let shift = if entry.is_reply { 0 } else { distance };
+        let address = |start: usize| {
+            let word = |index: usize| self.read_at(start + shift + 4 * index);
             match family {
                 Family::V4 => Addr::from_v4_word(word(0)),
                 Family::V6 => Addr::from_words([word(0), word(1), word(2), word(3)]),
             }
         };
-        let port = |member| Port::new(u16::from_be(self.read(member)));
-        tuple.src = address(src);
-        tuple.dst = address(dst);
-        (tuple.src_port, tuple.dst_port) = (port(src_port), port(dst_port));
-    }
-
-    fn read_state(&self, entry: &mut Entry) {
-        entry.status = Status(self.read::<usize>(Symbol::Status) as u32);
-        entry.state = TcpState(self.read(Symbol::TcpState));
+        let port = |member| Port::new(u16::from_be(self.read_at(constant(member) + shift)));
+        let tuple = &mut entry.opposite;
+        tuple.src = address(constant(OriginalSource));
+        tuple.dst = address(constant(OriginalDestination));
+        (tuple.src_port, tuple.dst_port) =
+            (port(OriginalSourcePort), port(OriginalDestinationPort));
     }
 
     fn set_timeout(&self, left: Seconds) {

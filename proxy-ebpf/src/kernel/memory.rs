@@ -23,7 +23,15 @@ impl Address {
 
     /// The pointer in a member of the structure here. A narrower member is in the low bits.
     pub(super) fn get(self, member: Symbol) -> Self {
-        Self(self.0.wrapping_add(constant(member))).follow()
+        self.member(member).follow()
+    }
+
+    pub(super) fn member(self, member: Symbol) -> Self {
+        self.add(constant(member))
+    }
+
+    pub(super) fn add(self, bytes: usize) -> Self {
+        Self(self.0.wrapping_add(bytes))
     }
 
     /// The structure that has this as a member.
@@ -31,7 +39,8 @@ impl Address {
         Self(self.0.wrapping_sub(constant(member)))
     }
 
-    fn follow(self) -> Self {
+    /// The word here.
+    pub(super) fn follow(self) -> Self {
         let mut word = 0usize;
         let (to, len) = ((&raw mut word).cast(), size_of::<usize>() as u32);
         // SAFETY: the helper writes `len` bytes, and zeros if it cannot read them.

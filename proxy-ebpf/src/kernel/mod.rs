@@ -6,6 +6,7 @@ mod frame;
 mod global;
 mod map;
 mod memory;
+mod netns;
 mod scratch;
 mod shared;
 mod skb;
@@ -26,6 +27,7 @@ pub use frame::{Both, Checksum, Frame};
 pub(crate) use global::global;
 pub use global::{Argument, Code, FAILURE};
 pub use map::{Hash, Lookup, Single, Table, TableShape, Update, longest_match};
+pub use netns::Netns;
 use proxy_common::{
     base::{checksum::Sum, net::Seconds, platform::Platform},
     features::{handshake::Micros, offload::Moment},

@@ -16,7 +16,7 @@ use proxy_common::{
     node::NetnsCookie,
 };
 
-use super::{Handle, memory::Address, symbol::constant};
+use super::{Handle, Netns, memory::Address, symbol::constant};
 
 pub(super) const CURRENT_NETNS: u64 = u64::MAX;
 
@@ -164,17 +164,9 @@ impl Socket {
         self.follow(&[Symbol::UpperLayer]).is_some()
     }
 
-    /// Whether netfilter has a hook for what the socket's namespace sends in a family.
-    #[inline(never)]
-    pub fn has_output_hook(self, family: Family) -> bool {
-        let hooks = match family {
-            Family::V4 => self.follow(&[Symbol::SocketNetns, Symbol::OutputHookV4]),
-            Family::V6 => self.follow(&[Symbol::SocketNetns, Symbol::OutputHookV6]),
-        };
-        // SELinux has one in every namespace, which does not look at addresses.
-        hooks.is_some_and(|it| {
-            usize::from(it.get(Symbol::HookCount).0 as u16) > constant(Symbol::HasSelinux)
-        })
+    /// `None` if the kernel does not let programs read its memory.
+    pub fn namespace(self) -> Option<Netns> {
+        self.follow(&[Symbol::SocketNetns]).map(Netns)
     }
 
     /// Follows pointers from the kernel's `struct sock`. `None` if the last is null, or the kernel

@@ -85,16 +85,16 @@ pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<O
     let stranger = Stranger { skb, hook, packet, settings: settings.view(), nat: nat.view() };
     let is_for_frontend = OPENING.with(|it| stranger.find_frontend(it));
     // Every first packet looks, since those of the socket path are for no frontend.
-    let is_left_alone =
+    let has_successor =
         (is_for_frontend || packet.may_open_flow()) && absence::finds_successor(skb);
-    if !is_for_frontend || is_left_alone {
+    let uses_tags = hook == Hook::Ingress && nat.view().engine == Engine::Conntrack;
+    if !is_for_frontend || (has_successor && !uses_tags) {
         return Ok(if stranger.reserve_reply_tuple(port) {
             Opened::InTable
         } else {
             Opened::Nothing
         });
     }
-    let uses_tags = hook == Hook::Ingress && nat.view().engine == Engine::Conntrack;
     if uses_tags && stale::may_have_entry(packet, nat.view()) {
         stale::end_entry(skb, packet);
     }
@@ -181,6 +181,7 @@ impl Opening {
         let is_first = packet.may_open_flow()
             && packet.content == Content::Transport
             && self.is_for_node
+            && !absence::has_successor()
             && (!tag::is_recent(self.flow.digest) || self.lacks_affinity(packet));
         if is_first { Commitment::Tentative } else { Commitment::None }
     }
@@ -237,6 +238,7 @@ impl Opening {
     }
 
     fn add_tag(&self, skb: Skb, packet: &Packet, tag: Tag) {
+        let tag = if absence::has_successor() { tag.deferred() } else { tag };
         tag::add(skb, tag);
         if NAT.value().is_some_and(|nat| nat.view().has_veth_gateway) {
             Tagged { packet, flow: self.flow, tag }.keep_for_gateway(skb);

@@ -2,6 +2,7 @@
 
 use proxy_common::{
     base::{net::Protocol, platform::Platform},
+    choose::Tables,
     flow::{
         FlowKind, Hook,
         table::{self as flows, SourcePort},
@@ -9,6 +10,7 @@ use proxy_common::{
     node::{
         Device, LOOPBACK, Mac, Settings,
         nat::{Engine, NatSettings},
+        shortcuts::Shortcut,
     },
     service::Client,
 };
@@ -51,7 +53,9 @@ impl Stranger<'_> {
             (Hook::Egress, Engine::Bpf) => {
                 skb.is_from_node() || (nat.has_veth_gateway && is_local(source))
             }
-            (Hook::Egress, Engine::Conntrack) => nat.takes_localhost_flows && source.is_loopback(),
+            (Hook::Egress, Engine::Conntrack) => {
+                source.is_loopback() && Kernel.allows(Shortcut::LocalhostFlow)
+            }
         }
     }
 

@@ -52,6 +52,10 @@ unsafe fn run(role: Role, context: *mut c_void) -> i32 {
         Role::Xdp => xdp::handle(frame) as i32,
         Role::Handover(hook, link) => upgrade::hand_over(skb, hook, link) as i32,
         Role::Collector => flow::start_collector().and(handshake::start_expiry()).is_none().into(),
+        Role::HookCounter => {
+            let netns = skb.buffer().device().namespace();
+            i32::from_le_bytes([netns.hooks(V4), netns.hooks(V6), 0, 0])
+        }
         Role::Importer => upgrade::import_batch(skb) as i32,
     }
 }

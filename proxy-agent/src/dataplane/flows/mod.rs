@@ -20,14 +20,14 @@ use proxy_common::{
 use warnings::Warnings;
 
 use super::{
-    Options, Reader,
+    ForwardingMode, Options, Reader,
     map::{self, Map},
     pins::Pins,
     programs::Programs,
     table::Table,
     upgrade,
 };
-use crate::{kill_point, model::Forwarding};
+use crate::kill_point;
 
 /// How often [`Flows::tend`] wants to be called. It makes two system calls, unless a resize is on.
 pub const FLOW_TICK: Duration = Duration::from_secs(1);
@@ -82,7 +82,7 @@ impl Flows {
         let most = memory::flows_that_fit(options.max_flows.unwrap_or(DEFAULT_FLOWS));
         // A table that takes all flows must absorb a burst at once, and also while no agent runs.
         let skips_conntrack =
-            options.fast_path || options.has_xdp() || options.forwarding == Forwarding::Dsr;
+            options.fast_path || options.has_xdp() || options.forwarding == ForwardingMode::Dsr;
         let may_wait =
             engine == Engine::Conntrack && !skips_conntrack && options.max_flows.is_none();
         let least = if may_wait { most.min(FLOWS_BESIDE_CONNTRACK) } else { most };

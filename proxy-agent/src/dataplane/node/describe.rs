@@ -22,7 +22,7 @@ pub fn settings(options: &Options, policy: &NodePolicy, node_netns: NetnsCookie)
         snat_ports: options.preferred_ports(),
         mesh_ports: options.mesh_ports,
         translate_node_sockets: options.socket_lb != SocketLb::Off,
-        translate_pod_sockets: options.socket_lb == SocketLb::All,
+        translate_pod_sockets: matches!(options.socket_lb, SocketLb::Auto | SocketLb::All),
         masquerade_all: policy.masquerade_all,
         count_connections: options.count_connections,
         ..Settings::default()

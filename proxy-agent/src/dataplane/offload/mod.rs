@@ -1,6 +1,8 @@
 //! Tells the programs whether to offload, and what they need to know for it.
 
+mod entries;
 mod hosted;
+pub mod sysctls;
 
 use std::io;
 
@@ -12,7 +14,7 @@ use proxy_common::{
 };
 
 use super::{
-    Copied, Dataplane, Switch, map,
+    Copied, Dataplane, OffloadMode, map,
     pins::Pins,
     programs::{Programs, Symbols},
 };
@@ -27,20 +29,21 @@ pub struct Offload {
 
 impl Offload {
     pub fn open(pins: &Pins, programs: &Programs) -> Result<Self> {
+        sysctls::note(pins)?;
+        entries::start(pins)?;
         let settings = Copied::adopt(pins.map(&map::OFFLOAD)?)?;
         Ok(Self { hosted: Hosted::open(pins, programs)?, settings, hindrance: None })
     }
 
     fn switch_on(&mut self) -> io::Result<()> {
         let timeout = |name| Seconds::new(conntrack::setting(name).unwrap_or(0));
-        let is_set = |name| conntrack::setting(name) == Some(1);
         self.settings.update(|settings| {
             *settings = OffloadSettings {
                 established: timeout("tcp_timeout_established"),
                 close_wait: timeout("tcp_timeout_close_wait"),
                 unacknowledged: timeout("tcp_timeout_unacknowledged"),
                 is_on: true,
-                tolerates_gaps: is_set("tcp_be_liberal") && is_set("tcp_ignore_invalid_rst"),
+                tolerates_gaps: true,
                 _pad: [0; 2],
             }
         })
@@ -55,9 +58,12 @@ impl Offload {
 }
 
 impl Dataplane {
-    /// Call it after conntrack has been tuned, and now and then.
-    pub fn tend_offload(&mut self, inventory: &Inventory) -> Result<()> {
-        if self.options.offload == Switch::Off {
+    /// Call it after conntrack has been tuned, and now and then. `is_liberal` is `conntrack.tcpBeLiberal`.
+    pub fn tend_offload(&mut self, inventory: &Inventory, is_liberal: bool) -> Result<()> {
+        if self.hooks.are_ours() {
+            sysctls::restore(&self.pins, &self.offload.settings.value, is_liberal)?;
+        }
+        if self.options.offload == OffloadMode::Off {
             return self.offload.switch_off();
         }
         let found = hindrance(self.hooks.programs().symbols(), inventory);
@@ -88,6 +94,6 @@ pub fn hand_back(settings: &OffloadSettings) -> Result<()> {
     if !settings.tolerates_gaps {
         return Ok(());
     }
-    conntrack::forget_unacknowledged(|state| settings.timeout(state, false))
+    conntrack::forget_gaps(false, |state| settings.timeout(state, false))
         .context("cannot give conntrack's entries of offloaded connections their full timeout")
 }

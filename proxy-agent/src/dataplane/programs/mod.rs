@@ -136,7 +136,7 @@ impl Programs {
             }
             Role::Packet(_, link) => link == Ethernet,
             Role::Xdp => options.has_xdp(),
-            Role::Collector => true,
+            Role::Collector | Role::HookCounter => true,
             Role::Gateway | Role::Handover(..) | Role::Importer => false,
         })?;
         if options.bpf_log {
@@ -149,7 +149,9 @@ impl Programs {
     /// shortcuts need of the kernel.
     pub fn load(&mut self, is_wanted: impl Fn(Role) -> bool) -> Result<()> {
         let mut outcome = self.try_to_load(&is_wanted);
-        for (feature, what) in [(Feature::Conntrack, "conntrack's kfuncs"), (Feature::Packets, "the offload")] {
+        for (feature, what) in
+            [(Feature::Conntrack, "conntrack's kfuncs"), (Feature::Packets, "the offload")]
+        {
             if let Err(error) = &outcome
                 && self.linker.symbols.give_up(feature, &format!("{error:#}"))
             {
@@ -181,8 +183,9 @@ impl Programs {
         for outcome in outcomes {
             let (role, program) = outcome.ok().context("the loader has crashed")?;
             loaded.insert(role, program?);
-            unpublished
-                .extend(Some(role).filter(|it| !matches!(it, Role::Handover(..) | Role::Importer)));
+            unpublished.extend(Some(role).filter(|it| {
+                !matches!(it, Role::Handover(..) | Role::Importer | Role::HookCounter)
+            }));
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    fs::{self, File},
+    fs::File,
     io,
     os::fd::{AsRawFd, OwnedFd},
     path::Path,
@@ -124,9 +124,12 @@ fn resolve(feature: Feature, types: &[Btf]) -> Result<Vec<(i32, Value)>> {
         let value = match definition {
             Definition::Presence => Value::Constant(1),
             Definition::Helper(number) => Value::Helper(number),
-            Definition::FileSystem(name) => {
-                let known = fs::read_to_string("/proc/filesystems")?;
-                Value::Constant(known.split_whitespace().any(|it| it == name).into())
+            Definition::End(name) => {
+                let Type::Struct(it) = find(types, name, |it| matches!(it, Type::Struct(_)))?.2
+                else {
+                    bail!("its BTF has no {name}")
+                };
+                Value::Constant(it.size().next_multiple_of(32) as u32)
             }
             Definition::Function(name) => {
                 let (module, id, _) = find(types, name, |it| matches!(it, Type::Func(_)))?;

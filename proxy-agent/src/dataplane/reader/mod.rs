@@ -7,6 +7,7 @@ mod leases;
 mod node;
 mod presence;
 mod services;
+mod shortcuts;
 mod sockets;
 mod tables;
 
@@ -18,6 +19,7 @@ use proxy_common::{
     base::drop::DropReason,
     event::Counters,
     features::offload::Obstacle,
+    node::shortcuts::Shortcut,
     node::{Occupancy, Status, nat::Engine},
     service::ServiceLabel,
 };
@@ -41,6 +43,8 @@ pub struct Stats {
     pub status: Status,
     /// The engine of new flows.
     pub engine: Engine,
+    /// For each shortcut, what keeps it off.
+    pub observers: Vec<(Shortcut, Option<String>)>,
     pub offloads: bool,
     /// Of the whole table, while it may hold flows of ours.
     pub conntrack: Option<Occupancy>,
@@ -96,8 +100,18 @@ impl Reader {
         status.flows.used = self.pins.map(&map::FLOW_CENSUS)?.read()?.tuples as u32;
         let nat = self.nat()?;
         let conntrack = nat.consults_conntrack.then(conntrack::occupancy).flatten();
-        let (counters, offloads) = (self.counters()?, self.offload()?.is_on);
-        Ok(Stats { counters, status, engine: nat.engine, offloads, conntrack, connections })
+        let offloads = self.offload()?.is_on && self.allows(Shortcut::Offload)?;
+        let observers = Shortcut::ALL.into_iter().map(|it| Ok((it, self.observer_of(it)?)));
+        let (counters, observers) = (self.counters()?, observers.collect::<Result<_>>()?);
+        Ok(Stats {
+            counters,
+            status,
+            engine: nat.engine,
+            observers,
+            offloads,
+            conntrack,
+            connections,
+        })
     }
 }
 

@@ -7,6 +7,7 @@ use proxy_common::{
     catalog::*,
     choose::Tables,
     features::dsr::{Attendance, Peers},
+    node::shortcuts::Shortcut,
 };
 
 use super::Reader;
@@ -28,6 +29,7 @@ pub struct PinnedTables {
     peers: Map<Addr, PeerNode>,
     ipsec_peers: Map<RangeKey, bool>,
     xdp_devices: Map<IfIndex, XdpDevice>,
+    allowed: Vec<Shortcut>,
     /// A lookup cannot fail in the kernel, so the shared code takes a failure for a missing entry.
     failure: Cell<Option<io::Error>>,
 }
@@ -50,6 +52,10 @@ impl Reader {
             peers: self.pins.map(&map::PEERS)?,
             ipsec_peers: self.pins.map(&map::IPSEC_PEERS)?,
             xdp_devices: self.pins.map(&map::XDP_DEVICES)?,
+            allowed: Shortcut::ALL
+                .into_iter()
+                .filter(|&it| self.allows(it).unwrap_or(false))
+                .collect(),
             failure: Cell::new(None),
         })
     }
@@ -114,6 +120,10 @@ impl Tables for &PinnedTables {
 
     fn affinity(self, key: &AffinityKey) -> Option<Affinity> {
         self.get(&self.affinity, key)
+    }
+
+    fn allows(self, shortcut: Shortcut) -> bool {
+        self.allowed.contains(&shortcut)
     }
 }
 

@@ -130,11 +130,7 @@ impl ServiceRows {
                 kind: plan.kind,
                 policy: plan.policy,
                 algorithm: port.algorithm,
-                // A socket that connects has no source address yet to match or to remember.
-                packet_path_only: !port.socket_lb
-                    || port.affinity.is_some()
-                    || !plan.source_ranges.is_empty()
-                    || STORAGE_PORTS.contains(&address.port.number),
+                packet_path_only: !port.socket_lb || STORAGE_PORTS.contains(&address.port.number),
             };
             self.frontends
                 .entry(FrontendKey::new(address.addr, address.port, port.protocol))

@@ -160,7 +160,7 @@ fn plan(service: u8, members: u8, external: bool, algorithm: Algorithm) -> Servi
         frontends: frontends.into(),
         endpoints: endpoints.collect(),
     };
-    ServicePlan { ports: [port].into(), health_check: None }
+    ServicePlan { ports: [port].into(), health_check: None, refusals: [].into() }
 }
 
 fn simple(service: u8, members: u8) -> (u8, ServicePlan) {

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use proxy_common::{
     base::{
         hash::mix,
-        net::{Peer, Protocol},
+        net::{Peer, Port, Protocol},
     },
     features::tag::BackendNumber,
     node::Settings,
@@ -62,6 +62,11 @@ impl Served {
         self.key.protocol != Protocol::Tcp || !node.tags_sockets
     }
 
+    pub fn tcp_ports(&self) -> BTreeSet<Port> {
+        let backends = self.cluster.iter().chain(&self.local);
+        backends.filter(|_| self.key.protocol == Protocol::Tcp).map(|it| it.port).collect()
+    }
+
     pub fn has(&self, backend: &Peer) -> bool {
         self.cluster.contains(backend) || self.local.contains(backend)
     }
@@ -95,6 +100,10 @@ impl Served {
             (Fact::Refused, self.cluster.is_empty() && self.local.is_empty()),
             (Fact::Guarded, frontend.source_ranges.id != 0),
             (Fact::Unmasqueraded, !treatment.masquerade),
+            (
+                Fact::External,
+                matches!(frontend.kind, FrontendKind::LoadBalancer | FrontendKind::ExternalIp),
+            ),
         ];
         let facts =
             facts.into_iter().filter(|(_, holds)| *holds).map(|(fact, _)| Key::Plain(*key, fact));
@@ -146,7 +155,7 @@ impl Served {
 mod tests {
     use std::net::SocketAddr;
 
-    use proxy_common::base::net::{Addr, Port, Seconds};
+    use proxy_common::base::net::{Addr, Seconds};
 
     use super::*;
 

@@ -19,7 +19,7 @@ use elements::Elements;
 pub use elements::{NodeFacts, Served};
 use ipnet::IpNet;
 use proxy_common::{
-    base::net::{Peer, Protocol},
+    base::net::{Peer, Port, Protocol},
     features::tag::NumberKey,
     service::{FrontendKind, ServiceId},
 };
@@ -50,6 +50,8 @@ pub struct Translations {
     /// The elements of backends that have gone, each with the time at which it goes too.
     retiring: BTreeMap<Key, Instant>,
     node_port_addresses: BTreeSet<IpNet>,
+    /// How many frontends have a backend on each TCP port.
+    ports: HashMap<Port, u32>,
     /// The backend to which affinity binds the node's flows that have no tag.
     held: HashMap<ServiceId, Peer>,
     pub cleaner: Cleaner,
@@ -64,6 +66,7 @@ impl Translations {
             unsent: Changes::default(),
             retiring: BTreeMap::new(),
             node_port_addresses: BTreeSet::new(),
+            ports: HashMap::new(),
             held: HashMap::new(),
             cleaner: Cleaner::start(pins.clone())?,
         })
@@ -106,6 +109,7 @@ impl Translations {
         let (mut changes, mut numbers) = (Changes::default(), BTreeMap::new());
         (self.is_stale, self.unsent) = (true, Changes::default());
         self.retiring.clear();
+        self.ports.clear();
         if let Some(node) = &setup.node {
             for served in frontends {
                 let served = served.context("cannot read the Service maps")?;
@@ -118,6 +122,10 @@ impl Translations {
                 let Elements { all, renumbered } =
                     served.elements(node, hold(&mut self.held, &served, node));
                 all.iter().for_each(|(key, backend)| changes.add(key, *backend));
+                served
+                    .tcp_ports()
+                    .into_iter()
+                    .for_each(|it| *self.ports.entry(it).or_default() += 1);
                 numbers.extend(
                     renumbered
                         .into_iter()
@@ -128,6 +136,7 @@ impl Translations {
         self.node_port_addresses
             .iter()
             .for_each(|&it| changes.add(&Key::NodePortAddresses(it), None));
+        self.ports.keys().for_each(|&it| changes.add(&Key::BackendPort(it), None));
         let table = self.table.take().map_or_else(table::Table::open, |(table, _)| Ok(table));
         let (table, setup) = self.table.insert((table.context(CANNOT_WRITE)?, setup));
         table.write(setup.masquerading, changes).context(CANNOT_WRITE)?;
@@ -184,6 +193,7 @@ impl Translations {
                 self.unsent.add(key, *backend);
             }
         }
+        self.count_ports([old, new].map(|it| it.map(Served::tcp_ports).unwrap_or_default()));
         if old.is_some() || self.unsent.count >= 4096 {
             self.send();
         }
@@ -195,6 +205,20 @@ impl Translations {
         }
         let mut gone = before.renumbered.keys().filter(|it| !after.renumbered.contains_key(it));
         gone.try_for_each(|backend| self.numbers.map().delete(bytes_of(&key(backend))))
+    }
+
+    fn count_ports(&mut self, [old, new]: [BTreeSet<Port>; 2]) {
+        for &port in new.difference(&old) {
+            if *self.ports.entry(port).and_modify(|count| *count += 1).or_insert(1) == 1 {
+                self.unsent.add(&Key::BackendPort(port), None);
+            }
+        }
+        for &port in old.difference(&new) {
+            if *self.ports.entry(port).and_modify(|count| *count -= 1).or_default() == 0 {
+                self.ports.remove(&port);
+                self.unsent.delete(&Key::BackendPort(port));
+            }
+        }
     }
 
     /// A failure leaves the table stale, which [`Self::write`] mends.

@@ -11,8 +11,8 @@ use proxy_common::{
         drop::DropReason,
         net::{Family, Protocol, Seconds},
     },
-    features::conntrack::{Status, TcpState},
-    flow::Phase,
+    features::conntrack::{Status, TcpFlags, TcpState},
+    flow::{FlowKey, Phase},
     node::Occupancy,
 };
 
@@ -38,8 +38,6 @@ const ZONE: u16 = 18;
 const FILTER: u16 = 25;
 const STATUS_MASK: u16 = 26;
 const TCP_FLAGS: [u16; 2] = [4, 5];
-/// One of those flags.
-const UNACKNOWLEDGED: u8 = 0x10;
 
 pub struct Entry {
     pub protocol: Protocol,
@@ -51,7 +49,8 @@ pub struct Entry {
     pub has_zone: bool,
     status: Status,
     tcp: Option<TcpState>,
-    awaits_ack: bool,
+    /// Of either side.
+    tcp_flags: TcpFlags,
     expires_in: Seconds,
     /// The start of a message about it.
     key: Vec<u8>,
@@ -95,21 +94,27 @@ fn header(family: Family) -> Vec<u8> {
     vec![number_of(family) as u8, 0, 0, 0]
 }
 
-/// Gives a UDP flow an entry that translates nothing, unless it has one.
-pub fn add_untranslated(from: SocketAddr, to: SocketAddr, timeout: Seconds) -> io::Result<()> {
-    let tuple = |kind, ends: [SocketAddr; 2]| {
-        let address = |side: u16| match ends[usize::from(side)].ip() {
-            IpAddr::V4(ip) => attribute(1 + side, &ip.octets()),
-            IpAddr::V6(ip) => attribute(3 + side, &ip.octets()),
-        };
-        let port = |side: u16| attribute(2 + side, &ends[usize::from(side)].port().to_be_bytes());
-        let transport = [attribute(1, &[Protocol::Udp as u8]), port(0), port(1)];
-        nested(kind, &[nested(1, &[address(0), address(1)]), nested(2, &transport)])
+fn tuple(kind: u16, key: &FlowKey) -> Vec<u8> {
+    let ends = [key.source(), key.destination()].map(SocketAddr::from);
+    let address = |side: u16| match ends[usize::from(side)].ip() {
+        IpAddr::V4(ip) => attribute(1 + side, &ip.octets()),
+        IpAddr::V6(ip) => attribute(3 + side, &ip.octets()),
     };
+    let port = |side: u16| attribute(2 + side, &ends[usize::from(side)].port().to_be_bytes());
+    let transport = [attribute(1, &[key.protocol as u8]), port(0), port(1)];
+    nested(kind, &[nested(1, &[address(0), address(1)]), nested(2, &transport)])
+}
+
+/// The start of a message about the entry that has this tuple, in either direction.
+fn key_of(key: &FlowKey) -> Vec<u8> {
+    [header(key.dst.family()), tuple(ORIGINAL, key)].concat()
+}
+
+/// Gives a UDP flow an entry that translates nothing, unless it has one.
+pub fn add_untranslated(key: &FlowKey, timeout: Seconds) -> io::Result<()> {
     let body = [
-        header(Family::of(to.ip())),
-        tuple(ORIGINAL, [from, to]),
-        tuple(REPLY, [to, from]),
+        key_of(key),
+        tuple(REPLY, &key.answer()),
         number(TIMEOUT, timeout.seconds),
         number(STATUS, Status::CONFIRMED.0 | Status::SEEN_REPLY.0),
     ];
@@ -146,18 +151,62 @@ pub fn has_live_entry(is_relevant: impl Fn(Family) -> bool) -> io::Result<bool> 
     Ok(found)
 }
 
-/// Has TCP's entries take all data for acknowledged, and gives them the timeout of their state.
-/// One that has missed no segment goes back to what it was at its next.
-pub fn forget_unacknowledged(timeout: impl Fn(TcpState) -> Option<Seconds>) -> io::Result<()> {
-    let flags = TCP_FLAGS.map(|side| attribute(side, &[0, UNACKNOWLEDGED]));
-    let (change, mut outcome) = (nested(PROTOCOL_INFO, &[nested(1, &flags)]), Ok(()));
+/// Sets and clears flags on both sides of a TCP entry.
+fn flags(set: TcpFlags, cleared: &[TcpFlags]) -> Vec<u8> {
+    let mask = cleared.iter().fold(set.0, |all, it| all | it.0);
+    nested(PROTOCOL_INFO, &[nested(1, &TCP_FLAGS.map(|side| attribute(side, &[set.0, mask])))])
+}
+
+/// Has one TCP entry accept segments beyond its window.
+pub fn make_liberal(key: &FlowKey, cleared: &[TcpFlags]) -> io::Result<()> {
+    request(&key_of(key), UPDATE, &[flags(TcpFlags::BE_LIBERAL, cleared)])
+}
+
+/// Closes the liberal entry of an open connection. Any other belongs to a later one.
+pub fn close(key: &FlowKey) -> io::Result<()> {
+    let entry = match netlink::get(libc::NETLINK_NETFILTER, GET, &key_of(key)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+        body => Entry::decode(&body?),
+    };
+    let is_open = |it: &Entry| {
+        it.tcp == Some(TcpState::ESTABLISHED) && it.tcp_flags.has(TcpFlags::BE_LIBERAL)
+    };
+    let Some(entry) = entry.filter(is_open) else { return Ok(()) };
+    let state = nested(PROTOCOL_INFO, &[nested(1, &[attribute(1, &[TcpState::CLOSE.0])])]);
+    request(
+        &entry.key,
+        UPDATE,
+        &[state, number(TIMEOUT, setting("tcp_timeout_close").unwrap_or(10))],
+    )
+}
+
+/// Lets the entries that may have missed segments do without the programs: the liberal ones, or with
+/// `all` every open one. They take all data for acknowledged, believe any reset, and get the timeout of
+/// their state. One that has missed nothing checks resets again from its next segment on.
+pub fn forget_gaps(all: bool, timeout: impl Fn(TcpState) -> Option<Seconds>) -> io::Result<()> {
+    let change =
+        flags(TcpFlags::BE_LIBERAL, &[TcpFlags::DATA_UNACKNOWLEDGED, TcpFlags::MAXACK_SET]);
+    let mut outcome = Ok(());
     scan_with(Status::ASSURED, |entry| {
-        if let Some(left) = entry.tcp.filter(|_| entry.awaits_ack).and_then(&timeout) {
-            outcome = entry.request(UPDATE, &[change.clone(), number(TIMEOUT, left.seconds)]);
+        let may_have_gap = all || entry.tcp_flags.has(TcpFlags::BE_LIBERAL);
+        if let Some(state) = entry.tcp.filter(|state| may_have_gap && !state.has_ended()) {
+            let left =
+                timeout(state).filter(|_| entry.tcp_flags.has(TcpFlags::DATA_UNACKNOWLEDGED));
+            let left = left.map(|it| number(TIMEOUT, it.seconds)).unwrap_or_default();
+            outcome = request(&entry.key, UPDATE, &[change.clone(), left]);
         }
         if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     })?;
     outcome
+}
+
+/// An entry that has gone needs nothing.
+fn request(key: &[u8], kind: u16, attributes: &[Vec<u8>]) -> io::Result<()> {
+    match netlink::request(libc::NETLINK_NETFILTER, kind, 0, &[key, &attributes.concat()].concat())
+    {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
 }
 
 /// One of the `nf_conntrack_*` sysctls.
@@ -193,7 +242,7 @@ impl Entry {
             has_zone: attributes.bytes(ZONE).or(original.bytes(3)).is_some(),
             status: Status(attributes.number(STATUS)?),
             tcp: tcp.get(1).map(TcpState),
-            awaits_ack: flags.iter().any(|flags| flags & UNACKNOWLEDGED != 0),
+            tcp_flags: TcpFlags(flags[0] | flags[1]),
             expires_in: Seconds::new(attributes.number(TIMEOUT).unwrap_or(0)),
             key: [header.to_vec(), nested(ORIGINAL, &[original.0.to_vec()]), copy(ZONE), copy(ID)]
                 .concat(),
@@ -241,15 +290,7 @@ impl Entry {
     }
 
     pub fn delete(&self) -> io::Result<()> {
-        self.request(DELETE, &[])
-    }
-
-    fn request(&self, kind: u16, attributes: &[Vec<u8>]) -> io::Result<()> {
-        let body = [&*self.key, &attributes.concat()].concat();
-        match netlink::request(libc::NETLINK_NETFILTER, kind, 0, &body) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            result => result,
-        }
+        request(&self.key, DELETE, &[])
     }
 }
 

@@ -8,9 +8,13 @@ use bytemuck::{Pod, Zeroable};
 use proxy_common::base::net::Family;
 use socket2::{Domain, Socket, Type};
 
-use super::ruleset::{Base, Chain, Condition, Effect, Field, Hook, Rule, Tool, Verdict};
+use super::{
+    rule::{Condition, Field, Input, Rule, Verdict},
+    ruleset::{Base, Chain, Hook, Tool},
+};
 use crate::host::netlink::split;
 
+const INVERTED_PROTOCOL: u8 = 0x40;
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
 // A standard target is a negative verdict, or the offset to jump to.
@@ -29,6 +33,8 @@ struct Dialect {
     protocol_at: usize,
     /// The byte and the bit that make a jump a goto. The next byte says what is inverted.
     goto: (usize, u8),
+    /// The bit there that asks for IPv4's later fragments, or for IPv6's traffic class.
+    other_match: u8,
     matches_at: usize,
 }
 
@@ -40,6 +46,7 @@ const IPV4: Dialect = Dialect {
     offsets_at: 88,
     protocol_at: 80,
     goto: (82, 2),
+    other_match: 1,
     matches_at: 112,
 };
 const IPV6: Dialect = Dialect {
@@ -50,6 +57,7 @@ const IPV6: Dialect = Dialect {
     offsets_at: 140,
     protocol_at: 128,
     goto: (131, 4),
+    other_match: 2,
     matches_at: 168,
 };
 
@@ -117,21 +125,18 @@ pub fn chains(family: Family) -> io::Result<Vec<Chain>> {
     Ok(chains)
 }
 
-/// Hashes each table's layout, and the rules of those that are cheap to copy.
+/// Hashes all rules, without their counters.
 pub fn hash(family: Family, hasher: &mut impl Hasher) -> io::Result<()> {
-    /// In bytes, for about 1,000 rules.
-    const CHEAP: u32 = 256 << 10;
     const COUNTERS: usize = size_of::<[u64; 2]>();
     let dialect = dialect(family);
     for table in &tables(family)? {
         let socket = Socket::new(dialect.domain, Type::DGRAM, None)?;
         let info = dialect.info(&socket, table)?;
         hasher.write(bytemuck::bytes_of(&info));
-        let block = match (info.size <= CHEAP).then(|| dialect.block(&socket, &info)) {
-            None => continue,
+        let block = match dialect.block(&socket, &info) {
             // The table has just changed, and the next hash will differ again.
-            Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => continue,
-            Some(block) => block?,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+            block => block?,
         };
         for Entry { head, target, data, .. } in dialect.entries(&block) {
             let (fixed, matches) = head.split_at(dialect.matches_at);
@@ -223,26 +228,22 @@ impl Dialect {
         // Addresses, and then the names of two devices and their masks.
         let (addresses, devices) = head[..self.protocol_at].split_at(self.protocol_at - 64);
         let is_set = |bytes: &[u8]| bytes.iter().any(|&byte| byte != 0);
-        // The source, the destination, and then their masks.
-        let masks = addresses.chunks(addresses.len() / 4).skip(2);
-        let reads = masks.zip([Effect::ReadsSource, Effect::ReadsDestination]);
-        rule.effects.extend(reads.filter(|(mask, _)| is_set(mask)).map(|(_, effect)| effect));
-        if is_set(addresses) || is_set(&devices[16..32]) || head[flags_at + 1] != 0 {
-            rule.conditions.push(Condition::Other);
-        } else if is_set(devices) {
-            let is_loopback = devices.starts_with(b"lo\0");
-            rule.conditions.push(if is_loopback {
-                Condition::FromLoopback
-            } else {
-                Condition::Other
-            });
-        }
+        let (inverted, size) = (head[flags_at + 1], addresses.len() / 4);
         if let protocol @ 1.. = u32::from(head[self.protocol_at] | head[self.protocol_at + 1]) {
-            rule.conditions.push(Condition::within(
-                Field::Protocol,
-                vec![protocol..=protocol],
-                false,
-            ));
+            let is_negated = inverted & INVERTED_PROTOCOL != 0;
+            rule.require(Condition::within(Field::Protocol, vec![protocol..=protocol], is_negated));
+        }
+        // The source, the destination, and then their masks.
+        let [_, destination, source_mask, mask] =
+            [0, 1, 2, 3].map(|it| &addresses[it * size..][..size]);
+        if size == 4 && inverted == 0 && destination.starts_with(&[169, 254]) && mask[1] == 0xff {
+            rule.require(Condition::ToLinkLocal);
+        }
+        Input::of_ends(is_set(source_mask), is_set(mask)).into_iter().for_each(|it| rule.read(it));
+        if devices.starts_with(b"lo\0") && !is_set(&devices[16..32]) && inverted == 0 {
+            rule.require(Condition::FromLoopback);
+        } else if is_set(devices) || head[flags_at] & self.other_match != 0 {
+            rule.read(Input::Flow);
         }
         let mut matches = &head[self.matches_at..];
         while let Some((header, data)) = split::<ExtensionHeader>(matches) {

@@ -3,9 +3,11 @@
 //! No program is run, and everything here needs `CAP_NET_ADMIN`.
 
 pub mod conntrack;
+mod expressions;
 mod legacy;
 mod nftables;
 mod observers;
+mod rule;
 mod ruleset;
 pub mod table;
 mod xtables;
@@ -16,26 +18,41 @@ use std::{
     io,
 };
 
-pub use observers::Shortcut;
+pub use nftables::Notice;
+pub use observers::Watchers;
 use proxy_common::base::net::Family;
-pub use ruleset::{Chain, Effect, Hook, Packet, Ruleset, Tool};
+pub use rule::Effect;
+pub use ruleset::{Chain, Hook, Packet, Ruleset, Tool};
 
 /// Whether anyone else has a chain on a hook.
 pub fn is_in_use() -> io::Result<bool> {
     Ok(has_legacy_tables()? || nftables::chains()?.iter().any(|chain| chain.base.is_some()))
 }
 
-/// Cheap enough to ask often, which it takes: legacy iptables announces no change.
-pub fn has_legacy_tables() -> io::Result<bool> {
+fn has_legacy_tables() -> io::Result<bool> {
     Ok(!(legacy::tables(Family::V4)?.is_empty() && legacy::tables(Family::V6)?.is_empty()))
 }
 
-/// A number that changes with the rules of legacy iptables, and is cheap enough to poll. In a table
-/// of thousands of rules it misses an edit that keeps every size, such as a new policy.
+/// A number that changes with the rules of legacy iptables, which announces no change.
 pub fn legacy_fingerprint() -> io::Result<u64> {
     let mut hasher = DefaultHasher::new();
     Family::ALL.into_iter().try_for_each(|family| legacy::hash(family, &mut hasher))?;
     Ok(hasher.finish())
+}
+
+impl Watchers {
+    pub fn read() -> Self {
+        // A socket's protocol, and the groups that it has joined. Conntrack's are the first three.
+        let is_monitor = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {
+            [_, "12", _, groups, ..] => u32::from_str_radix(groups, 16).is_ok_and(|it| it & 7 != 0),
+            _ => false,
+        };
+        let sockets = fs::read_to_string("/proc/net/netlink").unwrap_or_default();
+        Self {
+            has_accounting: conntrack::setting("acct") == Some(1),
+            has_monitor: sockets.lines().any(is_monitor),
+        }
+    }
 }
 
 /// Whether `br_netfilter` shows IP chains the frames that a bridge switches.

@@ -1,13 +1,16 @@
 //! The rules of nftables and of legacy iptables in one form, and what they do to a first packet.
 
-use std::{collections::HashMap, io, iter, mem, ops::RangeInclusive};
+use std::{collections::HashMap, io, iter, mem};
 
 use proxy_common::{
     base::net::{Family, Port},
     features::conntrack::Status,
 };
 
-use super::{legacy, nftables};
+use super::{
+    legacy, nftables,
+    rule::{Condition, Effect, Field, Rule, Verdict, state, tcp},
+};
 use crate::printable::Printable;
 
 /// Every chain but ours. kube-proxy's chains for Services, and those that no packet reaches, may
@@ -65,75 +68,6 @@ impl Hook {
         [Self::Prerouting, Self::Input, Self::Forward, Self::Output, Self::Postrouting];
 }
 
-#[derive(Default)]
-pub(super) struct Rule {
-    /// Only nftables has these.
-    pub handle: u64,
-    pub conditions: Vec<Condition>,
-    pub effects: Vec<Effect>,
-    pub verdict: Verdict,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Effect {
-    /// It keeps conntrack running.
-    UsesConntrack,
-    SetsHelper,
-    /// A rule that also names an address or a device is taken to be for something else.
-    UntracksByPort,
-    /// It goes by the source's address or port.
-    ReadsSource,
-    /// It goes by the destination's address or port.
-    ReadsDestination,
-    /// It writes `skb->priority`.
-    SetsPriority,
-    /// A DNAT to 127.0.0.0/8.
-    TranslatesToLoopback,
-    /// Anything that is not known to be the same with and without NAT. That includes the packet's
-    /// mark, and conntrack's status and tuples.
-    Other,
-}
-
-pub(super) const BOTH_ENDS: &[Effect] = &[Effect::ReadsSource, Effect::ReadsDestination];
-
-#[derive(Default, PartialEq, Eq)]
-pub(super) enum Verdict {
-    #[default]
-    Continue,
-    Accept,
-    /// A drop or a reject.
-    Deny,
-    Return,
-    Jump(String),
-    Goto(String),
-    /// A verdict map, with the chains that its elements name.
-    Map(Vec<String>),
-}
-
-pub(super) enum Condition {
-    /// Whether the field's masked value is in one of the ranges, or with `is_negated` in none.
-    Test {
-        field: Field,
-        mask: u32,
-        ranges: Vec<RangeInclusive<u32>>,
-        is_negated: bool,
-    },
-    FromLoopback,
-    /// On an address, a device or anything else that differs among a Service's clients.
-    Other,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Field {
-    Protocol,
-    DestinationPort,
-    /// The kind of route to the destination, such as `RTN_LOCAL`.
-    DestinationType,
-    /// With the bit by which iptables counts DNAT as a state.
-    State,
-    Status,
-}
-
 /// The first packet of a connection, from any client.
 #[derive(Clone, Copy)]
 pub enum Packet {
@@ -145,17 +79,17 @@ pub enum Packet {
     Tcp(Port),
 }
 
-/// Where a packet ends: at a rule, or else at a base chain's policy.
+/// A rule, or else a base chain's policy.
 #[derive(Clone, Copy)]
-pub struct Denial<'a> {
+pub struct Position<'a> {
     pub chain: &'a Chain,
-    rule: Option<usize>,
+    pub(super) rule: Option<usize>,
 }
 
 #[derive(Clone, Copy)]
 enum Outcome<'a> {
     Accepted,
-    Denied(Denial<'a>),
+    Denied(Position<'a>),
     Returned,
 }
 
@@ -175,13 +109,13 @@ impl Ruleset {
     }
 
     /// Each chain at a hook that denies the packet, unless a rule admits its particular client.
-    pub fn denials(&self, hook: Hook, packet: Packet) -> impl Iterator<Item = Denial<'_>> {
+    pub fn denials(&self, hook: Hook, packet: Packet) -> impl Iterator<Item = Position<'_>> {
         let mut outcomes = vec![None; self.chains.len()];
         self.filters_at(hook).filter_map(move |(place, base)| {
             match self.walk(place, packet, &mut outcomes) {
                 Outcome::Denied(denial) => Some(denial),
                 Outcome::Returned if base.drops_by_policy => {
-                    Some(Denial { chain: &self.chains[place], rule: None })
+                    Some(Position { chain: &self.chains[place], rule: None })
                 }
                 _ => None,
             }
@@ -207,12 +141,29 @@ impl Ruleset {
             .filter(|chain| chain.has(Effect::TranslatesToLoopback))
     }
 
+    /// A chain that sets `skb->priority` after TC ingress has put a tag there, and before our NAT
+    /// chain reads it.
+    pub fn overwrites_priority(&self) -> Option<&Chain> {
+        let is_ahead = |base: Base| match base.hook {
+            Hook::Ingress => true,
+            // Our chain is at `dstnat - 1`, which orders it only among the NAT chains.
+            Hook::Prerouting => base.priority < libc::NF_IP_PRI_NAT_DST + i32::from(!base.is_nat),
+            _ => false,
+        };
+        self.reachable(is_ahead).find(|chain| chain.has(Effect::SetsPriority))
+    }
+
+    pub fn keeps_conntrack_running(&self, family: Family) -> bool {
+        self.chains
+            .iter()
+            .any(|chain| chain.tool.serves(family) && chain.has(Effect::UsesConntrack))
+    }
+
     /// The kernel translates by conntrack's entries only while a NAT chain exists, and some rule
     /// uses conntrack.
     pub fn keeps_nat_running(&self, family: Family) -> bool {
-        let mut chains = self.chains.iter().filter(|chain| chain.tool.serves(family));
-        chains.clone().any(|chain| chain.base.is_some_and(|base| base.is_nat))
-            && chains.any(|chain| chain.has(Effect::UsesConntrack))
+        self.bases().any(|(place, base)| base.is_nat && self.chains[place].tool.serves(family))
+            && self.keeps_conntrack_running(family)
     }
 
     /// The base chains, by their places in `chains`.
@@ -225,7 +176,7 @@ impl Ruleset {
     }
 
     /// The first of some base chains that has a rule, or drops by policy.
-    pub(super) fn judge(&self, is_wanted: impl Fn(Base) -> bool) -> Option<&Chain> {
+    fn judge(&self, is_wanted: impl Fn(Base) -> bool) -> Option<&Chain> {
         self.chains.iter().find(|chain| {
             chain.base.is_some_and(|base| {
                 is_wanted(base) && (base.drops_by_policy || !chain.rules.is_empty())
@@ -249,7 +200,7 @@ impl Ruleset {
         })
     }
 
-    fn place_of(&self, from: &Chain, name: &str) -> Option<usize> {
+    pub(super) fn place_of(&self, from: &Chain, name: &str) -> Option<usize> {
         self.places.get(&(from.tool, from.table.clone(), name.to_owned())).copied()
     }
 
@@ -269,10 +220,10 @@ impl Ruleset {
             outcomes[place] = Some(Outcome::Returned);
             let Some(rule) = chain.rules.get(number) else { continue };
             let outcome = match &rule.verdict {
-                _ if !rule.conditions.iter().all(|it| it.holds_for(packet)) => None,
+                _ if !rule.conditions().all(|it| holds_for(it, packet)) => None,
                 Verdict::Continue | Verdict::Map(_) => None,
                 Verdict::Accept => Some(Outcome::Accepted),
-                Verdict::Deny => Some(Outcome::Denied(Denial { chain, rule: Some(number) })),
+                Verdict::Deny => Some(Outcome::Denied(Position { chain, rule: Some(number) })),
                 Verdict::Return => Some(Outcome::Returned),
                 Verdict::Jump(name) | Verdict::Goto(name) => {
                     let target = self.place_of(chain, name);
@@ -295,49 +246,23 @@ impl Ruleset {
     }
 }
 
-impl Verdict {
-    /// The chains that it may enter.
-    pub(super) fn targets(&self) -> &[String] {
-        match self {
-            Self::Jump(name) | Self::Goto(name) => std::slice::from_ref(name),
-            Self::Map(names) => names,
-            _ => &[],
-        }
-    }
-}
-
-impl Rule {
-    pub(super) fn untrack(&mut self) {
-        let is_general = self.conditions.iter().all(|it| matches!(it, Condition::Test { .. }));
-        self.effects.extend(is_general.then_some(Effect::UntracksByPort));
-    }
-}
-
-impl Condition {
-    pub(super) fn within(field: Field, ranges: Vec<RangeInclusive<u32>>, is_negated: bool) -> Self {
-        Self::Test { field, mask: u32::MAX, ranges, is_negated }
-    }
-
-    fn holds_for(&self, packet: Packet) -> bool {
-        const NEW: u32 = 1 << 3;
-        const DNAT_STATE: u32 = 1 << 7;
-        let Self::Test { field, mask, ranges, is_negated } = self else {
-            return matches!((self, packet), (Self::FromLoopback, Packet::FromLoopback));
-        };
-        let value = match (field, packet) {
-            (Field::Protocol, Packet::Tcp(_)) => libc::IPPROTO_TCP as u32,
-            (Field::DestinationPort, Packet::Tcp(port)) => port.number.into(),
-            (Field::Protocol | Field::DestinationPort, _) => return false,
-            (Field::DestinationType, Packet::Tcp(_)) => libc::RTN_LOCAL.into(),
-            (Field::DestinationType, _) => libc::RTN_UNICAST.into(),
-            (Field::State, Packet::Service { has_dnat_status: true }) => NEW | DNAT_STATE,
-            (Field::State, Packet::FromLoopback) => return false,
-            (Field::State, _) => NEW,
-            (Field::Status, Packet::Service { has_dnat_status: true }) => Status::DNAT.0,
-            (Field::Status, _) => 0,
-        };
-        ranges.iter().any(|range| range.contains(&(value & mask))) != *is_negated
-    }
+fn holds_for(condition: &Condition, packet: Packet) -> bool {
+    let Condition::Test(test) = condition else {
+        return matches!((condition, packet), (Condition::FromLoopback, Packet::FromLoopback));
+    };
+    test.holds(match (test.field, packet) {
+        (Field::Protocol, Packet::Tcp(_)) => libc::IPPROTO_TCP as u32,
+        (Field::DestinationPort, Packet::Tcp(port)) => port.number.into(),
+        (Field::TcpFlags, Packet::Tcp(_)) => tcp::SYN,
+        (Field::Protocol | Field::DestinationPort | Field::TcpFlags, _) => return false,
+        (Field::DestinationType, Packet::Tcp(_)) => libc::RTN_LOCAL.into(),
+        (Field::DestinationType, _) => libc::RTN_UNICAST.into(),
+        (Field::State, Packet::Service { has_dnat_status: true }) => state::NEW | state::DNAT,
+        (Field::State, Packet::FromLoopback) => return false,
+        (Field::State, _) => state::NEW,
+        (Field::Status, Packet::Service { has_dnat_status: true }) => Status::DNAT.0,
+        (Field::Status, _) => 0,
+    })
 }
 
 impl Tool {
@@ -363,7 +288,18 @@ fn nft_family(NftFamily(family): NftFamily) -> &'static str {
 
 impl Chain {
     pub fn has(&self, effect: Effect) -> bool {
-        self.rules.iter().any(|rule| rule.effects.contains(&effect))
+        self.rules.iter().any(|rule| rule.has(effect))
+    }
+
+    /// A rule that also names an address or a device is taken to be for something else.
+    pub fn untracks_by_port(&self) -> bool {
+        let is_general = |rule: &Rule| rule.conditions().all(|it| matches!(it, Condition::Test(_)));
+        self.rules.iter().any(|rule| rule.has(Effect::Untracks) && is_general(rule))
+    }
+
+    /// Whether a jump from here enters the chains that translate for kube-proxy, if this is one for NAT.
+    pub(super) fn leads_to_kube_proxy(&self, target: &str) -> bool {
+        self.table == "kube-proxy" || (self.table == "nat" && target == "KUBE-SERVICES")
     }
 
     pub fn is_base(&self) -> bool {
@@ -391,7 +327,20 @@ impl std::fmt::Display for Chain {
     }
 }
 
-impl Denial<'_> {
+impl std::fmt::Display for Position<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { chain, rule } = *self;
+        match (rule, chain.tool) {
+            (None, _) => write!(f, "the policy of {chain}"),
+            (Some(rule), Tool::Iptables { .. }) => write!(f, "rule {} of {chain}", rule + 1),
+            (Some(rule), Tool::Nft { .. }) => {
+                write!(f, "the rule with handle {} of {chain}", chain.rules[rule].handle)
+            }
+        }
+    }
+}
+
+impl Position<'_> {
     /// The command that accepts some packets right before this denial, so that every other rule
     /// keeps its say. The packets are named in the words of iptables, and in those of nft.
     pub fn remedy(&self, iptables: &str, nft: &str) -> String {

@@ -2,83 +2,173 @@
 
 use std::net::Ipv4Addr;
 
-use super::ruleset::{BOTH_ENDS, Condition, Effect, Field, Rule, Verdict};
+use super::rule::{Condition, Effect, Field, Input, Rule, Test, Verdict, state};
 use crate::host::netlink::split;
 
 impl Rule {
     pub(super) fn add_match(&mut self, name: &str, data: &[u8]) {
-        let condition = match name {
-            "comment" => return,
-            "conntrack" => conntrack(data),
-            "state" => split::<u32>(data).map(|(states, _)| has_state(states, false)),
-            "addrtype" => address_type(data),
-            "tcp" => tcp(data),
-            "udp" => udp(data),
-            "multiport" => multiport(data),
-            _ => None,
-        };
-        self.effects.extend(reads(name, data, condition.as_ref()));
-        self.conditions.push(condition.unwrap_or(Condition::Other));
-        if matches!(name, "conntrack" | "state" | "connmark") {
-            self.effects.push(Effect::UsesConntrack);
+        if matches!(name, "conntrack" | "state" | "connmark" | "connlabel") {
+            self.add(Effect::UsesConntrack);
         }
+        let is_understood = match name {
+            "comment" => Some(()),
+            "conntrack" => self.match_conntrack(data),
+            "state" => split(data).map(|(states, _)| self.require(has_state(states, false))),
+            "addrtype" => self.match_address_type(data),
+            "tcp" => self.match_tcp(data),
+            "udp" => split::<[u16; 5]>(data).map(|([ports @ .., inverted], _)| {
+                self.match_ports(ports, inverted.to_ne_bytes()[0])
+            }),
+            "multiport" => self.match_multiport(data),
+            "set" => self.match_set(data),
+            "recent" | "nfacct" => Some(self.add(Effect::Records)),
+            _ => inputs(name).map(|inputs| inputs.iter().for_each(|&it| self.read(it))),
+        };
+        is_understood.unwrap_or_else(|| self.read(Input::Unknown));
     }
 
     pub(super) fn set_target(&mut self, name: &str, revision: u8, data: &[u8]) {
-        self.effects.extend(match name {
+        use Effect::*;
+        let effects: &[_] = match name {
             // A verdict or a jump has no name.
-            "" | "MASQUERADE" | "SNAT" => &[][..],
-            // The error quotes the packet, and the segment size comes from its routes.
-            "REJECT" | "TCPMSS" => BOTH_ENDS,
-            "DNAT" if is_to_loopback(revision, data) => {
-                &[Effect::TranslatesToLoopback, Effect::Other]
-            }
-            "CLASSIFY" => &[Effect::SetsPriority],
-            _ => &[Effect::Other],
-        });
-        match name {
-            "REJECT" => self.verdict = Verdict::Deny,
-            "MASQUERADE" | "SNAT" | "DNAT" | "REDIRECT" => self.effects.push(Effect::UsesConntrack),
-            "NOTRACK" => self.untrack(),
+            "" => &[],
+            "REJECT" => return self.verdict = Verdict::Deny,
+            "DNAT" if is_to_loopback(revision, data) => &[UsesConntrack, TranslatesToLoopback],
+            "MASQUERADE" | "SNAT" | "DNAT" | "REDIRECT" | "NETMAP" => &[UsesConntrack, Translates],
+            "CONNMARK" | "CONNSECMARK" => &[UsesConntrack, Marks],
+            "MARK" | "SECMARK" | "TCPMSS" | "TTL" | "HL" | "DSCP" => &[Marks],
+            "LOG" | "NFLOG" | "TRACE" | "TEE" | "SET" => &[Records],
+            "NFQUEUE" => &[Queues],
+            "CLASSIFY" => &[SetsPriority],
+            "NOTRACK" => &[Untracks],
             // `struct xt_ct_target_info`: flags, a zone, two masks of events and a helper's name.
-            "CT" => {
-                const NOTRACK: u16 = 0b11;
-                let Some(([flags, .., helper], _)) = split::<[u16; 7]>(data) else { return };
-                if flags & NOTRACK != 0 {
-                    self.untrack();
-                }
-                self.effects.extend((helper != 0).then_some(Effect::SetsHelper));
-            }
-            _ => {}
+            "CT" => match split::<[u16; 7]>(data) {
+                Some(([flags, ..], _)) if flags & 0b11 != 0 => &[Untracks],
+                Some(([.., 0], _)) => &[UsesConntrack, Marks],
+                _ => &[UsesConntrack, SetsHelper],
+            },
+            _ => &[Unknown],
+        };
+        effects.iter().for_each(|&effect| self.add(effect));
+    }
+
+    /// `struct xt_conntrack_mtinfo3`.
+    fn match_conntrack(&mut self, data: &[u8]) -> Option<()> {
+        const FLAGS_AT: usize = 146;
+        const STATE: u16 = 0x1;
+        let ([asked, inverted, states], _) = split::<[u16; 3]>(data.get(FLAGS_AT..)?)?;
+        if asked & STATE != 0 {
+            let bits = [
+                (0xf, states & 0xf),
+                (0x40, state::SNAT as u16),
+                (0x80, state::DNAT as u16),
+                (0x100, state::UNTRACKED as u16),
+            ];
+            let mask =
+                bits.iter().filter(|(own, _)| states & own != 0).fold(0, |all, (_, it)| all | it);
+            self.require(has_state(mask.into(), inverted & STATE != 0));
         }
+        // Its addresses and ports; its time left; its protocol, status and direction.
+        for (bits, input) in [(0x0f3c, Input::Nat), (0x0080, Input::Packet), (0x1042, Input::Flow)]
+        {
+            (asked & bits != 0).then(|| self.read(input));
+        }
+        Some(())
+    }
+
+    /// `struct xt_addrtype_info_v1`.
+    fn match_address_type(&mut self, data: &[u8]) -> Option<()> {
+        const INVERTED: u16 = 0x2;
+        const ON_DEVICE: u16 = 0xc;
+        let ([source, destination, flags, _], _) = split::<[u16; 4]>(data)?;
+        let types = (0..16).filter(|bit| destination >> bit & 1 != 0).map(|it| it..=it).collect();
+        let is_negated = flags & INVERTED != 0;
+        match (destination, flags & ON_DEVICE != 0) {
+            (0, _) => {}
+            (_, true) if is_negated => self.read(Input::Destination),
+            _ => self.require(Condition::within(Field::DestinationType, types, is_negated)),
+        }
+        (flags & ON_DEVICE != 0).then(|| self.read(Input::Flow));
+        (source != 0).then(|| self.read(Input::Source));
+        Some(())
+    }
+
+    /// `struct xt_tcp`.
+    fn match_tcp(&mut self, data: &[u8]) -> Option<()> {
+        const FLAGS_INVERTED: u8 = 0x4;
+        let (ports, rest) = split::<[u16; 4]>(data)?;
+        let ([option, mask, flags, inverted], _) = split::<[u8; 4]>(rest)?;
+        self.match_ports(ports, inverted);
+        let (ranges, is_negated) =
+            (vec![flags.into()..=flags.into()], inverted & FLAGS_INVERTED != 0);
+        self.require(Condition::Test(Test {
+            field: Field::TcpFlags,
+            mask: mask.into(),
+            ranges,
+            is_negated,
+        }));
+        (option != 0).then(|| self.read(Input::Packet));
+        Some(())
+    }
+
+    /// How `struct xt_tcp` and `struct xt_udp` begin.
+    fn match_ports(&mut self, [first_source, last_source, first, last]: [u16; 4], inverted: u8) {
+        const ANY: (u16, u16, u8) = (0, u16::MAX, 0);
+        if (first_source, last_source, inverted & 1) != ANY {
+            self.read(Input::Source);
+        }
+        if (first, last, inverted & 2) != ANY {
+            let ranges = vec![first.into()..=last.into()];
+            self.require(Condition::within(Field::DestinationPort, ranges, inverted & 2 != 0));
+        }
+    }
+
+    /// `struct xt_multiport_v1`.
+    fn match_multiport(&mut self, data: &[u8]) -> Option<()> {
+        let ([side, count], rest) = split::<[u8; 2]>(data)?;
+        let (ports, rest) = split::<[u16; 15]>(rest)?;
+        let ([starts_range @ .., inverted], _) = split::<[u8; 16]>(rest)?;
+        let range = |place: usize| {
+            let last = ports.get(place + usize::from(*starts_range.get(place)?))?;
+            Some(u32::from(ports[place])..=u32::from(*last))
+        };
+        let ranges = (0..count.into()).map(range).collect::<Option<_>>()?;
+        self.require(match side {
+            0 => Condition::On(Input::Source),
+            1 => Condition::within(Field::DestinationPort, ranges, inverted != 0),
+            _ => Condition::On(Input::BothEnds),
+        });
+        Some(())
+    }
+
+    /// `struct xt_set_info`, and from revision 3 on tests of the element's counters.
+    fn match_set(&mut self, data: &[u8]) -> Option<()> {
+        let ([_, _, dimensions @ 1..=6, flags], _) = split::<[u8; 4]>(data)? else { return None };
+        let is_source = |dimension: u8| flags >> dimension & 1 != 0;
+        let ends =
+            Input::of_ends((1..=dimensions).any(is_source), !(1..=dimensions).all(is_source));
+        self.read(ends?);
+        data.get(8..40).is_some_and(|it| it != [0; 32]).then(|| self.read(Input::Packet));
+        Some(())
     }
 }
 
-/// What a match goes by, given the condition that it was understood as.
-fn reads(name: &str, data: &[u8], condition: Option<&Condition>) -> &'static [Effect] {
-    const NAT_STATES: u32 = 0b11 << 6;
-    const ANY_PORT: [u16; 2] = [0, u16::MAX];
-    let ends = |source, destination| match (source, destination) {
-        (true, true) => BOTH_ENDS,
-        (true, false) => &[Effect::ReadsSource],
-        (false, true) => &[Effect::ReadsDestination],
-        (false, false) => &[],
-    };
-    match (name, condition, split::<[[u16; 2]; 2]>(data).map(|(start, _)| start)) {
-        ("conntrack" | "state", Some(Condition::Test { mask, .. }), _)
-            if mask & NAT_STATES == 0 =>
-        {
-            &[]
+fn inputs(name: &str) -> Option<&'static [Input]> {
+    Some(match name {
+        "connmark" | "connlabel" | "helper" | "physdev" | "devgroup" | "mac" | "pkttype"
+        | "policy" | "owner" | "cgroup" | "ttl" | "hl" | "dscp" | "icmp" | "icmp6" => {
+            &[Input::Flow]
         }
-        ("tcp" | "udp", _, Some([source, destination])) => {
-            ends(source != ANY_PORT, destination != ANY_PORT)
+        "rpfilter" => &[Input::Source],
+        "sctp" | "iprange" => &[Input::BothEnds],
+        "mark" => &[Input::Mark],
+        "ipvs" => &[Input::Nat],
+        "length" | "limit" | "quota" | "statistic" | "string" | "time" | "connbytes" | "tcpmss" => {
+            &[Input::Packet]
         }
-        ("addrtype", _, Some([[source, destination], _])) => ends(source != 0, destination != 0),
-        ("multiport", Some(_), _) => ends(false, true),
-        ("multiport" | "sctp" | "iprange", ..) => BOTH_ENDS,
-        ("icmp" | "icmp6" | "connmark" | "length" | "limit", ..) => &[],
-        _ => &[Effect::Other],
-    }
+        "hashlimit" | "connlimit" => &[Input::Packet, Input::BothEnds],
+        _ => return None,
+    })
 }
 
 /// `struct nf_nat_range` has flags and then the address. Revision 0 puts a count before them.
@@ -88,53 +178,5 @@ fn is_to_loopback(revision: u8, data: &[u8]) -> bool {
 }
 
 fn has_state(mask: u32, is_negated: bool) -> Condition {
-    Condition::Test { field: Field::State, mask, ranges: vec![1..=u32::MAX], is_negated }
-}
-
-/// `struct xt_conntrack_mtinfo3`, if it asks for nothing but a state.
-fn conntrack(data: &[u8]) -> Option<Condition> {
-    const FLAGS_AT: usize = 146;
-    const STATE: u16 = 1;
-    const WRITTEN_AS_STATE: u16 = 1 << 13;
-    let ([asked, inverted, states], _) = split::<[u16; 3]>(data.get(FLAGS_AT..)?)?;
-    (asked & !WRITTEN_AS_STATE == STATE).then(|| has_state(states.into(), inverted != 0))
-}
-
-/// `struct xt_addrtype_info_v1`, if it asks only about the destination.
-fn address_type(data: &[u8]) -> Option<Condition> {
-    const INVERTED: u16 = 2;
-    let ([source, destination, flags, _], _) = split::<[u16; 4]>(data)?;
-    let types = (0..16).filter(|bit| destination >> bit & 1 != 0).map(|it| it..=it).collect();
-    (source | flags & !INVERTED == 0)
-        .then(|| Condition::within(Field::DestinationType, types, flags != 0))
-}
-
-/// `struct xt_tcp`, if it asks for destination ports and at most for a SYN.
-fn tcp(data: &[u8]) -> Option<Condition> {
-    const SYN: u8 = 2;
-    let ([first_source, last_source, first, last], rest) = split::<[u16; 4]>(data)?;
-    let ([option, mask, flags, inverted], _) = split::<[u8; 4]>(rest)?;
-    ((first_source, last_source, option, inverted) == (0, u16::MAX, 0, 0) && SYN & mask == flags)
-        .then(|| Condition::within(Field::DestinationPort, vec![first.into()..=last.into()], false))
-}
-
-/// `struct xt_udp`, for destination ports.
-fn udp(data: &[u8]) -> Option<Condition> {
-    let ([first_source, last_source, first, last, inverted], _) = split::<[u16; 5]>(data)?;
-    ((first_source, last_source, inverted) == (0, u16::MAX, 0))
-        .then(|| Condition::within(Field::DestinationPort, vec![first.into()..=last.into()], false))
-}
-
-/// `struct xt_multiport_v1`, for destination ports.
-fn multiport(data: &[u8]) -> Option<Condition> {
-    const DESTINATION: u8 = 1;
-    let ([side, count], rest) = split::<[u8; 2]>(data)?;
-    let (ports, rest) = split::<[u16; 15]>(rest)?;
-    let ([starts_range @ .., inverted], _) = split::<[u8; 16]>(rest)?;
-    let range = |place: usize| {
-        let last = ports.get(place + usize::from(*starts_range.get(place)?))?;
-        Some(u32::from(ports[place])..=u32::from(*last))
-    };
-    let ranges = (0..count.into()).map(range).collect::<Option<_>>()?;
-    (side == DESTINATION).then(|| Condition::within(Field::DestinationPort, ranges, inverted != 0))
+    Condition::Test(Test { field: Field::State, mask, ranges: vec![1..=u32::MAX], is_negated })
 }

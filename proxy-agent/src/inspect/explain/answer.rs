@@ -36,7 +36,7 @@ pub struct Answer {
     pub service: Option<ServicePort>,
     pub frontend: Option<Frontend>,
     pub path: Option<&'static str>,
-    pub path_message: Option<&'static str>,
+    pub path_message: Option<String>,
     pub offload: Option<Offload>,
     pub backends: Vec<Candidate>,
     pub warnings: Vec<String>,
@@ -46,7 +46,7 @@ pub struct Answer {
 pub struct Offload {
     /// Whether the connection can be offloaded on this node, if it lasts.
     pub possible: bool,
-    pub message: &'static str,
+    pub message: String,
     /// How many of this client's flows to the Service are at this moment.
     pub flows: usize,
 }
@@ -85,12 +85,12 @@ impl Answer {
             let options: String = frontend.options().map(|option| format!(", {option}")).collect();
             ("Frontend:", format!("{}, policy {}{options}", frontend.kind, frontend.policy))
         }));
-        let path = self.path.zip(self.path_message);
+        let path = self.path.zip(self.path_message.as_deref());
         facts.extend(path.map(|(path, message)| ("Path:", format!("{path}: {message}"))));
         let engines = self.backends.iter().filter_map(|it| it.engine.zip(it.engine_message));
         let engines = BTreeSet::from_iter(engines).into_iter();
         facts.extend(engines.map(|(engine, message)| ("Engine:", format!("{engine}: {message}"))));
-        facts.extend(self.offload.iter().map(|&Offload { possible, message, flows }| {
+        facts.extend(self.offload.iter().map(|&Offload { possible, ref message, flows }| {
             let now = format!("{message}; flows of this client now: {flows}");
             ("Offload:", if possible { now } else { format!("no: {message}") })
         }));

@@ -48,7 +48,13 @@ pub fn packet_path(obstacle: PacketPath) -> &'static str {
         PacketPath::ExternalFrontend => "a pod's socket is translated only for a ClusterIP",
         PacketPath::MasqueradeAll => "masqueradeAll is set",
         PacketPath::Multipath => "the socket uses MPTCP",
-        PacketPath::OutputHook => "the pod has netfilter rules of its own",
+        PacketPath::Datagram => "an error would name the backend, and not the Service",
+        PacketPath::NodeSocket => {
+            "the node's own packets meet its rules before they are translated"
+        }
+        PacketPath::Observed => "the socket path is off",
+        PacketPath::NeedsNat => "the pod or its node is a backend, so that it may be masqueraded",
+        PacketPath::OwnRules => "the pod has netfilter rules of its own",
         PacketPath::Sidecar => "the pod has a mesh sidecar",
         PacketPath::BackendIsFrontend => "its backends are frontends too",
     }

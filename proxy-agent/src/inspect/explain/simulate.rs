@@ -12,11 +12,14 @@ use proxy_common::{
         drop::DropReason,
         net::{Addr, Family, IfIndex, Peer, Protocol},
     },
-    choose::{self, Choice, Crossing, NoFrontend, PacketPath, Passage, Source, Tables, Target},
+    choose::{
+        self, Choice, Clearance, Crossing, NoFrontend, PacketPath, Passage, Source, Tables, Target,
+    },
     features::dsr::Way,
     node::{
         Device, LOOPBACK, Settings,
         nat::{Engine, NatSettings, Path},
+        shortcuts::Shortcut,
     },
     service::{Client, EndpointKey, EndpointState, FrontendKey, ServiceId, SetId, Treatment},
 };
@@ -39,6 +42,7 @@ pub struct Node {
     settings: Settings,
     nat: NatSettings,
     offloads: bool,
+    clearance: Clearance,
     offloaded: Vec<OffloadedFlow>,
     devices: BTreeMap<IfIndex, Device>,
     endpoints: HashMap<ServiceId, Vec<(Peer, EndpointState)>>,
@@ -87,7 +91,7 @@ impl choose::Caller for Call<'_> {
         false
     }
 
-    fn has_output_hook(&self) -> bool {
+    fn has_own_rules(&self) -> bool {
         false
     }
 
@@ -107,6 +111,7 @@ impl Node {
             settings: reader.settings()?,
             nat,
             offloads: reader.offload()?.is_on,
+            clearance: reader.clearance()?,
             offloaded: reader.offloaded()?.into_values().collect(),
             devices: reader.devices()?,
             endpoints: reader.endpoints(|service| services.contains(&service))?,
@@ -200,14 +205,18 @@ impl Node {
         let (path, path_message) = self.path(call, failure);
         let on_socket_path = path == Some(Path::Socket);
         answer.path = Some(path.map_or("either", path_name));
-        answer.path_message = Some(path_message);
+        answer.path_message =
+            Some(match path_message == reasons::packet_path(PacketPath::Observed) {
+                true => self.because_of(path_message, Shortcut::Socket)?,
+                false => path_message.into(),
+            });
         answer.drop_reason = failure.map(DropReason::name);
         (answer.verdict, answer.verdict_message) = match (failure, held) {
             (Some(reason), _) => reasons::failure(reason),
             (None, Some(_)) => (Verdict::Forwarded, "to the backend that affinity holds"),
             (None, None) => (Verdict::Forwarded, "to one of the eligible backends"),
         };
-        answer.offload = failure.is_none().then(|| self.offload(call));
+        answer.offload = failure.is_none().then(|| self.offload(call)).transpose()?;
         if caller.kind == Client::Node && !on_socket_path && Route::to(question.to.ip()).is_none() {
             let warning = "the node has no route to this address, so its packets never reach the \
                            programs; add any route that covers it";
@@ -245,12 +254,23 @@ impl Node {
         Ok(())
     }
 
-    fn offload(&self, Call { question, caller, target, .. }: &Call) -> Offload {
-        let (possible, message) = reasons::offload(self.offloads, question.protocol, caller.kind);
+    fn because_of(&self, message: &str, shortcut: Shortcut) -> Result<String> {
+        let observer = self.reader.observer_of(shortcut)?;
+        Ok(observer.map_or(message.into(), |it| format!("{message} because of {it}")))
+    }
+
+    fn offload(&self, Call { question, caller, target, .. }: &Call) -> Result<Offload> {
+        let (possible, message) =
+            match reasons::offload(self.offloads, question.protocol, caller.kind) {
+                (true, _) if !self.reader.allows(Shortcut::Offload)? => {
+                    (false, self.because_of("it is off", Shortcut::Offload)?)
+                }
+                (possible, message) => (possible, message.into()),
+            };
         let is_clients = |flow: &&OffloadedFlow| {
             flow.service == target.frontend.service && flow.client.addr == caller.ip.into()
         };
-        Offload { possible, message, flows: self.offloaded.iter().filter(is_clients).count() }
+        Ok(Offload { possible, message, flows: self.offloaded.iter().filter(is_clients).count() })
     }
 
     /// The path, and why. It is `None` if it hangs on whether the client is a pod, and nothing tells.
@@ -273,10 +293,20 @@ impl Node {
         if call.target.is_assigned_to_node(&self.tables) {
             return packet("the node has this address too, so its rules say who answers");
         }
-        match choose::socket_path(call, frontend, &self.settings) {
+        let needs_nat = |&(backend, _): &(Peer, _)| {
+            choose::needs_nat(&self.tables, &call.target, &caller.choice(backend), &self.settings)
+        };
+        match choose::socket_path(call, frontend, (&self.settings, self.clearance)) {
             Err(obstacle) => packet(reasons::packet_path(obstacle)),
+            Ok(Client::Pod)
+                if self.clearance != Clearance::Forced && backends.clone().any(needs_nat) =>
+            {
+                packet(reasons::packet_path(PacketPath::NeedsNat))
+            }
             Ok(_)
-                if failure.is_some_and(|it| !choose::refuses_in_socket(question.protocol, it)) =>
+                if failure.is_some_and(|it| {
+                    !choose::refuses_in_socket(question.protocol, it, self.clearance)
+                }) =>
             {
                 packet("the socket path leaves this failure to it")
             }
@@ -286,7 +316,7 @@ impl Node {
             Ok(Client::Node) => (Some(Path::Socket), "translated once, unless the socket is bound"),
             Ok(_) if is_pod => (
                 Some(Path::Socket),
-                "translated once, unless the socket is bound or its pod has a mesh sidecar or netfilter rules",
+                "translated once, unless the socket is bound or its pod has a mesh sidecar, netfilter rules or a second device",
             ),
             Ok(_) => (None, "socket for a pod of this node, packet for any other client"),
         }

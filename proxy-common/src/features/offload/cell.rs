@@ -13,8 +13,8 @@ use crate::{
     layout,
 };
 
-/// A short connection ends before it has sent this many packets in one direction.
-pub(super) const YOUTH: u8 = 8;
+/// A flow with fewer packets in one direction would save less than its lease costs.
+pub(super) const YOUTH: u8 = 32;
 /// This many witnesses in a row may come to nothing, as all do whose packets are for the node.
 pub(super) const PATIENCE: u8 = 64;
 /// For this many moments after a packet, its flow keeps a cell that has no lease yet. Otherwise two
@@ -72,6 +72,8 @@ pub enum Stage {
     Approved,
     /// It is left alone for a term.
     Declined,
+    /// The same, after a reset that conntrack may not have believed.
+    Reset,
     /// Its packets leave through the exit device.
     Leased,
     /// The same, until none can be overtaken in the queue behind that device.
@@ -87,6 +89,8 @@ pub enum Way {
     /// The stack too.
     Witness,
     Lease,
+    /// The stack too, once the entry of the connection that had this tuple has gone.
+    Reopen,
 }
 
 /// What egress has learned from a witness.
@@ -174,7 +178,9 @@ impl Cell {
         let fresh = |stage| Self::new(place, stage).held(now);
         let counted = self.counted().held(now);
         let is_handshake = matches!(signal, Signal::Syn | Signal::SynAck);
-        if !self.is_for(place) || is_handshake {
+        if signal == Signal::Syn && self.is_for(place) && self.is(Stage::Reset) {
+            (Way::Reopen, fresh(Stage::Young))
+        } else if !self.is_for(place) || is_handshake {
             // TCP in mid-stream may have had a lease, and then conntrack needs its timeouts.
             let (way, stage) = match is_handshake || signal == Signal::Datagram {
                 true => (Way::Stack, Stage::Young),
@@ -190,7 +196,7 @@ impl Cell {
             }
         } else if self.is(Stage::Young) {
             (Way::Stack, if self.count() < YOUTH { counted } else { fresh(Stage::Ripe) })
-        } else if self.is(Stage::Declined) {
+        } else if self.is(Stage::Declined) || self.is(Stage::Reset) {
             if self.is_in_term(now) {
                 (Way::Stack, self)
             } else {
@@ -231,6 +237,23 @@ impl Cell {
         } else {
             Self::new(place, stage)
         })
+    }
+
+    /// For a flow whose lease waits for the agent to change its entry.
+    pub fn waiting(place: Place, finding: Finding, now: Moment) -> Self {
+        match finding.has_gap {
+            true => Self::new(place, Stage::Approved),
+            false => Self::new(place, Stage::Declined).held(now),
+        }
+    }
+
+    /// Remembers a reset, unless another flow has the cell.
+    pub fn reset(self, place: Place, now: Moment) -> Self {
+        if self.is_taken(place, now) {
+            self
+        } else {
+            Self::new(place, Stage::Reset).until(now.plus_term())
+        }
     }
 
     /// Has the next packet be a witness, if it would only be counted.

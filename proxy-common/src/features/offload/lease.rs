@@ -1,11 +1,11 @@
 //! What the stack did to one direction of a flow.
 
-use super::Place;
+use super::{LEASE_BYTES, Place};
 use crate::{
     base::net::IfIndex,
     flow::{FlowKey, Owner, Seq, Token},
     layout,
-    node::Epoch,
+    node::{Epoch, shortcuts::Generation},
     service::ServiceId,
 };
 
@@ -100,16 +100,25 @@ layout! {
         pub queued: Seq,
         /// What the last packet acknowledged, and so the number of a true reset from the other end.
         pub acknowledged: Seq,
+        /// Where TCP's numbers were at the grant.
+        pub first: Seq,
         /// Whether the packets go to the endpoint.
         pub is_request: bool,
         pub translates: bool,
-        pub _pad: [u8; 6],
+        /// Whether it holds only as long as conntrack has an entry from `key` to `to`.
+        pub needs_entry: bool,
+        pub generation: Generation,
     }
 }
 
 impl Lease {
     pub fn is_live(&self, now: Moment) -> bool {
         self.until.units.wrapping_sub(now.units).wrapping_sub(1) < Moment::MOST_LEFT
+    }
+
+    /// Whether a TCP segment is near enough to the first.
+    pub fn reaches(&self, seq: Seq) -> bool {
+        seq.number.wrapping_sub(self.first.number).wrapping_add(LEASE_BYTES) < 2 * LEASE_BYTES
     }
 
     pub fn is_for(&self, key: &FlowKey) -> bool {

@@ -4,11 +4,13 @@
 //! what the stack does to this flow, and becomes a *lease* that lasts for less than a second.
 
 mod cell;
+mod entry;
 mod lease;
 #[cfg(test)]
 mod tests;
 
 pub use cell::{Cell, Finding, Place, Stage, Way};
+pub use entry::{Change, EntryChange, LEASE_BYTES};
 pub use lease::{Lease, Moment, Side, Tracker};
 
 use crate::{base::net::Seconds, choice, features::conntrack::TcpState, layout};
@@ -20,7 +22,7 @@ layout! {
         pub close_wait: Seconds,
         pub unacknowledged: Seconds,
         pub is_on: bool,
-        /// Whether conntrack lets a connection go on of which it has missed a part.
+        /// Whether entries may have missed parts of their connections.
         pub tolerates_gaps: bool,
         pub _pad: [u8; 2],
     }
@@ -52,15 +54,17 @@ choice! {
         Tunnel,
         /// The stack changes more than addresses, ports and the hop limit.
         Mangled,
-        /// Its entry is closing, has a helper or a zone, or would not tolerate a gap.
+        /// Its entry is closing or has a helper or a zone, or the packet is invalid.
         Conntrack,
         /// Another flow holds its place.
         NoRoom,
+        /// Something on the node could tell, or no agent runs to see to that.
+        Observed,
     }
 }
 
 impl Obstacle {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Filter,
         Self::Marked,
         Self::Queued,
@@ -68,6 +72,7 @@ impl Obstacle {
         Self::Mangled,
         Self::Conntrack,
         Self::NoRoom,
+        Self::Observed,
     ];
 
     /// As metrics and commands print it.
@@ -80,6 +85,7 @@ impl Obstacle {
             Self::Mangled => "mangled",
             Self::Conntrack => "conntrack",
             Self::NoRoom => "no_room",
+            Self::Observed => "observed",
         }
     }
 }

@@ -3,8 +3,12 @@ use core::net::IpAddr;
 use super::{cell::*, *};
 use crate::{
     base::net::{Port, Protocol},
-    flow::{FlowKey, Signal},
+    features::conntrack::{Entry, TcpFlags},
+    flow::{FlowKey, Seq, Signal},
 };
+
+/// Enough round trips for a lease.
+const LONG: u32 = YOUTH as u32 + 12;
 
 /// A flow's two directions, and the stack between the hooks.
 struct Model {
@@ -92,7 +96,7 @@ fn a_short_flow_is_only_counted_and_a_long_one_is_judged_once_a_term() {
 fn only_data_and_acks_use_a_lease() {
     for signal in [Signal::Syn, Signal::SynAck, Signal::Fin, Signal::Reset, Signal::None] {
         let mut flow = Model::open(Protocol::Tcp);
-        flow.talk(20);
+        flow.talk(LONG);
         assert_ne!(flow.send(0, signal), Way::Lease);
     }
 }
@@ -121,7 +125,7 @@ fn tcp_is_leased_in_both_directions_or_in_neither_and_tries_again() {
 fn every_packet_is_a_witness_once_conntrack_has_missed_any() {
     for is_clear in [[false, true], [true, false], [false, false]] {
         let mut flow = Model::open(Protocol::Tcp);
-        flow.talk(20);
+        flow.talk(LONG);
         flow.is_clear = is_clear;
         for _ in 0..2 {
             flow.wait(Moment::TERM);
@@ -135,7 +139,7 @@ fn every_packet_is_a_witness_once_conntrack_has_missed_any() {
 #[test]
 fn no_flow_takes_the_cell_of_a_live_lease() {
     let mut flow = Model::open(Protocol::Tcp);
-    flow.talk(20);
+    flow.talk(LONG);
     let (cell, rival) = (flow.cells[0], Place { hash: !flow.places[0].hash });
     assert_eq!(cell.admit(rival, Signal::Syn, flow.now), (Way::Stack, cell));
     assert_eq!(cell.admit(rival, Signal::Ack, flow.now), (Way::Witness, cell));
@@ -151,7 +155,7 @@ fn one_of_two_busy_flows_gets_their_cell_and_then_the_other() {
             flow.cells =
                 [0, 1].map(|side| flow.cells[side].admit(rivals[side], signal, flow.now).1);
         };
-        for _ in 0..20 {
+        for _ in 0..LONG {
             flow.talk(1);
             flow.wait(1);
             intrude(&mut flow);
@@ -191,4 +195,33 @@ fn the_directions_of_a_translated_flow_have_two_places() {
             assert_ne!(Place::of(&request).lease(), Place::of_answer(&answer).lease());
         }
     }
+}
+
+#[test]
+fn a_syn_after_a_reset_ends_the_earlier_entry_once() {
+    let mut flow = Model::open(Protocol::Tcp);
+    flow.talk(LONG);
+    flow.cells[0] = flow.cells[0].reset(flow.places[0], flow.now);
+    assert_eq!(flow.send(0, Signal::Ack), Way::Stack);
+    flow.wait(10 * Moment::TERM);
+    assert_eq!([(); 2].map(|()| flow.send(0, Signal::Syn)), [Way::Reopen, Way::Stack]);
+}
+
+#[test]
+fn no_lease_takes_a_connection_2_gib_past_the_acknowledgement_that_checks_its_resets() {
+    let max_ack = Seq { number: u32::MAX - 5 };
+    let needs = |flags: u8, ahead: u32| {
+        let entry = Entry { tcp_flags: [TcpFlags(flags); 2], max_ack, ..Entry::default() };
+        Change::needed_by(&entry, Seq { number: max_ack.number.wrapping_add(ahead) })
+    };
+    let (liberal, checks) = (TcpFlags::BE_LIBERAL.0, TcpFlags::MAXACK_SET.0);
+    assert_eq!(needs(checks, 0), Some(Change::BeLiberal));
+    assert_eq!(needs(liberal | checks, LEASE_BYTES - 1), None);
+    assert_eq!(needs(liberal | checks, u32::MAX), None);
+    assert_eq!(needs(liberal | checks, LEASE_BYTES), Some(Change::ForgetAcks));
+    assert_eq!(needs(liberal, LEASE_BYTES), None);
+
+    let lease = Lease { first: max_ack, ..Lease::default() };
+    let reaches = |ahead: u32| lease.reaches(Seq { number: max_ack.number.wrapping_add(ahead) });
+    assert!(reaches(u32::MAX) && reaches(LEASE_BYTES - 1) && !reaches(LEASE_BYTES));
 }

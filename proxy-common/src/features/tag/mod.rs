@@ -78,6 +78,10 @@ layout! {
 
 impl Tag {
     pub const MAGIC: u32 = 0xb000_0000;
+    /// The magic of a tag that counts only if no other NAT chain takes the packet.
+    pub const DEFERRED: u32 = 0xa000_0000;
+    /// What those two have in common.
+    pub const EITHER_MASK: u32 = 0xe000_0000;
     pub const MAGIC_MASK: u32 = 0xf000_0000;
     pub const VERDICT_MASK: u32 = 0x0c00_0000;
     pub const NUMBER_MASK: u32 = 0x03ff_fff0;
@@ -95,7 +99,11 @@ impl Tag {
     }
 
     pub fn is_in(priority: u32) -> bool {
-        priority & Self::MAGIC_MASK == Self::MAGIC
+        priority & Self::EITHER_MASK == Self::DEFERRED
+    }
+
+    pub fn deferred(self) -> Self {
+        Self { priority: self.priority & !Self::MAGIC_MASK | Self::DEFERRED }
     }
 
     /// Whether a priority fits beside a tag. One that names a queueing class does not.

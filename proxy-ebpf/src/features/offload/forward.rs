@@ -8,7 +8,7 @@ use proxy_common::{
     service::ServiceId,
 };
 
-use super::side_of;
+use super::{entry, generation, side_of};
 use crate::{
     flow,
     kernel::{Clock, Frame, Lookup, Skb, Verdict, global},
@@ -28,6 +28,7 @@ pub struct Terms {
     trackers: [Tracker; 2],
     priority: u32,
     translates: bool,
+    needs_entry: bool,
     has_new_macs: bool,
 }
 
@@ -48,6 +49,7 @@ fn forward(
     terms: &mut Terms,
 ) -> Verdict {
     if terms.copy(skb, packet, clock, place).is_none()
+        || (terms.needs_entry && !entry::still_translates(skb, packet, &terms.to))
         || terms.trackers.iter().any(|it| it.exists() && !flow::follow(packet, it, clock))
     {
         return Verdict::Pass;
@@ -73,11 +75,15 @@ impl Terms {
             self.priority = lease.priority;
             self.has_new_macs = !lease.departure.has_macs_of(&arrival);
             (self.service, self.translates) = (lease.service, lease.translates);
-            self.to = lease.to;
+            (self.to, self.needs_entry) = (lease.to, lease.needs_entry);
             lease.is_live(now)
                 && lease.is_for(&packet.key)
                 && lease.arrival.covers(&arrival)
-                && (packet.key.protocol == Protocol::Tcp || lease.epoch == flow::epoch())
+                && lease.generation == generation()
+                && match packet.key.protocol {
+                    Protocol::Tcp => lease.reaches(packet.segment.seq),
+                    _ => lease.epoch == flow::epoch(),
+                }
         });
         lease.fence();
         (covers && token.is_at_rest() && lease.read(|lease| lease.token) == token).then_some(())

@@ -2,25 +2,27 @@
 
 use proxy_common::{
     base::{
-        net::{Protocol, Seconds},
+        net::{Family, Protocol, Seconds},
         platform::Shared,
     },
+    choose::Tables,
     features::{
-        conntrack::{Entry, Status, TcpState},
-        offload::{Cell, Finding, Lease, Moment, Obstacle, Place, Stage},
+        conntrack::{Entry, Status, TcpState, Tracking},
+        offload::{Cell, Change, Finding, Lease, Moment, Obstacle, Place, Stage},
     },
     flow::{FlowKey, Hook, Signal, Token, table::Translation},
+    node::shortcuts::Shortcut,
 };
 
 use super::{
-    side_of,
+    entry, generation, side_of,
     witness::{Witness, redeem, tracker_of},
 };
 use crate::{
     choose::{is_ipsec_peer, service_at},
     flow,
-    kernel::{Depth, Lookup, Single, Skb, conntrack::Query, global},
-    maps::{CELLS, DEVICES, LEASES, OFFLOAD, scratch},
+    kernel::{Depth, Kernel, Lookup, Single, Skb, conntrack::Query, global},
+    maps::{CELLS, DEVICES, LEASES, NAT, OFFLOAD, SHORTCUTS, scratch},
     parse::Packet,
     report,
 };
@@ -34,6 +36,8 @@ pub struct Grant {
     finding: Finding,
     /// Whether conntrack, if it has the flow, can do without its packets.
     is_spared: bool,
+    /// What the agent must do to the entry first.
+    change: Option<Change>,
     /// The one that a lease would have.
     stage: Stage,
     answer: FlowKey,
@@ -103,7 +107,7 @@ impl Grant {
     /// Finds out whether conntrack minds a lease, and makes up for what it has missed in earlier ones.
     fn consult_conntrack(&mut self, skb: Skb, packet: &Packet) -> Option<()> {
         let is_tracked = skb.buffer().is_tracked();
-        (self.is_spared, self.finding.has_gap) = (!is_tracked, false);
+        (self.is_spared, self.finding.has_gap, self.change) = (!is_tracked, false, None);
         let settings = OFFLOAD.value().filter(|_| is_tracked)?;
         let is_reverse_leased = self.reverse().is_some_and(|it| it.is_leased(self.now));
         let (settings, segment) = (settings.view(), &packet.segment);
@@ -114,21 +118,21 @@ impl Grant {
         self.query.renew(skb, &mut self.entry, |entry| {
             let needs_all =
                 entry.status.has(Status::HELPER) || entry.status.has(Status::SEQ_ADJUST);
-            let is_open = entry.state == TcpState::ESTABLISHED && settings.tolerates_gaps;
-            self.is_spared = !needs_all && (is_open || !is_tcp);
+            self.is_spared = !needs_all && (entry.state == TcpState::ESTABLISHED || !is_tcp);
+            self.change = Change::needed_by(entry, segment.seq).filter(|_| is_tcp);
             // A lease in the other direction hides the ACK.
             let awaits_ack = segment.seq != segment.next && !is_reverse_leased;
             let timeout = settings.timeout(entry.state, awaits_ack);
-            let timeout = timeout.filter(|_| is_tcp && settings.tolerates_gaps && !needs_all)?;
+            let timeout = timeout.filter(|_| is_tcp && entry.is_liberal() && !needs_all)?;
             self.finding.has_gap = entry.last_followed != [segment.next, segment.ack];
             (self.finding.has_gap || is_reverse_leased).then_some(timeout)
         })
     }
 
-    /// After a gap conntrack believes no reset, and would keep the entry for minutes.
+    /// After a gap conntrack believes no reset, and would keep the entry open.
     fn vouch_for_reset(&mut self, skb: Skb, packet: &Packet) -> Option<()> {
         const CLOSE: Seconds = Seconds::new(10);
-        (packet.segment.signal == Signal::Reset).then_some(())?;
+        (packet.segment.signal == Signal::Reset && skb.buffer().is_tracked()).then_some(())?;
         self.answer.set_to_answer(&self.draft.to);
         // As for conntrack, it is true if the other end expects it, or if it follows the last data.
         let is_expected =
@@ -137,10 +141,18 @@ impl Grant {
         let is_true =
             LEASES.find(&self.draft.reverse.lease()).is_some_and(|it| it.read(is_expected))
                 || LEASES.find(&self.place.lease()).is_some_and(|it| it.read(is_next));
-        (is_true && skb.buffer().is_tracked()).then_some(())?;
         self.answer.set_to_answer(&packet.key);
         self.query.aim(&self.answer);
-        self.query.set_timeout(skb, CLOSE);
+        self.entry.state = TcpState::default();
+        let is_doubted = |entry: &Entry| entry.state == TcpState::ESTABLISHED && entry.is_liberal();
+        self.query.renew(skb, &mut self.entry, |it| (is_true && is_doubted(it)).then_some(CLOSE));
+        is_doubted(&self.entry).then_some(())?;
+        if is_true {
+            entry::request(&self.answer, Change::Close);
+        }
+        for place in [self.place, self.draft.reverse] {
+            CELLS.find(&place.cell())?.write(|cell| *cell = cell.reset(place, self.now));
+        }
         Some(())
     }
 
@@ -186,18 +198,29 @@ impl Grant {
         refuse(witness.has_history || buffer.needs_route(), Obstacle::Tunnel)?;
         refuse(is_ipsec_peer(&draft.to.dst) || is_ipsec_peer(&draft.key.src), Obstacle::Tunnel)?;
         refuse(!is_alike || !draft.departure.is_unicast(), Obstacle::Mangled)?;
-        refuse(!self.is_spared, Obstacle::Conntrack)?;
+        let is_switched = witness.side.hop_limit == packet.hop_limit;
+        let shortcut = shortcut_for(buffer.tracking(), packet.family, is_switched);
+        let shortcut = shortcut.filter(|_| self.is_spared).ok_or(Obstacle::Conntrack)?;
+        draft.generation = generation();
+        refuse(!Kernel.allows(shortcut), Obstacle::Observed)?;
         let is_held = |lease: &Lease| lease.is_live(self.now) && !lease.is_for(&draft.key);
         let is_held = LEASES.find(&self.place.lease()).is_none_or(|lease| lease.read(is_held));
         refuse(is_held || cell(self.place).is_taken(self.place, self.now), Obstacle::NoRoom)?;
 
         (draft.until, draft.epoch) = (self.now.plus_term(), flow::epoch());
         (draft.queued, draft.acknowledged) = (packet.segment.next, packet.segment.ack);
-        draft.priority = skb.priority();
+        (draft.priority, draft.first) = (skb.priority(), packet.segment.seq);
+        // Beside our own table, conntrack has other tuples than the lease.
+        draft.needs_entry = shortcut != Shortcut::OffloadUntracked
+            && !draft.ingress_tracker.exists()
+            && flow.is_none();
         draft.translates = !draft.is_for(&draft.to);
         let (has_peer, exit) = (DEVICES.find(&skb.device()), buffer.device());
         let has_peer = has_peer.is_some_and(|device| device.view().has_peer);
-        let may_skip_exit = has_peer && !exit.has_queue() && exit.has_only_us(Hook::Egress);
+        let may_skip_exit = has_peer
+            && !exit.has_queue()
+            && !exit.needs_finished_packets()
+            && exit.has_only_us(Hook::Egress);
         self.stage = if may_skip_exit { Stage::Queued } else { Stage::Leased };
         Ok(())
     }
@@ -206,9 +229,14 @@ impl Grant {
     fn conclude(&mut self) -> Option<()> {
         let (place, now) = (self.place, self.now);
         let own = CELLS.find(&place.cell()).filter(|it| !it.read(|it| it.is_taken(place, now)))?;
-        let next = match cell(place).judge(place, self.reverse(), self.finding, now) {
-            Some(next) => next,
-            None => {
+        let next = match (cell(place).judge(place, self.reverse(), self.finding, now), self.change)
+        {
+            (Some(next), _) => next,
+            (None, Some(change)) => {
+                entry::request(&self.answer, change);
+                Cell::waiting(place, self.finding, now)
+            }
+            (None, None) => {
                 self.publish().map(|()| Cell::new(place, self.stage).until(self.draft.until))?
             }
         };
@@ -242,6 +270,21 @@ impl Grant {
         if let Some(cell) = CELLS.find(&place.cell()).filter(|_| after != before) {
             cell.write(|cell| *cell = after);
         }
+    }
+}
+
+/// Whose permit a packet needs. An invalid one has met other rules than its flow's valid ones will.
+#[inline(never)]
+fn shortcut_for(tracking: Tracking, family: Family, is_switched: bool) -> Option<Shortcut> {
+    let (shortcuts, nat) = SHORTCUTS.value().zip(NAT.value())?;
+    let nat = nat.view();
+    let has_met_conntrack = (nat.consults_conntrack || shortcuts.view().tracks(family))
+        && (!is_switched || nat.filters_switched(family));
+    match tracking {
+        Tracking::Answered => Some(Shortcut::Offload),
+        Tracking::Unanswered => Some(Shortcut::OffloadUnanswered),
+        Tracking::None if has_met_conntrack => None,
+        Tracking::None | Tracking::Exempt => Some(Shortcut::OffloadUntracked),
     }
 }
 

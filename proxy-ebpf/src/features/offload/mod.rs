@@ -1,5 +1,6 @@
 //! Takes a flow's packets past the stack, once that has shown what it does to them.
 
+mod entry;
 mod forward;
 mod grant;
 mod witness;
@@ -8,13 +9,13 @@ pub use grant::judge_witness;
 use proxy_common::{
     base::platform::Shared,
     features::offload::{Cell, Place, Side, Stage, Way},
-    node::LOOPBACK,
+    node::{LOOPBACK, shortcuts::Generation},
 };
 pub use witness::note_witness;
 
 use crate::{
     kernel::{Buffer, Clock, Frame, Lookup, Single, Skb, Verdict},
-    maps::{CELLS, OFFLOAD},
+    maps::{CELLS, OFFLOAD, SHORTCUTS},
     parse::Packet,
 };
 
@@ -41,6 +42,10 @@ pub fn arrive(skb: Skb, packet: &Packet, clock: &mut Clock) -> Arrival {
     match way {
         Way::Stack => Arrival::Stack,
         Way::Witness => Arrival::Witness,
+        Way::Reopen => {
+            entry::make_way(skb, packet);
+            Arrival::Stack
+        }
         Way::Lease => match forward::forward_leased(skb, packet, clock, place.hash) {
             Verdict::Pass => {
                 // Later packets must not overtake this one.
@@ -50,6 +55,10 @@ pub fn arrive(skb: Skb, packet: &Packet, clock: &mut Clock) -> Arrival {
             verdict => Arrival::Forwarded(verdict),
         },
     }
+}
+
+fn generation() -> Generation {
+    SHORTCUTS.value().map_or(Generation::default(), |shortcuts| shortcuts.view().generation)
 }
 
 fn side_of(skb: Skb, packet: &Packet) -> Option<Side> {

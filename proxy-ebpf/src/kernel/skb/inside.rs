@@ -1,9 +1,13 @@
 //! What a TC hook's context leaves out of a packet and its device.
 
-use proxy_common::{base::symbol::Symbol, features::conntrack::Status, flow::Hook};
+use proxy_common::{
+    base::symbol::Symbol,
+    features::conntrack::{Status, Tracking},
+    flow::Hook,
+};
 
 use super::Skb;
-use crate::kernel::{conntrack, memory::Address, symbol::constant};
+use crate::kernel::{Netns, conntrack, memory::Address, symbol::constant};
 
 /// The kernel's `struct sk_buff`. Two are equal if they are the same packet, and not a copy.
 #[repr(transparent)]
@@ -56,6 +60,10 @@ impl Buffer {
                 || route.get(Symbol::RouteFlags).0 & METADATA != 0)
     }
 
+    pub fn tracking(self) -> Tracking {
+        Tracking::of(self.0.get(Symbol::PacketConntrack).0)
+    }
+
     /// Whether conntrack has an entry for it.
     pub fn is_tracked(self) -> bool {
         !self.conntrack().is_null()
@@ -98,6 +106,17 @@ impl NetDevice {
         programs == 0
             && classifier.get(Symbol::NextClassifier).is_null()
             && list.get(Symbol::ListNext) == list.get(Symbol::ListPrevious)
+    }
+
+    pub fn namespace(self) -> Netns {
+        Netns(self.0.get(Symbol::DeviceNetns))
+    }
+
+    /// Whether someone has turned off an offload, so that the stack must finish checksums or segment.
+    pub fn needs_finished_packets(self) -> bool {
+        /// `NETIF_F_SG`, the three for checksums, and those for segmenting TCP and tunnels.
+        const OFFLOADS: usize = 0xf | 0x7_ffff << 16;
+        self.0.get(Symbol::PossibleFeatures).0 & !self.0.get(Symbol::Features).0 & OFFLOADS != 0
     }
 
     /// Whether it has a queueing discipline. The root of several queues takes no packet itself.

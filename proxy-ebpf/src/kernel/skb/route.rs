@@ -6,6 +6,7 @@ use aya_ebpf::{
     bindings::{BPF_F_INGRESS, bpf_tunnel_key},
     helpers::generated as helpers,
 };
+use proxy_common::base::symbol::Symbol;
 use proxy_common::{
     base::{
         drop::DropReason,
@@ -17,7 +18,9 @@ use proxy_common::{
 use super::{Skb, Verdict, written};
 use crate::kernel::{
     RouteQuery, Routing,
+    memory::Address,
     socket::{CURRENT_NETNS, read_found, with_tuple},
+    symbol::constant,
 };
 
 impl Skb {
@@ -47,7 +50,8 @@ impl Skb {
         })
     }
 
-    /// The `SO_PRIORITY` of the node's TCP listener at this address, if there is one.
+    /// The `SO_PRIORITY` of the node's TCP listener at this address, if there is one that root
+    /// owns. Where the owner cannot be read, any counts.
     pub fn listener_priority(self, at: &Peer) -> Option<u32> {
         // SAFETY: `tuple` has `len` bytes.
         let lookup = |tuple, len| unsafe {
@@ -55,8 +59,12 @@ impl Skb {
         };
         read_found(&Peer::new(at.addr, Port::new(0)), at, lookup, |listener| {
             // SAFETY: that helper finds only full sockets, and holds them.
-            unsafe { (&raw const (*listener).priority).read_volatile() }
-        })
+            let priority = unsafe { (&raw const (*listener).priority).read_volatile() };
+            let is_readable = constant(Symbol::ReadsSockets) != 0;
+            let is_unprivileged =
+                is_readable && Address::of(listener).get(Symbol::SocketOwner).0 as u32 != 0;
+            (!is_unprivileged).then_some(priority)
+        })?
     }
 
     /// Asks the routing table where a packet with this key and size, come by `from`, would go.

@@ -10,15 +10,19 @@ mod udp;
 use proxy_common::{
     base::drop::DropReason,
     base::{
-        net::{Addr, Peer, Port, Protocol},
+        net::{Addr, Family, Peer, Port, Protocol},
         platform::Platform,
     },
-    choose::{Caller, Choice, Target, is_frontend, is_rescued, refuses_in_socket, socket_path},
+    choose::{
+        Caller, Choice, Clearance, Target, is_frontend, is_rescued, needs_nat, refuses_in_socket,
+        socket_path,
+    },
     features::socket::Binding,
     flow::FlowKey,
     node::{
         Settings,
         nat::{Engine, Path},
+        shortcuts::{Shortcut, Shortcuts},
     },
     service::Client,
 };
@@ -26,9 +30,10 @@ pub use tcp::follow;
 pub use udp::{receive, send};
 
 use crate::{
-    choose::note_chosen,
+    choose::{is_agent_running, note_chosen},
     features::absence,
-    kernel::{Kernel, Permission, Socket},
+    kernel::{Kernel, Netns, Permission, Single, Socket},
+    maps::{NAT, SHORTCUTS},
     report::{self, Served},
 };
 
@@ -86,27 +91,52 @@ impl Call {
             .is_ok()
     }
 
-    /// What kind of client the caller is, if its socket is to be translated.
+    /// What kind of client the caller is, if its socket is to be translated, and on what grounds.
     #[inline(never)]
-    fn client(&self, socket: Socket, settings: &Settings) -> Option<Client> {
-        let caller = Calling { socket, call: self, settings };
-        match socket_path(&caller, &self.target.frontend, settings) {
-            _ if absence::has_successor() || self.target.is_assigned_to_node(Kernel) => None,
-            Ok(client) => Some(client),
-            Err(_) => (absence::is_stranded(socket) && is_rescued(&caller)).then_some(Client::Pod),
+    fn admit(&mut self, socket: Socket, settings: &Settings) -> Option<(Client, Clearance)> {
+        let (shortcuts, nat) = SHORTCUTS.value().zip(NAT.value())?;
+        let (shortcuts, engine) = (shortcuts.view(), nat.view().engine);
+        let clearance = Clearance::of(shortcuts.permit(Shortcut::Socket), engine, is_agent_running);
+        let (caller, frontend) =
+            (Calling { socket, call: self, settings, shortcuts }, &self.target.frontend);
+        let path = socket_path(&caller, frontend, (settings, clearance));
+        if absence::has_successor() || self.target.is_assigned_to_node(Kernel) {
+            None
+        } else if absence::is_stranded(socket) && is_rescued(&caller, frontend) {
+            self.look_into_pod(socket);
+            Some((Client::Pod, Clearance::Forced))
+        } else {
+            let client = path.ok()?;
+            let is_trusted = client == Client::Node || clearance == Clearance::Forced;
+            (is_trusted || self.look_into_pod(socket)).then_some((client, clearance))
         }
+    }
+
+    /// Finds the pod's address. Returns whether all of its packets leave by one device without rules.
+    #[inline(never)]
+    fn look_into_pod(&mut self, socket: Socket) -> bool {
+        socket.namespace().and_then(Netns::device).is_some_and(|(device, is_only)| {
+            device.read_address(self.to.addr.family(), &mut self.choice.client.addr);
+            is_only && !device.has_rules()
+        })
     }
 
     /// Chooses a backend of the frontend that was found.
     fn choose(&mut self, socket: Socket, settings: &Settings) -> Outcome {
-        let Some(client) = self.client(socket, settings) else { return Outcome::PacketPath };
+        let Some((client, clearance)) = self.admit(socket, settings) else {
+            return Outcome::PacketPath;
+        };
+        let is_wary = client == Client::Pod && clearance != Clearance::Forced;
         match self.choose_for(client, settings) {
-            Ok(()) if is_frontend(Kernel, &self.choice.backend, self.protocol) => {
+            Ok(())
+                if is_frontend(Kernel, &self.choice.backend, self.protocol)
+                    || (is_wary && needs_nat(Kernel, &self.target, &self.choice, settings)) =>
+            {
                 self.target.unchoose(Kernel);
                 Outcome::PacketPath
             }
             Ok(()) => Outcome::Chosen,
-            Err(failure) if refuses_in_socket(self.protocol, failure) => {
+            Err(failure) if refuses_in_socket(self.protocol, failure, clearance) => {
                 self.report(|key| {
                     report::dropped(key, self.target.frontend.service, Path::Socket, failure);
                 });
@@ -151,6 +181,7 @@ struct Calling<'a> {
     socket: Socket,
     call: &'a Call,
     settings: &'a Settings,
+    shortcuts: &'a Shortcuts,
 }
 
 impl Caller for Calling<'_> {
@@ -174,8 +205,11 @@ impl Caller for Calling<'_> {
         self.call.protocol == Protocol::Tcp && self.socket.has_upper_layer()
     }
 
-    fn has_output_hook(&self) -> bool {
-        self.socket.has_output_hook(self.call.to.addr.family())
+    /// Security modules have hooks in every namespace, which do not look at addresses.
+    fn has_own_rules(&self) -> bool {
+        let (family, [v4, v6]) = (self.call.to.addr.family(), self.shortcuts.initial_hooks);
+        let initial = if family == Family::V4 { v4 } else { v6 };
+        self.socket.namespace().is_some_and(|netns| netns.hooks(family) > initial)
     }
 
     fn has_sidecar(&self) -> bool {

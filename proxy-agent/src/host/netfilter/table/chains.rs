@@ -20,13 +20,17 @@ use super::{
     },
     sets::{Fact, Scope, Set},
 };
-use crate::host::netfilter::nftables::INET_INGRESS;
+use crate::host::netfilter::{
+    nftables::INET_INGRESS,
+    rule::state::{INVALID, NEW},
+};
 
 /// The priority of the datagram by which the agent renews [`Set::Alive`]. No tag is like it.
 pub const HEARTBEAT: u32 = Tag::MAGIC | Tag::VERDICT_MASK | Tag::NUMBER_MASK;
 
-/// A bit of `ct state`.
-const NEW: u32 = 1 << 3;
+/// TCP's flags.
+const SYN: u8 = 0x02;
+const FIN_SYN_RST: u8 = 0x07;
 
 /// What the operator decides about the rules.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -34,6 +38,8 @@ pub struct Masquerading {
     /// The bit of a packet's mark that asks for it, as kube-proxy's `masqueradeBit` does.
     pub bit: u8,
     pub ports: Option<PortRange>,
+    /// `masqueradeAll`.
+    pub all: bool,
 }
 
 pub struct Chain {
@@ -78,6 +84,8 @@ fn has_verdict(verdict: Verdict) -> Rule {
 pub fn chains(masquerading: Masquerading) -> Vec<Chain> {
     let mark = 1 << masquerading.bit;
     let mut chains = forwarded(mark);
+    chains.extend(left_over(masquerading.all.then_some(mark)));
+    chains.push(invalid());
     chains.extend(from_node(mark));
     chains.extend(leaving(mark, masquerading.ports));
     chains
@@ -92,6 +100,9 @@ pub fn keep_nat() -> Chain {
 
 /// One step before other NAT chains, so that kube-proxy's leftovers never win.
 const FIRST: i32 = NF_IP_PRI_NAT_DST - 1;
+
+/// After other NAT chains, so that a kube-proxy that has come back wins.
+const LAST: i32 = NF_IP_PRI_NAT_DST + 10;
 
 /// Packets that the programs have tagged as they arrived.
 fn forwarded(mark: u32) -> Vec<Chain> {
@@ -129,6 +140,50 @@ fn forwarded(mark: u32) -> Vec<Chain> {
     ]
 }
 
+/// Packets that the programs have left to kube-proxy, and those of a pod that has no programs yet.
+fn left_over(mark: Option<u32>) -> Vec<Chain> {
+    let deferred = rule().meta(Meta::Priority, Tag::MAGIC_MASK, Is, Tag::DEFERRED);
+    let first = [
+        deferred.set_meta(Meta::Priority, !Tag::MAGIC_MASK, Tag::MAGIC).goto("tagged"),
+        // It may be a flow of the agent's own table.
+        rule().tcp_without(SYN).accept(),
+    ];
+    let scopes = Scope::all().filter(|scope| !scope.is_node_port);
+    let dispatch = |scope| {
+        let is_frontend = rule().member(Is, Set::Of(Fact::Frontends, scope));
+        is_frontend.member(IsNot, Set::Of(Fact::External, scope)).goto(&scope.name("untagged"))
+    };
+    let serve = |scope: Scope| {
+        let refuse = rule().member(Is, Set::Of(Fact::Refused, scope)).goto("refuse");
+        let masquerade = mark.map(|mark| rule().set_meta(Meta::Mark, !mark, mark));
+        chain(
+            &scope.name("untagged"),
+            [refuse].into_iter().chain(masquerade).chain(fall_back(scope)),
+        )
+    };
+    let rules = first.into_iter().chain(scopes.clone().map(dispatch));
+    scopes
+        .map(serve)
+        .chain([chain("prerouting-last", rules).at("nat", NF_INET_PRE_ROUTING, LAST)])
+        .collect()
+}
+
+fn fall_back(scope: Scope) -> [Rule; 3] {
+    let by = |fact| rule().dnat_by(Set::Of(fact, scope), scope.family);
+    [by(Fact::Spread), by(Fact::Fallback), rule().drop()]
+}
+
+/// Conntrack leaves a segment beyond its window untranslated, and the reset that this draws would end
+/// the connection. kube-proxy drops every invalid packet, which breaks asymmetric routes too.
+fn invalid() -> Chain {
+    let segment = || rule().conntrack(libc::NFT_CT_STATE, INVALID).tcp_without(FIN_SYN_RST);
+    let rules = [
+        segment().meta(Meta::Priority, Tag::MAGIC_MASK, Is, Tag::MAGIC).drop(),
+        segment().member(Is, Set::BackendPorts).drop(),
+    ];
+    chain("out-of-window", rules).at("filter", NF_INET_PRE_ROUTING, FIRST)
+}
+
 /// The node's own packets, which have a tag only if their socket has connected.
 fn from_node(mark: u32) -> Vec<Chain> {
     let first = [
@@ -142,7 +197,7 @@ fn from_node(mark: u32) -> Vec<Chain> {
         // The stack would route it to no backend.
         rule().source_is_loopback().accept(),
         // It may be a flow of the agent's own table.
-        tagged(IsNot).tcp_without_syn().accept(),
+        tagged(IsNot).tcp_without(SYN).accept(),
     ];
     let dispatch = Scope::all().map(|scope| {
         let addresses = scope.is_node_port.then_some(Set::NodePortAddresses(scope.family));
@@ -151,7 +206,7 @@ fn from_node(mark: u32) -> Vec<Chain> {
     });
     let chains = [
         chain("output", first).at("nat", NF_INET_LOCAL_OUT, FIRST),
-        chain("output-unattended", last).at("nat", NF_INET_LOCAL_OUT, NF_IP_PRI_NAT_DST + 10),
+        chain("output-unattended", last).at("nat", NF_INET_LOCAL_OUT, LAST),
         chain("node", exempt.into_iter().chain(dispatch)),
     ];
     chains.into_iter().chain(Scope::all().map(|scope| serve_node(scope, mark))).collect()
@@ -168,11 +223,8 @@ fn serve_node(scope: Scope, mark: u32) -> Chain {
         rule().member(Is, set(Fact::Guarded)).member(IsNot, set(Fact::Sources)).drop(),
         is_masqueraded.set_meta(Meta::Mark, !mark, mark),
         tagged(Is).dnat_by(set(Fact::Backends), scope.family),
-        rule().dnat_by(set(Fact::Spread), scope.family),
-        rule().dnat_by(set(Fact::Fallback), scope.family),
-        rule().drop(),
     ];
-    chain(&scope.name("serve"), rules)
+    chain(&scope.name("serve"), rules.into_iter().chain(fall_back(scope)))
 }
 
 fn leaving(mark: u32, ports: Option<PortRange>) -> Vec<Chain> {
@@ -184,7 +236,11 @@ fn leaving(mark: u32, ports: Option<PortRange>) -> Vec<Chain> {
             .chain(protocols.map(|protocol| rule().protocol(protocol).masquerade(ports)))
             .chain([rule().masquerade(None)]);
     let untag = [
-        tagged(Is).set_meta(Meta::Priority, Tag::EARLIER_MASK, 0),
+        rule().meta(Meta::Priority, Tag::EITHER_MASK, Is, Tag::DEFERRED).set_meta(
+            Meta::Priority,
+            Tag::EARLIER_MASK,
+            0,
+        ),
         // Another chain's SNAT has won. With the mark, a tunnel's outer packet would be masqueraded.
         (rule().meta(Meta::Mark, mark, IsNot, 0))
             .conntrack(libc::NFT_CT_STATE, NEW)

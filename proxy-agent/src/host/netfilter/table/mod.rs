@@ -8,6 +8,7 @@ use std::{
     collections::BTreeMap,
     io,
     net::{Ipv4Addr, UdpSocket},
+    sync::{Mutex, PoisonError},
 };
 
 pub use chains::Masquerading;
@@ -22,9 +23,20 @@ use crate::host::netlink::{self, Batcher, Subscription, nested, number, text};
 
 pub const NAME: &str = "kube-ebpf-proxy";
 
-/// The netlink port from which the agent changes the table, so that it can ignore the notices.
-pub const PORT_ID: u32 = u32::from_be_bytes(*b"kep\0");
-pub const NOTICES: u32 = 1 << (libc::NFNLGRP_NFTABLES - 1);
+/// The process changes the table from one socket, so that it can ignore the notices.
+static SENDER: Mutex<Option<Batcher>> = Mutex::new(None);
+
+fn with_sender<T>(work: impl FnOnce(&mut Batcher) -> io::Result<T>) -> io::Result<T> {
+    let mut sender = SENDER.lock().unwrap_or_else(PoisonError::into_inner);
+    let open = sender.take().map_or_else(|| Batcher::open(libc::NETLINK_NETFILTER), Ok)?;
+    work(sender.insert(open))
+}
+
+/// Of everyone else's changes of nftables.
+pub fn notices() -> io::Result<Subscription> {
+    const GROUP: u32 = 1 << (libc::NFNLGRP_NFTABLES - 1);
+    Subscription::open(libc::NETLINK_NETFILTER, GROUP, Some(with_sender(|it| it.port_id())?))
+}
 
 /// Changes of elements, for one transaction. Its deletions come before its additions.
 #[derive(Default)]
@@ -69,8 +81,6 @@ impl Changes {
 
 /// The table, as the one agent of a node keeps it.
 pub struct Table {
-    batcher: Batcher,
-    /// Of everyone else's changes.
     notices: Subscription,
     /// The kernel's description of the table and its rules, as they were written.
     written: Option<Vec<Vec<u8>>>,
@@ -78,18 +88,14 @@ pub struct Table {
 
 impl Table {
     pub fn open() -> io::Result<Self> {
-        Ok(Self {
-            batcher: Batcher::open(libc::NETLINK_NETFILTER, PORT_ID)?,
-            notices: Subscription::open(libc::NETLINK_NETFILTER, NOTICES, Some(PORT_ID))?,
-            written: None,
-        })
+        Ok(Self { notices: notices()?, written: None })
     }
 
     /// Replaces whatever is there in one step.
     pub fn write(&mut self, masquerading: Masquerading, elements: Changes) -> io::Result<()> {
         self.written = None;
-        self.notices.drain(|_| {});
-        transact(&mut self.batcher, true, |messages| {
+        self.notices.drain(|_, _| {});
+        transact(true, |messages| {
             messages.extend([removal(), creation(masquerading)].concat());
             elements.append_to(messages);
         })?;
@@ -99,14 +105,15 @@ impl Table {
     }
 
     pub fn change(&mut self, changes: Changes) -> io::Result<()> {
-        transact(&mut self.batcher, true, |messages| changes.append_to(messages))
+        transact(true, |messages| changes.append_to(messages))
     }
 
     /// Whether nobody else has touched it since [`Self::write`].
     pub fn is_intact(&mut self) -> io::Result<bool> {
         let mut is_touched = false;
-        self.notices
-            .drain(|body| is_touched |= attributes(body).text(TABLE).is_some_and(|it| it == NAME));
+        self.notices.drain(|_, body| {
+            is_touched |= attributes(body).text(TABLE).is_some_and(|it| it == NAME)
+        });
         // Notices can be lost, and the rules are few enough to read. The elements are not.
         if is_touched || self.written != Some(describe()?) {
             self.written = None;
@@ -204,15 +211,11 @@ fn definition(sets: &[Set], chains: &[chains::Chain]) -> Vec<u8> {
 }
 
 fn transact_once(commits: bool, messages: Vec<u8>) -> io::Result<()> {
-    transact(&mut Batcher::open(libc::NETLINK_NETFILTER, 0)?, commits, |all| all.extend(messages))
+    transact(commits, |all| all.extend(messages))
 }
 
 /// The kernel undoes a batch that has no end.
-fn transact(
-    batcher: &mut Batcher,
-    commits: bool,
-    fill: impl FnOnce(&mut Vec<u8>),
-) -> io::Result<()> {
+fn transact(commits: bool, fill: impl FnOnce(&mut Vec<u8>)) -> io::Result<()> {
     let [high, low] = (libc::NFNL_SUBSYS_NFTABLES as u16).to_be_bytes();
     let mark = |kind: i32| netlink::message(kind as u16, 0, &[0, 0, high, low]);
     let mut messages = mark(libc::NFNL_MSG_BATCH_BEGIN);
@@ -220,5 +223,5 @@ fn transact(
     if commits {
         messages.extend(mark(libc::NFNL_MSG_BATCH_END));
     }
-    batcher.send(&messages)
+    with_sender(|sender| sender.send(&messages))
 }

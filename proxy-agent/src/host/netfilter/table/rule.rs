@@ -83,6 +83,7 @@ impl Rule {
             Field::NextHeader(Family::V6) => self.load_payload(register, IP, 6, 1),
             Field::Protocol => self.load_meta(register, Meta::Protocol),
             Field::Port => self.load_payload(register, TRANSPORT, 2, 2),
+            Field::SourcePort(u16::MAX) => self.load_payload(register, TRANSPORT, 0, 2),
             Field::SourcePort(mask) => {
                 self.load_payload(register, TRANSPORT, 0, 2).and(register, &mask.to_be_bytes())
             }
@@ -133,14 +134,14 @@ impl Rule {
         first_byte.compare(Test::Is, &[127])
     }
 
-    pub fn tcp_without_syn(self) -> Self {
+    pub fn tcp_without(self, unwanted: u8) -> Self {
         let flags = self.protocol(Protocol::Tcp).load_payload(
             REGISTER,
             libc::NFT_PAYLOAD_TRANSPORT_HEADER,
             13,
             1,
         );
-        flags.and(REGISTER, &[2]).compare(Test::Is, &[0])
+        flags.and(REGISTER, &[unwanted]).compare(Test::Is, &[0])
     }
 
     /// Whether one of these bits is set in `ct state` or `ct status`.

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use proxy_common::{
-    base::net::{Family, Peer},
+    base::net::{Family, Peer, Port},
     features::tag::{BackendNumber, Tag},
     service::FrontendKey,
 };
@@ -31,6 +31,8 @@ pub enum Fact {
     Guarded,
     Sources,
     Unmasqueraded,
+    /// It is an address, and no ClusterIP.
+    External,
 }
 
 /// How packets name a frontend.
@@ -45,6 +47,8 @@ pub struct Scope {
 pub enum Set {
     Of(Fact, Scope),
     NodePortAddresses(Family),
+    /// The TCP ports of all backends.
+    BackendPorts,
     /// It has an element for as long as an agent runs.
     Alive,
 }
@@ -87,7 +91,7 @@ impl Field {
 
 impl Scope {
     /// An address comes before a NodePort, as in the programs.
-    pub fn all() -> impl Iterator<Item = Self> {
+    pub fn all() -> impl Iterator<Item = Self> + Clone {
         let of_kind = |is_node_port| Family::ALL.map(|family| Self { family, is_node_port });
         [false, true].into_iter().flat_map(of_kind)
     }
@@ -112,19 +116,31 @@ fn suffix(family: Family) -> &'static str {
 impl Set {
     pub fn all() -> impl Iterator<Item = Self> {
         use Fact::*;
-        let facts =
-            [Backends, Frontends, Fallback, Spread, Refused, Guarded, Sources, Unmasqueraded];
+        let facts = [
+            Backends,
+            Frontends,
+            Fallback,
+            Spread,
+            Refused,
+            Guarded,
+            Sources,
+            Unmasqueraded,
+            External,
+        ];
         let sets = facts.into_iter().flat_map(|fact| Scope::all().map(move |scope| (fact, scope)));
-        (sets.filter(|(fact, scope)| !(*fact == Unmasqueraded && scope.is_node_port)))
-            .map(|(fact, scope)| Self::Of(fact, scope))
-            .chain(Family::ALL.map(Self::NodePortAddresses))
-            .chain([Self::Alive])
+        (sets.filter(|(fact, scope)| {
+            !(matches!(fact, Unmasqueraded | External) && scope.is_node_port)
+        }))
+        .map(|(fact, scope)| Self::Of(fact, scope))
+        .chain(Family::ALL.map(Self::NodePortAddresses))
+        .chain([Self::BackendPorts, Self::Alive])
     }
 
     pub fn name(self) -> String {
         match self {
             Self::Of(fact, scope) => scope.name(&format!("{fact:?}").to_lowercase()),
             Self::NodePortAddresses(family) => format!("node-port-addresses-{}", suffix(family)),
+            Self::BackendPorts => "backend-ports".into(),
             Self::Alive => "alive".into(),
         }
     }
@@ -132,7 +148,7 @@ impl Set {
     pub fn family(self) -> Option<Family> {
         match self {
             Self::Of(_, Scope { family, .. }) | Self::NodePortAddresses(family) => Some(family),
-            Self::Alive => None,
+            Self::BackendPorts | Self::Alive => None,
         }
     }
 
@@ -143,6 +159,7 @@ impl Set {
             Self::NodePortAddresses(family) => {
                 return vec![Field::Destination(family), Field::Port];
             }
+            Self::BackendPorts => return vec![Field::SourcePort(u16::MAX)],
             Self::Alive => return vec![Field::Direction],
         };
         let (first, protocol) = match fact {
@@ -182,7 +199,7 @@ impl Set {
                 libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL,
                 attribute(11, &LIFETIME_MS.to_be_bytes()),
             ),
-            Self::Of(..) => (0, Vec::new()),
+            Self::Of(..) | Self::BackendPorts => (0, Vec::new()),
         };
         vec![
             text(2, &self.name()),
@@ -204,6 +221,7 @@ pub enum Key {
     /// For each fact that takes nothing but the frontend.
     Plain(FrontendKey, Fact),
     NodePortAddresses(IpNet),
+    BackendPort(Port),
 }
 
 fn octets(ip: IpAddr) -> Vec<u8> {
@@ -230,6 +248,7 @@ impl Key {
             Self::Source(key, _) => Set::Of(Fact::Sources, Scope::of(key)),
             Self::Plain(key, fact) => Set::Of(*fact, Scope::of(key)),
             Self::NodePortAddresses(range) => Set::NodePortAddresses(Family::of(range.addr())),
+            Self::BackendPort(_) => Set::BackendPorts,
         }
     }
 
@@ -249,6 +268,7 @@ impl Key {
             Self::Source(key, sources) => range(sources, frontend(key), frontend(key)),
             Self::Plain(key, _) => part(KEY, &[frontend(key)]),
             Self::NodePortAddresses(addresses) => range(addresses, port(0), port(u16::MAX)),
+            Self::BackendPort(port) => part(KEY, &[port.number.to_be_bytes().into()]),
         };
         let data =
             backend.map(SocketAddr::from).map(|it| part(DATA, &[octets(it.ip()), port(it.port())]));

@@ -1,0 +1,52 @@
+//! Makes the changes to single conntrack entries that the programs ask for.
+
+use std::{os::fd::AsFd, thread, time::Duration};
+
+use anyhow::Result;
+use bytemuck::checked::try_pod_read_unaligned;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use proxy_common::features::{
+    conntrack::TcpFlags,
+    offload::{Change, EntryChange},
+};
+
+use crate::{
+    dataplane::{map, pins::Pins},
+    host::netfilter::conntrack,
+};
+
+/// A client that dials again right after a reset has its new entry by then. No later request can
+/// have made that liberal, so it is told from the old one.
+const REDIAL: Duration = Duration::from_millis(20);
+
+pub fn start(pins: &Pins) -> Result<()> {
+    let mut ring = pins.ring(&map::ENTRY_CHANGES)?;
+    thread::Builder::new().name("entries".into()).spawn(move || {
+        loop {
+            // An interruption only finds the ring empty.
+            let _ = poll(&mut [PollFd::new(ring.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+            let mut requests = Vec::new();
+            while let Some(bytes) = ring.next() {
+                requests.extend(try_pod_read_unaligned::<EntryChange>(&bytes).ok());
+            }
+            requests.dedup();
+            if requests.iter().any(|it| it.change == Change::Close) {
+                thread::sleep(REDIAL);
+            }
+            requests.iter().for_each(carry_out);
+        }
+    })?;
+    Ok(())
+}
+
+/// After a failure the flow stays with the stack, or its entry expires within seconds.
+fn carry_out(EntryChange { tuple, change, .. }: &EntryChange) {
+    let outcome = match change {
+        Change::BeLiberal => conntrack::make_liberal(tuple, &[]),
+        Change::ForgetAcks => conntrack::make_liberal(tuple, &[TcpFlags::MAXACK_SET]),
+        Change::Close => conntrack::close(tuple),
+    };
+    if let Err(error) = outcome {
+        tracing::debug!("cannot change a conntrack entry for the offload: {error}");
+    }
+}

@@ -1,0 +1,221 @@
+//! Tells the programs which shortcuts no rule could notice, and keeps that true.
+//!
+//! A thread of its own follows the rules, so that no sync holds it up. On a change it first
+//! withdraws the permits, and only then reads the rules.
+
+use std::{
+    io,
+    os::fd::AsFd,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use bytemuck::Zeroable;
+use nix::{
+    poll::{PollFd, PollFlags, poll},
+    sched::{CloneFlags, unshare},
+};
+use proxy_common::{
+    base::net::Family,
+    catalog::Role,
+    node::shortcuts::{Observer, Permit, Shortcut, Shortcuts},
+};
+use tokio::sync::watch;
+
+use super::{
+    OffloadMode, Options, SocketLb,
+    map::{self, Map},
+    pins::Pins,
+    programs::Programs,
+    sys,
+};
+use crate::host::{
+    Subscription,
+    netfilter::{self, Notice, Ruleset, Watchers, table},
+    obstacles,
+};
+
+/// How often legacy iptables and the sysctls are looked at.
+const PERIOD: Duration = Duration::from_millis(500);
+/// So that rules which keep changing cost at most a tenth of a processor.
+const PAUSE_FACTOR: u32 = 9;
+
+/// What the operator's flags settle about a shortcut.
+pub enum Decree {
+    Forced,
+    /// By this flag.
+    Off(&'static str),
+}
+
+pub fn decree(options: &Options, shortcut: Shortcut) -> Option<Decree> {
+    match (shortcut, options.offload, options.socket_lb) {
+        (_, OffloadMode::On, _) if shortcut.is_offload() => Some(Decree::Forced),
+        (_, OffloadMode::Off, _) if shortcut.is_offload() => Some(Decree::Off("--offload=off")),
+        (Shortcut::Socket, _, SocketLb::All | SocketLb::Host) => Some(Decree::Forced),
+        (Shortcut::Socket, _, SocketLb::Off) => Some(Decree::Off("--socket-lb=off")),
+        _ => None,
+    }
+}
+
+/// Changes with everything of which the kernel sends no notice. It holds why packets lose their
+/// tags, if they do.
+pub type News = watch::Receiver<Option<String>>;
+
+pub fn start(options: &Options, pins: &Pins, programs: &mut Programs) -> Result<News> {
+    let (map, (news, receiver)) = (pins.map(&map::SHORTCUTS)?, watch::channel(None));
+    let shortcuts = Shortcuts { initial_hooks: count_initial_hooks(programs)?, ..map.read()? };
+    let mut follower = Follower {
+        options: options.clone(),
+        // A kernel without nf_tables has nothing to announce.
+        notices: table::notices().ok(),
+        polled: Polled::read(),
+        observers: pins.map(&map::OBSERVERS)?,
+        next_analysis: Instant::now(),
+        map,
+        shortcuts,
+        news,
+    };
+    follower.withdraw(Notice::Rules)?;
+    follower.analyse()?;
+    thread::Builder::new().name("rules".into()).spawn(move || follower.run())?;
+    Ok(receiver)
+}
+
+/// If no namespace can be made, every hook in a pod counts as a rule.
+fn count_initial_hooks(programs: &mut Programs) -> Result<[u8; 2]> {
+    let counter = programs.get(Role::HookCounter)?;
+    let count = || {
+        unshare(CloneFlags::CLONE_NEWNET).ok().and_then(|()| sys::run(counter.fd(), &[0; 16]).ok())
+    };
+    let [v4, v6, ..] =
+        thread::scope(|scope| scope.spawn(count).join().ok()?).unwrap_or(0).to_le_bytes();
+    Ok([v4, v6])
+}
+
+struct Follower {
+    options: Options,
+    notices: Option<Subscription>,
+    polled: Polled,
+    map: Map<u32, Shortcuts>,
+    shortcuts: Shortcuts,
+    observers: Map<u32, Observer>,
+    next_analysis: Instant,
+    news: watch::Sender<Option<String>>,
+}
+
+#[derive(PartialEq)]
+struct Polled {
+    legacy_rules: Option<u64>,
+    watchers: Watchers,
+    filters_bridges: [bool; 2],
+}
+
+impl Polled {
+    fn read() -> Self {
+        Self {
+            legacy_rules: netfilter::legacy_fingerprint().ok(),
+            watchers: Watchers::read(),
+            filters_bridges: Family::ALL.map(netfilter::filters_bridges),
+        }
+    }
+}
+
+impl Follower {
+    fn run(mut self) {
+        let mut next_poll = Instant::now() + PERIOD;
+        while !self.news.is_closed() {
+            let due = if self.shortcuts.is_current {
+                next_poll
+            } else {
+                next_poll.min(self.next_analysis)
+            };
+            let mut notice = self.wait(due);
+            if Instant::now() >= next_poll {
+                next_poll = Instant::now() + PERIOD;
+                let earlier = std::mem::replace(&mut self.polled, Polled::read());
+                if earlier != self.polled {
+                    notice = Notice::Rules;
+                    self.news.send_modify(|_| {});
+                }
+            }
+            let is_due = Instant::now() >= self.next_analysis;
+            let outcome = self.withdraw(notice).and_then(|()| {
+                if is_due && !self.shortcuts.is_current { self.analyse() } else { Ok(()) }
+            });
+            if let Err(error) = outcome {
+                tracing::warn!("cannot tell the programs which shortcuts to take: {error:#}");
+                self.next_analysis = Instant::now() + 10 * PERIOD;
+            }
+        }
+    }
+
+    /// Returns the weightiest notice that has come.
+    fn wait(&mut self, until: Instant) -> Notice {
+        let mut sockets = Vec::from_iter(
+            self.notices.iter().map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)),
+        );
+        let milliseconds =
+            until.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
+        // An interruption only shortens the wait.
+        let _ = poll(&mut sockets, u16::try_from(milliseconds).unwrap_or(u16::MAX));
+        let (mut weightiest, notices) = (Notice::Nothing, self.notices.as_mut());
+        let note = |kind, body: &_| weightiest = weightiest.max(Notice::of(kind, body));
+        if notices.is_some_and(|it| it.drain(note)) { Notice::Rules } else { weightiest }
+    }
+
+    fn withdraw(&mut self, notice: Notice) -> Result<()> {
+        if notice == Notice::Nothing {
+            return Ok(());
+        }
+        self.shortcuts.generation.number = self.shortcuts.generation.number.wrapping_add(1);
+        if notice == Notice::Rules {
+            self.shortcuts.is_current = false;
+            for shortcut in Shortcut::ALL {
+                let is_forced = matches!(decree(&self.options, shortcut), Some(Decree::Forced));
+                *self.shortcuts.permit_mut(shortcut) =
+                    if is_forced { Permit::Forced } else { Permit::Withheld };
+            }
+        }
+        Ok(self.map.write(&self.shortcuts)?)
+    }
+
+    fn analyse(&mut self) -> Result<()> {
+        let began = Instant::now();
+        let rules = Ruleset::read().context("cannot read netfilter's rules")?;
+        let mut shortcuts = Shortcuts { is_current: true, ..self.shortcuts };
+        [shortcuts.tracks_v4, shortcuts.tracks_v6] =
+            Family::ALL.map(|it| rules.keeps_conntrack_running(it));
+        for shortcut in Shortcut::ALL {
+            let (permit, observer) = match decree(&self.options, shortcut) {
+                Some(Decree::Forced) => (Permit::Forced, String::new()),
+                Some(Decree::Off(flag)) => (Permit::Withheld, flag.into()),
+                None => match rules.observer_of(shortcut, self.polled.watchers) {
+                    Some(observer) => (Permit::Withheld, observer.to_string()),
+                    None => (Permit::Granted, String::new()),
+                },
+            };
+            *shortcuts.permit_mut(shortcut) = permit;
+            self.name_observer(shortcut, &observer)?;
+        }
+        let problem = obstacles::overwritten_tag(&rules).map(|it| it.to_string());
+        self.news.send_if_modified(|old| std::mem::replace(old, problem) != *old);
+        self.next_analysis = Instant::now() + began.elapsed() * PAUSE_FACTOR;
+        // What was read may be half of one rule set and half of the next.
+        match self.wait(began) {
+            Notice::Rules => self.withdraw(Notice::Rules),
+            notice => {
+                self.shortcuts = shortcuts;
+                self.withdraw(notice)?;
+                Ok(self.map.write(&self.shortcuts)?)
+            }
+        }
+    }
+
+    fn name_observer(&self, shortcut: Shortcut, name: &str) -> io::Result<()> {
+        let mut observer = Observer::zeroed();
+        let name = &name[..name.floor_char_boundary(observer.text.len())];
+        observer.text[..name.len()].copy_from_slice(name.as_bytes());
+        self.observers.put(&(shortcut as u32), &observer)
+    }
+}

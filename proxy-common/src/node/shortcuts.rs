@@ -1,0 +1,119 @@
+//! Which shortcuts the programs may take, because nothing on the node could tell.
+
+use crate::{base::net::Family, choice, layout};
+
+choice! {
+    /// A way of serving a flow that spares it some of netfilter's work.
+    pub enum Shortcut {
+        /// The offload, for flows that conntrack has seen answered.
+        Offload,
+        /// The offload, for UDP flows without an answer.
+        OffloadUnanswered,
+        /// The offload, for flows that conntrack leaves alone.
+        OffloadUntracked,
+        /// The socket path, for pods.
+        Socket,
+        /// Our own table, for flows that netfilter would lose on a switch.
+        SwitchedFlow,
+        /// Our own table, for sockets that are bound to a loopback address.
+        LocalhostFlow,
+    }
+}
+
+impl Shortcut {
+    pub const ALL: [Self; 6] = [
+        Self::Offload,
+        Self::OffloadUnanswered,
+        Self::OffloadUntracked,
+        Self::Socket,
+        Self::SwitchedFlow,
+        Self::LocalhostFlow,
+    ];
+
+    /// As metrics and commands print it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Offload => "offload",
+            Self::OffloadUnanswered => "offload_unanswered",
+            Self::OffloadUntracked => "offload_untracked",
+            Self::Socket => "socket_path",
+            Self::SwitchedFlow => "switched_flows",
+            Self::LocalhostFlow => "localhost_flows",
+        }
+    }
+
+    pub fn is_offload(self) -> bool {
+        self <= Self::OffloadUntracked
+    }
+}
+
+choice! {
+    pub enum Permit {
+        Withheld,
+        /// By an analysis of the rules, which holds only while an agent follows their changes.
+        Granted,
+        /// By the operator's flag.
+        Forced,
+    }
+}
+
+impl Permit {
+    pub fn holds(self, is_agent_running: impl FnOnce() -> bool) -> bool {
+        self == Self::Forced || (self == Self::Granted && is_agent_running())
+    }
+}
+
+layout! {
+    /// Counts the changes of the node's rules. It wraps around.
+    pub struct Generation [1] {
+        pub number: u8,
+    }
+}
+
+layout! {
+    pub struct Shortcuts [12] {
+        pub offload: Permit,
+        pub offload_unanswered: Permit,
+        pub offload_untracked: Permit,
+        pub socket_path: Permit,
+        pub switched_flows: Permit,
+        pub localhost_flows: Permit,
+        /// A lease ends with the generation in which it was granted.
+        pub generation: Generation,
+        /// False from a change of the rules until they have been analysed.
+        pub is_current: bool,
+        /// Whether a rule keeps conntrack running.
+        pub tracks_v4: bool,
+        pub tracks_v6: bool,
+        /// By family: how many netfilter hooks a namespace has before anyone adds a rule.
+        pub initial_hooks: [u8; 2],
+    }
+}
+
+impl Shortcuts {
+    pub fn permit(mut self, shortcut: Shortcut) -> Permit {
+        *self.permit_mut(shortcut)
+    }
+
+    pub fn permit_mut(&mut self, shortcut: Shortcut) -> &mut Permit {
+        match shortcut {
+            Shortcut::Offload => &mut self.offload,
+            Shortcut::OffloadUnanswered => &mut self.offload_unanswered,
+            Shortcut::OffloadUntracked => &mut self.offload_untracked,
+            Shortcut::Socket => &mut self.socket_path,
+            Shortcut::SwitchedFlow => &mut self.switched_flows,
+            Shortcut::LocalhostFlow => &mut self.localhost_flows,
+        }
+    }
+
+    pub fn tracks(&self, family: Family) -> bool {
+        if family == Family::V4 { self.tracks_v4 } else { self.tracks_v6 }
+    }
+}
+
+/// What keeps a shortcut off, in words and padded with zeros. Only tools read it.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct Observer {
+    pub text: [u8; 256],
+}
