@@ -74,6 +74,10 @@ impl Proxy {
         self.flags.iter().any(|own| own == flag)
     }
 
+    pub fn has_own_table(&self) -> bool {
+        Self::own_table().env.iter().all(|variable| self.env.contains(variable))
+    }
+
     pub fn is_agent(&self) -> bool {
         self.kube_proxy.is_none()
     }

@@ -123,6 +123,13 @@ impl Polled {
 
 impl Follower {
     fn run(mut self) {
+        // On a busy node too, it must wake before the program that has changed a rule goes on.
+        const NICE: i32 = -15;
+        if let Err(error) = sys::set_thread_priority(NICE) {
+            tracing::debug!(
+                "cannot raise the priority of the thread that follows the rules: {error}"
+            );
+        }
         let mut next_poll = Instant::now() + PERIOD;
         while !self.news.is_closed() {
             let due = if self.shortcuts.is_current {

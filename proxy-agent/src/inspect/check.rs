@@ -106,7 +106,7 @@ fn kernel(checkup: Checkup) -> [Item; 6] {
     });
     let cgroup = checkup.cgroup.map(|root| match root {
         Some(root) => (Grade::Pass, format!("the socket programs attach to {}", root.display())),
-        None => (Grade::Skip, "not needed with --socket-lb=off".into()),
+        None => (Grade::Skip, "--socket-lb=off does without it".into()),
     });
     let bpffs = checkup.must_mount_bpffs.map(|must_mount| match must_mount {
         false => (Grade::Pass, "--pin-dir is on a BPF file system"),

@@ -79,6 +79,12 @@ fn conditions_and_hints_choose_the_sets() {
         ("no hint for this node", &["1 node=a zone=y", "2 node=b zone=z"], "2", ""),
         ("duplicates merge", &["1", "1"], "1", ""),
         ("a local copy wins", &["1", "1 here unready", "2"], "2", ""),
+        (
+            "unless it is terminating, and another is ready",
+            &["1", "1 here draining", "2"],
+            "12",
+            "",
+        ),
         ("then a ready copy", &["1 unready", "1", "2"], "12", ""),
     ] {
         let mut slices = slices(endpoints);
@@ -267,4 +273,30 @@ fn a_health_check_counts_distinct_ready_local_addresses() {
     assert_eq!(check("LoadBalancer", "Local"), Some(expected));
     assert_eq!(check("LoadBalancer", "Cluster"), None);
     assert_eq!(check("NodePort", "Local"), None);
+}
+
+#[test]
+fn a_service_gets_direct_return_only_if_the_operator_allows_it() {
+    let patch = "metadata: {annotations: {kube-ebpf-proxy.io/forwarding: dsr}}\nspec: {externalIPs: [192.0.2.9]}";
+    for allows_direct_return in [true, false] {
+        let policy = Policy { allows_direct_return, ..Policy::example() };
+        let plan = plan_with(patch, &slices(&["1"]), &policy).unwrap();
+        assert_eq!(plan.ports[0].homes.is_empty(), !allows_direct_return);
+        assert_eq!(plan.refusals.contains(&Refusal::DirectReturn), !allows_direct_return);
+    }
+}
+
+#[test]
+fn external_addresses_cannot_multiply_a_services_endpoints_without_end() {
+    let ips = |net: u8, count: u16| {
+        Vec::from_iter((0..count).map(|it| format!("10.{net}.{}.{}", it / 200, 1 + it % 200)))
+    };
+    let endpoints = Vec::from_iter(ips(1, 1000).iter().map(|ip| json!({ "addresses": [ip] })));
+    let slices = [slice("s", "web", &format!("endpoints: {}", json!(endpoints)))];
+    for (addresses, served, is_refused) in [(103, 104, false), (500, 104, true)] {
+        let plan =
+            planned(&format!("spec: {{externalIPs: {}}}", json!(ips(2, addresses))), &slices);
+        assert_eq!((frontends(&plan).len(), !plan.refusals.is_empty()), (served, is_refused));
+        assert!(frontends(&plan)[0].starts_with("ClusterIp"));
+    }
 }

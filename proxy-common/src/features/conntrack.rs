@@ -100,8 +100,9 @@ pub struct Entry {
     pub max_ack: Seq,
     /// Whether the tuple that was looked up is that of the replies.
     pub is_reply: bool,
-    /// The addresses and ports of its other tuple.
-    pub opposite: FlowKey,
+    /// Only their addresses and ports.
+    pub original: FlowKey,
+    pub reply: FlowKey,
 }
 
 impl Entry {

@@ -73,11 +73,11 @@ impl Query {
         ptr::NonNull::new(call(if *family == Family::V4 { 12 } else { 36 })).map(Connection)
     }
 
-    /// Copies the state and the other tuple of the tuple's entry, if it has one.
+    /// Copies the state and the tuples of the tuple's entry, if it has one.
     pub fn read(&mut self, skb: Skb, entry: &mut Entry) -> Option<()> {
         let connection = self.look_up(skb)?;
         connection.read_state(self.options.direction != 0, entry);
-        connection.read_opposite(self.family, entry);
+        connection.read_tuples(self.family, entry);
         Some(())
     }
 
@@ -120,29 +120,35 @@ impl Connection {
         use Symbol::{OriginalTcpFlags, OriginalTcpMaxAck, ReplyTcpFlags};
         entry.status = Status(self.read::<usize>(Symbol::Status) as u32);
         (entry.state, entry.is_reply) = (TcpState(self.read(Symbol::TcpState)), is_reply);
-        let [original, reply] = [constant(OriginalTcpFlags), constant(ReplyTcpFlags)];
-        let [own, other] = if is_reply { [reply, original] } else { [original, reply] };
-        entry.tcp_flags = [TcpFlags(self.read_at(own)), TcpFlags(self.read_at(other))];
-        entry.max_ack = Seq { number: self.read_at(constant(OriginalTcpMaxAck) + own - original) };
+        // Both sides are read, since the verifier is slow with an offset that varies.
+        let side = |shift: usize| {
+            let max_ack = Seq { number: self.read_at(constant(OriginalTcpMaxAck) + shift) };
+            (TcpFlags(self.read_at(constant(OriginalTcpFlags) + shift)), max_ack)
+        };
+        let (original, reply) =
+            (side(0), side(constant(ReplyTcpFlags) - constant(OriginalTcpFlags)));
+        let (own, other) = if is_reply { (reply, original) } else { (original, reply) };
+        (entry.tcp_flags, entry.max_ack) = ([own.0, other.0], own.1);
     }
 
-    fn read_opposite(&self, family: Family, entry: &mut Entry) {
+    fn read_tuples(&self, family: Family, entry: &mut Entry) {
         use Symbol::*;
-        let distance = constant(ReplySource) - constant(OriginalSource);
-        let shift = if entry.is_reply { 0 } else { distance };
-        let address = |start: usize| {
-            let word = |index: usize| self.read_at(start + shift + 4 * index);
-            match family {
-                Family::V4 => Addr::from_v4_word(word(0)),
-                Family::V6 => Addr::from_words([word(0), word(1), word(2), word(3)]),
-            }
+        let read = |shift: usize, tuple: &mut FlowKey| {
+            let address = |start: usize| {
+                let word = |index: usize| self.read_at(start + shift + 4 * index);
+                match family {
+                    Family::V4 => Addr::from_v4_word(word(0)),
+                    Family::V6 => Addr::from_words([word(0), word(1), word(2), word(3)]),
+                }
+            };
+            let port = |member| Port::new(u16::from_be(self.read_at(constant(member) + shift)));
+            tuple.src = address(constant(OriginalSource));
+            tuple.dst = address(constant(OriginalDestination));
+            (tuple.src_port, tuple.dst_port) =
+                (port(OriginalSourcePort), port(OriginalDestinationPort));
         };
-        let port = |member| Port::new(u16::from_be(self.read_at(constant(member) + shift)));
-        let tuple = &mut entry.opposite;
-        tuple.src = address(constant(OriginalSource));
-        tuple.dst = address(constant(OriginalDestination));
-        (tuple.src_port, tuple.dst_port) =
-            (port(OriginalSourcePort), port(OriginalDestinationPort));
+        read(0, &mut entry.original);
+        read(constant(ReplySource) - constant(OriginalSource), &mut entry.reply);
     }
 
     fn set_timeout(&self, left: Seconds) {

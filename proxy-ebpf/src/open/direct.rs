@@ -107,7 +107,25 @@ impl Opening {
 
     /// Drafts a flow to the backend that the first node has named, if this node has it.
     fn draft_unwrapped(&mut self, skb: Skb, packet: &Packet) -> Option<()> {
+        self.find_consignee(packet)?;
         let (Self { target, crossing, draft, route: query, .. }, key) = (self, &packet.key);
+        draft.reset(key, FlowKind::Direct, Kernel.now());
+        (draft.translated.dst, draft.translated.dst_port) =
+            (packet.consignee.addr, packet.consignee.port);
+        (draft.service, draft.epoch) = (target.frontend.service, epoch());
+        draft.origin = find_way_back(skb, &draft.translated, query).unwrap_or_default();
+        if packet.segment.signal != Signal::Syn {
+            // The backend's first answer will be no SYN-ACK, and is no sign of a collision.
+            draft.tenure = Tenure::Reused;
+        }
+        (crossing.choice.backend, crossing.source) = (packet.consignee, Source::Kept);
+        crossing.choice.commitment = Commitment::None;
+        Some(())
+    }
+
+    #[inline(never)]
+    fn find_consignee(&mut self, packet: &Packet) -> Option<()> {
+        let (target, key) = (&mut self.target, &packet.key);
         (packet.content == Content::Transport && key.protocol != Protocol::Sctp).then_some(())?;
         // Any address may be the first node's, with a NodePort.
         target.key = FrontendKey::new(key.dst, key.dst_port, key.protocol);
@@ -117,19 +135,6 @@ impl Opening {
         })?;
         let service = target.frontend.service;
         let state = Kernel.endpoint(&EndpointKey { service, backend: packet.consignee })?;
-        (state.local && target.frontend.kind != FrontendKind::ClusterIp).then_some(())?;
-
-        draft.reset(key, FlowKind::Direct, Kernel.now());
-        (draft.translated.dst, draft.translated.dst_port) =
-            (packet.consignee.addr, packet.consignee.port);
-        (draft.service, draft.epoch) = (service, epoch());
-        draft.origin = find_way_back(skb, &draft.translated, query).unwrap_or_default();
-        if packet.segment.signal != Signal::Syn {
-            // The backend's first answer will be no SYN-ACK, and is no sign of a collision.
-            draft.tenure = Tenure::Reused;
-        }
-        (crossing.choice.backend, crossing.source) = (packet.consignee, Source::Kept);
-        crossing.choice.commitment = Commitment::None;
-        Some(())
+        (state.local && target.frontend.kind != FrontendKind::ClusterIp).then_some(())
     }
 }

@@ -32,7 +32,7 @@ global! {
             let is_stale = query.read(skb, entry).is_some()
                 && !entry.is_reply
                 && entry.status.has(Status::DNAT)
-                && !target.still_serves(Kernel, target.frontend.service, entry.opposite.source());
+                && !target.still_serves(Kernel, target.frontend.service, entry.reply.source());
             if is_stale {
                 query.set_timeout(skb, Seconds::new(0));
                 report::stale(packet.family);

@@ -47,13 +47,11 @@ global! {
     }
 }
 
-global! {
-    pub(super) fn add_flow(skb: Skb, packet: &Packet, keeps_port: bool) -> Result<(), DropReason> {
-        if insert_draft(skb, keeps_port)? {
-            report_flow(packet);
-        }
-        Ok(())
+pub(super) fn add_flow(skb: Skb, packet: &Packet, keeps_port: bool) -> Result<(), DropReason> {
+    if insert_draft(skb, keeps_port)? {
+        report_flow(packet);
     }
+    Ok(())
 }
 
 global! {
@@ -126,6 +124,12 @@ impl Opening {
     }
 
     fn masquerade(&mut self, skb: Skb, translation: &mut Translation) -> Result<(), DropReason> {
+        self.find_source(skb, translation)?;
+        flows::masquerade(Kernel, skb, translation, &mut self.search)
+    }
+
+    #[inline(never)]
+    fn find_source(&mut self, skb: Skb, translation: &mut Translation) -> Result<(), DropReason> {
         let (request, route) = (&mut translation.to, &mut self.crossing.route);
         let is_at_ingress = translation.step == Step::Dnat;
         let address = if is_at_ingress || NAT.value().is_some_and(|it| it.view().has_second_subnet)
@@ -140,6 +144,6 @@ impl Opening {
             Kernel.device(skb.device(), |device| *device.source(request.dst.family()))
         };
         request.src = address.ok_or(DropReason::Changing)?;
-        flows::masquerade(Kernel, skb, translation, &mut self.search)
+        Ok(())
     }
 }

@@ -4,7 +4,7 @@ use super::{
     Scene,
     inspect::{Entries, Entry, PIN_DIR},
 };
-use crate::{Family, Outcome, Pod, Protocol, SILENCE, addresses::EXTERNAL_IP_RANGE, wait_until};
+use crate::{Family, Pod, Protocol, addresses::EXTERNAL_IP_RANGE, wait_until};
 
 /// Addresses that the client outside reaches through the node, and that no Service has.
 const FIRST_ADDRESS: u32 = 4000;
@@ -80,6 +80,12 @@ pub fn tamper(scene: &Scene) {
     let changed = Entry { value, ..only_in(current, other, "backends") };
     let hooks_connect = || node.sh("bpftool cgroup show /sys/fs/cgroup").contains("kep_connect4");
     let device = pod.device();
+    let hooks_ingress = || {
+        let status: serde_json::Value =
+            serde_json::from_str(&node.inspect("status -o json")).unwrap();
+        let mut hooks = status["attachments"].as_array().unwrap().iter();
+        hooks.any(|it| it["target"] == device && it["program"] == "kep_ingress")
+    };
     let to = scene.twin().cluster_ip(Family::V4);
 
     scene.while_agent_is_stopped(|| {
@@ -90,8 +96,7 @@ pub fn tamper(scene: &Scene) {
              link=device-$(cat /sys/class/net/{device}/ifindex)-ingress
              if [ -e $link ]; then bpftool link detach pinned $link; else tc filter delete dev {device} ingress; fi"
         ));
-        assert!(!hooks_connect());
-        assert_eq!(pod.probe(Protocol::Udp, to, SILENCE), Outcome::Dropped);
+        assert!(!hooks_connect() && !hooks_ingress());
         node.sh(&format!(
             "cd {PIN_DIR}/maps
              bpftool map delete pinned frontends key {deleted}
@@ -101,6 +106,6 @@ pub fn tamper(scene: &Scene) {
     });
     scene.wait_for_full_sync();
     assert_eq!(scene.compare_maps(current), Ok(()), "after one sync period");
-    assert!(hooks_connect(), "the socket program is still detached");
+    assert!(hooks_connect() && hooks_ingress(), "a program is still detached");
     pod.ask(Protocol::Udp, to);
 }

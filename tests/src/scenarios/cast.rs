@@ -212,7 +212,9 @@ impl<'a> Cast<'a> {
         let [a, b] = self.lab.two_nodes();
         let node =
             if matches!(dial.client, Client::RemotePod | Client::RemoteNode) { b } else { a };
-        node.proxy().is_some_and(|proxy| socket_path::is_taken(&proxy, service, dial))
+        node.proxy().is_some_and(|proxy| {
+            socket_path::is_taken((&proxy, self.lab.has_rules()), service, dial)
+        })
     }
 
     /// The address that a masquerade on `node-a` gives to packets for a backend: routing's choice.

@@ -195,13 +195,9 @@ fn traffic_that_the_rules_miss_is_named() {
     assert_eq!(warnings_of_check(node, ""), [""; 0]);
 }
 
-/// Whether `check` finds a rule that could tell a switched flow, and one to localhost, in the
-/// agent's own table.
-fn could_tell(node: &Node) -> [bool; 2] {
-    let report = node.inspect("check");
-    assert!(report.contains("flows that turn on a bridge"), "{report}");
-    ["on a bridge", "on localhost"]
-        .map(|it| report.contains(&format!("{it} are left to netfilter")))
+/// Whether `check` names a rule that keeps flows on a switch from the agent's own table.
+fn could_tell(node: &Node) -> bool {
+    node.inspect("check").contains("switched_flows stays off because of")
 }
 
 #[test]
@@ -214,27 +210,27 @@ fn only_a_rule_that_could_tell_keeps_flows_from_the_own_table() {
     };
     let (early, forward) = ("prerouting priority raw", "forward priority 0");
     let of_nft = [
-        (nft("ip", early, "ip saddr 192.0.2.1 tcp flags syn counter drop"), [false, false]),
-        (nft("inet", early, "ip6 daddr 2001:db8::1 drop"), [true, false]),
-        (nft("inet", forward, "ct state new tcp dport 23 reject"), [false, false]),
-        (nft("inet", forward, "ct status dnat accept"), [true, false]),
-        (nft("bridge", forward, "tcp dport 30080 drop"), [true, false]),
-        (nft("netdev", "ingress device eth0 priority 0", "tcp dport 30080 drop"), [true, false]),
+        (nft("ip", early, "ip saddr 192.0.2.1 tcp flags syn counter drop"), false),
+        (nft("inet", early, "ip6 daddr 2001:db8::1 drop"), true),
+        (nft("inet", forward, "ct state new tcp dport 23 reject"), false),
+        (nft("inet", forward, "ct status dnat accept"), true),
+        (nft("bridge", forward, "tcp dport 30080 drop"), true),
+        (nft("netdev", "ingress device eth0 priority 0", "tcp dport 30080 drop"), true),
     ];
     concurrently(2, [Iptables::Legacy, Iptables::Nft], |back_end| {
         let lab =
             Lab::builder().nodes(1).shape(Shape::Bridge).iptables(back_end).no_proxy().start();
         let node = &lab.nodes()[0];
-        assert_eq!(could_tell(node), [false; 2], "{back_end:?}");
+        assert!(!could_tell(node), "{back_end:?}");
         for (table, rule, expected) in [
-            ("raw", "PREROUTING -i eth0 -s 192.0.2.1 -p tcp --syn -j DROP", [false, false]),
-            ("raw", "PREROUTING -d 192.0.2.1 -j DROP", [true, false]),
-            ("mangle", "PREROUTING -p udp --dport 30053 -j DROP", [true, false]),
-            ("nat", "PREROUTING -s 192.0.2.1 -j RETURN", [true, false]),
-            ("filter", "CNI-FORWARD -m conntrack --ctstate DNAT -j ACCEPT", [true, false]),
-            ("filter", "CNI-FORWARD -m conntrack --ctorigdstport 30080 -j DROP", [true, false]),
-            ("filter", "CNI-FORWARD -m mark --mark 0x4000/0x4000 -j ACCEPT", [true, false]),
-            ("filter", "OUTPUT -p tcp --dport 25 -j DROP", [false, true]),
+            ("raw", "PREROUTING -i eth0 -s 192.0.2.1 -p tcp --syn -j DROP", false),
+            ("raw", "PREROUTING -d 192.0.2.1 -j DROP", true),
+            ("mangle", "PREROUTING -p udp --dport 30053 -j DROP", true),
+            ("nat", "PREROUTING -s 192.0.2.1 -j RETURN", false),
+            ("filter", "CNI-FORWARD -m conntrack --ctstate DNAT -j ACCEPT", true),
+            ("filter", "CNI-FORWARD -m conntrack --ctorigdstport 30080 -j DROP", true),
+            ("filter", "CNI-FORWARD -m mark --mark 0x4000/0x4000 -j ACCEPT", true),
+            ("filter", "OUTPUT -p tcp --dport 25 -j DROP", false),
         ] {
             node.sh(&format!("iptables -t {table} -A {rule}"));
             assert_eq!(could_tell(node), expected, "{back_end:?}: {rule}");

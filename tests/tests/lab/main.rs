@@ -32,9 +32,11 @@ mod migration;
 mod monitoring;
 mod nat;
 mod neighbours;
+#[macro_use]
 mod netfilter;
 mod offload;
 mod plain_host;
+mod shortcuts;
 mod sockets;
 mod stress;
 mod table;

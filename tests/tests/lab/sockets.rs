@@ -18,7 +18,7 @@ use tests::{
 };
 
 /// Whether the kernel connected the socket to something other than `to`, which it must still name.
-fn is_translated_at_connect(client: &Host, to: SocketAddr) -> bool {
+pub fn is_translated_at_connect(client: &Host, to: SocketAddr) -> bool {
     let connection = client.connect(Tcp, to).unwrap();
     assert_eq!(connection.socket().peer_addr().unwrap().as_socket(), Some(to));
     let port = connection.socket().local_addr().unwrap().as_socket().unwrap().port();
@@ -39,9 +39,12 @@ fn socket_lb_chooses_who_is_translated_at_connect() {
     lab.apply_all([&web, &nfs]);
 
     let mut earlier = Vec::new();
-    for (mode, expected) in
-        [("all", [true, true]), ("host", [false, true]), ("off", [false, false])]
-    {
+    for (mode, expected) in [
+        ("auto", [true, false]),
+        ("all", [true, true]),
+        ("host", [false, true]),
+        ("off", [false, false]),
+    ] {
         node.start(&Proxy::agent().flag(format!("--socket-lb={mode}")));
         for family in Family::BOTH {
             let clients: [&Host; 2] = [&client, node];
@@ -83,7 +86,7 @@ impl Unconnected {
 
 #[test]
 fn an_unconnected_socket_keeps_one_backend_and_hears_each_sender_by_the_name_it_used() {
-    let lab = Lab::builder().nodes(1).start();
+    let lab = Lab::builder().nodes(1).proxy(Proxy::agent().flag("--socket-lb=all")).start();
     let node = &lab.nodes()[0];
     let client = node.pod("client");
     let pods = ["p0", "p1", "p2", "p3", "p4", "p5"].map(|name| node.pod(name));

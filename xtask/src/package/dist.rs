@@ -18,7 +18,7 @@ use crate::{
 
 /// Under this name the agent is a plugin of kubectl.
 const PLUGIN: &str = "kubectl-ebpf_proxy";
-const MANUAL: [&str; 4] = ["README.md", "deploy", "docs", "examples"];
+const MANUAL: [&str; 5] = ["CHANGELOG.md", "README.md", "deploy", "docs", "examples"];
 
 pub fn name(arch: Arch) -> String {
     format!("{NAME}-{VERSION}-{}-linux", arch.machine())

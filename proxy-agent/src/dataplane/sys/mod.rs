@@ -108,6 +108,12 @@ pub fn watch(ring: RingBuf<MapData>) -> io::Result<AsyncFd<RingBuf<MapData>>> {
     Ok(unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }?)
 }
 
+/// Linux keeps a nice value for each thread.
+pub fn set_thread_priority(nice: i32) -> io::Result<()> {
+    // SAFETY: the call takes no pointers.
+    Ok(nix::Error::result(unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, nice) }).map(drop)?)
+}
+
 /// The cookie of this thread's network namespace.
 pub fn netns_cookie() -> io::Result<NetnsCookie> {
     const SO_NETNS_COOKIE: i32 = 71;

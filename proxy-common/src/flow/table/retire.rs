@@ -43,6 +43,7 @@ impl<R: Record> Locked<R> {
     }
 
     /// The original tuple goes last. Until then no successor opens, and finds its port taken.
+    #[inline(never)]
     pub(super) fn remove(self, table: impl FlowTable) {
         if self.is_masqueraded() {
             self.unlink(table, Tuple::MasqueradedReply);
@@ -65,7 +66,6 @@ impl<R: Record> Locked<R> {
         table.owner(tuple).is_some_and(|owner| owner == self.0.read(Flow::owner))
     }
 
-    #[inline(never)]
     fn unlink(self, table: impl FlowTable, which: Tuple) {
         let mut tuple = FlowKey::default();
         if self.owns(table, which, &mut tuple) {

@@ -36,8 +36,8 @@ global! {
     pub(super) fn still_translates(skb: Skb, packet: &Packet, to: &FlowKey) -> bool {
         LOOKUP.with(|Lookup { query, entry }| {
             query.aim(&packet.key);
-            query.read(skb, entry).is_some()
-                && entry.opposite.goes((&to.dst, to.dst_port), (&to.src, to.src_port))
+            let answers = |tuple: &FlowKey| tuple.goes((&to.dst, to.dst_port), (&to.src, to.src_port));
+            query.read(skb, entry).is_some() && if entry.is_reply { answers(&entry.original) } else { answers(&entry.reply) }
         })
     }
 }

@@ -55,7 +55,9 @@ global! {
                 return vouch_for_reset(skb, packet);
             }
             consult_conntrack(skb, packet);
-            examine_witness(skb, packet, witness, flow);
+            if find_endpoint() {
+                examine_witness(skb, packet, witness, flow);
+            }
             GRANT.borrow(Grant::conclude);
         });
     }
@@ -71,6 +73,11 @@ global! {
     fn consult_conntrack(skb: Skb, packet: &Packet) {
         GRANT.borrow(|grant| grant.consult_conntrack(skb, packet));
     }
+}
+
+#[inline(never)]
+fn find_endpoint() -> bool {
+    GRANT.with(|grant| grant.find_endpoint().is_some())
 }
 
 global! {
@@ -95,7 +102,8 @@ impl Grant {
             _ => draft.to = packet.key,
         }
         (self.place, draft.reverse) = (Place::of(&draft.key), Place::of_answer(&draft.to));
-        (self.now, self.finding.protocol) = (now, packet.key.protocol);
+        (self.now, self.finding.protocol, self.finding.is_clear) =
+            (now, packet.key.protocol, false);
         let goes_on = matches!(packet.segment.signal, Signal::Ack | Signal::Datagram);
         if !goes_on {
             // Conntrack must see the answer too.
@@ -164,8 +172,8 @@ impl Grant {
         packet: &Packet,
         flow: Option<&Translation>,
     ) {
-        self.finding.is_clear = self.find_endpoint().is_some()
-            && self.draft(skb, witness, packet, flow).map_err(report::declined).is_ok();
+        self.finding.is_clear =
+            self.draft(skb, witness, packet, flow).map_err(report::declined).is_ok();
     }
 
     fn find_endpoint(&mut self) -> Option<()> {

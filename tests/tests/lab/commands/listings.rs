@@ -139,7 +139,7 @@ fn status_shows_maps_and_attachments_of_every_kind() {
     let status = json(node, "status");
     assert_fields(
         &status,
-        "agent lastSync servicesWaiting engine conntrack drops offload backends maps attachments",
+        "agent lastSync servicesWaiting engine conntrack drops offload shortcuts backends maps attachments",
     );
     assert_fields(&status["agent"], "running lastInformed superseded");
     assert_fields(&status["maps"][0], "name entries maxEntries");

@@ -93,7 +93,7 @@ fn flows_keep_their_engine_through_changes_of_the_flag_on_every_kernel() {
 fn a_kernel_that_refuses_our_table_opens_no_port_in_silence() {
     let lab = Lab::builder().no_proxy().start();
     let (shop, node) = (Shop::open(&lab), &lab.nodes()[0]);
-    let _owners = lab.two_nodes().map(occupy_table);
+    let owners = lab.two_nodes().map(occupy_table);
     let error = refusal(node, &Proxy::agent());
     for part in ["the kernel refuses our nftables table", "the chain FORWARD", "--nat=bpf"] {
         assert!(error.contains(part), "{error}");
@@ -114,13 +114,17 @@ fn a_kernel_that_refuses_our_table_opens_no_port_in_silence() {
     other.start(&Proxy::agent());
     assert_eq!(json(other, "status")["engine"], "bpf");
 
-    node.start(&Proxy::own_table());
+    drop(owners);
+    wait_until("the table to go with its owner", || !has_table(node));
+    node.start(&Proxy::agent());
     assert_served(lab.outside(), &shop.node_ports(&lab));
 }
 
 /// Nobody else can change a table with the flag `owner`, for as long as its owner runs.
 fn occupy_table(node: &Node) -> Daemon {
-    let script = format!("{{ echo 'add {TABLE} {{ flags owner; }}'; sleep 600; }} | nft -i");
+    let script = format!(
+        "mkfifo /run/nft; exec 3<>/run/nft; echo 'add {TABLE} {{ flags owner; }}' >&3; exec nft -i <&3"
+    );
     let owner = Daemon::spawn("nft", node.command("sh").args(["-c", &script]));
     wait_until("the table to be taken", || has_table(node));
     owner

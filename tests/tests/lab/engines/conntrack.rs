@@ -132,9 +132,9 @@ fn a_dns_lookup_is_kept_no_longer_than_with_kube_proxy() {
     }
 }
 
-/// If it left untranslated, the client's reset would end the connection. No rule here drops it.
+/// If it left untranslated, the client's reset would end the connection. No other rule drops it.
 #[test]
-fn a_segment_beyond_the_window_is_translated_too() {
+fn a_segment_beyond_the_window_never_leaves_untranslated() {
     let lab = Lab::builder().bare().proxy(Proxy::agent().flag("--nat=conntrack")).start();
     let shop = Shop::open(&lab);
     let ((to, _), backend) = (shop.node_ports(&lab).remove(0), shop.local.ip(Family::V4));
@@ -142,9 +142,8 @@ fn a_segment_beyond_the_window_is_translated_too() {
     let client = connection.ping().unwrap().source;
     lab.outside().sh(&format!(
         "nft 'table ip watch {{ chain in {{ type filter hook prerouting priority 0
-            tcp window 4242 ip saddr {} counter
-        }}; }}'",
-        to.ip()
+            ip saddr {backend} counter
+        }}; }}'"
     ));
     let (IpAddr::V4(from), IpAddr::V4(at)) = (backend, client.ip()) else { unreachable!() };
     let raw = shop.local.raw_socket(Domain::IPV4, Type::RAW, libc::IPPROTO_RAW.into()).unwrap();
@@ -158,7 +157,7 @@ fn a_segment_beyond_the_window_is_translated_too() {
     }
     connection.ping().unwrap();
     let rules = lab.outside().sh("nft list table ip watch");
-    assert!(rules.contains("packets 4 "), "{rules}");
+    assert!(rules.contains("packets 0 "), "{rules}");
 }
 
 /// The limit is the machine's, so the test fills the node's share with entries that never yield.

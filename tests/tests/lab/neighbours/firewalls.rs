@@ -7,7 +7,10 @@ use tests::{
 };
 
 use super::{Shop, Target, assert_closed, assert_served};
-use crate::firewall::{apply_remedies, assert_health_checks, warnings_of_check};
+use crate::{
+    firewall::{apply_remedies, assert_health_checks, warnings_of_check},
+    shortcuts::{wait_until_off, wait_until_on},
+};
 
 cases! {
     a_chain_before_dnat_closes_what_it_names: kube_proxy, agent;
@@ -77,6 +80,9 @@ fn firewalld_admits_services_and_nothing_else(proxy: Proxy) {
     }
     assert_closed(lab.outside(), &direct(node, &shop), true);
     if proxy.is_agent() {
+        // It accepts by the DNAT status, which a translated socket's packets lack.
+        wait_until_off(node, "socket_path", "nft table inet firewalld");
+        wait_until_on(node, "offload");
         let warnings = warnings_of_check(node, "");
         assert!(matches!(&warnings[..], [only] if only.contains("health checks")), "{warnings:#?}");
         node.start(&proxy);

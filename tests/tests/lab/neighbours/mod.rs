@@ -96,7 +96,7 @@ pub fn assert_served(client: &Host, targets: &[Target]) {
         let context = format!("from {} to {to} for {backend}", client.name());
         for protocol in [Tcp, Udp] {
             let mut connection = client.connect(protocol, *to).expect(&context);
-            for size in [1, 1000, if protocol == Tcp { 30_000 } else { 1 }].repeat(6) {
+            for size in [1, 1000, if protocol == Tcp { 30_000 } else { 1 }].repeat(16) {
                 let answer = connection.exchange(&vec![7; size]);
                 let answer = answer.unwrap_or_else(|error| panic!("{protocol} {context}: {error}"));
                 assert_eq!(answer.backend, *backend, "{protocol} {context}");

@@ -41,7 +41,7 @@ fn stale_rules_of_kube_proxy_never_win() {
         Family::BOTH.map(of_family).concat().into_iter().map(|to| target(service, to)).collect()
     };
     let clients = [&*clients[0], &clients[1], lab.outside(), a, b];
-    for proxy in [super::agent(), super::agent_with_shortcuts()] {
+    for proxy in [super::agent(), super::agent().flag("--socket-lb=all")] {
         lab.start_proxies(&proxy);
         lab.settle();
         served.iter().for_each(|service| assert_served(&clients, &frontends(service)));

@@ -1,5 +1,4 @@
 //! Netfilter makes the conntrack entry, so a node's rules meet what they meet under kube-proxy.
-//! The socket path and the offload are off, unless a test names them.
 
 /// Makes a module of tests from each function: one for each proxy that it names.
 macro_rules! with_proxies {
@@ -19,14 +18,14 @@ macro_rules! cases {
 }
 
 mod choices;
-mod dials;
+pub mod dials;
 mod entries;
 mod firewalls;
 mod leftovers;
 mod nat_and_marks;
 mod own_sockets;
-mod rules;
-mod scene;
+pub mod rules;
+pub mod scene;
 mod table;
 mod tags;
 
@@ -37,9 +36,5 @@ fn kube_proxy() -> Proxy {
 }
 
 fn agent() -> Proxy {
-    Proxy::agent().flag("--socket-lb=off").flag("--offload=off")
-}
-
-fn agent_with_shortcuts() -> Proxy {
     Proxy::agent()
 }

@@ -34,8 +34,8 @@ fn the_nodes_own_flows_meet_its_rules(proxy: Proxy) {
 }
 
 #[test]
-fn the_nodes_own_sockets_are_served_with_the_shortcuts_on() {
-    Scene::open(Lab::builder().proxy(super::agent_with_shortcuts())).run(cases![
+fn the_nodes_own_sockets_are_served_beside_the_socket_path() {
+    Scene::open(Lab::builder().proxy(super::agent().flag("--socket-lb=all"))).run(cases![
         every_kind_of_socket_is_served,
         sockets_older_than_their_service_are_served,
         affinity_holds_across_kinds_of_sockets,

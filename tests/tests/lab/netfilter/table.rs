@@ -80,9 +80,10 @@ impl Listing {
     fn settled(node: &Host) -> Self {
         eventually("the last outdated element to go", || {
             let listing = Self::of(node);
-            let is_markers =
-                |(set, it): &&(String, String)| set == "backends-v4" && it.contains(" . udp . 50");
-            (listing.elements.iter().filter(is_markers).count() == 1)
+            let is_markers = |(set, it): &&(String, String)| {
+                set.starts_with("backends-") && it.contains(" . udp . 50")
+            };
+            (listing.elements.iter().filter(is_markers).count() == 2)
                 .then_some(listing)
                 .ok_or("it is there")
         })

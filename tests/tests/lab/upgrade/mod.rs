@@ -13,12 +13,13 @@ use std::{
 
 use serde_json::Value;
 use tests::{
-    Builder, Lab, Node, Proxy, Shape, agent_binary,
+    Builder, Family, Lab, Node, Protocol, Proxy, Shape, agent_binary,
     faults::{inspect::PIN_DIR, refusal},
     held::{Held, assert_unchanged},
 };
 
 use self::cluster::Cluster;
+use crate::shortcuts::entries::tcp_sysctls;
 
 /// The layout of the agent under test.
 const LAYOUT: u32 = 3;
@@ -74,6 +75,36 @@ fn no_connection_changes_on_the_fast_path() {
         .filter(|it| ![SOCKETS_ATTACHED, TABLE_WRITTEN].contains(it))
         .collect();
     upgrade_from(releases(), Lab::builder().bare(), &proxy, |upgrade| upgrade.under_load(&points));
+}
+
+/// The latest release set both for the whole node, and its offloaded connections depend on them.
+#[test]
+fn the_upgrade_and_the_cleanup_put_back_two_sysctls_and_break_no_connection() {
+    upgrade_from(releases().drain(..1), Lab::builder(), &Proxy::agent(), |upgrade| {
+        let (lab, node) = (upgrade.lab, upgrade.cluster.node());
+        let server = node.pod("bulk");
+        let service = lab.service("bulk").with_node_port().endpoints([server.endpoint()]);
+        lab.apply(&service);
+        for is_cleanup in [true, false] {
+            upgrade.start(&upgrade.old);
+            let mut connection = lab
+                .outside()
+                .connect(Protocol::Tcp, service.node_port(node.ip(Family::V4)))
+                .unwrap();
+            let mut transfer =
+                || (0..200).for_each(|_| drop(connection.exchange(&[7; 30_000]).unwrap()));
+            transfer();
+            assert_eq!(tcp_sysctls(node), "11");
+            if is_cleanup {
+                node.stop();
+                node.inspect("--cleanup");
+            } else {
+                upgrade.start(&upgrade.new);
+            }
+            assert_eq!(tcp_sysctls(node), "00");
+            transfer();
+        }
+    });
 }
 
 /// Only the first release served such a node behind a firewall.

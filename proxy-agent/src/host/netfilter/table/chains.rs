@@ -18,7 +18,7 @@ use super::{
         Meta, Rule,
         Test::{self, Is, IsNot},
     },
-    sets::{Fact, Scope, Set},
+    sets::{Fact, Field, Scope, Set},
 };
 use crate::host::netfilter::{
     nftables::INET_INGRESS,
@@ -147,6 +147,7 @@ fn left_over(mark: Option<u32>) -> Vec<Chain> {
         deferred.set_meta(Meta::Priority, !Tag::MAGIC_MASK, Tag::MAGIC).goto("tagged"),
         // It may be a flow of the agent's own table.
         rule().tcp_without(SYN).accept(),
+        rule().is_loopback(Field::Destination(Family::V4)).accept(),
     ];
     let scopes = Scope::all().filter(|scope| !scope.is_node_port);
     let dispatch = |scope| {
@@ -161,7 +162,8 @@ fn left_over(mark: Option<u32>) -> Vec<Chain> {
             [refuse].into_iter().chain(masquerade).chain(fall_back(scope)),
         )
     };
-    let rules = first.into_iter().chain(scopes.clone().map(dispatch));
+    // For any other frontend a pod is treated as the node is.
+    let rules = first.into_iter().chain(scopes.clone().map(dispatch)).chain([rule().goto("node")]);
     scopes
         .map(serve)
         .chain([chain("prerouting-last", rules).at("nat", NF_INET_PRE_ROUTING, LAST)])
@@ -195,7 +197,7 @@ fn from_node(mark: u32) -> Vec<Chain> {
     let last = [rule().member(IsNot, Set::Alive).goto("node")];
     let exempt = [
         // The stack would route it to no backend.
-        rule().source_is_loopback().accept(),
+        rule().is_loopback(Field::Source(Family::V4)).accept(),
         // It may be a flow of the agent's own table.
         tagged(IsNot).tcp_without(SYN).accept(),
     ];

@@ -128,10 +128,11 @@ impl Rule {
         self.load_payload(REGISTER, libc::NFT_PAYLOAD_LL_HEADER, 6, 6).compare(Test::Is, mac)
     }
 
-    pub fn source_is_loopback(self) -> Self {
-        let first_byte =
-            self.family(Family::V4).load_payload(REGISTER, libc::NFT_PAYLOAD_NETWORK_HEADER, 12, 1);
-        first_byte.compare(Test::Is, &[127])
+    /// For an IPv4 address.
+    pub fn is_loopback(self, address: Field) -> Self {
+        let network =
+            self.family(Family::V4).load(REGISTER, address).and(REGISTER, &[0xff, 0, 0, 0]);
+        network.compare(Test::Is, &[127, 0, 0, 0])
     }
 
     pub fn tcp_without(self, unwanted: u8) -> Self {
