@@ -57,7 +57,7 @@ macro_rules! for_each_map {
             ENDPOINTS = "endpoints", Derived 1, Maps: Table[1] EndpointKey => EndpointState;
             SERVICES = "services", Derived 1, Maps: Table[1] ServiceId => ServiceLabel;
             SOURCE_RANGES = "source_ranges", Derived 1, Maps: Trie[1048576] SourceRangeKey => bool;
-            NUMBERS = "numbers", Derived 1, Maps: Table[1] NumberKey => BackendNumber;
+            NUMBERS = "numbers", Derived 1, Internal: Table[1] NumberKey => BackendNumber;
             DEVICES = "devices", Derived 1, Maps: Table[1] IfIndex => Device;
             ADDRESSES = "addresses", Derived 1, Maps: Table[1] Addr => LocalAddress;
             LOCAL_RANGES = "local_ranges", Derived 1, Maps: Trie[65536] RangeKey => LocalAddress;

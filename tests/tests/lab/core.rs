@@ -29,6 +29,11 @@ fn services_answer_and_flows_follow_changes() {
     flows::udp_leaves_a_backend_that_is_gone(&scene);
     flows::tcp_keeps_its_backend_through_any_change(&scene);
     Table::new(&lab).check_rows(is_core);
+    let log = lab.nodes()[0].log();
+    assert!(
+        !log.contains("loading the programs again"),
+        "the verifier has refused something:\n{log}"
+    );
 }
 
 #[test]

@@ -356,8 +356,8 @@ impl Loaded {
 fn meta(key: i32) -> (Input, Meaning) {
     const SECPATH: i32 = 25;
     const BRIDGE_PROTOCOL: i32 = 29;
+    const TIME: i32 = 30;
     const HOUR: i32 = 32;
-    const SLAVE_NAME: i32 = 34;
     match key {
         NFT_META_L4PROTO => (Input::Flow, Meaning::Field(Field::Protocol)),
         NFT_META_NFPROTO | NFT_META_PROTOCOL => (Input::Flow, Meaning::Family),
@@ -367,8 +367,7 @@ fn meta(key: i32) -> (Input, Meaning) {
         NFT_META_PRIORITY => (Input::Nat, Meaning::Other),
         NFT_META_LEN | NFT_META_CPU | NFT_META_PRANDOM => (Input::Packet, Meaning::Other),
         NFT_META_OIF..=NFT_META_CGROUP | SECPATH..=BRIDGE_PROTOCOL => (Input::Flow, Meaning::Other),
-        ..=HOUR => (Input::Packet, Meaning::Other),
-        ..=SLAVE_NAME => (Input::Flow, Meaning::Other),
+        TIME..=HOUR => (Input::Packet, Meaning::Other),
         _ => (Input::Unknown, Meaning::Other),
     }
 }

@@ -21,7 +21,7 @@ impl Rule {
             }),
             "multiport" => self.match_multiport(data),
             "set" => self.match_set(data),
-            "recent" | "nfacct" => Some(self.add(Effect::Records)),
+            "recent" | "nfacct" => return self.add(Effect::Records),
             _ => inputs(name).map(|inputs| inputs.iter().for_each(|&it| self.read(it))),
         };
         is_understood.unwrap_or_else(|| self.read(Input::Unknown));

@@ -108,6 +108,13 @@ impl Grant {
         if !goes_on {
             // Conntrack must see the answer too.
             self.change_reverse(Cell::revoked);
+        } else if let Some(earlier) =
+            LEASES.find(&self.place.lease()).filter(|it| it.read(|it| it.is_for(&witness.key)))
+        {
+            // A reset is checked against these, also once the flow gets no more leases.
+            earlier.write(|it| {
+                (it.queued, it.acknowledged) = (packet.segment.next, packet.segment.ack)
+            });
         }
         goes_on
     }

@@ -112,7 +112,15 @@ fn nothing_that_ipsec_must_protect_leaves_without_a_key(proxy: Proxy) {
     lab.nodes().iter().for_each(|node| drop(node.sh("ip xfrm policy flush")));
     remote.iter().for_each(|(to, _)| drop(node.wait_for_answer(tests::Protocol::Udp, *to)));
     assert_ne!(clear(), "0", "the counter sees nothing");
-    tests::offload::assert_used(&lab.nodes()[0]);
+    // The fast path leaves the offload only a pod's translated socket, which needs a moment more.
+    let mut held = tests::held::Held::connected(
+        &shop.client,
+        tests::Protocol::Tcp,
+        cluster_ips(&shop.services[0])[0].0,
+    );
+    if node.proxy().is_some_and(|proxy| proxy.is_agent()) {
+        tests::offload::use_until_offloaded(node, [&mut held]);
+    }
 }
 
 mod vm_only {

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 
 use tests::{
-    Connection, Daemon, ECHO_PORT, Family, Host, Lab, PATIENCE,
+    Connection, Daemon, ECHO_PORT, Family, Host, Lab, Node, PATIENCE,
     Protocol::{self, Tcp, Udp},
     Proxy,
     addresses::LOAD_BALANCER_RANGE,
@@ -16,7 +16,7 @@ use super::{
     rules::{Rules, chain, entries},
     scene::Scene,
 };
-use crate::neighbours::cluster_ips;
+use crate::{neighbours::cluster_ips, shortcuts::wait_until_off};
 
 with_proxies! {
     conntrack_treats_services_as_any_flow: kube_proxy, agent;
@@ -106,6 +106,13 @@ fn the_tftp_helper_admits_the_data(scene: &Scene) {
     }
 }
 
+/// The kernel announces neither a monitor nor a sysctl, so the agent takes a moment.
+fn wait_until_noticed(node: &Node, observer: &str) {
+    if node.proxy().is_some_and(|proxy| proxy.is_agent()) {
+        wait_until_off(node, "socket_path", observer);
+    }
+}
+
 fn a_monitor_hears_of_each_new_entry(scene: &Scene) {
     let node = scene.node();
     let monitor = Daemon::spawn("conntrack", node.command("conntrack").args(["-E", "-e", "NEW"]));
@@ -113,6 +120,7 @@ fn a_monitor_hears_of_each_new_entry(scene: &Scene) {
         scene.pod().ask(Udp, node.ips().at(Family::V4, ECHO_PORT));
         monitor.log().contains("[NEW]")
     });
+    wait_until_noticed(node, "listens to conntrack's events");
     let flows = open_flows(scene);
     // Events come in order, so this one follows all the others.
     let mut last = scene.pod().connect(Udp, node.ips().at(Family::V4, ECHO_PORT)).unwrap();
@@ -125,6 +133,7 @@ fn a_monitor_hears_of_each_new_entry(scene: &Scene) {
 
 fn accounting_counts_every_packet(scene: &Scene) {
     scene.node().sysctls(&[("netfilter/nf_conntrack_acct", "1")]);
+    wait_until_noticed(scene.node(), "nf_conntrack_acct");
     let mut flows = open_flows(scene);
     assert_entries(scene.node(), &flows, |entry| entry.matches(" packets=").count() == 2);
     flows.retain(|(protocol, _)| *protocol == Udp);
@@ -133,7 +142,7 @@ fn accounting_counts_every_packet(scene: &Scene) {
 }
 
 fn a_drop_by_label_holds(scene: &Scene) {
-    let label = "meta l4proto { tcp, udp } th dport 30000-32767 ct label set 7";
+    let label = "ct state new meta l4proto { tcp, udp } th dport 30000-32767 ct label set 7";
     let chains = [
         chain("filter hook prerouting priority -150", label),
         chain("filter hook forward priority 0", "ct label 7 drop"),

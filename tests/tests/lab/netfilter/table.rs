@@ -10,7 +10,7 @@ use tests::{
 };
 
 use super::{
-    dials::{Kind, assert_each, assert_served},
+    dials::{assert_each, assert_served},
     own_sockets::wait_for_recovery,
     rules::entries,
     scene::{Scene, answering_as},
@@ -221,12 +221,13 @@ fn an_old_ruleset_never_leads_to_the_backend_of_another_service(scene: &Scene) {
     let assert_not_misled = || {
         assert_each(&scene.clients(), &targets, SILENCE, "kept from other Services", |dial| {
             let is_among = |targets: &[_]| targets.contains(&(dial.to, "remote".to_owned()));
-            // Without a tag, only the address tells the successor from the Service that had it.
-            let has_no_tag = dial.client.name() == node.name() && dial.kind == Kind::UnconnectedUdp;
+            // The node's own flows fall back on the frontend's elements. There only the address tells
+            // the successor from the Service that had it.
+            let may_fall_back = dial.client.name() == node.name();
             dial.answer().is_none_or(|answer| match answer.backend.as_str() {
                 "remote" => true,
                 "local" => is_among(&changed),
-                _ => has_no_tag && is_among(&successor),
+                _ => may_fall_back && is_among(&successor),
             })
         });
     };

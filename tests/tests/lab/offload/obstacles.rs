@@ -42,8 +42,8 @@ fn assert_left_to_stack<T>(reason: &str, change: impl FnOnce(&Scene) -> T) {
 }
 
 fn by_rule(reason: &str, rule: &str) {
-    let rule =
-        format!("iptables -w {rule}").replace("REQUESTS", &format!("-p tcp --dport {ECHO_PORT}"));
+    let rule = format!("iptables -w {rule}")
+        .replace("REQUESTS", &format!("-p tcp -m multiport --dports 80,{ECHO_PORT}"));
     assert_left_to_stack(reason, |scene| scene.node().sh(&rule));
 }
 

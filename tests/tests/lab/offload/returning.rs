@@ -109,8 +109,8 @@ fn flows_outlast_the_agent_the_offload_and_the_programs_on_every_kernel() {
     for leaves_programs in [true, false] {
         node.start(&Proxy::agent());
         let (mut connections, mut held) = (open_with_gaps(&scene), scene.hold());
-        node.kill();
         use_until_offloaded(node, &mut held);
+        node.kill();
         connections.iter_mut().for_each(|connection| talk(connection, 20));
         if leaves_programs {
             node.start(&Proxy::agent().flag("--offload=off"));

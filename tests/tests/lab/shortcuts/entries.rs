@@ -96,8 +96,10 @@ fn a_client_that_dials_again_after_a_reset_gets_the_new_backend(scene: &Scene) {
     };
     let mut connection = dial();
     for next in pods.iter().cycle().skip(1).take(4) {
+        connection = use_until_offloaded(scene.node(), connection);
         scene.add(service.clone().endpoints([next.endpoint()]));
-        abort(use_until_offloaded(scene.node(), connection));
+        talk(&mut connection, 10);
+        abort(connection);
         connection = dial();
         assert_eq!(connection.ping().unwrap().backend, next.name());
     }

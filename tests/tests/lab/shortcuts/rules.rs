@@ -80,13 +80,13 @@ fn each_kind_of_rule_keeps_the_offload_off(scene: &Scene) {
     let node = scene.node();
     let of_nft = [
         "meta length 1234 drop",
-        "limit rate over 100000/second drop",
+        "limit rate over 100000/second burst 10000 packets drop",
         "quota over 1000 mbytes drop",
         "meta hour \"01:00\" drop",
         "tcp flags urg drop",
         "counter name seen",
         "udp dport 9 log",
-        "ct state vmap { new : accept, invalid : drop }\nct bytes 1234 drop",
+        "ct state vmap { new : accept, invalid : drop }\nnumgen random mod 1000000000 == 5 drop",
     ];
     let of_iptables = [
         "-m string --algo bm --string evil -j DROP",
@@ -245,7 +245,7 @@ fn deeply_nested_chains_are_analysed(scene: &Scene) {
     // No packet of the test enters them.
     let ends = format!("-A FORWARD -i none -j C00000\n-A C{DEPTH} -m length --length 1234 -j DROP");
     scene.node().write("/run/deep", format!("*mangle\n{chains}{jumps}{ends}\nCOMMIT\n"));
-    scene.node().sh("iptables-legacy-restore -w /run/deep");
+    scene.node().sh("iptables-legacy-restore </run/deep");
     wait_until_off(scene.node(), "offload", &format!("the chain C{DEPTH}"));
     assert_served(&scene.clients(), &scene.cluster_ips());
 }

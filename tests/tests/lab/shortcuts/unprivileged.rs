@@ -45,11 +45,9 @@ fn direct_return_needs_the_flag(scene: &Scene) {
         let all =
             server.request("GET", "/apis/events.k8s.io/v1/namespaces/default/events", None)?;
         let all: serde_json::Value = serde_json::from_str(&all)?;
-        let own = all["items"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|it| it["regarding"]["name"] == "direct");
+        let own = all["items"].as_array().unwrap().iter().filter(|it| {
+            it["regarding"]["name"] == "direct" && it["reportingController"] == "kube-proxy"
+        });
         let own = Vec::from_iter(own.cloned());
         anyhow::ensure!(!own.is_empty(), "there is none");
         Ok(own)

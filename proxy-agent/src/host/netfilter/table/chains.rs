@@ -147,7 +147,7 @@ fn left_over(mark: Option<u32>) -> Vec<Chain> {
         deferred.set_meta(Meta::Priority, !Tag::MAGIC_MASK, Tag::MAGIC).goto("tagged"),
         // It may be a flow of the agent's own table.
         rule().tcp_without(SYN).accept(),
-        rule().is_loopback(Field::Destination(Family::V4)).accept(),
+        rule().in_loopback_range(Field::Destination(Family::V4)).accept(),
     ];
     let scopes = Scope::all().filter(|scope| !scope.is_node_port);
     let dispatch = |scope| {
@@ -197,7 +197,7 @@ fn from_node(mark: u32) -> Vec<Chain> {
     let last = [rule().member(IsNot, Set::Alive).goto("node")];
     let exempt = [
         // The stack would route it to no backend.
-        rule().is_loopback(Field::Source(Family::V4)).accept(),
+        rule().in_loopback_range(Field::Source(Family::V4)).accept(),
         // It may be a flow of the agent's own table.
         tagged(IsNot).tcp_without(SYN).accept(),
     ];

@@ -129,7 +129,7 @@ impl Rule {
     }
 
     /// For an IPv4 address.
-    pub fn is_loopback(self, address: Field) -> Self {
+    pub fn in_loopback_range(self, address: Field) -> Self {
         let network =
             self.family(Family::V4).load(REGISTER, address).and(REGISTER, &[0xff, 0, 0, 0]);
         network.compare(Test::Is, &[127, 0, 0, 0])

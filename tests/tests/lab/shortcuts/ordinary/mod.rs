@@ -6,7 +6,8 @@ use tests::{Family, Iptables, Lab, Protocol::*};
 use super::{use_until_offloaded, wait_until_off, wait_until_on};
 use crate::{netfilter::scene::Scene, sockets::is_translated_at_connect};
 
-const IPTABLES: [&str; 4] = [
+const RULES: [&str; 5] = [
+    include_str!("kube-network-policies.rules"),
     include_str!("flannel.rules"),
     include_str!("calico.rules"),
     include_str!("kube-router.rules"),
@@ -17,14 +18,14 @@ fn assert_shortcuts_are_taken(back_end: Iptables) {
     let scene = Scene::open(Lab::builder().iptables(back_end));
     let (node, service) = (scene.node(), scene.local());
     node.sh("iptables -t raw -A OUTPUT; iptables -t mangle -A OUTPUT; iptables-save >/run/plain");
-    let restore = IPTABLES.map(|rules| (rules, "iptables-restore --noflush"));
-    for (rules, load) in
-        restore.into_iter().chain([(include_str!("kube-network-policies.nft"), "nft -f")])
-    {
+    for rules in RULES {
         node.write("/run/rules", rules);
         // Once this rule has come and gone, the agent has read the others.
         let marker = "-t raw PREROUTING -j TRACE";
-        node.sh(&format!("{load} /run/rules; iptables {}", marker.replace("PRE", "-I PRE")));
+        node.sh(&format!(
+            "iptables-restore --noflush /run/rules; iptables {}",
+            marker.replace("PRE", "-I PRE")
+        ));
         wait_until_off(node, "offload", "rule 1 of the chain PREROUTING");
         node.sh(&format!("iptables {}", marker.replace("PRE", "-D PRE")));
         ["offload", "socket_path"].iter().for_each(|it| wait_until_on(node, it));
@@ -33,8 +34,9 @@ fn assert_shortcuts_are_taken(back_end: Iptables) {
             (service.cluster_ip(Family::V4), service.node_port(node.ip(Family::V4)));
         assert!(is_translated_at_connect(scene.pod(), cluster_ip), "{rules}");
         for (client, to) in [(scene.pod(), cluster_ip), (scene.outside(), node_port)] {
-            let _ = [Tcp, Udp]
-                .map(|protocol| use_until_offloaded(node, client.connect(protocol, to).unwrap()));
+            for protocol in [Tcp, Udp] {
+                use_until_offloaded(node, client.connect(protocol, to).unwrap());
+            }
         }
         node.sh("iptables-restore /run/plain");
     }
