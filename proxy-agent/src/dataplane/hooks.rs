@@ -57,11 +57,6 @@ impl Hooks {
         self.devices.refused()
     }
 
-    /// Whether a device has got the programs since the last call.
-    pub fn take_has_new_device(&mut self) -> bool {
-        std::mem::take(&mut self.devices.has_attached)
-    }
-
     pub fn awaits_maps(&self) -> bool {
         self.owner == Owner::EarlierUntilFilled
     }

@@ -62,7 +62,6 @@ pub use services::Outcome;
 pub(crate) use services::service_id;
 use services::{KernelMaps, Kind, Services};
 pub(crate) use shortcuts::{Decree, decree};
-use tag::Doubt;
 pub(crate) use tag::deleted_entries;
 pub(crate) use upgrade::WaitingFlows;
 
@@ -179,22 +178,11 @@ impl Dataplane {
     }
 
     fn attach_changed(&mut self, inventory: &Inventory) -> Result<()> {
-        let attached = self.hooks.attach_changed(inventory, self.nat.engine());
-        attached.and(self.follow_new_devices())
+        self.hooks.attach_changed(inventory, self.nat.engine())
     }
 
     fn attach_all(&mut self, inventory: &Inventory) -> Result<()> {
-        let attached = self.hooks.attach_all(inventory, self.nat.engine());
-        attached.and(self.follow_new_devices())
-    }
-
-    /// A flow that came by a device before its programs did has an entry that translates nothing.
-    fn follow_new_devices(&mut self) -> Result<()> {
-        if !(self.hooks.take_has_new_device() && self.translations().is_in_use()) {
-            return Ok(());
-        }
-        self.translations().cleaner.doubt(Doubt::EVERYTHING);
-        self.tend_translations()
+        self.hooks.attach_all(inventory, self.nat.engine())
     }
 
     /// Whether every device has the programs, but for those of pods, which carry no other traffic.

@@ -46,7 +46,7 @@ fn our_own_table_behaves_alike() {
 behaviours![
     tcp_keeps_its_backend_through_any_change,
     udp_leaves_a_backend_that_is_gone,
-    udp_stays_with_a_terminating_backend,
+    udp_stays_with_a_terminating_backend_until_it_is_gone,
     udp_older_than_its_service_gets_through,
     large_datagrams_arrive_whole,
     mapped_addresses_act_as_ipv4,
@@ -167,14 +167,17 @@ pub fn udp_leaves_a_backend_that_is_gone(scene: &Scene) {
     }
 }
 
-fn udp_stays_with_a_terminating_backend(scene: &Scene) {
+fn udp_stays_with_a_terminating_backend_until_it_is_gone(scene: &Scene) {
     let service = scene.service("draining", &[&scene.remote]);
     scene.apply(&service);
     let mut flows = scene.connect_all(Udp, &service);
     flows.iter_mut().for_each(|flow| flow.assert_answered_by("remote"));
-    scene
-        .apply(&service.endpoints([scene.local.endpoint(), scene.remote.endpoint().terminating()]));
+    let leaving = scene.remote.endpoint().terminating();
+    scene.apply(&service.clone().endpoints([scene.local.endpoint(), leaving]));
     flows.iter_mut().for_each(|flow| flow.assert_answered_by("remote"));
+    // This changes no frontend and no set of backends.
+    scene.apply(&service.endpoints([scene.local.endpoint()]));
+    flows.iter_mut().for_each(|flow| flow.wait_for("local"));
 }
 
 fn udp_older_than_its_service_gets_through(scene: &Scene) {

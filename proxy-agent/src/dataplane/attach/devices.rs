@@ -79,7 +79,6 @@ pub struct Devices {
     seen: BTreeMap<IfIndex, Seen>,
     /// The devices that refused the programs then, each with its name and the cause.
     refusals: BTreeMap<IfIndex, String>,
-    pub has_attached: bool,
 }
 
 /// All that a device's hooks depend on.
@@ -105,7 +104,6 @@ impl Devices {
             is_anchored: anchor::is_in_use(pins),
             seen: BTreeMap::new(),
             refusals: BTreeMap::new(),
-            has_attached: false,
         })
     }
 
@@ -197,7 +195,6 @@ impl Devices {
                 kill_point::reached("attach-egress-done");
             }
         }
-        self.has_attached |= !attached.is_empty();
         // An earlier release may have left filters beside the links, where packets would meet both.
         for &(index, device) in devices.iter().filter(|(index, _)| attached.contains(index)) {
             if self.has_tcx

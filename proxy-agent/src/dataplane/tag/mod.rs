@@ -23,7 +23,8 @@ use proxy_common::{
     features::tag::NumberKey,
     service::{FrontendKind, ServiceId},
 };
-pub use stale::{Cleaner, Doubt, PATIENCE, deleted_entries};
+use stale::{Cleaner, Doubt};
+pub use stale::{PATIENCE, deleted_entries};
 use tokio::time::{Instant, sleep_until};
 
 use super::{map, node::mirror_table, pins::Pins, programs::Programs, table::Table};
@@ -110,9 +111,11 @@ impl Translations {
         (self.is_stale, self.unsent) = (true, Changes::default());
         self.retiring.clear();
         self.ports.clear();
-        if let Some(node) = &setup.node {
-            for served in frontends {
-                let served = served.context("cannot read the Service maps")?;
+        self.cleaner.forget_frontends();
+        for served in frontends {
+            let served = served.context("cannot read the Service maps")?;
+            self.cleaner.note_frontend(&served.key, [None, Some(served.frontend.service)]);
+            if let Some(node) = &setup.node {
                 if served.is_sticky(node) && !self.held.contains_key(&served.frontend.service) {
                     let earlier = table::backend_of(&Key::Plain(served.key, Fact::Fallback));
                     self.held.extend(
@@ -142,7 +145,6 @@ impl Translations {
         table.write(setup.masquerading, changes).context(CANNOT_WRITE)?;
         mirror_table(&mut self.numbers, &numbers).context("cannot write the backends' numbers")?;
         self.is_stale = false;
-        self.cleaner.doubt(Doubt::EVERYTHING);
         Ok(())
     }
 
@@ -161,7 +163,7 @@ impl Translations {
         else {
             return Ok(());
         };
-        self.cleaner.note_change(frontend, new.is_none());
+        self.cleaner.note_frontend(frontend, [old, new].map(|it| Some(it?.frontend.service)));
         let Some(node) = setup.node.clone() else { return Ok(()) };
         if old.is_some() {
             // One transaction cannot add an element and then delete it.

@@ -23,7 +23,7 @@ use proxy_common::{
     choose::{Target, is_frontend, local_address},
     flow::{FlowKey, Hook},
     node::nat::Engine,
-    service::FrontendKey,
+    service::{EndpointKey, FrontendKey, ServiceId},
 };
 use tokio::sync::Notify;
 
@@ -51,15 +51,13 @@ pub struct Doubt {
     pub unanswered: bool,
 }
 
-impl Doubt {
-    pub const EVERYTHING: Self = Self { udp: true, unanswered: true };
-}
-
 #[derive(Default)]
 struct Request {
     doubt: Doubt,
     /// An entry for one of these can no longer be told from anyone else's.
     deleted_frontends: HashSet<FrontendKey>,
+    /// A handshake with any other stranger is the work of someone else's rule.
+    departed_backends: HashSet<Peer>,
     has_helpers: bool,
 }
 
@@ -71,11 +69,19 @@ impl Request {
         self.doubt.udp |= doubt.udp;
         self.doubt.unanswered |= doubt.unanswered;
     }
+
+    fn merge(&mut self, other: Self) {
+        self.add(other.doubt);
+        self.deleted_frontends.extend(other.deleted_frontends);
+        self.departed_backends.extend(other.departed_backends);
+    }
 }
 
 /// A large table takes a while to read, so the work has a thread of its own.
 pub struct Cleaner {
     next: Request,
+    /// How many frontends each UDP port of a Service has.
+    udp_services: HashMap<ServiceId, u32>,
     requests: mpsc::Sender<Request>,
     deleted: Arc<Notify>,
 }
@@ -87,27 +93,57 @@ impl Cleaner {
         let ((requests, queue), deleted) = (mpsc::channel::<Request>(), Arc::new(Notify::new()));
         let notify = deleted.clone();
         thread::Builder::new().name("conntrack".into()).spawn(move || {
-            let mut spared = Spared::new();
-            while let Some(request) = next_request(&queue, &spared) {
+            let (mut spared, mut failed) = (Spared::new(), None);
+            while let Some(request) = next_request(&queue, &spared, failed.take()) {
                 paced(PAUSE_FACTOR, || match clean(&pins, &request, &mut spared) {
                     Ok(0) => {}
                     Ok(_) => notify.notify_one(),
                     Err(error) => {
-                        tracing::warn!("cannot delete stale conntrack entries: {error:#}")
+                        tracing::warn!(
+                            "cannot delete stale conntrack entries, and will try again: {error:#}"
+                        );
+                        failed = Some(request);
                     }
                 });
             }
         })?;
-        Ok(Self { next: Request::default(), requests, deleted })
+        Ok(Self { next: Request::default(), udp_services: HashMap::new(), requests, deleted })
     }
 
-    pub(super) fn note_change(&mut self, frontend: &FrontendKey, is_deleted: bool) {
-        let udp = frontend.protocol == Protocol::Udp;
-        self.doubt(Doubt { udp, unanswered: !udp && !is_deleted });
-        self.next.deleted_frontends.extend((udp && is_deleted).then_some(*frontend));
+    /// Call it before every frontend is noted anew.
+    pub(super) fn forget_frontends(&mut self) {
+        self.udp_services.clear();
     }
 
-    pub fn doubt(&mut self, doubt: Doubt) {
+    /// Notes whose a frontend was, and whose it is now.
+    pub(super) fn note_frontend(&mut self, key: &FrontendKey, [old, new]: [Option<ServiceId>; 2]) {
+        if old == new {
+            return;
+        }
+        let udp = key.protocol == Protocol::Udp;
+        self.doubt(Doubt { udp, unanswered: !udp && new.is_some() });
+        if !udp {
+            return;
+        }
+        match new {
+            Some(new) => *self.udp_services.entry(new).or_default() += 1,
+            None => _ = self.next.deleted_frontends.insert(*key),
+        }
+        if let Some(old) = old
+            && *self.udp_services.entry(old).and_modify(|count| *count -= 1).or_default() == 0
+        {
+            self.udp_services.remove(&old);
+        }
+    }
+
+    /// Notes an endpoint that may keep no flow any longer.
+    pub fn note_departure(&mut self, endpoint: &EndpointKey) {
+        let udp = self.udp_services.contains_key(&endpoint.service);
+        self.doubt(Doubt { udp, unanswered: !udp });
+        self.next.departed_backends.extend((!udp).then_some(endpoint.backend));
+    }
+
+    pub(super) fn doubt(&mut self, doubt: Doubt) {
         self.next.add(doubt);
     }
 
@@ -127,17 +163,21 @@ impl Cleaner {
 }
 
 /// All requests that wait, as one. It makes one up when a spared entry's time has come.
-fn next_request(queue: &mpsc::Receiver<Request>, spared: &Spared) -> Option<Request> {
+fn next_request(
+    queue: &mpsc::Receiver<Request>,
+    spared: &Spared,
+    failed: Option<Request>,
+) -> Option<Request> {
+    const RETRY: Duration = Duration::from_secs(5);
     let due = spared.values().max().map(|it| it.saturating_duration_since(Instant::now()));
-    let mut request = match due.map(|due| queue.recv_timeout(due)) {
+    let mut request = match due.or(failed.as_ref().map(|_| RETRY)).map(|it| queue.recv_timeout(it))
+    {
         None => queue.recv().ok()?,
+        Some(Err(mpsc::RecvTimeoutError::Disconnected)) => return None,
         Some(next) => next.unwrap_or(Request { has_helpers: true, ..Request::default() }),
     };
     request.doubt.udp |= due.is_some();
-    for more in queue.try_iter() {
-        request.add(more.doubt);
-        request.deleted_frontends.extend(more.deleted_frontends);
-    }
+    failed.into_iter().chain(queue.try_iter()).for_each(|more| request.merge(more));
     Some(request)
 }
 
@@ -197,9 +237,13 @@ impl Judge<'_> {
             return is_translated && (was_at(addr) || was_node_port());
         }
         let serves = |backend| target.still_serves(&self.tables, target.frontend.service, backend);
-        !serves(entry.backend.into())
-            && (is_translated
-                || (self.engine == Engine::Conntrack && !self.is_in_table(entry, serves)))
+        let backend = entry.backend.into();
+        !serves(backend)
+            && if is_translated {
+                entry.protocol == Protocol::Udp || self.request.departed_backends.contains(&backend)
+            } else {
+                self.engine == Engine::Conntrack && !self.is_in_table(entry, serves)
+            }
     }
 
     /// Whether the programs will see the entry's next request before conntrack does, and end it.

@@ -12,7 +12,7 @@ use tests::{
 };
 
 use super::{
-    dials::{assert_served, assert_silent, udp_socket},
+    dials::{assert_served, assert_silent, begin, udp_socket},
     rules::{Rules, chain, entries},
     scene::Scene,
 };
@@ -33,6 +33,37 @@ fn conntrack_treats_services_as_any_flow(proxy: Proxy) {
         // Last, because the route stays.
         a_connection_is_reset_when_its_load_balancer_moves_to_another_node,
     ]);
+}
+
+#[test]
+fn only_a_handshake_with_a_backend_that_has_left_loses_its_entry() {
+    let scene = Scene::open(Lab::builder().proxy(super::agent()));
+    let (service, _backends) = scene.with_backends("leaving", 1);
+    let (service, stranger) = (scene.add(service), scene.shop.remote.ips().v4);
+    let (to, diverted) = (service.cluster_ip(Family::V4), scene.pod().ips().v4);
+    let _rules = Rules::load(
+        scene.node(),
+        &[
+            chain(
+                "nat hook prerouting priority -110",
+                &format!("ip saddr {diverted} tcp dport {} dnat ip to {stranger}:9", to.port()),
+            ),
+            chain("filter hook prerouting priority raw", "tcp sport { 9, 9000 } drop"),
+        ],
+    );
+    wait_until_off(scene.node(), "socket_path", "neighbour");
+    let _sockets = [scene.pod(), scene.node()].map(|client| begin(client, Tcp, to));
+    let entry = |port: u16| {
+        let found =
+            entries(scene.node(), Family::V4, &format!("-p tcp --reply-port-src {port} -o id"));
+        found.first().and_then(|it| it.split_once("id=")).map(|(_, id)| id.to_owned())
+    };
+    wait_until("both to have an entry", || entry(9).and(entry(9000)).is_some());
+    let before = entry(9);
+
+    scene.add(service.endpoints([scene.shop.remote.endpoint()]));
+    wait_until("the backend's entry to go", || entry(9000).is_none());
+    assert_eq!(entry(9), before);
 }
 
 /// A TCP and a UDP flow from each client to each ClusterIP, after one exchange.

@@ -11,7 +11,8 @@ use ipnet::IpNet;
 use proxy_common::{
     base::net::Peer,
     service::{
-        BackendSet, Frontend, FrontendKey, SetId, SlotKey, SourceRangeKey,
+        BackendSet, EndpointKey, EndpointState, Frontend, FrontendKey, SetId, SlotKey,
+        SourceRangeKey,
         shards::{MAX_FLAT_SET, ShardDirectory},
     },
 };
@@ -135,6 +136,17 @@ impl KernelMaps {
         Ok(())
     }
 
+    /// Tells the translations of endpoints that are about to be written, or else deleted.
+    fn announce_endpoints(&mut self, keys: &[u8], states: Option<&[u8]>) {
+        let mut states = states.unwrap_or_default().chunks(size_of::<EndpointState>());
+        for key in keys.chunks(size_of::<EndpointKey>()).flat_map(try_pod_read_unaligned) {
+            let state = states.next().and_then(|it| try_pod_read_unaligned(it).ok());
+            if !state.as_ref().is_some_and(EndpointState::keeps_flows) {
+                self.translations.cleaner.note_departure(&key);
+            }
+        }
+    }
+
     fn note_ranges(&mut self, keys: &[u8], are_there: bool) {
         for key in keys.chunks(size_of::<SourceRangeKey>()).flat_map(try_pod_read_unaligned) {
             let (set, Some(range)) = source_range(&key) else { continue };
@@ -155,6 +167,9 @@ impl RawMaps for KernelMaps {
     fn put(&mut self, kind: Kind, keys: &[u8], values: &[u8]) -> io::Result<()> {
         let is_mirrored = kind == Kind::Frontends && self.translations.is_in_use();
         is_mirrored.then(|| self.announce(keys, Some(values))).transpose()?;
+        if kind == Kind::Endpoints && self.translations.is_in_use() {
+            self.announce_endpoints(keys, Some(values));
+        }
         let Some((_, table, limit)) = self.tables.iter_mut().find(|table| table.0 == kind) else {
             self.note_ranges(keys, true);
             return self.source_ranges.put(keys, values);
@@ -169,6 +184,7 @@ impl RawMaps for KernelMaps {
     fn delete(&mut self, kind: Kind, keys: &[u8]) -> io::Result<()> {
         match kind {
             Kind::Frontends if self.translations.is_in_use() => self.announce(keys, None)?,
+            Kind::Endpoints if self.translations.is_in_use() => self.announce_endpoints(keys, None),
             Kind::SourceRanges => self.note_ranges(keys, false),
             _ => {}
         }
