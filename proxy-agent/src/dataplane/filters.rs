@@ -114,8 +114,14 @@ impl Dataplane {
         if is_same && is_intact && !translations.is_stale() {
             return Ok(());
         }
-        if setup.node.is_some() && !is_same {
-            self.spare_node_flows().context("cannot give conntrack the node's own UDP flows")?;
+        if setup.node.is_some()
+            && !is_same
+            && let Err(error) = self.spare_node_flows()
+        {
+            tracing::warn!(
+                "cannot give conntrack the node's own UDP flows, so some may change their \
+                 backend: {error:#}"
+            );
         }
         if is_first && setup.node.is_some() {
             self.adopt_affinity().context("cannot read conntrack's entries for their affinity")?;

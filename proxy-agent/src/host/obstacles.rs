@@ -129,8 +129,8 @@ pub fn unserved_devices(inventory: &Inventory) -> Vec<Finding> {
     let unserved = devices.filter(|it| it.framing == Framing::Other && it.has_source_address());
     let finding = |device: &super::Device| Finding {
         problem: format!(
-            "the device {} has neither Ethernet nor plain IP framing, so no Service is served to \
-             what arrives by it",
+            "the device {} has neither Ethernet nor plain IP framing, so what arrives by it gets \
+             only the fallback's backends, or with --nat=bpf no Service",
             Printable(&device.name)
         ),
         remedy: "route Service traffic by another device, or keep kube-proxy on this node".into(),

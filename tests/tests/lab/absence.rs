@@ -49,7 +49,8 @@ fn a_pod_that_starts_without_an_agent_resolves_names_and_reaches_services() {
     let (old, near, far) = (a.pod("old"), a.pod("near"), b.pod("far"));
     let dns = lab.service("dns").with_node_port().endpoints([near.endpoint()]);
     let sticky = lab.service("sticky").affinity(60).endpoints([far.endpoint()]);
-    lab.apply_all([&dns, &sticky]);
+    let local = lab.service("local").with_node_port().external_local().endpoints([far.endpoint()]);
+    lab.apply_all([&dns, &sticky, &local]);
     lab.settle();
     assert_eq!(notice(a, "services"), "");
 
@@ -64,6 +65,8 @@ fn a_pod_that_starts_without_an_agent_resolves_names_and_reaches_services() {
                 assert_resolves(&new, to);
                 new.ask(Tcp, to);
             }
+            // The fallback cannot tell it from a client outside, which no other node may serve.
+            assert_eq!(new.probe(Tcp, local.node_port(a.ip(family)), SILENCE), Outcome::Dropped);
         }
         // A pod that has the packet programs keeps them, and with them its changes of backend.
         let opened =
@@ -91,7 +94,8 @@ fn stale_programs_leave_new_flows_to_kube_proxy() {
     let node = &lab.nodes()[0];
     let [client, first, second] = ["client", "first", "second"].map(|name| node.pod(name));
     let web = lab.service("web").with_node_port().endpoints([first.endpoint()]);
-    lab.apply(&web);
+    let emptied = lab.service("emptied").endpoints([first.endpoint()]);
+    lab.apply_all([&web, &emptied]);
     lab.settle();
     let (cluster_ip, node_port) = (web.cluster_ip(Family::V4), web.node_port(node.ip(Family::V6)));
     let routes: [(&Host, _); 3] =
@@ -123,7 +127,7 @@ fn stale_programs_leave_new_flows_to_kube_proxy() {
     });
     node.kill();
 
-    lab.apply(&web.clone().endpoints([second.endpoint()]));
+    lab.apply_all([&emptied.clone().endpoints([]), &web.clone().endpoints([second.endpoint()])]);
     let kube_proxy = Daemon::spawn("kube-proxy", &mut node.proxy_command(&Proxy::oracle()));
     wait_until("kube-proxy to get the new connections", || {
         client.ask(Tcp, cluster_ip).backend == "second"
@@ -132,6 +136,12 @@ fn stale_programs_leave_new_flows_to_kube_proxy() {
     assert!(notice(node, "status").contains("leave new flows to the proxy"));
     for connection in &mut held {
         assert_eq!(connection.ping().unwrap().backend, "first");
+    }
+    // As if its five minutes were over.
+    node.sh("nft flush set inet kube-ebpf-proxy handover");
+    for host in [&*client, node] {
+        let outcome = host.probe(Tcp, emptied.cluster_ip(Family::V4), PATIENCE);
+        assert_eq!(outcome, Outcome::Refused, "from {}", host.name());
     }
 
     drop(kube_proxy);

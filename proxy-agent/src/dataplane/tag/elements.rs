@@ -104,6 +104,10 @@ impl Served {
                 Fact::External,
                 matches!(frontend.kind, FrontendKind::LoadBalancer | FrontendKind::ExternalIp),
             ),
+            (
+                Fact::Local,
+                frontend.kind != FrontendKind::ClusterIp && frontend.policy == TrafficPolicy::Local,
+            ),
         ];
         let facts =
             facts.into_iter().filter(|(_, holds)| *holds).map(|(fact, _)| Key::Plain(*key, fact));

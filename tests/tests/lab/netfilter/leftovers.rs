@@ -24,6 +24,7 @@ fn stale_rules_of_kube_proxy_never_win() {
     );
     a.wait_until_ready();
     lab.nodes().iter().for_each(tests::Node::kill);
+    a.sh("iptables -t raw -A OUTPUT -d 127.0.0.0/8 -j CT --notrack");
 
     let [moved, filled] = [moved, filled].map(|service| service.endpoints([new.endpoint()]));
     let emptied = emptied.endpoints([]);

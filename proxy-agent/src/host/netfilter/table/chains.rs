@@ -72,6 +72,15 @@ fn tagged(test: Test) -> Rule {
     rule().meta(Meta::Priority, Tag::MAGIC_MASK, test, Tag::MAGIC)
 }
 
+fn deferred() -> Rule {
+    rule().meta(Meta::Priority, Tag::MAGIC_MASK, Is, Tag::DEFERRED)
+}
+
+/// A kube-proxy in iptables mode refuses by leaving a packet untranslated, so stale elements must too.
+fn superseded() -> Rule {
+    rule().member(Is, Set::Successor).member(IsNot, Set::Handover).accept()
+}
+
 fn has_verdict(verdict: Verdict) -> Rule {
     rule().meta(
         Meta::Priority,
@@ -116,8 +125,13 @@ fn forwarded(mark: u32) -> Vec<Chain> {
     let outdated = |scope| rule().member(Is, Set::Of(Fact::Frontends, scope)).drop();
     // SCTP ignores the ICMP error, so the programs or the node's own stack abort it.
     let sctp = Family::ALL.map(|family| rule().protocol(Protocol::Sctp).dnat_to_itself(family));
+    let first = [
+        tagged(Is).goto("tagged"),
+        deferred().member(IsNot, Set::Successor).update(Set::Handover),
+        deferred().update(Set::Successor),
+    ];
     vec![
-        chain("prerouting", [tagged(Is).goto("tagged")]).at("nat", NF_INET_PRE_ROUTING, FIRST),
+        chain("prerouting", first).at("nat", NF_INET_PRE_ROUTING, FIRST),
         chain(
             "tagged",
             verdicts
@@ -142,9 +156,9 @@ fn forwarded(mark: u32) -> Vec<Chain> {
 
 /// Packets that the programs have left to kube-proxy, and those of a pod that has no programs yet.
 fn left_over(mark: Option<u32>) -> Vec<Chain> {
-    let deferred = rule().meta(Meta::Priority, Tag::MAGIC_MASK, Is, Tag::DEFERRED);
     let first = [
-        deferred.set_meta(Meta::Priority, !Tag::MAGIC_MASK, Tag::MAGIC).goto("tagged"),
+        superseded(),
+        deferred().set_meta(Meta::Priority, !Tag::MAGIC_MASK, Tag::MAGIC).goto("tagged"),
         // It may be a flow of the agent's own table.
         rule().tcp_without(SYN).accept(),
         rule().in_loopback_range(Field::Destination(Family::V4)).accept(),
@@ -162,12 +176,21 @@ fn left_over(mark: Option<u32>) -> Vec<Chain> {
             [refuse].into_iter().chain(masquerade).chain(fall_back(scope)),
         )
     };
-    // For any other frontend a pod is treated as the node is.
-    let rules = first.into_iter().chain(scopes.clone().map(dispatch)).chain([rule().goto("node")]);
+    // For any other frontend the client is treated as the node is, unless it must keep its address.
+    let local = Scope::all().map(|scope| is_for(Fact::Local, scope).drop());
+    let rules = first.into_iter().chain(scopes.clone().map(dispatch));
+    let rules = rules.chain(local).chain([rule().goto("node")]);
     scopes
         .map(serve)
         .chain([chain("prerouting-last", rules).at("nat", NF_INET_PRE_ROUTING, LAST)])
         .collect()
+}
+
+/// Matches a packet for a frontend of which the fact holds.
+fn is_for(fact: Fact, scope: Scope) -> Rule {
+    let addresses = scope.is_node_port.then_some(Set::NodePortAddresses(scope.family));
+    let sets = [Set::Of(fact, scope)].into_iter().chain(addresses);
+    sets.fold(rule(), |rule, set| rule.member(Is, set))
 }
 
 fn fall_back(scope: Scope) -> [Rule; 3] {
@@ -188,25 +211,21 @@ fn invalid() -> Chain {
 
 /// The node's own packets, which have a tag only if their socket has connected.
 fn from_node(mark: u32) -> Vec<Chain> {
-    let first = [
-        rule().meta(Meta::Priority, u32::MAX, Is, HEARTBEAT).update(Set::Alive).drop(),
-        tagged(Is).goto("node"),
-        rule().member(Is, Set::Alive).goto("node"),
-    ];
+    let heartbeat = rule().meta(Meta::Priority, u32::MAX, Is, HEARTBEAT).update(Set::Alive).drop();
+    let first = [tagged(Is).goto("node"), rule().member(Is, Set::Alive).goto("node")];
     // Without an agent the elements go stale, and a kube-proxy that has come back must win.
-    let last = [rule().member(IsNot, Set::Alive).goto("node")];
+    let last = [superseded(), rule().member(IsNot, Set::Alive).goto("node")];
     let exempt = [
         // The stack would route it to no backend.
         rule().in_loopback_range(Field::Source(Family::V4)).accept(),
         // It may be a flow of the agent's own table.
         tagged(IsNot).tcp_without(SYN).accept(),
     ];
-    let dispatch = Scope::all().map(|scope| {
-        let addresses = scope.is_node_port.then_some(Set::NodePortAddresses(scope.family));
-        let sets = [Set::Of(Fact::Frontends, scope)].into_iter().chain(addresses);
-        sets.fold(rule(), |rule, set| rule.member(Is, set)).goto(&scope.name("serve"))
-    });
+    let dispatch =
+        Scope::all().map(|scope| is_for(Fact::Frontends, scope).goto(&scope.name("serve")));
     let chains = [
+        // Before any rule can drop it, or exempt it from NAT.
+        chain("heartbeat", [heartbeat]).at("filter", NF_INET_LOCAL_OUT, NF_IP_PRI_RAW - 100),
         chain("output", first).at("nat", NF_INET_LOCAL_OUT, FIRST),
         chain("output-unattended", last).at("nat", NF_INET_LOCAL_OUT, LAST),
         chain("node", exempt.into_iter().chain(dispatch)),

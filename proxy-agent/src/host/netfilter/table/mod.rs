@@ -138,7 +138,6 @@ pub fn backend_of(key: &Key) -> Option<Peer> {
 /// A transaction would do too, but wakes everyone who watches nftables.
 pub fn show_life() {
     const DISCARD: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 9);
-    // From a new port, since a NAT chain sees only a flow's first packet.
     if let Ok(socket) = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))
         && setsockopt(&socket, Priority, &(chains::HEARTBEAT as i32)).is_ok()
     {

@@ -14,6 +14,7 @@ const REGISTER: u32 = libc::NFT_REG32_00 as u32;
 #[derive(Clone, Copy)]
 pub enum Meta {
     Priority = libc::NFT_META_PRIORITY as isize,
+    InputDevice = libc::NFT_META_IIF as isize,
     Mark = libc::NFT_META_MARK as isize,
     Family = libc::NFT_META_NFPROTO as isize,
     Protocol = libc::NFT_META_L4PROTO as isize,
@@ -90,6 +91,7 @@ impl Rule {
             Field::Priority(mask) => {
                 self.load_meta(register, Meta::Priority).and(register, &mask.to_ne_bytes())
             }
+            Field::InputDevice => self.load_meta(register, Meta::InputDevice),
             Field::Direction => self.load_conntrack(register, libc::NFT_CT_DIRECTION),
         }
     }

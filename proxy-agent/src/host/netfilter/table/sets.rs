@@ -33,6 +33,8 @@ pub enum Fact {
     Unmasqueraded,
     /// It is an address, and no ClusterIP.
     External,
+    /// Its `externalTrafficPolicy` is `Local`.
+    Local,
 }
 
 /// How packets name a frontend.
@@ -51,6 +53,10 @@ pub enum Set {
     BackendPorts,
     /// It has an element for as long as an agent runs.
     Alive,
+    /// It has one once the programs have left a flow to a kube-proxy that has come back.
+    Successor,
+    /// It has one while that kube-proxy may still be writing its first rules.
+    Handover,
 }
 
 /// A part of a set's key.
@@ -65,13 +71,14 @@ pub enum Field {
     SourcePort(u16),
     Priority(u32),
     Direction,
+    InputDevice,
 }
 
 impl Field {
     pub fn size(self) -> u32 {
         match self {
             Self::Source(Family::V6) | Self::Destination(Family::V6) => 16,
-            Self::Source(_) | Self::Destination(_) | Self::Priority(_) => 4,
+            Self::Source(_) | Self::Destination(_) | Self::Priority(_) | Self::InputDevice => 4,
             Self::Port | Self::SourcePort(_) => 2,
             Self::Protocol | Self::NextHeader(_) | Self::Direction => 1,
         }
@@ -83,6 +90,7 @@ impl Field {
             Self::Source(family) | Self::Destination(family) => 7 + family as u32,
             Self::Protocol | Self::NextHeader(_) => 12,
             Self::Port | Self::SourcePort(_) => 13,
+            Self::InputDevice => 20,
             Self::Priority(_) => 23,
             Self::Direction => 27,
         }
@@ -126,6 +134,7 @@ impl Set {
             Sources,
             Unmasqueraded,
             External,
+            Local,
         ];
         let sets = facts.into_iter().flat_map(|fact| Scope::all().map(move |scope| (fact, scope)));
         (sets.filter(|(fact, scope)| {
@@ -133,7 +142,7 @@ impl Set {
         }))
         .map(|(fact, scope)| Self::Of(fact, scope))
         .chain(Family::ALL.map(Self::NodePortAddresses))
-        .chain([Self::BackendPorts, Self::Alive])
+        .chain([Self::BackendPorts, Self::Alive, Self::Successor, Self::Handover])
     }
 
     pub fn name(self) -> String {
@@ -141,14 +150,14 @@ impl Set {
             Self::Of(fact, scope) => scope.name(&format!("{fact:?}").to_lowercase()),
             Self::NodePortAddresses(family) => format!("node-port-addresses-{}", suffix(family)),
             Self::BackendPorts => "backend-ports".into(),
-            Self::Alive => "alive".into(),
+            Self::Alive | Self::Successor | Self::Handover => format!("{self:?}").to_lowercase(),
         }
     }
 
     pub fn family(self) -> Option<Family> {
         match self {
             Self::Of(_, Scope { family, .. }) | Self::NodePortAddresses(family) => Some(family),
-            Self::BackendPorts | Self::Alive => None,
+            Self::BackendPorts | Self::Alive | Self::Successor | Self::Handover => None,
         }
     }
 
@@ -160,7 +169,9 @@ impl Set {
                 return vec![Field::Destination(family), Field::Port];
             }
             Self::BackendPorts => return vec![Field::SourcePort(u16::MAX)],
-            Self::Alive => return vec![Field::Direction],
+            // These keys are the same for every packet that reads them.
+            Self::Alive => return vec![Field::InputDevice],
+            Self::Successor | Self::Handover => return vec![Field::Direction],
         };
         let (first, protocol) = match fact {
             Fact::Backends => (Some(Field::Priority(Tag::NUMBER_MASK)), Field::Protocol),
@@ -175,7 +186,10 @@ impl Set {
     /// The attributes that create it.
     pub(super) fn definition(self, id: u32) -> Vec<Vec<u8>> {
         const CONCATENATED: i32 = 0x80;
-        const LIFETIME_MS: u64 = 8000;
+        let expiring = |seconds: u64| {
+            let flags = libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL;
+            (flags, attribute(11, &(seconds * 1000).to_be_bytes()))
+        };
         let describe = |[type_kind, length_kind]: [u16; 2], fields: &[Field]| {
             let length = match fields {
                 [only] => only.size(),
@@ -195,10 +209,9 @@ impl Set {
                     Vec::from_iter(key.iter().map(|it| nested(1, &[number(1, it.size())])));
                 (libc::NFT_SET_INTERVAL | CONCATENATED, nested(9, &[nested(2, &lengths)]))
             }
-            Self::Alive => (
-                libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL,
-                attribute(11, &LIFETIME_MS.to_be_bytes()),
-            ),
+            Self::Alive => expiring(8),
+            Self::Successor => expiring(24 * 3600),
+            Self::Handover => expiring(300),
             Self::Of(..) | Self::BackendPorts => (0, Vec::new()),
         };
         vec![
