@@ -1,6 +1,6 @@
 //! The node's own flows, which meet netfilter before any TC program.
 
-use std::{collections::BTreeSet, net::Ipv4Addr};
+use std::{collections::BTreeSet, net::Ipv4Addr, thread};
 
 use ipnet::IpNet;
 use tests::{
@@ -172,4 +172,20 @@ fn an_output_rule_selects_a_tunnel_by_the_backend(scene: &Scene) {
     let in_the_clear = Rules::load(b, &[chain("filter hook prerouting priority raw", &count)]);
     assert_served(&[a], &targets);
     assert_eq!(in_the_clear.seen(), 0, "packets that came in the clear");
+}
+
+#[test]
+fn no_first_packet_is_lost_while_the_table_is_replaced() {
+    let scene = Scene::open(Lab::builder().proxy(super::agent()));
+    let (node, (sticky, _echoes)) = (scene.node(), scene.with_backends("sticky", 3));
+    let to = scene.add(sticky.affinity(600)).cluster_ip(Family::V4);
+    let clients = [scene.pod(), node].map(|client| (client, client.ask(Udp, to).backend));
+    thread::scope(|scope| {
+        let restarts = scope.spawn(|| (0..8).for_each(|_| node.start(&super::agent())));
+        while !restarts.is_finished() {
+            for (client, backend) in &clients {
+                assert_eq!(client.ask(Udp, to).backend, *backend);
+            }
+        }
+    });
 }

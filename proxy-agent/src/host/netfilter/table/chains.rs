@@ -113,6 +113,20 @@ const FIRST: i32 = NF_IP_PRI_NAT_DST - 1;
 /// After other NAT chains, so that a kube-proxy that has come back wins.
 const LAST: i32 = NF_IP_PRI_NAT_DST + 10;
 
+/// Sends the packets that `entries` match to `target`, and drops those that it has no backend for.
+///
+/// A lookup can miss while a transaction takes effect, so a miss counts only in a second base chain.
+fn twice(name: &str, hook: i32, entries: &[Rule], target: &str) -> [Chain; 3] {
+    let enter = |target: &str| Vec::from_iter(entries.iter().map(|it| it.clone().goto(target)));
+    let drops = Scope::all().map(|scope| is_for(Fact::Frontends, scope).drop());
+    let last_resort = format!("{target}-or-drop");
+    [
+        chain(name, enter(target)).at("nat", hook, FIRST - 1),
+        chain(&format!("{name}-again"), enter(&last_resort)).at("nat", hook, FIRST),
+        chain(&last_resort, [rule().jump(target)].into_iter().chain(drops)),
+    ]
+}
+
 /// Packets that the programs have tagged as they arrived.
 fn forwarded(mark: u32) -> Vec<Chain> {
     let verdicts = [
@@ -121,24 +135,19 @@ fn forwarded(mark: u32) -> Vec<Chain> {
         has_verdict(Verdict::Masquerade).set_meta(Meta::Mark, !mark, mark),
     ];
     let translate = |scope| rule().dnat_by(Set::Of(Fact::Backends, scope), scope.family);
-    // The backend has only just gone. The client's next try gets another.
-    let outdated = |scope| rule().member(Is, Set::Of(Fact::Frontends, scope)).drop();
     // SCTP ignores the ICMP error, so the programs or the node's own stack abort it.
     let sctp = Family::ALL.map(|family| rule().protocol(Protocol::Sctp).dnat_to_itself(family));
-    let first = [
-        tagged(Is).goto("tagged"),
+    let [mut first, second, last_resort] =
+        twice("prerouting", NF_INET_PRE_ROUTING, &[tagged(Is)], "tagged");
+    first.rules.extend([
         deferred().member(IsNot, Set::Successor).update(Set::Handover),
         deferred().update(Set::Successor),
-    ];
+    ]);
     vec![
-        chain("prerouting", first).at("nat", NF_INET_PRE_ROUTING, FIRST),
-        chain(
-            "tagged",
-            verdicts
-                .into_iter()
-                .chain(Scope::all().map(translate))
-                .chain(Scope::all().map(outdated)),
-        ),
+        first,
+        second,
+        last_resort,
+        chain("tagged", verdicts.into_iter().chain(Scope::all().map(translate))),
         chain(
             "refuse",
             sctp.into_iter()
@@ -158,7 +167,7 @@ fn forwarded(mark: u32) -> Vec<Chain> {
 fn left_over(mark: Option<u32>) -> Vec<Chain> {
     let first = [
         superseded(),
-        deferred().set_meta(Meta::Priority, !Tag::MAGIC_MASK, Tag::MAGIC).goto("tagged"),
+        deferred().set_meta(Meta::Priority, !Tag::MAGIC_MASK, Tag::MAGIC).goto("tagged-or-drop"),
         // It may be a flow of the agent's own table.
         rule().tcp_without(SYN).accept(),
         rule().in_loopback_range(Field::Destination(Family::V4)).accept(),
@@ -173,13 +182,13 @@ fn left_over(mark: Option<u32>) -> Vec<Chain> {
         let masquerade = mark.map(|mark| rule().set_meta(Meta::Mark, !mark, mark));
         chain(
             &scope.name("untagged"),
-            [refuse].into_iter().chain(masquerade).chain(fall_back(scope)),
+            [refuse].into_iter().chain(masquerade).chain(fall_back(scope)).chain([rule().drop()]),
         )
     };
     // For any other frontend the client is treated as the node is, unless it must keep its address.
     let local = Scope::all().map(|scope| is_for(Fact::Local, scope).drop());
     let rules = first.into_iter().chain(scopes.clone().map(dispatch));
-    let rules = rules.chain(local).chain([rule().goto("node")]);
+    let rules = rules.chain(local).chain([rule().goto("node-or-drop")]);
     scopes
         .map(serve)
         .chain([chain("prerouting-last", rules).at("nat", NF_INET_PRE_ROUTING, LAST)])
@@ -193,9 +202,8 @@ fn is_for(fact: Fact, scope: Scope) -> Rule {
     sets.fold(rule(), |rule, set| rule.member(Is, set))
 }
 
-fn fall_back(scope: Scope) -> [Rule; 3] {
-    let by = |fact| rule().dnat_by(Set::Of(fact, scope), scope.family);
-    [by(Fact::Spread), by(Fact::Fallback), rule().drop()]
+fn fall_back(scope: Scope) -> [Rule; 2] {
+    [Fact::Spread, Fact::Fallback].map(|it| rule().dnat_by(Set::Of(it, scope), scope.family))
 }
 
 /// Conntrack leaves a segment beyond its window untranslated, and the reset that this draws would end
@@ -212,9 +220,9 @@ fn invalid() -> Chain {
 /// The node's own packets, which have a tag only if their socket has connected.
 fn from_node(mark: u32) -> Vec<Chain> {
     let heartbeat = rule().meta(Meta::Priority, u32::MAX, Is, HEARTBEAT).update(Set::Alive).drop();
-    let first = [tagged(Is).goto("node"), rule().member(Is, Set::Alive).goto("node")];
+    let first = [tagged(Is), rule().member(Is, Set::Alive)];
     // Without an agent the elements go stale, and a kube-proxy that has come back must win.
-    let last = [superseded(), rule().member(IsNot, Set::Alive).goto("node")];
+    let last = [superseded(), rule().member(IsNot, Set::Alive).goto("node-or-drop")];
     let exempt = [
         // The stack would route it to no backend.
         rule().in_loopback_range(Field::Source(Family::V4)).accept(),
@@ -226,11 +234,15 @@ fn from_node(mark: u32) -> Vec<Chain> {
     let chains = [
         // Before any rule can drop it, or exempt it from NAT.
         chain("heartbeat", [heartbeat]).at("filter", NF_INET_LOCAL_OUT, NF_IP_PRI_RAW - 100),
-        chain("output", first).at("nat", NF_INET_LOCAL_OUT, FIRST),
         chain("output-unattended", last).at("nat", NF_INET_LOCAL_OUT, LAST),
         chain("node", exempt.into_iter().chain(dispatch)),
     ];
-    chains.into_iter().chain(Scope::all().map(|scope| serve_node(scope, mark))).collect()
+    let serving = Scope::all().map(|scope| serve_node(scope, mark));
+    twice("output", NF_INET_LOCAL_OUT, &first, "node")
+        .into_iter()
+        .chain(chains)
+        .chain(serving)
+        .collect()
 }
 
 fn serve_node(scope: Scope, mark: u32) -> Chain {

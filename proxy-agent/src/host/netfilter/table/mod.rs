@@ -92,15 +92,15 @@ impl Table {
     }
 
     /// Replaces whatever is there in one step.
-    pub fn write(&mut self, masquerading: Masquerading, elements: Changes) -> io::Result<()> {
+    pub fn write(&mut self, masquerading: Masquerading, mut elements: Changes) -> io::Result<()> {
         self.written = None;
+        elements.add(&Key::Alive, None);
         self.notices.drain(|_, _| {});
         transact(true, |messages| {
             messages.extend([removal(), creation(masquerading)].concat());
             elements.append_to(messages);
         })?;
         self.written = Some(describe()?);
-        show_life();
         Ok(())
     }
 

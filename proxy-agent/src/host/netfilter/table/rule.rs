@@ -223,6 +223,10 @@ impl Rule {
         self.verdict(libc::NF_DROP, None)
     }
 
+    pub fn jump(self, chain: &str) -> Self {
+        self.verdict(libc::NFT_JUMP, Some(chain))
+    }
+
     pub fn goto(self, chain: &str) -> Self {
         self.verdict(libc::NFT_GOTO, Some(chain))
     }

@@ -235,6 +235,7 @@ pub enum Key {
     Plain(FrontendKey, Fact),
     NodePortAddresses(IpNet),
     BackendPort(Port),
+    Alive,
 }
 
 fn octets(ip: IpAddr) -> Vec<u8> {
@@ -262,6 +263,7 @@ impl Key {
             Self::Plain(key, fact) => Set::Of(*fact, Scope::of(key)),
             Self::NodePortAddresses(range) => Set::NodePortAddresses(Family::of(range.addr())),
             Self::BackendPort(_) => Set::BackendPorts,
+            Self::Alive => Set::Alive,
         }
     }
 
@@ -282,6 +284,7 @@ impl Key {
             Self::Plain(key, _) => part(KEY, &[frontend(key)]),
             Self::NodePortAddresses(addresses) => range(addresses, port(0), port(u16::MAX)),
             Self::BackendPort(port) => part(KEY, &[port.number.to_be_bytes().into()]),
+            Self::Alive => part(KEY, &[vec![0; 4]]),
         };
         let data =
             backend.map(SocketAddr::from).map(|it| part(DATA, &[octets(it.ip()), port(it.port())]));
