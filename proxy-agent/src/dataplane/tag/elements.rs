@@ -54,8 +54,8 @@ pub struct Elements {
 
 impl Served {
     /// Whether the node's flows without a tag must keep to one backend.
-    pub fn is_sticky(&self, node: &NodeFacts) -> bool {
-        self.frontend.has_affinity() && self.is_rarely_tagged(node)
+    pub fn is_sticky(&self) -> bool {
+        self.frontend.has_affinity()
     }
 
     fn is_rarely_tagged(&self, node: &NodeFacts) -> bool {

@@ -116,7 +116,7 @@ impl Translations {
             let served = served.context("cannot read the Service maps")?;
             self.cleaner.note_frontend(&served.key, [None, Some(served.frontend.service)]);
             if let Some(node) = &setup.node {
-                if served.is_sticky(node) && !self.held.contains_key(&served.frontend.service) {
+                if served.is_sticky() && !self.held.contains_key(&served.frontend.service) {
                     let earlier = table::backend_of(&Key::Plain(served.key, Fact::Fallback));
                     self.held.extend(
                         earlier.or_else(|| bound(&served)).map(|it| (served.frontend.service, it)),
@@ -183,7 +183,7 @@ impl Translations {
                 _ => self.unsent.delete(key),
             }
         }
-        let was_held = old.is_some_and(|it| it.is_sticky(&node));
+        let was_held = old.is_some_and(Served::is_sticky);
         for (key, backend) in &after.all {
             let earlier = before.all.get(key);
             if earlier != Some(backend)
@@ -263,7 +263,7 @@ const CANNOT_WRITE: &str = "cannot write the agent's nftables table";
 
 /// The node's backend under affinity, which changes only once it has left the Service.
 fn hold(held: &mut HashMap<ServiceId, Peer>, served: &Served, node: &NodeFacts) -> Option<Peer> {
-    let service = Some(served.frontend.service).filter(|_| served.is_sticky(node))?;
+    let service = Some(served.frontend.service).filter(|_| served.is_sticky())?;
     if held.get(&service).is_none_or(|backend| !served.has(backend)) {
         held.insert(service, *served.node_slots(node).first()?);
     }
