@@ -87,8 +87,10 @@ impl Tables for Kernel {
 
 impl Balancer for Kernel {
     fn next_turn(self, service: ServiceId) -> Turn {
-        let number = cursor(service).map(|it| it.field(|it| &it.turn.number).fetch_add(1));
-        Turn { number: number.unwrap_or(0) }
+        let Some(cursor) = cursor(service) else { return Turn::default() };
+        // Those who were dropped at the last turn say nothing about the next.
+        cursor.write(|it| (it.client, it.failures) = (0, 0));
+        Turn { number: cursor.field(|it| &it.turn.number).fetch_add(1) }
     }
 
     fn return_turn(self, service: ServiceId) {
