@@ -5,7 +5,8 @@
 
 use std::{
     io,
-    os::fd::AsFd,
+    os::{fd::AsFd, unix::net::UnixDatagram},
+    sync::mpsc,
     thread,
     time::{Duration, Instant},
 };
@@ -65,11 +66,13 @@ pub type News = watch::Receiver<Option<String>>;
 pub fn start(options: &Options, pins: &Pins, programs: &mut Programs) -> Result<News> {
     let (map, (news, receiver)) = (pins.map(&map::SHORTCUTS)?, watch::channel(None));
     let shortcuts = Shortcuts { initial_hooks: count_initial_hooks(programs)?, ..map.read()? };
+    let polled = Polled::read();
     let mut follower = Follower {
         options: options.clone(),
         // A kernel without nf_tables has nothing to announce.
         notices: table::notices().ok(),
-        polled: Polled::read(),
+        poller: Poller::start(polled)?,
+        polled,
         observers: pins.map(&map::OBSERVERS)?,
         next_analysis: Instant::now(),
         map,
@@ -77,7 +80,7 @@ pub fn start(options: &Options, pins: &Pins, programs: &mut Programs) -> Result<
         news,
     };
     follower.withdraw(Notice::Rules)?;
-    follower.analyse()?;
+    follower.analyse(|| ())?;
     thread::Builder::new().name("rules".into()).spawn(move || follower.run())?;
     Ok(receiver)
 }
@@ -96,6 +99,7 @@ fn count_initial_hooks(programs: &mut Programs) -> Result<[u8; 2]> {
 struct Follower {
     options: Options,
     notices: Option<Subscription>,
+    poller: Poller,
     polled: Polled,
     map: Map<u32, Shortcuts>,
     shortcuts: Shortcuts,
@@ -104,7 +108,7 @@ struct Follower {
     news: watch::Sender<Option<String>>,
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 struct Polled {
     legacy_rules: Option<u64>,
     watchers: Watchers,
@@ -121,34 +125,56 @@ impl Polled {
     }
 }
 
-impl Follower {
-    fn run(mut self) {
-        // On a busy node too, it must wake before the program that has changed a rule goes on.
-        const NICE: i32 = -15;
-        if let Err(error) = sys::set_thread_priority(NICE) {
-            tracing::debug!(
-                "cannot raise the priority of the thread that follows the rules: {error}"
-            );
-        }
-        let mut next_poll = Instant::now() + PERIOD;
-        while !self.news.is_closed() {
-            let due = if self.shortcuts.is_current {
-                next_poll
-            } else {
-                next_poll.min(self.next_analysis)
-            };
-            let mut notice = self.wait(due);
-            if Instant::now() >= next_poll {
-                next_poll = Instant::now() + PERIOD;
-                let earlier = std::mem::replace(&mut self.polled, Polled::read());
-                if earlier != self.polled {
-                    notice = Notice::Rules;
-                    self.news.send_modify(|_| {});
+/// Looks on a thread of its own, so that no notice waits for that.
+struct Poller {
+    changes: mpsc::Receiver<Polled>,
+    /// Readable after each change.
+    wakeups: UnixDatagram,
+}
+
+impl Poller {
+    fn start(mut last: Polled) -> io::Result<Self> {
+        let ((sender, changes), (waker, wakeups)) = (mpsc::channel(), UnixDatagram::pair()?);
+        wakeups.set_nonblocking(true)?;
+        thread::Builder::new().name("poller".into()).spawn(move || {
+            loop {
+                thread::sleep(PERIOD);
+                let has_changed = std::mem::replace(&mut last, Polled::read()) != last;
+                if has_changed && (sender.send(last).is_err() || waker.send(&[0]).is_err()) {
+                    break;
                 }
             }
+        })?;
+        Ok(Self { changes, wakeups })
+    }
+
+    fn take_change(&self) -> Option<Polled> {
+        self.wakeups.recv(&mut [0]).ok().and_then(|_| self.changes.try_recv().ok())
+    }
+}
+
+/// On a busy node too, the thread must wake before the program that has changed a rule goes on.
+fn set_urgent(is_urgent: bool) {
+    if let Err(error) = sys::set_thread_realtime(is_urgent) {
+        tracing::debug!("cannot set the priority of the thread that follows the rules: {error}");
+    }
+}
+
+impl Follower {
+    fn run(mut self) {
+        const IDLE: Duration = Duration::from_secs(10);
+        while !self.news.is_closed() {
+            set_urgent(true);
+            let due =
+                if self.shortcuts.is_current { Instant::now() + IDLE } else { self.next_analysis };
+            let notice = self.wait(due);
             let is_due = Instant::now() >= self.next_analysis;
             let outcome = self.withdraw(notice).and_then(|()| {
-                if is_due && !self.shortcuts.is_current { self.analyse() } else { Ok(()) }
+                if !is_due || self.shortcuts.is_current {
+                    return Ok(());
+                }
+                set_urgent(false);
+                self.analyse(|| set_urgent(true))
             });
             if let Err(error) = outcome {
                 tracing::warn!("cannot tell the programs which shortcuts to take: {error:#}");
@@ -159,14 +185,17 @@ impl Follower {
 
     /// Returns the weightiest notice that has come.
     fn wait(&mut self, until: Instant) -> Notice {
-        let mut sockets = Vec::from_iter(
-            self.notices.iter().map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)),
-        );
+        let sockets = self.notices.iter().map(AsFd::as_fd).chain([self.poller.wakeups.as_fd()]);
+        let mut sockets = Vec::from_iter(sockets.map(|it| PollFd::new(it, PollFlags::POLLIN)));
         let milliseconds =
             until.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
         // An interruption only shortens the wait.
         let _ = poll(&mut sockets, u16::try_from(milliseconds).unwrap_or(u16::MAX));
         let (mut weightiest, notices) = (Notice::Nothing, self.notices.as_mut());
+        if let Some(polled) = self.poller.take_change() {
+            (self.polled, weightiest) = (polled, Notice::Rules);
+            self.news.send_modify(|_| {});
+        }
         let note = |kind, body: &_| weightiest = weightiest.max(Notice::of(kind, body));
         if notices.is_some_and(|it| it.drain(note)) { Notice::Rules } else { weightiest }
     }
@@ -187,7 +216,7 @@ impl Follower {
         Ok(self.map.write(&self.shortcuts)?)
     }
 
-    fn analyse(&mut self) -> Result<()> {
+    fn analyse(&mut self, before_granting: impl FnOnce()) -> Result<()> {
         let began = Instant::now();
         let rules = Ruleset::read().context("cannot read netfilter's rules")?;
         let mut shortcuts = Shortcuts { is_current: true, ..self.shortcuts };
@@ -208,6 +237,7 @@ impl Follower {
         let problem = obstacles::overwritten_tag(&rules).map(|it| it.to_string());
         self.news.send_if_modified(|old| std::mem::replace(old, problem) != *old);
         self.next_analysis = Instant::now() + began.elapsed() * PAUSE_FACTOR;
+        before_granting();
         // What was read may be half of one rule set and half of the next.
         match self.wait(began) {
             Notice::Rules => self.withdraw(Notice::Rules),

@@ -108,10 +108,13 @@ pub fn watch(ring: RingBuf<MapData>) -> io::Result<AsyncFd<RingBuf<MapData>>> {
     Ok(unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }?)
 }
 
-/// Linux keeps a nice value for each thread.
-pub fn set_thread_priority(nice: i32) -> io::Result<()> {
-    // SAFETY: the call takes no pointers.
-    Ok(nix::Error::result(unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, nice) }).map(drop)?)
+/// Linux keeps a scheduling policy for each thread.
+pub fn set_thread_realtime(is_realtime: bool) -> io::Result<()> {
+    let policy = if is_realtime { libc::SCHED_FIFO } else { libc::SCHED_OTHER };
+    let priority = libc::c_int::from(is_realtime);
+    // SAFETY: the kernel's `sched_param` is one `int`. musl has no working wrapper for this call.
+    let result = unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, policy, &priority) };
+    Ok(nix::Error::result(result).map(drop)?)
 }
 
 /// The cookie of this thread's network namespace.
