@@ -277,7 +277,7 @@ fn a_health_check_counts_distinct_ready_local_addresses() {
 
 #[test]
 fn a_service_gets_direct_return_only_if_the_operator_allows_it() {
-    let patch = "metadata: {annotations: {kube-ebpf-proxy.io/forwarding: dsr}}\nspec: {externalIPs: [192.0.2.9]}";
+    let patch = "metadata: {annotations: {kube-ebpf-proxy.io/forwarding: dsr}}, spec: {externalIPs: [192.0.2.9]}";
     for allows_direct_return in [true, false] {
         let policy = Policy { allows_direct_return, ..Policy::example() };
         let plan = plan_with(patch, &slices(&["1"]), &policy).unwrap();

@@ -1,5 +1,7 @@
 //! Tables grow, and run out of room.
 
+use std::time::Duration;
+
 use super::{
     Scene,
     agent::resize_flow_table,
@@ -75,7 +77,11 @@ pub fn exhaust_ports(scene: &Scene, load: &Running) {
             assert!(drops(node, "source_ports_exhausted") > dropped);
             for connection in &mut held {
                 connection.ping().expect("using a connection that has a port");
+                connection.socket().set_linger(Some(Duration::ZERO)).unwrap();
             }
+            drop(held);
+            // Netfilter would keep their ports until the entries time out.
+            node.sh(&format!("conntrack -D -p tcp --dport {} --state CLOSE || true", to.port()));
         }
         outside.ask(Protocol::Tcp, to);
         assert_logged_once(scene, "widen --snat-port-range");

@@ -15,7 +15,8 @@ fn every_map_is_documented_and_dumps_with_named_fields() {
     let [node, other] = lab.two_nodes();
     node.sh("ip link add spare type bridge; ip route add local 198.18.9.0/24 dev lo
              ip xfrm policy add dir out dst 198.18.8.0/24 action block");
-    node.start(&Proxy::own_table().flag("--count-connections").flag("--xdp-devices=eth0"));
+    let flagged = |proxy: Proxy| proxy.flag("--count-connections").flag("--xdp-devices=eth0");
+    node.start(&flagged(Proxy::own_table()));
     let server = node.pod("server");
     // Between them they put an entry into every map. The page looks up the first.
     let services = ["maglev", "round-robin"].map(|algorithm| {
@@ -23,7 +24,8 @@ fn every_map_is_documented_and_dumps_with_named_fields() {
             .source_ranges(["192.0.2.0/24".parse().unwrap()])
             .endpoints([server.endpoint(), node.endpoint()])
     });
-    let many = (1000..1300).map(|n| Endpoint::new(node.pod_range().nth(n)));
+    // Enough for two to want the same number.
+    let many = (1000..4000).map(|n| Endpoint::new(node.pod_range().nth(n)));
     let direct = lab.service("direct").exposed().direct_return();
     let direct = direct.endpoints([other.endpoint()]);
     let failing =
@@ -40,9 +42,12 @@ fn every_map_is_documented_and_dumps_with_named_fields() {
         node.inspect("backends --failing").contains("Ejected")
     });
     let _connected = node.connect(Protocol::Tcp, failing.cluster_ip(Family::V4)).unwrap();
-    node.stop();
     let frontend = services[1].cluster_ip(Family::V4);
-    lab.outside().connect(Protocol::Udp, frontend).unwrap().exchange(&[b'x'; 4000]).unwrap();
+    let mut fragmented = lab.outside().connect(Protocol::Udp, frontend).unwrap();
+    fragmented.ping().unwrap();
+    node.start(&flagged(Proxy::agent()));
+    node.stop();
+    fragmented.exchange(&[b'x'; 4000]).unwrap();
 
     for name in node.sh(&format!("ls {PIN_DIR}/maps; ls {PIN_DIR}/internal")).lines() {
         let name = name.split("-v").next().unwrap().trim_end_matches("_slots");

@@ -58,6 +58,9 @@ fn a_chain_before_dnat_closes_what_it_names(proxy: Proxy) {
         assert_served(&shop.client, &named);
         node.sh(&open);
     }
+    if node.proxy().is_some_and(|it| it.is_agent()) {
+        wait_until_on(node, "offload");
+    }
     assert_served(lab.outside(), &named);
     tests::offload::assert_used(&lab.nodes()[0]);
 }
@@ -138,6 +141,7 @@ fn ufw_admits_services_and_nothing_else(proxy: Proxy) {
     let node_ports = if proxy.is_agent() {
         assert_closed(lab.outside(), node_ports, false);
         apply_remedies(node, "drops", 4);
+        wait_until_on(node, "offload");
         node_ports
     } else {
         // It opens them only for what it masquerades.
