@@ -51,7 +51,8 @@ pub struct Options {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Selection {
-    /// The quick set, but each test that only needs a guest's modules runs on one kernel.
+    /// The quick set, shared out. The oldest kernel differs most from the host's, and so takes the
+    /// tests that have run there. The newest takes those that need a guest's modules.
     Shared,
     Quick,
     /// What needs only the agent and a few of Debian's tools.
@@ -130,8 +131,6 @@ pub fn for_tests<'a>(
             Selection::Core => suite.is_core(test),
             Selection::All => true,
         });
-        let (dealt, common): (Vec<_>, Vec<_>) =
-            tests.iter().partition(|test| set == Selection::Shared && is_vm_only(test));
         let job = |tests: Vec<&String>| {
             let mut job = suite.command();
             // A guest that is stopped would take captured failures with it.
@@ -140,9 +139,11 @@ pub fn for_tests<'a>(
             (!tests.is_empty()).then_some(job)
         };
         for (turn, guest) in guests.iter_mut().enumerate() {
-            let share = dealt.iter().skip(turn).step_by(kernels.len());
-            let (last, first) =
-                common.iter().chain(share).copied().partition(|test| needs_lockdown(test));
+            let is_its = |test: &&String| {
+                let owner = if is_vm_only(test) { kernels.len() - 1 } else { 0 };
+                set != Selection::Shared || suite.is_core(test) || turn == owner
+            };
+            let (last, first) = tests.iter().filter(is_its).partition(|test| needs_lockdown(test));
             guest.jobs.extend(job(first));
             last_jobs[turn].extend(job(last));
         }
