@@ -140,12 +140,23 @@ impl Socket {
     }
 
     /// Sets `SO_PRIORITY`, which each of the socket's packets inherits. For `connect` only.
-    pub fn set_priority(self, mut priority: u32) {
+    pub fn set_priority(self, priority: u32) {
         const SOL_SOCKET: i32 = 1;
         const SO_PRIORITY: i32 = 12;
-        let value = (&raw mut priority).cast();
+        self.set_option(SOL_SOCKET, SO_PRIORITY, priority);
+    }
+
+    /// Sets `TCP_MAXSEG`. For `connect` only.
+    pub fn limit_segments(self, bytes: u32) {
+        const SOL_TCP: i32 = 6;
+        const TCP_MAXSEG: i32 = 2;
+        self.set_option(SOL_TCP, TCP_MAXSEG, bytes);
+    }
+
+    fn set_option(self, level: i32, name: i32, mut value: u32) {
+        let value = (&raw mut value).cast();
         // SAFETY: the helper reads four bytes at `value`.
-        unsafe { helpers::bpf_setsockopt(self.ctx.cast(), SOL_SOCKET, SO_PRIORITY, value, 4) };
+        unsafe { helpers::bpf_setsockopt(self.ctx.cast(), level, name, value, 4) };
     }
 
     pub fn cookie(self) -> SocketCookie {

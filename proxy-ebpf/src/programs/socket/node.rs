@@ -18,11 +18,15 @@ use proxy_common::{
 
 use super::Call;
 use crate::{
+    choose::is_ipsec_peer,
     features::{absence, handshake, tag},
     kernel::{Kernel, Single, Socket},
     maps::{NAT, SETTINGS, TCP_SOCKETS},
     report,
 };
+
+/// A socket sizes its segments by the route to the frontend, and IPsec tells it of no smaller MTU.
+const IPSEC_SEGMENT: u32 = 1200;
 
 fn meets_our_rules(socket: Socket, settings: &Settings) -> bool {
     socket.netns() == settings.node_netns
@@ -81,6 +85,9 @@ impl Call {
         let masquerade = Source::of_forwarded(&self.choice, treatment).is_masqueraded();
         let tag = tag::of(&self.target, &self.choice.backend, masquerade);
         socket.set_priority(tag.add_to(socket.priority()));
+        if self.protocol == Protocol::Tcp && is_ipsec_peer(&self.choice.backend.addr) {
+            socket.limit_segments(IPSEC_SEGMENT);
+        }
         self.await_packet(socket, masquerade);
         let is_counted = self.protocol == Protocol::Tcp && handshake::is_counting();
         is_counted.then(|| socket.store(&TCP_SOCKETS))??.write(|binding| self.record(binding));
