@@ -106,14 +106,17 @@ fn an_entry_whose_peer_has_vanished_is_not_kept_for_a_day() {
 fn flows_outlast_the_agent_the_offload_and_the_programs_on_every_kernel() {
     let scene = Scene::new(Lab::builder());
     let node = scene.node();
+    // Idle UDP flows must outlast a start on an emulated machine.
+    let agent = Proxy::agent().flag("--conntrack-udp-timeout=1h");
+    let agent = agent.flag("--conntrack-udp-timeout-stream=1h");
     for leaves_programs in [true, false] {
-        node.start(&Proxy::agent());
+        node.start(&agent);
         let (mut connections, mut held) = (open_with_gaps(&scene), scene.hold());
         use_until_offloaded(node, &mut held);
         node.kill();
         connections.iter_mut().for_each(|connection| talk(connection, 20));
         if leaves_programs {
-            node.start(&Proxy::agent().flag("--offload=off"));
+            node.start(&agent.clone().flag("--offload=off"));
         } else {
             node.inspect("--cleanup");
         }
