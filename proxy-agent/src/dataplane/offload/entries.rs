@@ -1,9 +1,9 @@
 //! Makes the changes to single conntrack entries that the programs ask for.
 
-use std::{os::fd::AsFd, thread, time::Duration};
+use std::{collections::HashSet, os::fd::AsFd, thread, time::Duration};
 
 use anyhow::Result;
-use bytemuck::checked::try_pod_read_unaligned;
+use bytemuck::{bytes_of, checked::try_pod_read_unaligned};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use proxy_common::features::{
     conntrack::TcpFlags,
@@ -29,11 +29,16 @@ pub fn start(pins: &Pins) -> Result<()> {
             while let Some(bytes) = ring.next() {
                 requests.extend(try_pod_read_unaligned::<EntryChange>(&bytes).ok());
             }
-            requests.dedup();
-            if requests.iter().any(|it| it.change == Change::Close) {
+            // Each packet asks until the change is made, and the two directions take turns.
+            let mut seen = HashSet::new();
+            requests.retain(|it| seen.insert(bytes_of(it).to_vec()));
+            let (closes, others): (Vec<_>, Vec<_>) =
+                requests.into_iter().partition(|it| it.change == Change::Close);
+            if !closes.is_empty() {
                 thread::sleep(REDIAL);
             }
-            requests.iter().for_each(carry_out);
+            // First, or a late request for the old entry would make the new one look like it.
+            closes.iter().chain(&others).for_each(carry_out);
         }
     })?;
     Ok(())

@@ -239,11 +239,12 @@ impl Cell {
         })
     }
 
-    /// For a flow whose lease waits for the agent to change its entry.
-    pub fn waiting(place: Place, finding: Finding, now: Moment) -> Self {
-        match finding.has_gap {
+    /// For a flow whose lease waits for the agent to change its entry. Its witnesses are counted, so
+    /// that it is declined if the agent is slow.
+    pub fn waiting(self, place: Place, finding: Finding) -> Self {
+        match finding.has_gap || !self.is_for(place) {
             true => Self::new(place, Stage::Approved),
-            false => Self::new(place, Stage::Declined).held(now),
+            false => self.at(Stage::Approved),
         }
     }
 

@@ -249,7 +249,7 @@ impl Grant {
             (Some(next), _) => next,
             (None, Some(change)) => {
                 entry::request(&self.answer, change);
-                Cell::waiting(place, self.finding, now)
+                cell(place).waiting(place, self.finding)
             }
             (None, None) => {
                 self.publish().map(|()| Cell::new(place, self.stage).until(self.draft.until))?
