@@ -103,7 +103,7 @@ fn an_entry_whose_peer_has_vanished_is_not_kept_for_a_day() {
 }
 
 #[test]
-fn flows_outlast_the_agent_the_offload_and_the_programs_on_every_kernel() {
+fn slow_flows_outlast_the_agent_the_offload_and_the_programs() {
     let scene = Scene::new(Lab::builder());
     let node = scene.node();
     // Idle UDP flows must outlast a start on an emulated machine.
