@@ -33,6 +33,7 @@ pub mod offload;
 mod probe;
 mod proxy;
 pub mod queue;
+pub mod random_nodes;
 pub mod scenarios;
 mod software;
 pub mod stress;

@@ -5,7 +5,7 @@ use std::{env, ops::Range};
 use tests::{Lab, Proxy, scenarios::Comparison};
 
 /// `LAB_SEEDS` is one seed, or a range such as `0..200`.
-fn seeds() -> Range<u64> {
+pub fn seeds() -> Range<u64> {
     let Ok(text) = env::var("LAB_SEEDS") else { return 0..5 };
     let number = |text: &str| text.parse().expect("LAB_SEEDS is a seed, or a range like 0..200");
     match text.split_once("..") {

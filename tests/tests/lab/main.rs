@@ -36,6 +36,7 @@ mod neighbours;
 mod netfilter;
 mod offload;
 mod plain_host;
+mod random_nodes;
 mod shortcuts;
 mod sockets;
 mod stress;

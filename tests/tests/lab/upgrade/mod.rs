@@ -126,6 +126,13 @@ fn no_connection_changes_on_every_kernel() {
     });
 }
 
+#[test]
+#[ignore = "tests the generator, and takes minutes: pass `-- --ignored`"]
+fn random_nodes_find_the_faults_of_layout_2() {
+    let agent = releases().into_iter().nth_back(1).expect("the second release");
+    crate::random_nodes::assert_finds(10, Proxy::agent().binary(agent));
+}
+
 mod vm_only {
     use super::*;
 
