@@ -70,6 +70,8 @@ fn a_packet_dropped_after_the_dnat_takes_no_turn(scene: &Scene) {
 
 fn assert_drops_take_no_turn(scene: &Scene, name: &str, hooks: [&str; 2]) {
     let (service, _echoes) = scene.with_backends(name, 3);
+    // On the socket path `connect` takes the turn, before there is a packet.
+    let service = service.annotation("kube-ebpf-proxy.io/socket-lb", "off");
     let service = scene.add(service.algorithm("round-robin"));
     for dial @ (protocol, family) in protocols_and_families() {
         let ask = || scene.shop.local.ask(protocol, service.cluster_ip(family)).backend;
