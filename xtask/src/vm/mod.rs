@@ -51,8 +51,7 @@ pub struct Options {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Selection {
-    /// The quick set, shared out. The oldest kernel differs most from the host's, and so takes the
-    /// tests that have run there. The newest takes those that need a guest's modules.
+    /// Most of the quick set, shared out by [`is_in_share`].
     Shared,
     Quick,
     /// What needs only the agent and a few of Debian's tools.
@@ -139,10 +138,7 @@ pub fn for_tests<'a>(
             (!tests.is_empty()).then_some(job)
         };
         for (turn, guest) in guests.iter_mut().enumerate() {
-            let is_its = |test: &&String| {
-                let owner = if is_vm_only(test) { kernels.len() - 1 } else { 0 };
-                set != Selection::Shared || suite.is_core(test) || turn == owner
-            };
+            let is_its = |test: &&String| set != Selection::Shared || is_in_share(test, turn == 0);
             let (last, first) = tests.iter().filter(is_its).partition(|test| needs_lockdown(test));
             guest.jobs.extend(job(first));
             last_jobs[turn].extend(job(last));
@@ -154,6 +150,18 @@ pub fn for_tests<'a>(
     }
     guests.retain(|guest| !guest.jobs.is_empty());
     Ok(guests)
+}
+
+/// The oldest kernel differs most from the host's, and so repeats the tests that have run there.
+fn is_in_share(test: &str, is_oldest: bool) -> bool {
+    const TOO_LONG: [&str; 3] = ["edge::", "neighbours::", "upgrade::"];
+    if is_vm_only(test) {
+        !is_oldest && !TOO_LONG.iter().any(|module| test.starts_with(module))
+    } else if test.starts_with("core::") {
+        !is_oldest
+    } else {
+        is_oldest || !test.ends_with("_on_every_kernel")
+    }
 }
 
 /// Runs the guests side by side. Returns each one's kernel and result.
