@@ -69,6 +69,10 @@ impl Proxy {
         Self { binary: Some(path.into()), ..self }
     }
 
+    pub fn runs_another_build(&self) -> bool {
+        self.binary.is_some()
+    }
+
     /// Whether [`Self::flag`] has added exactly this.
     pub fn has_flag(&self, flag: &str) -> bool {
         self.flags.iter().any(|own| own == flag)

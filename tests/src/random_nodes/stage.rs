@@ -140,12 +140,15 @@ impl Stage {
     /// Waits until an agent has analysed the rules, so that it takes every shortcut that it would.
     pub fn wait_for_analysis(&self, has_accounting: bool) {
         let Some(proxy) = self.node().proxy().filter(Proxy::is_agent) else { return };
+        if proxy.runs_another_build() {
+            return;
+        }
         // It then reads legacy iptables too, without waiting for its next look.
         self.node().sh("nft 'table ip wake { chain c { }; }; delete table ip wake'");
         wait_until("the agent to analyse the rules", || {
             let status: Value =
                 serde_json::from_str(&self.node().inspect("status -o json")).unwrap();
-            let Some(shortcuts) = status["shortcuts"].as_array() else { return true };
+            let shortcuts = status["shortcuts"].as_array().expect("a list");
             let observers =
                 Vec::from_iter(shortcuts.iter().filter_map(|it| it["observer"].as_str()));
             let names = |cause| observers.iter().any(|it| it.contains(cause));
