@@ -168,6 +168,16 @@ fn upgrade_from(
         cluster.node().start(&old);
         lab.settle();
         let old_layout = layout(cluster.node());
+        if old_layout == 2 {
+            // That release takes a pod for one without programs, unless an agent has run since the
+            // pod's first call.
+            drop(cluster.connect());
+            let heartbeat = format!("bpftool -j map dump pinned {PIN_DIR}/*/heartbeat*");
+            for _ in 0..2 {
+                let before = cluster.node().sh(&heartbeat);
+                tests::wait_until("a heartbeat", || cluster.node().sh(&heartbeat) != before);
+            }
+        }
         test(&Upgrade { lab: &lab, cluster, old, old_binary, old_layout, new: new.clone() });
     }
 }
