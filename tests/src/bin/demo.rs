@@ -18,7 +18,7 @@ const REQUESTS: usize = 90;
 
 fn main() {
     heading("One node with four pods, and a client outside. The machine's network is untouched");
-    let lab = Lab::builder().nodes(1).bare().no_proxy().start();
+    let lab = Lab::builder().nodes(1).no_proxy().start();
     let node = &lab.nodes()[0];
     let backends = ["web-1", "web-2", "web-3"].map(|name| node.pod(name));
     let client = node.pod("client");
