@@ -7,6 +7,7 @@ mod earlier;
 mod host;
 mod lint;
 mod package;
+mod panics;
 mod process;
 mod programs;
 mod setup;

@@ -4,13 +4,14 @@ use std::{
     env,
     ffi::{OsStr, OsString},
     fmt::Display,
+    io::{BufRead, BufReader, Read},
     process::{Command, Stdio},
     time::Instant,
 };
 
 use anyhow::{Context, Result, ensure};
 
-use crate::host;
+use crate::{host, panics::Panics};
 
 /// Announces a piece of work, and how long it took if that was long.
 pub fn step<T>(title: impl Display, work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -30,6 +31,23 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+/// `None` if the caller is root already.
+pub fn through_sudo(original: &Command) -> Result<Option<Command>> {
+    if host::is_root() {
+        return Ok(None);
+    }
+    ensure!(host::find("sudo").is_some(), "{} needs root: install sudo", name(original));
+    let mut sudo = command("sudo");
+    sudo.args(original.words());
+    Ok(Some(sudo))
+}
+
+/// A program's output, line by line as it comes.
+pub fn lines(output: impl Read) -> impl Iterator<Item = String> {
+    let lines = BufReader::new(output).split(b'\n').map_while(Result::ok);
+    lines.map(|line| String::from_utf8_lossy(&line).trim_end().into())
+}
+
 pub trait Run {
     /// Runs to the end, which must be a success.
     fn run(&mut self) -> Result<()>;
@@ -37,6 +55,8 @@ pub trait Run {
     fn read(&mut self) -> Result<String>;
     /// Like `run`, through sudo unless the caller is root.
     fn run_as_root(&mut self) -> Result<()>;
+    /// Like `run`, for a test harness. The error repeats the messages of the failed tests.
+    fn run_tests(&mut self) -> Result<()>;
     /// The same command as one for `env`, to carry its variables through sudo or a shell.
     fn words(&self) -> Vec<OsString>;
 }
@@ -56,12 +76,19 @@ impl Run for Command {
     }
 
     fn run_as_root(&mut self) -> Result<()> {
-        if host::is_root() {
-            return self.run();
+        through_sudo(self)?.as_mut().unwrap_or(self).run()
+    }
+
+    fn run_tests(&mut self) -> Result<()> {
+        let harness = self.stdout(Stdio::piped()).spawn();
+        let mut harness = harness.with_context(|| format!("cannot run {}", name(self)))?;
+        let mut panics = Panics::default();
+        for line in lines(harness.stdout.take().context("the tests have no output")?) {
+            println!("{line}");
+            panics.note(&line);
         }
-        ensure!(host::find("sudo").is_some(), "{} needs root: install sudo", name(self));
-        let status = command("sudo").args(self.words()).status().context("cannot run sudo")?;
-        ensure!(status.success(), "{} failed under sudo ({status})", name(self));
+        let status = harness.wait()?;
+        ensure!(status.success(), "{} failed ({status}){panics}", name(self));
         Ok(())
     }
 

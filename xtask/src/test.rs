@@ -9,7 +9,7 @@ use crate::{
     build::Build,
     cargo::cargo,
     earlier,
-    process::{Run, step},
+    process::{Run, step, through_sudo},
     setup::{self, Need},
     suite::{NEEDS_LINUX_6_12, Suite},
     vm::{self, Kernel, Selection},
@@ -51,9 +51,7 @@ pub fn run(options: &Options) -> Result<()> {
 
     // One failure does not hide the next: every part runs.
     let mut outcomes = Vec::new();
-    let mut record = |part: String, result: Result<()>| {
-        outcomes.push((part, result.inspect_err(|error| eprintln!("error: {error:#}")).is_ok()));
-    };
+    let mut record = |part: String, result: Result<()>| outcomes.push((part, result));
     for suite in &suites {
         if suite.list(&args)?.is_empty() {
             continue;
@@ -62,7 +60,8 @@ pub fn run(options: &Options) -> Result<()> {
             let mut test = suite.command();
             test.args(&args).args(&skipped).envs(earlier_agents.clone());
             test.env(THREADS, threads()?);
-            if suite.needs_root() { test.run_as_root() } else { test.run() }
+            let sudo = if suite.needs_root() { through_sudo(&test)? } else { None };
+            sudo.unwrap_or(test).run_tests()
         });
         record(suite.name().into(), result);
     }
@@ -80,10 +79,12 @@ pub fn run(options: &Options) -> Result<()> {
     }
 
     ensure!(!outcomes.is_empty(), "no test matches {args:?}");
-    for (part, passed) in &outcomes {
-        eprintln!("{:>6}  {part}", if *passed { "ok" } else { "FAILED" });
+    for (part, result) in &outcomes {
+        eprintln!("{:>6}  {part}", if result.is_ok() { "ok" } else { "FAILED" });
     }
-    ensure!(outcomes.iter().all(|(_, passed)| *passed), "some tests failed");
+    let failures = outcomes.iter().filter_map(|(_, result)| result.as_ref().err());
+    let failures = Vec::from_iter(failures.map(|error| format!("{error:#}")));
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
 }
 

@@ -2,7 +2,6 @@
 
 use std::{
     fs::{self, File},
-    io::{BufRead, BufReader},
     path::Path,
     process::Stdio,
     thread,
@@ -12,7 +11,12 @@ use std::{
 use anyhow::{Context, Result, bail};
 
 use super::Kernel;
-use crate::{arch::Arch, process::command, setup::debian};
+use crate::{
+    arch::Arch,
+    panics::Panics,
+    process::{command, lines},
+    setup::debian,
+};
 
 /// How the guest's last line begins, since QEMU's own status says nothing.
 pub const STATUS: &str = "the jobs ended with status ";
@@ -51,18 +55,18 @@ pub fn boot(
         .stdout(Stdio::piped())
         .spawn()
         .context("cannot run QEMU")?;
-    let console = BufReader::new(qemu.stdout.take().context("QEMU has no output")?);
+    let console = qemu.stdout.take().context("QEMU has no output")?;
     let name = name.to_owned();
     let printer = thread::spawn(move || {
-        let mut status = String::new();
-        for line in console.split(b'\n').map_while(Result::ok) {
-            let line = String::from_utf8_lossy(&line);
-            match line.trim_end().split_once(STATUS) {
+        let (mut status, mut panics) = (String::new(), Panics::default());
+        for line in lines(console) {
+            panics.note(&line);
+            match line.split_once(STATUS) {
                 Some((_, number)) => status = number.into(),
-                None => println!("[{name}] {}", line.trim_end()),
+                None => println!("[{name}] {line}"),
             }
         }
-        status
+        (status, panics)
     });
 
     let deadline = Instant::now() + limit;
@@ -74,10 +78,11 @@ pub fn boot(
         }
         thread::sleep(Duration::from_millis(100));
     }
-    match &*printer.join().unwrap_or_default() {
+    let (status, panics) = printer.join().unwrap_or_default();
+    match &*status {
         "0" => Ok(()),
         "" => bail!("the guest ended before its work did; its last words are above"),
-        status => bail!("a command in the guest failed (exit status: {status})"),
+        status => bail!("a command in the guest failed (exit status: {status}){panics}"),
     }
 }
 
