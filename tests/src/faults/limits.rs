@@ -47,7 +47,7 @@ pub fn fill_flow_table(scene: &Scene, load: &Running) {
             scene.while_agent_is_stopped(|| {
                 // The collector clears it after two seconds, so a busy machine may need several tries.
                 wait_until("the flood to fill the table", || {
-                    flood(node, &scene.sink, flows as usize);
+                    flood(node, &scene.sink, flows as usize + 100);
                     crate::flows::drops(node, "flow_table_full") > dropped
                 });
                 load.wait_for_traffic();
@@ -67,7 +67,8 @@ pub fn exhaust_ports(scene: &Scene, load: &Running) {
     let (node, outside) = (scene.node(), scene.lab.outside());
     let to = scene.twin().node_port(node.ip(Family::V4));
     load.without_new_flows(|| {
-        let range = format!("--snat-port-range=9000-{}", 9000 + PORTS - 1);
+        // Below 1024, so that no earlier connection of the load has one.
+        let range = format!("--snat-port-range=600-{}", 600 + PORTS - 1);
         scene.restart(&scene.proxy.clone().flag(range));
         for _ in 0..2 {
             let connect = |_| outside.connect(Protocol::Tcp, to).expect("taking a free port");
