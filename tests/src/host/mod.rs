@@ -1,5 +1,6 @@
 //! A machine in the lab: a node, a pod, the client outside or the router.
 
+mod ports;
 mod sandbox;
 mod sockets;
 
@@ -21,7 +22,7 @@ use nix::{
 };
 use socket2::{Domain, Socket, Type};
 
-use self::{sandbox::Sandbox, sockets::SocketMaker};
+use self::{ports::FreshPorts, sandbox::Sandbox, sockets::SocketMaker};
 use crate::{Dual, Family, Protocol, wait::join};
 
 /// Dropping a host ends its processes and removes its cgroup.
@@ -29,6 +30,7 @@ pub struct Host {
     name: String,
     ips: Dual<IpAddr>,
     sockets: Mutex<SocketMaker>,
+    udp_ports: FreshPorts,
     sandbox: Sandbox,
 }
 
@@ -41,7 +43,8 @@ impl Host {
 
         let sandbox = Sandbox::new(name, parent.map(|parent| &parent.sandbox));
         let sockets = SocketMaker::start(&sandbox).expect("starting the socket maker").into();
-        let host = Self { name: name.into(), ips, sockets, sandbox };
+        let host =
+            Self { name: name.into(), ips, sockets, udp_ports: FreshPorts::default(), sandbox };
         host.sysctls(&[
             // A new namespace inherits these from the machine.
             ("ipv4/ip_forward", "0"),
@@ -152,8 +155,12 @@ impl Host {
             Protocol::Udp => (Type::DGRAM, socket2::Protocol::UDP),
             Protocol::Sctp => (Type::STREAM, socket2::Protocol::SCTP),
         };
-        self.raw_socket(domain, kind, number)
-            .unwrap_or_else(|error| panic!("making a {protocol} socket on {}: {error}", self.name))
+        let socket = (self.raw_socket(domain, kind, number))
+            .unwrap_or_else(|error| panic!("making a {protocol} socket on {}: {error}", self.name));
+        if protocol == Protocol::Udp {
+            self.udp_ports.assign_to(&socket);
+        }
+        socket
     }
 
     /// Like [`Self::socket`], for any kind of socket.
