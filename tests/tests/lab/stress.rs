@@ -12,31 +12,24 @@ use tests::{
     stress::{Pattern, Stage, Stress, exceeds_beyond_chance},
 };
 
-/// Only waits for a resent segment count as slow, because the machine may be busy. There a narrow
-/// range may also hand out a port before its backend has seen the reset, which kube-proxy's wide one
-/// does not. So a stall must show twice. A failure counts at once.
+/// Only waits for a resent segment count as slow, because the machine may be busy. Both proxies draw
+/// ports at random, and may get one before its backend has seen the reset. Any failure counts.
 fn agent_does_as_well_as_kube_proxy(pattern: Pattern, count: u32, rate: u32, ports: Option<u16>) {
     let stress = Stress { pattern, count, rate, ports };
-    assert!(
-        stalls_no_more(stress) || stalls_no_more(stress),
-        "the agent stalled more often than kube-proxy"
-    );
-}
-
-fn stalls_no_more(stress: Stress) -> bool {
     let (own_table, [kube_proxy, conntrack]) = thread::scope(|scope| {
         let kube_proxy = scope.spawn(|| stress.on_kube_proxy(Shape::Routed));
         let conntrack = scope.spawn(|| stress.on_conntrack(Shape::Routed));
         let own_table = stress.on_own_table(Shape::Routed);
         (own_table, [kube_proxy, conntrack].map(|thread| thread.join().unwrap()))
     });
-    let pattern = stress.pattern;
     println!(
         "{pattern}\nown table:  {own_table:?}\nconntrack:  {conntrack:?}\nkube-proxy: {kube_proxy:?}"
     );
     assert_eq!(own_table.failed() + conntrack.failed(), 0, "the agent failed");
-    own_table.stalled <= kube_proxy.stalled
-        && !exceeds_beyond_chance(conntrack.stalled, kube_proxy.stalled)
+    for ours in [own_table, conntrack] {
+        let stalls_more = exceeds_beyond_chance(ours.stalled, kube_proxy.stalled);
+        assert!(!stalls_more, "the agent stalled more often than kube-proxy");
+    }
 }
 
 #[test]
