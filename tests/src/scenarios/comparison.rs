@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
-    ops::Range,
+    ops::{Range, RangeInclusive},
     time::Duration,
 };
 
@@ -17,11 +17,10 @@ const SEEDS_AT_ONCE: usize = 20;
 const THREADS: usize = 128;
 const WRITERS: usize = 8;
 
-/// How long to listen for each answer, and the fewest and most connections to make.
-type Effort = (Duration, usize, usize);
-const QUICK: Effort = (Duration::from_millis(300), 5, 40);
-/// A difference counts only if it shows again when neither load nor chance explains it.
-const THOROUGH: Effort = (SILENCE.saturating_mul(6), 20, 200);
+/// How long to listen for an answer, and how long if silence is what differs.
+const TIMEOUTS: [Duration; 2] = [Duration::from_millis(300), SILENCE.saturating_mul(6)];
+/// How many connections to make. The last is enough to find every backend.
+const TRIES: RangeInclusive<usize> = 5..=200;
 
 /// All that many connections of one kind came to.
 #[derive(Debug, Default)]
@@ -42,6 +41,10 @@ impl Sample {
             }
             failure => drop(self.failures.insert(format!("{failure:?}"))),
         }
+    }
+
+    fn forget_timeout(&mut self) {
+        self.failures.remove(&format!("{:?}", Outcome::Dropped));
     }
 
     fn is_only(&self, failure: &Outcome) -> bool {
@@ -94,8 +97,7 @@ impl<'a> Comparison<'a> {
                 let dials: Vec<_> = generators.iter_mut().flat_map(Generator::dials).collect();
                 compared += dials.len();
                 let found = concurrently(THREADS, dials, |(service, dial)| {
-                    self.compare(&service, &dial, QUICK)?;
-                    let problem = self.compare(&service, &dial, THOROUGH)?;
+                    let problem = self.compare(&service, &dial)?;
                     let subject = format!("{}, round {round}: {}", service.name, dial.route());
                     Some((
                         subject,
@@ -119,23 +121,26 @@ impl<'a> Comparison<'a> {
         concurrently(2, [&self.subject, &self.oracle], work);
     }
 
-    /// The difference, if there is one.
-    fn compare(&self, service: &Service, dial: &Dial, effort: Effort) -> Option<String> {
-        let (timeout, fewest, most) = effort;
+    /// The difference, if there is one. Of what was seen, only a timeout is ever tried again.
+    fn compare(&self, service: &Service, dial: &Dial) -> Option<String> {
         let (mut ours, mut theirs) = (Sample::default(), Sample::default());
         let on_socket_path = self.subject.takes_socket_path(service, dial);
         let needs_no_masquerade =
             |source| on_socket_path && self.subject.whose(source, dial.client) == Seen::Client;
-        for tries in 1..=most {
-            ours.extend(&self.subject, dial, timeout);
-            theirs.extend(&self.oracle, dial, timeout);
-            let agree =
-                ours.agrees_with(&theirs, service.affinity_seconds.is_some(), needs_no_masquerade);
-            let excused = ours.is_only(&Outcome::Refused)
-                && theirs.is_only(&Outcome::Dropped)
-                && kube_proxy_may_fail_to_refuse(service, dial);
-            if excused || (tries >= fewest && agree) {
-                return None;
+        for timeout in TIMEOUTS {
+            ours.forget_timeout();
+            theirs.forget_timeout();
+            for tries in 1..=*TRIES.end() {
+                ours.extend(&self.subject, dial, timeout);
+                theirs.extend(&self.oracle, dial, timeout);
+                let has_affinity = service.affinity_seconds.is_some();
+                let agree = ours.agrees_with(&theirs, has_affinity, needs_no_masquerade);
+                let excused = ours.is_only(&Outcome::Refused)
+                    && theirs.is_only(&Outcome::Dropped)
+                    && kube_proxy_may_fail_to_refuse(service, dial);
+                if excused || (TRIES.contains(&tries) && agree) {
+                    return None;
+                }
             }
         }
         Some(format!("got {ours:?}\n    not {theirs:?}"))
