@@ -21,6 +21,8 @@ pub const STALL: Duration = Duration::from_millis(950);
 #[derive(Clone, Copy, Default)]
 pub struct Resent {
     pub syns: u32,
+    /// Whether a SYN was resent sooner than any timer would.
+    pub after_challenge: bool,
     /// By both ends, if the exchange stalled. A stall without any is that of a slow program.
     pub during_stall: u32,
 }
@@ -82,8 +84,8 @@ impl Route<'_> {
         let connection = self.connect(socket)?;
         let (took, info) = (began.elapsed(), TcpInfo::of(connection.socket())?);
         resent.syns = info.resent();
-        // After a challenge ACK the SYN is resent within milliseconds, with kube-proxy too.
         let was_quick = took.saturating_sub(info.since_last_send()) < STALL / 2;
+        resent.after_challenge = was_quick && resent.syns > 0;
         Ok(Stream { connection, explained: if was_quick { resent.syns } else { 0 } })
     }
 

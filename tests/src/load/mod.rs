@@ -28,6 +28,7 @@ pub use self::report::{Loss, Report, Traffic};
 use self::{
     client::{Client, OnPort},
     pulse::Pulse,
+    report::Excuse,
 };
 use crate::{Family, Host, Node, Service, ServiceType, wait_until};
 
@@ -194,8 +195,13 @@ impl Running {
         let cause = match result {
             Ok(resent) => {
                 report.count_answer(traffic, took, resent.syns);
-                if resent.during_stall == 0 || self.pulse.paused_since(began) {
+                if resent.after_challenge {
+                    report.excuse(Excuse::ChallengeAck);
+                }
+                if resent.during_stall == 0 {
                     return;
+                } else if self.pulse.paused_since(began) {
+                    return report.excuse(Excuse::ProcessorPaused);
                 }
                 let (all, syns) = (resent.during_stall, resent.syns);
                 format!("stalled for {took:.2?}; segments resent: {all}, SYNs among them: {syns}")

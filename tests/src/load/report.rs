@@ -56,6 +56,15 @@ impl fmt::Display for Loss {
     }
 }
 
+/// Why a resent segment is no loss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Excuse {
+    /// A processor stood still, so TCP's timers ran out on packets that were only queued.
+    ProcessorPaused,
+    /// After a challenge ACK the SYN is resent within milliseconds, with kube-proxy too.
+    ChallengeAck,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 struct Counts {
     answered: u64,
@@ -69,6 +78,7 @@ pub struct Report {
     /// The longest wait for an answer that came.
     pub slowest: Duration,
     pub losses: Vec<Loss>,
+    excuses: BTreeMap<Excuse, u64>,
 }
 
 impl Report {
@@ -78,6 +88,15 @@ impl Report {
         counts.syns_resent += u64::from(syns_resent);
         counts.stalls += u64::from(took >= STALL);
         self.slowest = self.slowest.max(took);
+    }
+
+    pub(super) fn excuse(&mut self, excuse: Excuse) {
+        *self.excuses.entry(excuse).or_default() += 1;
+    }
+
+    /// For each kind of excuse. One pause can hold up an exchange on every route.
+    fn most_excuses(&self) -> u64 {
+        30 + self.counts.values().map(|counts| counts.answered).sum::<u64>() / 100
     }
 
     fn counts(&self, traffic: Traffic) -> Counts {
@@ -102,6 +121,8 @@ impl Report {
     #[track_caller]
     pub fn assert_nothing_lost(&self) {
         assert!(self.losses.is_empty(), "traffic was lost:\n{self}");
+        let is_within_cap = self.excuses.values().all(|&count| count <= self.most_excuses());
+        assert!(is_within_cap, "too many resent segments were excused:\n{self}");
         println!("{self}");
     }
 }
@@ -115,7 +136,24 @@ impl fmt::Display for Report {
             let lost = self.losses.iter().filter(|loss| loss.traffic == traffic).count();
             writeln!(f, "{traffic:<16} {answered:>10} {syns_resent:>12} {stalls:>7} {lost:>7}")?;
         }
+        writeln!(f, "excused, of at most {} each: {:?}", self.most_excuses(), self.excuses)?;
         write!(f, "the slowest answer took {:.2?}", self.slowest)?;
         self.losses.iter().take(LOSSES_SHOWN).try_for_each(|loss| write!(f, "\nlost {loss}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[should_panic(expected = "{ProcessorPaused: 31}")]
+    fn excuses_are_capped() {
+        let mut report = Report::default();
+        for _ in 0..=report.most_excuses() {
+            report.assert_nothing_lost();
+            report.excuse(Excuse::ProcessorPaused);
+        }
+        report.assert_nothing_lost();
     }
 }
