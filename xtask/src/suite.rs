@@ -52,8 +52,7 @@ impl<'a> Suite<'a> {
     }
 
     pub fn is_core(&self, test: &str) -> bool {
-        (self.name() == "packets" && !test.starts_with(NEEDS_LINUX_6_12))
-            || test.starts_with("core::")
+        self.name() == "packets" || test.starts_with("core::")
     }
 
     pub fn command(&self) -> Command {
@@ -71,8 +70,32 @@ impl<'a> Suite<'a> {
     }
 }
 
-/// Older kernels cannot make a test packet whose sum a network card has reported.
-pub const NEEDS_LINUX_6_12: &str = "checksum_complete::";
+/// A kernel's major and minor version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version([u32; 2]);
+
+impl Version {
+    /// From a release such as `6.1.0-18-amd64`.
+    pub fn parse(release: &str) -> Option<Self> {
+        let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse().ok());
+        Some(Self([numbers.next()??, numbers.next()??]))
+    }
+
+    /// Whether the kernel has what the test needs. One that it lacks is reported as skipped.
+    pub fn can_run(self, test: &str) -> bool {
+        let lacking = NEEDS.iter().find(|(part, _, since)| test.contains(part) && self < *since);
+        let report = |(_, what, Self([major, minor])): &&(_, &str, _)| {
+            eprintln!("skipping {test}, which needs {what} of Linux {major}.{minor}");
+        };
+        lacking.inspect(report).is_none()
+    }
+}
+
+/// A part of some tests' names, what those tests need, and the first kernel that has it.
+const NEEDS: [(&str, &str, Version); 2] = [
+    ("_beside_tcx", "the TCX links", Version([6, 6])),
+    ("checksum_complete::", "the test packets with a card's checksum", Version([6, 12])),
+];
 
 /// Such a test needs modules that the host's kernel may lack, and so is marked as ignored.
 pub fn is_vm_only(test: &str) -> bool {
@@ -89,4 +112,19 @@ pub fn lab_command(program: &Path, agent: &Path) -> Command {
     let mut lab = command(program);
     lab.env("PROXY_AGENT", agent).env("XDG_CACHE_HOME", host::cache_home());
     lab
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_test_is_skipped_only_before_the_kernel_that_it_needs() {
+        let runs_on = |release| Version::parse(release).unwrap().can_run("a::none_beside_tcx");
+        assert_eq!(
+            ["6.1.0-18-amd64", "6.6", "6.12", "7.0.1"].map(runs_on),
+            [false, true, true, true]
+        );
+        assert_eq!(Version::parse("linux.deb"), None);
+    }
 }

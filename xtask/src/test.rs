@@ -1,8 +1,8 @@
 //! `cargo xtask test`.
 
-use std::{env, thread};
+use std::{env, fs, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::{
     arch::Arch,
@@ -11,7 +11,7 @@ use crate::{
     earlier,
     process::{Run, step, through_sudo},
     setup::{self, Need},
-    suite::{NEEDS_LINUX_6_12, Suite},
+    suite::{Suite, Version},
     vm::{self, Kernel, Selection},
 };
 
@@ -43,22 +43,22 @@ pub fn run(options: &Options) -> Result<()> {
     let args = [&options.filters[..], &options.harness[..]].concat();
     let earlier_agents = earlier::variable(&suites, &args, options.upgrade_from.as_deref())?;
 
-    let mut skipped = Vec::new();
-    if !kernel_is_at_least([6, 12])? {
-        eprintln!("skipping {NEEDS_LINUX_6_12}, which needs Linux 6.12");
-        skipped.extend(["--skip", NEEDS_LINUX_6_12]);
-    }
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let kernel = Version::parse(&release).context("cannot tell the kernel's version")?;
 
     // One failure does not hide the next: every part runs.
     let mut outcomes = Vec::new();
     let mut record = |part: String, result: Result<()>| outcomes.push((part, result));
     for suite in &suites {
-        if suite.list(&args)?.is_empty() {
+        let tests = suite.list(&args)?;
+        if tests.is_empty() {
             continue;
         }
+        let skipped = tests.iter().filter(|test| !kernel.can_run(test));
+        let skipped = skipped.flat_map(|test| ["--skip", test]);
         let result = step(format!("Testing {}", suite.name()), || {
             let mut test = suite.command();
-            test.args(&args).args(&skipped).envs(earlier_agents.clone());
+            test.args(&args).args(skipped).envs(earlier_agents.clone());
             test.env(THREADS, threads()?);
             let sudo = if suite.needs_root() { through_sudo(&test)? } else { None };
             sudo.unwrap_or(test).run_tests()
@@ -92,10 +92,4 @@ pub fn run(options: &Options) -> Result<()> {
 fn threads() -> Result<String> {
     let usual = thread::available_parallelism()?.get() + 1;
     Ok(env::var(THREADS).unwrap_or(usual.to_string()))
-}
-
-fn kernel_is_at_least(version: [u32; 2]) -> Result<bool> {
-    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
-    let numbers = release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
-    Ok(numbers.take(2).ge(version))
 }

@@ -16,7 +16,7 @@ use crate::{
     earlier,
     process::{command, step},
     setup::{self, Need},
-    suite::{Suite, is_vm_only, needs_lockdown},
+    suite::{Suite, Version, is_vm_only, needs_lockdown},
 };
 
 /// Far more than the quick set takes: only a hung guest meets it.
@@ -139,7 +139,10 @@ pub fn for_tests<'a>(
         };
         for (turn, guest) in guests.iter_mut().enumerate() {
             let is_its = |test: &&String| set != Selection::Shared || is_in_share(test, turn == 0);
-            let (last, first) = tests.iter().filter(is_its).partition(|test| needs_lockdown(test));
+            let can_run =
+                |test: &&String| Version::parse(guest.kernel).is_none_or(|it| it.can_run(test));
+            let its = tests.iter().filter(is_its).filter(can_run);
+            let (last, first) = its.partition(|test| needs_lockdown(test));
             guest.jobs.extend(job(first));
             last_jobs[turn].extend(job(last));
         }
