@@ -127,20 +127,3 @@ groups:
         annotations:
           summary: "{{ $value }} nodes route around {{ $labels.backend }} of {{ $labels.service_namespace }}/{{ $labels.service_name }}"
           description: Its siblings take its share. `kubectl ebpf-proxy explain --probe` tells the cause.
-
-      - alert: KubeEbpfProxyBackendFailing
-        expr: count by (service_namespace, service_name, backend) (kube_ebpf_proxy_backend_failing)
-        # Longer than a backend counts as failing after its last failure.
-        for: 6m
-        labels: {severity: warning}
-        annotations:
-          summary: "{{ $labels.backend }} of {{ $labels.service_namespace }}/{{ $labels.service_name }} fails the connections of {{ $value }} nodes"
-          description: "`kubectl ebpf-proxy backends --failing` names the nodes, and `explain --probe` the cause."
-
-      - alert: KubeEbpfProxyBackendEjected
-        expr: count by (service_namespace, service_name, backend) (kube_ebpf_proxy_backend_ejected)
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: "{{ $value }} nodes route around {{ $labels.backend }} of {{ $labels.service_namespace }}/{{ $labels.service_name }}"
-          description: Its siblings take its share. `kubectl ebpf-proxy explain --probe` tells the cause.

@@ -73,6 +73,13 @@ fn alerts_fire_for_a_problem_a_missing_agent_and_a_bad_backend() {
     .unwrap();
 }
 
+#[test]
+fn the_alert_rules_pass_the_linter() {
+    let rules = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/monitoring/alerts.yaml");
+    let mut promtool = std::process::Command::new(kubernetes_binary("promtool"));
+    succeed(promtool.args(["check", "rules", "--lint-fatal", rules])).unwrap();
+}
+
 fn queries(value: &Value) -> Vec<&str> {
     match value {
         Value::Array(items) => items.iter().flat_map(queries).collect(),
