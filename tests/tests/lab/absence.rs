@@ -48,7 +48,7 @@ fn a_pod_that_starts_without_an_agent_resolves_names_and_reaches_services() {
     let [a, b] = lab.two_nodes();
     let (old, near, far) = (a.pod("old"), a.pod("near"), b.pod("far"));
     let dns = lab.service("dns").with_node_port().endpoints([near.endpoint()]);
-    let sticky = lab.service("sticky").affinity(60).endpoints([far.endpoint()]);
+    let sticky = lab.service("sticky").affinity(60).endpoints([near.endpoint(), far.endpoint()]);
     let local = lab.service("local").with_node_port().external_local().endpoints([far.endpoint()]);
     lab.apply_all([&dns, &sticky, &local]);
     lab.settle();
@@ -64,6 +64,11 @@ fn a_pod_that_starts_without_an_agent_resolves_names_and_reaches_services() {
             for to in [dns.cluster_ip(family), sticky.cluster_ip(family), node_port] {
                 assert_resolves(&new, to);
                 new.ask(Tcp, to);
+            }
+            let ask = |protocol| new.ask(protocol, sticky.cluster_ip(family)).backend;
+            for protocol in [Tcp, Udp] {
+                let first = ask(protocol);
+                assert!((0..20).all(|_| ask(protocol) == first), "{protocol} left {first}");
             }
             // The fallback cannot tell it from a client outside, which no other node may serve.
             assert_eq!(new.probe(Tcp, local.node_port(a.ip(family)), SILENCE), Outcome::Dropped);
