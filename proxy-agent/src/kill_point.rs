@@ -7,10 +7,10 @@ use nix::sys::signal::{Signal, raise};
 /// Names the point. It lacks the prefix of the agent's settings, because it is none.
 const VARIABLE: &str = "LAB_KILL_AT";
 
-/// Dies as by `kill -9` if the environment names this point.
+/// Dies as by `kill -9` if the environment names this point, in a build with the feature `kill-points`.
 pub fn reached(point: &str) {
     static CHOSEN: LazyLock<Option<String>> = LazyLock::new(|| env::var(VARIABLE).ok());
-    if CHOSEN.as_deref() == Some(point) {
+    if cfg!(feature = "kill-points") && CHOSEN.as_deref() == Some(point) {
         tracing::error!("{VARIABLE} kills the agent at {point}");
         let _ = raise(Signal::SIGKILL);
     }

@@ -16,6 +16,8 @@ use crate::{
 };
 
 pub const AGENT: &str = "proxy-agent";
+/// Only the tests and the soak build the agent with this.
+pub const KILL_POINTS: &str = "--features=proxy-agent/kill-points";
 
 /// A program that cargo has built.
 pub struct Executable {
@@ -60,7 +62,10 @@ impl Build {
 
     /// All programs and tests at once, so that their dependencies are compiled only once.
     pub fn everything() -> Result<Self> {
-        Self::new("Building the agent and the tests", &["--workspace", "--all-targets"])
+        Self::new(
+            "Building the agent and the tests",
+            &["--workspace", "--all-targets", KILL_POINTS],
+        )
     }
 
     pub fn program(&self, name: &str) -> Result<&Path> {
@@ -79,8 +84,9 @@ fn executable(message: &str) -> Option<Executable> {
     })
 }
 
-pub fn release_agent() -> Result<PathBuf> {
-    let build = Build::new("Building the release agent", &["--release", "--package", AGENT])?;
+pub fn release_agent(features: &[&str]) -> Result<PathBuf> {
+    let args = [&["--release", "--package", AGENT], features].concat();
+    let build = Build::new("Building the release agent", &args)?;
     Ok(build.program(AGENT)?.into())
 }
 

@@ -80,7 +80,7 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Setup { needs } => setup::run(&needs),
         Task::Build => {
-            println!("{}", build::release_agent()?.display());
+            println!("{}", build::release_agent(&[])?.display());
             Ok(())
         }
         Task::Demo => programs::demo(),

@@ -5,7 +5,7 @@ use std::{env, ffi::OsString, fs, path};
 use anyhow::Result;
 
 use crate::{
-    build::{self, AGENT, Build},
+    build::{self, AGENT, Build, KILL_POINTS},
     host,
     process::{Run, command},
     setup::{self, Need},
@@ -24,19 +24,24 @@ pub fn demo() -> Result<()> {
 pub fn bench(args: &[OsString]) -> Result<()> {
     // Made by the caller, who can then remove the files that root writes into it.
     fs::create_dir_all(host::workspace().join("target/bench"))?;
-    run_optimized("bench", "Building the benchmark", &[Need::Bench], args)
+    run_optimized("bench", "Building the benchmark", (&[Need::Bench], &[]), args)
 }
 
 pub fn soak(args: &[OsString]) -> Result<()> {
-    run_optimized("soak", "Building the soak", &[], args)
+    run_optimized("soak", "Building the soak", (&[], &[KILL_POINTS]), args)
 }
 
 pub fn loads(args: &[OsString]) -> Result<()> {
-    run_optimized("loads", "Building the load suite", &[], args)
+    run_optimized("loads", "Building the load suite", (&[], &[]), args)
 }
 
 /// Runs a release build against `$PROXY_AGENT`, or else the release agent.
-fn run_optimized(name: &str, title: &str, needs: &[Need], args: &[OsString]) -> Result<()> {
+fn run_optimized(
+    name: &str,
+    title: &str,
+    (needs, agent_features): (&[Need], &[&str]),
+    args: &[OsString],
+) -> Result<()> {
     let build = Build::new(title, &["--release", "--package=tests", "--bin", name])?;
     let program = build.program(name)?;
     if args.iter().any(|arg| arg == "--help" || arg == "-h") {
@@ -45,7 +50,7 @@ fn run_optimized(name: &str, title: &str, needs: &[Need], args: &[OsString]) -> 
     setup::ensure(&[&[Need::Lab, Need::Cluster], needs].concat())?;
     let agent = match env::var_os("PROXY_AGENT") {
         Some(other) => path::absolute(other)?,
-        None => build::release_agent()?,
+        None => build::release_agent(agent_features)?,
     };
     lab_command(program, &agent).args(args).current_dir(host::workspace()).run_as_root()
 }

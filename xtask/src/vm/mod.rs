@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 pub use self::kernel::Kernel;
 use crate::{
     arch::Arch,
-    build::Build,
+    build::{Build, KILL_POINTS},
     earlier,
     process::{command, step},
     setup::{self, Need},
@@ -92,8 +92,13 @@ pub fn run(options: &Options) -> Result<()> {
         let build = Build::everything()?;
         let suites = Suite::all(&build)?;
         if options.arch.is_foreign() {
-            let targets =
-                ["--package=tests", "--package=proxy-agent", "--bin=proxy-agent", "--test=*"];
+            let targets = [
+                "--package=tests",
+                "--package=proxy-agent",
+                "--bin=proxy-agent",
+                "--test=*",
+                KILL_POINTS,
+            ];
             let foreign =
                 Build::standalone("Building the agent and the tests", options.arch, &targets)?;
             let suites =
