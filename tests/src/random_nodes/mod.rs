@@ -20,7 +20,7 @@ use self::{
 };
 use crate::{Family, KubeProxyMode, Proxy, SILENCE, Shape, concurrently};
 
-/// How long to listen for an answer at first. A difference is then measured with [`SILENCE`].
+/// How long to listen for an answer at first. After a timeout, a difference is measured with [`SILENCE`].
 const QUICK: Duration = Duration::from_millis(250);
 const DIFFERENCES_SHOWN: usize = 6;
 
@@ -31,6 +31,8 @@ pub struct Comparison {
     stages: Vec<Stage>,
     /// What differs without any rule, and so tells nothing about one.
     known: BTreeSet<Subject>,
+    /// Whether an exchange of the latest trial has timed out. Only such a trial is repeated.
+    has_timeout: bool,
     pub tally: Tally,
 }
 
@@ -65,7 +67,7 @@ impl Comparison {
             Proxy::kube_proxy(KubeProxyMode::Nftables).flag("--nodeport-addresses=0.0.0.0/0,::/0");
         let stages =
             concurrently(3, [Proxy::oracle(), nftables, agent], |it| Stage::new(it, shape));
-        Self { shape, stages, known: BTreeSet::new(), tally: Tally::default() }
+        Self { shape, stages, known: BTreeSet::new(), has_timeout: false, tally: Tally::default() }
     }
 
     /// Compares the lab's usual node. Later checks leave out what differs here.
@@ -81,19 +83,19 @@ impl Comparison {
     }
 
     fn find(&mut self, node: RandomNode) -> Option<Finding> {
-        self.differences(&node, QUICK)?;
-        let mut simplest = node.clone();
+        let first = self.differences(&node, QUICK)?;
+        let has_timeout = self.has_timeout;
+        let confirmed = if has_timeout { self.differences(&node, SILENCE) } else { Some(first) };
+        self.tally.too_slow += usize::from(confirmed.is_none());
+        let (differences, mut simplest) = (confirmed?, node.clone());
         while let Some(simpler) =
             simplest.simplifications().into_iter().find(|it| self.differences(it, QUICK).is_some())
         {
             simplest = simpler;
         }
-        let finding = [simplest, node].into_iter().find_map(|node| {
-            let differences = self.differences(&node, SILENCE)?;
-            Some(Finding { commands: node.describe(&self.stages[0]), differences })
-        });
-        self.tally.too_slow += usize::from(finding.is_none());
-        finding
+        let reduced = self.differences(&simplest, SILENCE).map(|it| (simplest, it));
+        let (node, differences) = reduced.unwrap_or((node, differences));
+        Some(Finding { commands: node.describe(&self.stages[0]), differences })
     }
 
     fn differences(
@@ -103,6 +105,8 @@ impl Comparison {
     ) -> Option<BTreeMap<Subject, String>> {
         let all = concurrently(3, &self.stages, |stage| trial::run(stage, node, timeout));
         let [iptables, nftables, agent] = &all[..] else { unreachable!("there are three stages") };
+        self.has_timeout =
+            all.iter().flat_map(|it| it.facts.values()).any(|it| it.contains("Dropped"));
         let mut differences = BTreeMap::new();
         for subject in BTreeSet::from_iter(all.iter().flat_map(|it| it.facts.keys())) {
             let [first, second, ours] =

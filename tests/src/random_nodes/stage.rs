@@ -55,8 +55,14 @@ pub struct Stage {
 
 impl Stage {
     pub fn new(proxy: Proxy, shape: Shape) -> Self {
-        let lab = Lab::builder().shape(shape).two_uplinks().proxy(proxy).start();
+        let builder = Lab::builder().shape(shape).two_uplinks().no_proxy();
+        let lab = if proxy.is_agent() { builder } else { builder.api_server() }.start();
         let [a, b] = lab.two_nodes();
+        // Of chains with one priority the newest runs first, and iptables-nft makes each on first use.
+        a.sh("for tool in iptables-nft ip6tables-nft; do
+                  for hook in PREROUTING INPUT OUTPUT POSTROUTING; do $tool -t nat -A $hook; done
+              done");
+        lab.start_proxies(&proxy);
         let pods = [a.pod("client"), a.pod("local"), b.pod("remote")];
         let service = |name, endpoint| {
             lab.service(name).with_node_port().target_port(BACKEND_PORT).endpoints([endpoint])
