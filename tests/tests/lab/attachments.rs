@@ -8,8 +8,8 @@ use tests::{
     wait_until,
 };
 
-fn assert_has_tcx(node: &Node) {
-    assert!(node.sh(&format!("ls {PIN_DIR}/links")).contains("device-"), "this kernel has no TCX");
+fn has_tcx(node: &Node) -> bool {
+    node.sh(&format!("ls {PIN_DIR}/links")).contains("device-")
 }
 
 fn link(node: &Node, device: &str, hook: &str) -> String {
@@ -58,7 +58,7 @@ fn the_agent_is_not_ready_while_its_uplink_refuses_the_programs() {
 fn a_link_that_fails_brings_no_clsact_filter_beside_tcx() {
     let lab = Lab::builder().nodes(1).start();
     let node = &lab.nodes()[0];
-    assert_has_tcx(node);
+    assert!(has_tcx(node), "this kernel has no TCX");
     node.stop();
     // A cgroup's link passes for that of a device whose index is the cgroup's id, and rejects a TC
     // program with EINVAL.
@@ -75,7 +75,7 @@ fn a_link_that_fails_brings_no_clsact_filter_beside_tcx() {
 fn filters_that_an_earlier_release_left_beside_tcx_are_removed() {
     let lab = Lab::builder().nodes(1).start();
     let node = &lab.nodes()[0];
-    assert_has_tcx(node);
+    assert!(has_tcx(node), "this kernel has no TCX");
     node.stop();
     node.sh(&format!(
         "tc qdisc add dev eth0 clsact

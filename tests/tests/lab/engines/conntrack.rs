@@ -9,7 +9,7 @@ use std::{
 use etherparse::PacketBuilder;
 use socket2::{Domain, Type};
 use tests::{
-    Answer, Connection, ECHO_PORT, Family, Lab, Node, Outcome, PATIENCE,
+    Answer, Connection, ECHO_PORT, Family, Host, Lab, Node, Outcome, PATIENCE,
     Protocol::{Tcp, Udp},
     Proxy, SILENCE, eventually,
     flows::drops,
@@ -137,16 +137,47 @@ fn a_dns_lookup_is_kept_no_longer_than_with_kube_proxy() {
 fn a_segment_beyond_the_window_never_leaves_untranslated() {
     let lab = Lab::builder().bare().proxy(Proxy::agent().flag("--nat=conntrack")).start();
     let shop = Shop::open(&lab);
-    let ((to, _), backend) = (shop.node_ports(&lab).remove(0), shop.local.ip(Family::V4));
-    let mut connection = lab.outside().connect(Tcp, to).unwrap();
+    let mut connection = lab.outside().connect(Tcp, shop.node_ports(&lab)[0].0).unwrap();
+    let untranslated = format!("ip saddr {}", shop.local.ip(Family::V4));
+    assert_eq!(
+        count_after_strays(
+            &mut connection,
+            [&shop.local; 2],
+            (lab.outside(), "prerouting", &untranslated)
+        ),
+        0
+    );
+}
+
+#[test]
+fn a_segment_beyond_the_window_draws_no_reset_from_the_node_and_reaches_its_own_sockets() {
+    let lab = Lab::builder().bare().proxy(Proxy::agent().flag("--nat=conntrack")).start();
+    let (shop, node) = (Shop::open(&lab), &lab.nodes()[0]);
+    let to = shop.services[1].node_port(node.ip(Family::V4));
+    let mut masqueraded = lab.outside().connect(Tcp, to).unwrap();
+    // The backend's own node would drop them.
+    let ends = [lab.outside(), &shop.remote];
+    let resets = (&*lab.nodes()[1], "prerouting", "tcp flags & rst != 0");
+    assert_eq!(count_after_strays(&mut masqueraded, ends, resets), 0);
+
+    let mut direct = node.connect(Tcp, shop.remote.ips().at(Family::V4, ECHO_PORT)).unwrap();
+    assert!(count_after_strays(&mut direct, ends, (node, "input", "ct state invalid")) > 0);
+}
+
+/// Sends segments beyond the window in a backend's name. Returns how many packets a host then gets that match.
+fn count_after_strays(
+    connection: &mut Connection,
+    [sender, backend]: [&Host; 2],
+    (host, hook, rule): (&Host, &str, &str),
+) -> u32 {
     let client = connection.ping().unwrap().source;
-    lab.outside().sh(&format!(
-        "nft 'table ip watch {{ chain in {{ type filter hook prerouting priority 0
-            ip saddr {backend} counter
-        }}; }}'"
+    host.sh(&format!(
+        "nft 'table ip watch {{ chain in {{ type filter hook {hook} priority -150; {rule} counter; }}; }}'"
     ));
-    let (IpAddr::V4(from), IpAddr::V4(at)) = (backend, client.ip()) else { unreachable!() };
-    let raw = shop.local.raw_socket(Domain::IPV4, Type::RAW, libc::IPPROTO_RAW.into()).unwrap();
+    let (IpAddr::V4(from), IpAddr::V4(at)) = (backend.ip(Family::V4), client.ip()) else {
+        unreachable!()
+    };
+    let raw = sender.raw_socket(Domain::IPV4, Type::RAW, libc::IPPROTO_RAW.into()).unwrap();
     // Wherever the window is, these lie both ahead of it and behind it.
     for quarter in 0..4 {
         let segment = PacketBuilder::ipv4(from.octets(), at.octets(), 64);
@@ -156,8 +187,8 @@ fn a_segment_beyond_the_window_never_leaves_untranslated() {
         raw.send_to(&bytes, &client.into()).unwrap();
     }
     connection.ping().unwrap();
-    let rules = lab.outside().sh("nft list table ip watch");
-    assert!(rules.contains("packets 0 "), "{rules}");
+    let rules = host.sh("nft list table ip watch");
+    rules.split_whitespace().skip_while(|&word| word != "packets").nth(1).unwrap().parse().unwrap()
 }
 
 /// The limit is the machine's, so the test fills the node's share with entries that never yield.

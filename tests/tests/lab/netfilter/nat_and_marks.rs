@@ -22,6 +22,7 @@ fn other_nat_rules_and_marks_apply(proxy: Proxy) {
         an_earlier_nat_chain_translates_a_frontend,
         an_earlier_nat_chain_drops_a_frontend,
         an_snat_rule_for_one_pod_applies,
+        an_appended_snat_rule_comes_after_the_masquerade,
         a_node_local_cache_gets_only_what_its_rules_exempt,
         a_pod_that_sets_tc_index_keeps_its_services,
         routes_by_the_masquerade_mark_keep_hairpins_on_the_node,
@@ -69,6 +70,17 @@ fn an_snat_rule_for_one_pod_applies(scene: &Scene) {
     assert_each(&[scene.pod()], &targets, PATIENCE, "from the rule's address", |dial| {
         source_is(dial, gateway.get(dial.family()))
     });
+}
+
+fn an_appended_snat_rule_comes_after_the_masquerade(scene: &Scene) {
+    let (node, gateway) = (scene.node(), scene.node().pod_range().nth(1).v4);
+    let rule = format!("POSTROUTING -s {} -j SNAT --to {gateway}", scene.outside().ip(Family::V4));
+    node.sh(&format!("iptables -w -t nat -A {rule}"));
+    let targets = &scene.node_ports_of(scene.remote())[..1];
+    assert_each(&[scene.outside()], targets, PATIENCE, "masqueraded", |dial| {
+        source_is(dial, node.ip(Family::V4))
+    });
+    node.sh(&format!("iptables -w -t nat -D {rule}"));
 }
 
 /// NodeLocal DNSCache assigns the ClusterIP to the node, and exempts port 53 from conntrack.

@@ -30,6 +30,7 @@ pub const HEARTBEAT: u32 = Tag::MAGIC | Tag::VERDICT_MASK | Tag::NUMBER_MASK;
 
 /// TCP's flags.
 const SYN: u8 = 0x02;
+const RST: u8 = 0x04;
 const FIN_SYN_RST: u8 = 0x07;
 
 /// What the operator decides about the rules.
@@ -212,7 +213,8 @@ fn invalid() -> Chain {
     let segment = || rule().conntrack(libc::NFT_CT_STATE, INVALID).tcp_without(FIN_SYN_RST);
     let rules = [
         segment().meta(Meta::Priority, Tag::MAGIC_MASK, Is, Tag::MAGIC).drop(),
-        segment().member(Is, Set::BackendPorts).drop(),
+        // It may be for one of the node's own sockets. If not, `untag` drops the node's reset.
+        segment().member(Is, Set::BackendPorts).is_for_node(IsNot).drop(),
     ];
     chain("out-of-window", rules).at("filter", NF_INET_PRE_ROUTING, FIRST)
 }
@@ -279,10 +281,15 @@ fn leaving(mark: u32, ports: Option<PortRange>) -> Vec<Chain> {
             .conntrack(libc::NFT_CT_STATE, NEW)
             .conntrack(libc::NFT_CT_STATUS, Status::DNAT.0)
             .set_meta(Meta::Mark, !mark, 0),
+        // The node's answer to a backend's untranslated segment would end the connection.
+        (rule().conntrack(libc::NFT_CT_STATE, INVALID).tcp_flags(RST, RST))
+            .meta(Meta::InputDevice, u32::MAX, Is, 0)
+            .field_in(Field::Port, Set::BackendPorts)
+            .drop(),
     ];
     vec![
-        // One step after other NAT chains, or it would beat a mesh's SNAT.
-        chain("postrouting", masquerade).at("nat", NF_INET_POST_ROUTING, NF_IP_PRI_NAT_SRC + 1),
+        // Where kube-proxy's is. The newest chain of a priority runs first, so an appended SNAT loses.
+        chain("postrouting", masquerade).at("nat", NF_INET_POST_ROUTING, NF_IP_PRI_NAT_SRC),
         chain("untag", untag).at("filter", NF_INET_POST_ROUTING, NF_IP_PRI_NAT_SRC + 2),
     ]
 }

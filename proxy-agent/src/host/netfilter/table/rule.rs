@@ -137,14 +137,23 @@ impl Rule {
         network.compare(Test::Is, &[127, 0, 0, 0])
     }
 
+    /// Whether exactly `set` of the TCP flags in `mask` are set.
+    pub fn tcp_flags(self, mask: u8, set: u8) -> Self {
+        let header = libc::NFT_PAYLOAD_TRANSPORT_HEADER;
+        let flags = self.protocol(Protocol::Tcp).load_payload(REGISTER, header, 13, 1);
+        flags.and(REGISTER, &[mask]).compare(Test::Is, &[set])
+    }
+
     pub fn tcp_without(self, unwanted: u8) -> Self {
-        let flags = self.protocol(Protocol::Tcp).load_payload(
-            REGISTER,
-            libc::NFT_PAYLOAD_TRANSPORT_HEADER,
-            13,
-            1,
-        );
-        flags.and(REGISTER, &[unwanted]).compare(Test::Is, &[0])
+        self.tcp_flags(unwanted, 0)
+    }
+
+    /// Whether the packet is for one of the node's addresses.
+    pub fn is_for_node(self, test: Test) -> Self {
+        const ADDRESS_TYPE: u32 = 3;
+        const OF_DESTINATION: u32 = 1 << 1;
+        let lookup = [number(1, REGISTER), number(2, ADDRESS_TYPE), number(3, OF_DESTINATION)];
+        self.add("fib", &lookup).compare(test, &u32::from(libc::RTN_LOCAL).to_ne_bytes())
     }
 
     /// Whether one of these bits is set in `ct state` or `ct status`.
@@ -155,8 +164,17 @@ impl Rule {
     }
 
     pub fn member(self, test: Test, set: Set) -> Self {
+        self.load_key(set).look_up(test, set)
+    }
+
+    /// For a set whose key is one field like this one.
+    pub fn field_in(self, field: Field, set: Set) -> Self {
+        self.load(REGISTER, field).look_up(Test::Is, set)
+    }
+
+    fn look_up(self, test: Test, set: Set) -> Self {
         let flags = number(5, matches!(test, Test::IsNot).into());
-        self.load_key(set).add("lookup", &[text(1, &set.name()), number(2, REGISTER), flags])
+        self.add("lookup", &[text(1, &set.name()), number(2, REGISTER), flags])
     }
 
     /// Adds the packet's key to a set, or renews its timeout.
