@@ -22,10 +22,10 @@ use tracing::{info, warn};
 use crate::{
     cluster::Cluster,
     dataplane::{Ledger, service_id},
+    host::probe,
     model::{Check, ObjectName},
     plan::ServicePlan,
-    printable::Printable,
-    probe,
+    util::printable::Printable,
 };
 
 /// How many results in a row change a backend's state. Its very first does so alone.

@@ -2,7 +2,6 @@
 
 use std::{
     env,
-    ffi::OsString,
     io::{self, Write},
     process::ExitCode,
 };
@@ -11,9 +10,11 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
-    config::{Action, Config, Flags, variables},
-    dataplane, errand, inspect, install, logging, plugin, run,
+    commands::{cleanup, inspect, install, node_step, plugin},
+    config::{Action, Config, Flags, arguments, variables},
+    run,
     source::manifests,
+    util::logging,
 };
 
 const NAME: &str = "proxy-agent";
@@ -43,15 +44,10 @@ Examples:
 #[command(
     after_help = "Every other flag of kube-proxy is accepted too: see docs/configuration.md."
 )]
-#[command(args_conflicts_with_subcommands = true, args_override_self = true)]
+#[command(args_conflicts_with_subcommands = true)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
-
-    /// Print the version. With =raw, print it as JSON, with the version of the maps' layout
-    #[arg(long, value_name = "raw", num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = "true")]
-    version: Option<String>,
 
     #[command(flatten)]
     proxy: Flags,
@@ -70,7 +66,7 @@ enum Command {
     /// Check a file or folder of manifests, without root and without serving them
     Validate(manifests::Validate),
     /// Take one step of a migration by hand, on this node
-    Errand(errand::Errand),
+    Errand(node_step::Errand),
     #[command(hide = true)]
     CleanNodes(install::CleanNodes),
     /// Print a script that completes commands and flags in a shell
@@ -103,11 +99,11 @@ impl Command {
 pub fn main() -> ExitCode {
     #[cfg(target_env = "gnu")]
     if cfg!(target_feature = "crt-static") {
-        crate::resolver::keep_to_built_in_sources();
+        crate::util::resolver::keep_to_built_in_sources();
     }
     let outcome = match plugin::is_called() {
         true => plugin::command().try_get_matches().map(|matches| plugin::run(&matches)),
-        false => parse(env::args_os()).map(Cli::run),
+        false => arguments::parse(Cli::command(), env::args_os()).map(Cli::run),
     };
     let outcome = match outcome {
         Ok(outcome) => outcome,
@@ -131,7 +127,7 @@ pub fn main() -> ExitCode {
 
 impl Cli {
     fn run(self) -> Result<()> {
-        let line = match (self.command, self.version.as_deref()) {
+        let line = match (self.command, self.proxy.version.as_deref()) {
             (Some(command), _) => return command.run(),
             (None, Some("true")) => format!("kube-ebpf-proxy {VERSION}"),
             (None, Some("raw")) => {
@@ -157,7 +153,7 @@ fn proxy(flags: &Flags) -> Result<()> {
     }
     match flags.action() {
         Action::WriteConfig(path) => config.write_to(&path),
-        Action::Cleanup => dataplane::cleanup(&config.dataplane, config.conntrack.tcp_be_liberal),
+        Action::Cleanup => cleanup::run(&config.dataplane, config.conntrack.tcp_be_liberal),
         Action::InitOnly => {
             run::init_only(&config);
             Ok(())
@@ -166,38 +162,11 @@ fn proxy(flags: &Flags) -> Result<()> {
     }
 }
 
-/// Allows what kube-proxy allows and clap does not: `_` for `-` in a flag's name, and empty
-/// arguments, which unit files leave behind for unset variables.
-fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Cli, clap::Error> {
-    let mut command = Cli::command();
-    command.build();
-    let takes_next = |flag: &str| {
-        let arg = command.get_arguments().find(|arg| arg.get_long() == flag.strip_prefix("--"));
-        arg.is_some_and(|arg| arg.get_action().takes_values() && !arg.is_require_equals_set())
-    };
-    let mut normal: Vec<OsString> = Vec::new();
-    for argument in arguments {
-        let is_value = normal.last().and_then(|last| last.to_str()).is_some_and(takes_next);
-        match argument.to_str() {
-            Some("") if !is_value => {}
-            Some(flag) if flag.starts_with("--") && !is_value => {
-                let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
-                normal.push((name.replace('_', "-") + value).into());
-            }
-            _ => normal.push(argument),
-        }
-    }
-    Cli::try_parse_from(normal)
-}
-
-/// The proxy's flags from the arguments after the program's name.
-pub fn flags(arguments: &[&str]) -> Result<Flags, clap::Error> {
-    Ok(parse([NAME].iter().chain(arguments).map(OsString::from))?.proxy)
-}
-
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use std::ffi::OsString;
+
+    use super::{arguments::flags, *};
 
     #[test]
     fn help_leads_with_examples_and_hides_ignored_flags() {
@@ -227,7 +196,12 @@ mod tests {
 
     #[test]
     fn the_timeout_of_uninstall_has_a_unit() {
-        let timeout = |text| parse([NAME, "uninstall", "--timeout", text].map(OsString::from));
+        let timeout = |text| {
+            arguments::parse::<Cli>(
+                Cli::command(),
+                [NAME, "uninstall", "--timeout", text].map(OsString::from),
+            )
+        };
         assert!(timeout("1m30s").is_ok());
         assert!(timeout("90").unwrap_err().to_string().contains("such as 30s"));
     }

@@ -1,37 +1,42 @@
 //! The agent: it follows the cluster and keeps the kernel's maps equal to it.
 //!
-//! Data flows one way: `source` → `cluster` → `plan` → `dataplane`.
+//! Data flows one way: `source` → `cluster` → `plan` → `dataplane`. Each module uses only those
+//! that are declared before it.
+
+mod util;
+
+mod host;
+
+mod kubeconfig;
+mod model;
+mod options;
+
+mod firewall;
+
+mod bpf;
+mod plan;
+
+mod reader;
+mod source;
+
+mod dataplane;
+
+mod cluster;
+mod problems;
+
+mod config;
+mod events;
+mod metrics;
+
+mod http;
 
 mod checks;
-mod cli;
-mod cluster;
-mod config;
-mod dataplane;
-mod document;
 mod dsr;
-mod duration;
 mod ejection;
-mod errand;
-#[cfg(test)]
-mod fuzz;
-mod host;
-mod http;
-mod inspect;
-mod install;
-mod kill_point;
-mod kubeconfig;
-mod logging;
-mod metrics;
-mod model;
-mod pacing;
-mod plan;
-mod plugin;
-mod printable;
-mod probe;
-mod problems;
-#[cfg(target_env = "gnu")]
-mod resolver;
+
+mod commands;
 mod run;
-mod source;
+
+mod cli;
 
 pub use cli::main;

@@ -5,6 +5,8 @@ mod build;
 mod cargo;
 mod earlier;
 mod host;
+#[cfg(test)]
+mod layers;
 mod lint;
 mod package;
 mod panics;

@@ -10,7 +10,7 @@ use super::{
     settings::{Given, Setting, TABLE, Written},
     value::Shape,
 };
-use crate::{document::Document, duration::GoDuration, printable::Printable};
+use crate::util::{document::Document, duration::GoDuration, printable::Printable};
 
 const MAX_MIB: u64 = 1;
 

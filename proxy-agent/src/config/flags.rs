@@ -13,12 +13,17 @@ use super::{
     settings::{Given, Setting, TABLE, Use, Written},
     value::{self, Shape},
 };
-use crate::{dataplane, model::decode::ALGORITHMS};
+use crate::{model::decode::ALGORITHMS, options::Options};
 
 const KUBE_PROXY: &str = "kube-proxy's options";
 
 #[derive(Clone, Debug, Args)]
 pub struct Flags {
+    /// Print the version. With =raw, print it as JSON, with the version of the maps' layout
+    #[arg(long, value_name = "raw", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true")]
+    pub version: Option<String>,
+
     /// Read Services and EndpointSlices from this file or folder, instead of an API server
     #[arg(long, env = "KUBE_EBPF_PROXY_MANIFESTS", value_name = "PATH")]
     pub(super) manifests: Option<PathBuf>,
@@ -46,7 +51,7 @@ pub struct Flags {
     pub(super) readyz_bind_address: Option<SocketAddr>,
 
     #[command(flatten)]
-    pub(super) dataplane: dataplane::Options,
+    pub(super) dataplane: Options,
 
     /// A KubeProxyConfiguration. It replaces the flags below, but for the host name and logging
     #[arg(long, value_name = "FILE", help_heading = KUBE_PROXY, value_parser = text_path())]

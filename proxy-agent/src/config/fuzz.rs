@@ -2,8 +2,8 @@ use std::fs;
 
 use tempfile::NamedTempFile;
 
-use super::{Config, export};
-use crate::{cli, duration::GoDuration, fuzz};
+use super::{Config, arguments, export};
+use crate::util::{duration::GoDuration, fuzz};
 
 #[test]
 fn no_configuration_causes_a_panic_or_a_hang() {
@@ -14,13 +14,14 @@ fn no_configuration_causes_a_panic_or_a_hang() {
         "--feature-gates=AllBeta=true",
         "--iptables-sync-period=1h2m3.5s",
     ];
-    let every_field = export::file(&Config::load(&cli::flags(&flags).unwrap()).unwrap().settings);
+    let every_field =
+        export::file(&Config::load(&arguments::flags(&flags).unwrap()).unwrap().settings);
     let examples = [
         serde_saphyr::to_string(&every_field).unwrap(),
         serde_json::to_string(&every_field).unwrap(),
     ];
     let file = NamedTempFile::new().unwrap();
-    let flags = cli::flags(&["--config", file.path().to_str().unwrap()]).unwrap();
+    let flags = arguments::flags(&["--config", file.path().to_str().unwrap()]).unwrap();
     fuzz::run(&examples, move |input| {
         fs::write(&file, input).unwrap();
         Config::load(&flags).map(|config| config.configz()).is_ok()

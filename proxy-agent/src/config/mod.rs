@@ -1,5 +1,6 @@
 //! kube-proxy's flags and configuration file, and our own options, checked once into a [`Config`].
 
+pub mod arguments;
 mod export;
 mod file;
 mod flags;
@@ -31,10 +32,9 @@ use self::{
     value::{DetectLocalMode, Mode, NodePortRange},
 };
 use crate::{
-    dataplane::{self, NodePolicy, NodePortAddresses, PodDetector, Switch},
-    logging::LogFormat,
     model::decode::algorithm_name,
-    printable::Printable,
+    options::{NodePolicy, NodePortAddresses, Options, PodDetector, Switch},
+    util::{logging::LogFormat, printable::Printable},
 };
 
 const PREFER_SAME_GATE: &str = "PreferSameTrafficDistribution";
@@ -69,7 +69,7 @@ pub struct Config {
     pub oom_score_adj: i32,
     pub log_format: LogFormat,
     pub verbosity: u32,
-    pub dataplane: dataplane::Options,
+    pub dataplane: Options,
     settings: Settings,
     flags: Flags,
     file_text: String,

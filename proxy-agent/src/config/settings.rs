@@ -9,7 +9,7 @@ use super::value::{
     Cidrs, DetectLocalMode, Gates, Int, Listen, Mode, NodePortRange, NodePorts, Shape, Unread,
     Value,
 };
-use crate::{duration::GoDuration, logging::LogFormat, printable::Printable};
+use crate::util::{duration::GoDuration, logging::LogFormat, printable::Printable};
 use Use::{Honoured, Ignored, Unlisted};
 
 pub struct Setting {

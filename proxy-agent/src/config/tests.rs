@@ -5,13 +5,13 @@ use serde_json::json;
 use tempfile::NamedTempFile;
 
 use super::*;
-use crate::cli;
+use crate::config::arguments;
 use crate::problems::Problems;
 
 const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
 
 fn from_flags(arguments: &[&str]) -> Result<Config> {
-    Config::load(&cli::flags(arguments)?)
+    Config::load(&arguments::flags(arguments)?)
 }
 
 fn from_text(text: &str, arguments: &[&str]) -> Result<Config> {

@@ -9,7 +9,10 @@ use clap::ValueEnum;
 use ipnet::IpNet;
 use serde_json::{Value as Json, json};
 
-use crate::{duration::GoDuration, logging::LogFormat, model::decode::address};
+use crate::{
+    model::decode::address,
+    util::{duration::GoDuration, logging::LogFormat},
+};
 
 const USE_RANGES: &str = "use ranges such as 10.244.0.0/16 or fd00:10::/56";
 

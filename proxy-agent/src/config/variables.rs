@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 
-use crate::printable::Printable;
+use crate::util::printable::Printable;
 
 const PREFIX: &str = "KUBE_EBPF_PROXY_";
 

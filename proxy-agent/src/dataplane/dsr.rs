@@ -11,7 +11,8 @@ use proxy_common::{
     service::EndpointKey,
 };
 
-use super::{Copied, Dataplane, map, node::mirror_table, pins::Pins, table::Table};
+use super::{Copied, Dataplane};
+use crate::bpf::{map, mirror::mirror_table, pins::Pins, table::Table};
 
 pub struct DsrMaps {
     pins: Pins,

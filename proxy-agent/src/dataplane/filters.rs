@@ -16,19 +16,18 @@ use proxy_common::{
 };
 
 use super::{
-    Dataplane, Reader, kernel_time, map,
-    tag::{NodeFacts, PATIENCE, Served, Setup, Translations},
+    Dataplane,
+    tag::{
+        NodeFacts, PATIENCE, Served, Setup, Translations,
+        table::{self, Masquerading},
+    },
     upgrade,
 };
 use crate::{
-    host::{
-        Inventory,
-        netfilter::{
-            conntrack,
-            table::{self, Masquerading},
-        },
-    },
-    kill_point,
+    bpf::{clock::kernel_time, map},
+    host::{Inventory, conntrack, nftables::OUR_TABLE},
+    reader::Reader,
+    util::kill_point,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -140,7 +139,7 @@ impl Dataplane {
         if is_same && !is_intact {
             tracing::warn!(
                 "the nftables table inet {} was removed or changed; it is back",
-                table::NAME
+                OUR_TABLE
             );
         }
         if self.hooks.must_tag_sockets_first() {

@@ -3,10 +3,18 @@
 use anyhow::Result;
 use proxy_common::{base::net::IfIndex, node::nat::Engine};
 
-use super::{
-    Heart, Options, UnservedDevices, anchor, attach, pins::Pins, programs::Programs, upgrade,
+use super::upgrade;
+use crate::{
+    bpf::{
+        anchor,
+        attach::{self, UnservedDevices},
+        heartbeat::Heart,
+        pins::Pins,
+        programs::Programs,
+    },
+    host::Inventory,
+    options::Options,
 };
-use crate::host::Inventory;
 
 pub struct Hooks {
     pins: Pins,

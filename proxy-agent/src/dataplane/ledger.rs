@@ -13,13 +13,16 @@ use proxy_common::{
 use tokio::io::unix::AsyncFd;
 use tracing::warn;
 
-use super::{
-    Options, Switch, kernel_time,
-    map::{self, Map},
-    pins::Pins,
-    sys,
+use crate::{
+    bpf::{
+        clock::kernel_time,
+        map::{self, Map},
+        pins::Pins,
+        sys,
+    },
+    model::ObjectName,
+    options::{Options, Switch},
 };
-use crate::model::ObjectName;
 
 pub struct Ledger {
     pins: Pins,

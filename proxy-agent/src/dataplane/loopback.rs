@@ -5,7 +5,7 @@
 
 use std::{fs, io};
 
-use super::pins::Pins;
+use crate::bpf::pins::Pins;
 
 const SYSCTLS: [&str; 2] = ["accept_local", "route_localnet"];
 

@@ -1,71 +1,57 @@
 //! The kernel side: programs, maps and attachments. All of it outlives the agent.
 
-mod anchor;
-mod attach;
-mod bpf_log;
-mod checkup;
-mod cleanup;
 mod dsr;
 mod filters;
 mod flows;
-mod heart;
 mod hooks;
 mod ledger;
-mod loopback;
-mod map;
-mod nat;
+pub mod loopback;
+pub mod nat;
 mod node;
-mod offload;
-mod options;
-mod pins;
-mod preflight;
-mod programs;
-mod reader;
-mod services;
+pub mod offload;
+pub mod services;
 mod shortcuts;
-mod sys;
-mod table;
-mod tag;
+pub mod tag;
 mod upgrade;
-mod xdp;
+pub mod xdp;
 
 use std::io;
 
 use anyhow::Result;
-pub(crate) use attach::{Attachment, Mechanism, UnservedDevices};
-pub(crate) use checkup::{Checkup, checkup};
-pub use cleanup::cleanup;
-pub(crate) use dsr::DsrMaps;
-pub(crate) use filters::Chore;
+pub use dsr::DsrMaps;
+pub use filters::Chore;
+pub use flows::FLOW_TICK;
 use flows::Flows;
-pub(crate) use flows::{FLOW_TICK, kernel_time};
-pub use heart::{Heart, timestamp};
 use hooks::Hooks;
-pub(crate) use ledger::{Alarms, Ledger};
-use map::Map;
+pub use ledger::{Alarms, Ledger};
 use nat::Nat;
 use node::NodeMaps;
 use offload::Offload;
-pub use options::{
-    ForwardingMode, NatMode, NodePolicy, NodePortAddresses, OffloadMode, Options, PinDir,
-    PodDetector, SocketLb, Switch,
-};
-use pins::{Lock, Pins};
-use programs::Programs;
 use proxy_common::{
     base::symbol::Feature,
     node::{Occupancy, Settings, Status, nat::NatSettings},
 };
-pub(crate) use reader::{OffloadedFlow, PinnedTables, Standing, TrackedFlow};
-pub use reader::{Presence, Reader, Stats};
-pub use services::Outcome;
-pub(crate) use services::service_id;
 use services::{KernelMaps, Kind, Services};
-pub(crate) use shortcuts::{Decree, decree};
-pub(crate) use tag::deleted_entries;
-pub(crate) use upgrade::WaitingFlows;
+pub use services::{Outcome, service_id};
+pub use shortcuts::{Decree, decree};
+pub use tag::deleted_entries;
+pub use upgrade::WaitingFlows;
 
-use crate::{host::Inventory, model::ObjectName, plan::ServicePlan};
+use crate::{
+    bpf::{
+        anchor, clock,
+        heartbeat::Heart,
+        map::{self, Map},
+        pins::{Lock, Pins},
+        preflight,
+        programs::Programs,
+        sys,
+    },
+    host::Inventory,
+    model::ObjectName,
+    options::{NodePolicy, Options, SocketLb},
+    plan::ServicePlan,
+};
 
 /// Dropping it leaves everything in the kernel running.
 pub struct Dataplane {
@@ -119,7 +105,7 @@ impl Dataplane {
         }
         let lock = pins.acquire()?;
         if has_own_bpffs {
-            anchor::begin(&pins)?;
+            pins.begin_anchor()?;
         }
         let (mut nat, symbols) = Nat::assess(options.nat)?;
         if let Some(cause) =
@@ -300,7 +286,7 @@ impl Dataplane {
     /// [`FLOW_TICK`]. It never waits for the flows, however many there are.
     pub fn tend_flows(&mut self) -> Result<()> {
         if self.translations().is_in_use() {
-            crate::host::netfilter::table::show_life();
+            crate::dataplane::tag::table::show_life();
         }
         if self.hooks.are_ours() && self.flows.tend(self.hooks.programs())? {
             let flows = self.flows.occupancy()?;
@@ -320,7 +306,7 @@ impl Dataplane {
         let is_informed = self.heart.is_informed();
         self.status.update(|status| {
             *status = Status {
-                synced_at: if is_informed { heart::unix_time() } else { status.synced_at },
+                synced_at: if is_informed { clock::unix_time() } else { status.synced_at },
                 frontends: occupancy(Kind::Frontends),
                 backends: occupancy(Kind::Backends),
                 endpoints: occupancy(Kind::Endpoints),

@@ -9,13 +9,12 @@ use proxy_common::{
 };
 use tracing::info;
 
-use super::{
-    NatMode, Options,
-    programs::{Programs, Symbols},
-};
-use crate::host::{
-    Device, Inventory,
-    netfilter::{self, Ruleset, conntrack, table},
+use super::tag::table;
+use crate::{
+    bpf::programs::{Programs, Symbols},
+    firewall::{self, Ruleset},
+    host::{Device, Inventory, conntrack},
+    options::{NatMode, Options},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -109,7 +108,7 @@ impl Nat {
         inventory: &Inventory,
         (has_ipsec, earlier): (bool, &NatSettings),
     ) -> NatSettings {
-        let filters = |family| netfilter::filters_bridges(family) && !inventory.has_open_vswitch();
+        let filters = |family| firewall::filters_bridges(family) && !inventory.has_open_vswitch();
         NatSettings {
             engine: self.engine(),
             consults_conntrack: self.needs_table(),
@@ -131,7 +130,7 @@ impl Nat {
 
     fn wants_conntrack(&self) -> Result<bool> {
         Ok(match self.mode {
-            NatMode::Auto => netfilter::is_in_use().context("cannot list netfilter's chains")?,
+            NatMode::Auto => firewall::is_in_use().context("cannot list netfilter's chains")?,
             mode => mode == NatMode::Conntrack,
         })
     }

@@ -24,17 +24,16 @@ use proxy_common::{
 };
 use tokio::sync::watch;
 
-use super::{
-    OffloadMode, Options, SocketLb,
-    map::{self, Map},
-    pins::Pins,
-    programs::Programs,
-    sys,
-};
-use crate::host::{
-    Subscription,
-    netfilter::{self, Notice, Ruleset, Watchers, table},
-    obstacles,
+use crate::{
+    bpf::{
+        map::{self, Map},
+        pins::Pins,
+        programs::Programs,
+        sys,
+    },
+    firewall::{self, Notice, Ruleset, Watchers, findings},
+    host::{Subscription, nftables},
+    options::{OffloadMode, Options, SocketLb},
 };
 
 /// How often legacy iptables and the sysctls are looked at.
@@ -70,7 +69,7 @@ pub fn start(options: &Options, pins: &Pins, programs: &mut Programs) -> Result<
     let mut follower = Follower {
         options: options.clone(),
         // A kernel without nf_tables has nothing to announce.
-        notices: table::notices().ok(),
+        notices: nftables::notices().ok(),
         poller: Poller::start(polled)?,
         polled,
         observers: pins.map(&map::OBSERVERS)?,
@@ -118,9 +117,9 @@ struct Polled {
 impl Polled {
     fn read() -> Self {
         Self {
-            legacy_rules: netfilter::legacy_fingerprint().ok(),
+            legacy_rules: firewall::legacy_fingerprint().ok(),
             watchers: Watchers::read(),
-            filters_bridges: Family::ALL.map(netfilter::filters_bridges),
+            filters_bridges: Family::ALL.map(firewall::filters_bridges),
         }
     }
 }
@@ -234,7 +233,7 @@ impl Follower {
             *shortcuts.permit_mut(shortcut) = permit;
             self.name_observer(shortcut, &observer)?;
         }
-        let problem = obstacles::overwritten_tag(&rules).map(|it| it.to_string());
+        let problem = findings::overwritten_tag(&rules).map(|it| it.to_string());
         self.news.send_if_modified(|old| std::mem::replace(old, problem) != *old);
         self.next_analysis = Instant::now() + began.elapsed() * PAUSE_FACTOR;
         before_granting();

@@ -12,14 +12,16 @@ use proxy_common::{
     flow::{FlowKey, v1},
 };
 
-use super::{
-    map::{self, Map},
-    pins::{Folder, Pins},
-    programs::{self, Loaded, Programs},
-    sys::{self, RawMap},
-    table,
+use crate::{
+    bpf::{
+        map::{self, Folder, Map},
+        pins::Pins,
+        programs::{self, Loaded, Programs},
+        sys::{self, RawMap},
+        table,
+    },
+    util::kill_point,
 };
-use crate::kill_point;
 
 /// The keys of one run of the importer must fit in a page.
 const BATCH: usize = 80;

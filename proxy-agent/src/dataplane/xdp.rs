@@ -6,8 +6,11 @@ use anyhow::{Context, Result, bail, ensure};
 use proxy_common::{base::net::IfIndex, catalog::Role, node::XdpDevice};
 use tracing::{info, warn};
 
-use super::{Dataplane, attach::drivers, map, node::mirror_map, sys::Program};
-use crate::host::{Device, Framing, Inventory};
+use super::Dataplane;
+use crate::{
+    bpf::{attach::drivers, map, mirror::mirror_map, sys::Program},
+    host::{Device, Framing, Inventory},
+};
 
 const TAKEN: &str =
     "it has another XDP program; remove that, or leave the device out of --xdp-devices";

@@ -9,7 +9,7 @@ use futures::future::{join_all, try_join};
 use proxy_common::features::handshake::{Cause, Outcome, Tally};
 use tokio::time::sleep;
 
-use crate::probe;
+use crate::host::probe;
 
 /// How many siblings are tried, and how long the suspect has to make that needless.
 const SIBLINGS: usize = 2;

@@ -1,12 +1,14 @@
 //! The node's own network, as the kernel reports it.
 
 pub mod cni;
+pub mod conntrack;
 mod inventory;
 pub mod ipsec;
-pub mod netfilter;
 pub mod netlink;
-pub mod obstacles;
+pub mod nftables;
+pub mod probe;
 mod route;
+pub mod sysctl;
 mod topology;
 mod watch;
 

@@ -9,9 +9,8 @@ use tokio::{sync::watch::Sender, task::spawn_blocking, time::sleep};
 
 use super::{
     Device, FILTER_HANDLE, Inventory, Link, inventory,
-    netfilter::table,
     netlink::{self, Subscription},
-    route,
+    nftables, route,
 };
 
 /// What the notifications so far do not tell, and must be read.
@@ -58,7 +57,7 @@ pub async fn watch_filters(changed: Sender<()>) {
         }
     };
     join_all(
-        [table::notices(), Subscription::open(libc::NETLINK_XFRM, POLICIES, None)].map(follow),
+        [nftables::notices(), Subscription::open(libc::NETLINK_XFRM, POLICIES, None)].map(follow),
     )
     .await;
     future::pending().await

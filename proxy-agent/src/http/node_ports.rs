@@ -19,11 +19,7 @@ use super::{
     routes::{JSON, respond, verdict},
     server::{self, Task},
 };
-use crate::{
-    dataplane::{NodePolicy, Outcome},
-    model::ObjectName,
-    plan::HealthCheckPlan,
-};
+use crate::{dataplane::Outcome, model::ObjectName, options::NodePolicy, plan::HealthCheckPlan};
 
 /// Told of a Service whose port is taken, with the reason.
 type OnFailure = Arc<dyn Fn(&ObjectName, String) + Send + Sync>;

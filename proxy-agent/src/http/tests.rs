@@ -16,9 +16,10 @@ use tokio::{
 
 use super::*;
 use crate::{
-    dataplane::{NodePolicy, NodePortAddresses, Outcome},
+    dataplane::Outcome,
     metrics::Metrics,
     model::ObjectName,
+    options::{NodePolicy, NodePortAddresses},
     plan::HealthCheckPlan,
     problems::{Problems, Work},
 };

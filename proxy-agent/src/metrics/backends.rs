@@ -15,7 +15,7 @@ use prometheus_client::{
 use proxy_common::{event::Counters, features::handshake::Outcome};
 
 use super::{Labels, encode_counters, service_labels};
-use crate::dataplane::{Reader, Standing};
+use crate::reader::{Reader, Standing};
 
 /// How many backends each of the two metrics names. The totals count all.
 const MAX_NAMED: usize = 100;

@@ -20,7 +20,7 @@ use tracing::debug;
 use super::{Labels, encode_counters, service_labels};
 use crate::{
     dataplane::deleted_entries,
-    dataplane::{Reader, Stats},
+    reader::{Reader, Stats},
 };
 
 #[derive(Debug)]

@@ -9,10 +9,10 @@ use proxy_common::{
 use super::*;
 use crate::{
     cluster::Changes,
-    dataplane::Stats,
     model::ObjectName,
     plan::{EndpointPlan, FrontendPlan, PortPlan, ServicePlan},
     problems::Work,
+    reader::Stats,
 };
 
 fn metrics() -> Metrics {

@@ -12,13 +12,11 @@ use proxy_common::{base::net::Port, node::nat::Engine};
 use tracing::warn;
 
 use crate::{
-    host::{
-        Inventory,
-        obstacles::{self, Serving},
-    },
+    firewall::findings::{self, Serving},
+    host::Inventory,
     model::ObjectName,
-    pacing::paced,
     plan::ServicePlan,
+    util::pacing::paced,
 };
 
 pub struct Audit {
@@ -82,12 +80,12 @@ fn audit(node_ips: &[IpAddr], requests: &mpsc::Receiver<Serving>) {
         paced(PAUSE_FACTOR, || {
             let inventory = Inventory::read().unwrap_or_default();
             let unforwarded = match node_ips {
-                [] => obstacles::unforwarded(inventory.source_addresses()),
-                known => obstacles::unforwarded(known.iter().copied()),
+                [] => findings::unforwarded(inventory.source_addresses()),
+                known => findings::unforwarded(known.iter().copied()),
             };
             let findings = (unforwarded.into_iter())
-                .chain(obstacles::unserved_devices(&inventory))
-                .chain(obstacles::firewall(&serving, &inventory));
+                .chain(findings::unserved_devices(&inventory))
+                .chain(findings::firewall(&serving, &inventory));
             let before = BTreeSet::from_iter(std::mem::replace(&mut known, findings.collect()));
             known.iter().filter(|it| !before.contains(it)).for_each(|finding| warn!("{finding}"));
         });

@@ -4,7 +4,6 @@
 //! so the [`sync`] loop has a thread of its own.
 
 mod audit;
-mod events;
 mod inputs;
 mod node;
 mod refusals;
@@ -23,10 +22,11 @@ use tokio::{
 };
 use tracing::info;
 
-use self::{events::Events, inputs::Inputs};
+use self::inputs::Inputs;
+use crate::events::{self, Events};
 use crate::{
+    bpf::heartbeat::Heart,
     config::Config,
-    dataplane::Heart,
     host,
     http::{self, Health},
     metrics::Metrics,

@@ -12,10 +12,8 @@ use tracing::{info, warn};
 
 use crate::{
     config::{Config, Conntrack},
-    dataplane::ForwardingMode,
-    dataplane::{NodePolicy, NodePortAddresses, PodDetector},
-    model::Forwarding,
-    model::Node,
+    model::{Forwarding, Node},
+    options::{ForwardingMode, NodePolicy, NodePortAddresses, PodDetector},
     plan::Policy,
 };
 
@@ -179,13 +177,13 @@ fn one_of_each_family<'a, T: Copy + 'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cli;
+    use crate::config::arguments;
 
     const V4: &[Family] = &[Family::V4];
     const BOTH: &[Family] = &Family::ALL;
 
     fn config(flags: &[&str]) -> Config {
-        Config::load(&cli::flags(flags).unwrap()).unwrap()
+        Config::load(&arguments::flags(flags).unwrap()).unwrap()
     }
 
     fn list<T: std::str::FromStr<Err: std::fmt::Debug>>(text: &str) -> Vec<T> {

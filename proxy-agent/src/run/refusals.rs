@@ -4,9 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 
 use tracing::warn;
 
-use super::events::Events;
 use crate::{
     cluster::Cluster,
+    events::Events,
     model::ObjectName,
     plan::{Refusal, ServicePlan},
 };

@@ -17,13 +17,15 @@ use super::{
     tuning,
 };
 use crate::{
+    bpf::attach::UnservedDevices,
     checks::Checks,
-    dataplane::{Chore, Dataplane, FLOW_TICK, NodePolicy, Outcome, UnservedDevices, WaitingFlows},
+    dataplane::{Chore, Dataplane, FLOW_TICK, Outcome, WaitingFlows},
     dsr::DirectReturn,
     ejection::{Ejector, Matter},
     http::HealthCheckPorts,
     metrics::SyncKind,
     model::ObjectName,
+    options::NodePolicy,
     plan::{HealthCheckPlan, Policy},
     problems::Work,
 };

@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 
 use crate::{
     model::{Kind, Object, ObjectId, ObjectName},
-    printable::Printable,
+    util::printable::Printable,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -10,24 +10,25 @@ use std::{
 
 use anyhow::Result;
 use bytemuck::{Zeroable, checked::try_pod_read_unaligned};
-use nix::time::{ClockId, clock_gettime};
 use proxy_common::{
-    base::net::Seconds,
     flow::Flow,
     flow::table::{Census, FlowSettings, IdPage},
     node::{Occupancy, nat::Engine},
 };
 use warnings::Warnings;
 
-use super::{
-    ForwardingMode, Options, Reader,
-    map::{self, Map},
-    pins::Pins,
-    programs::Programs,
-    table::Table,
-    upgrade,
+use super::upgrade;
+use crate::{
+    bpf::{
+        map::{self, Map},
+        pins::Pins,
+        programs::Programs,
+        table::Table,
+    },
+    options::{ForwardingMode, Options},
+    reader::Reader,
+    util::kill_point,
 };
-use crate::kill_point;
 
 /// How often [`Flows::tend`] wants to be called. It makes two system calls, unless a resize is on.
 pub const FLOW_TICK: Duration = Duration::from_secs(1);
@@ -65,11 +66,6 @@ enum Size {
     /// It is to shrink, but holds too many flows for that.
     TooFull,
     Settled,
-}
-
-/// The clock that the programs read.
-pub fn kernel_time() -> io::Result<Seconds> {
-    Ok(Seconds::new(clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE)?.tv_sec() as u32))
 }
 
 impl Flows {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use proxy_common::{base::drop::DropReason, event::Counters};
 
-use crate::dataplane::Reader;
+use crate::reader::Reader;
 
 const WARNINGS: [(DropReason, &str); 4] = [
     (

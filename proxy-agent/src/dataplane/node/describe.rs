@@ -9,8 +9,9 @@ use proxy_common::{
 };
 
 use crate::{
-    dataplane::{NodePolicy, Options, PodDetector, SocketLb},
-    host::{self, Framing, Inventory, obstacles::KUBE_PROXY_DEVICE},
+    firewall::findings::KUBE_PROXY_DEVICE,
+    host::{self, Framing, Inventory},
+    options::{NodePolicy, Options, PodDetector, SocketLb},
 };
 
 pub fn settings(options: &Options, policy: &NodePolicy, node_netns: NetnsCookie) -> Settings {

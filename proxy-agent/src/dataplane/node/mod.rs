@@ -2,21 +2,22 @@
 
 mod describe;
 
-use std::{collections::BTreeMap, io};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use bytemuck::bytes_of;
 pub use describe::{leads_to_one_pod, settings};
 
-use super::{
-    NodePolicy,
-    map::{self, Layout},
-    pins::Pins,
-    programs::Programs,
-    sys::RawMap,
-    table::Table,
+use crate::{
+    bpf::{
+        map::{self, Layout},
+        mirror::{mirror_map, mirror_table},
+        pins::Pins,
+        programs::Programs,
+        table::Table,
+    },
+    host::{Inventory, ipsec},
+    options::NodePolicy,
 };
-use crate::host::{Inventory, ipsec};
 
 pub struct NodeMaps {
     pins: Pins,
@@ -75,52 +76,5 @@ impl NodeMaps {
         mirror_map(&self.pins.open(&map::IPSEC_PEERS)?, &rows.collect())
             .context("cannot write the IPsec peers")?;
         Ok(!peers.is_empty())
-    }
-}
-
-/// These two make a small map hold exactly `wanted`, and return whether it had to change.
-pub fn mirror_table(
-    table: &mut Table,
-    wanted: &BTreeMap<impl Layout, impl Layout>,
-) -> io::Result<bool> {
-    table.repair()?;
-    let difference = Difference::of(table.map(), wanted)?;
-    table.put(&difference.keys, &difference.values, u32::MAX)?;
-    difference.prune(table.map())
-}
-
-pub fn mirror_map(map: &RawMap, wanted: &BTreeMap<impl Layout, impl Layout>) -> io::Result<bool> {
-    let difference = Difference::of(map, wanted)?;
-    map.put(&difference.keys, &difference.values)?;
-    difference.prune(map)
-}
-
-/// The entries that a map lacks, and the keys that it should not have.
-struct Difference {
-    keys: Vec<u8>,
-    values: Vec<u8>,
-    strays: Vec<u8>,
-}
-
-impl Difference {
-    fn of(map: &RawMap, wanted: &BTreeMap<impl Layout, impl Layout>) -> io::Result<Self> {
-        let mut missing: BTreeMap<_, _> =
-            wanted.iter().map(|(key, value)| (bytes_of(key), bytes_of(value))).collect();
-        let mut strays = Vec::new();
-        map.scan(|key, value| {
-            match missing.get(key) {
-                Some(&wanted) if wanted == value => _ = missing.remove(key),
-                Some(_) => {}
-                None => strays.extend_from_slice(key),
-            }
-            Ok(())
-        })?;
-        let (keys, values): (Vec<_>, Vec<_>) = missing.into_iter().unzip();
-        Ok(Self { keys: keys.concat(), values: values.concat(), strays })
-    }
-
-    fn prune(self, map: &RawMap) -> io::Result<bool> {
-        map.delete(&self.strays)?;
-        Ok(!self.keys.is_empty() || !self.strays.is_empty())
     }
 }

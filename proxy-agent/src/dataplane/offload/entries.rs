@@ -11,8 +11,8 @@ use proxy_common::features::{
 };
 
 use crate::{
-    dataplane::{map, pins::Pins},
-    host::netfilter::conntrack,
+    bpf::{map, pins::Pins},
+    host::conntrack,
 };
 
 /// A client that dials again right after a reset has its new entry by then. No later request can

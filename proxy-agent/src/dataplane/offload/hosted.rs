@@ -13,9 +13,8 @@ use proxy_common::{
 };
 
 use crate::{
-    dataplane::{
-        map, node::mirror_table, pins::Pins, programs::Programs, services::service_id, table::Table,
-    },
+    bpf::{map, mirror::mirror_table, pins::Pins, programs::Programs, table::Table},
+    dataplane::services::service_id,
     model::ObjectName,
     plan::{PortPlan, ServicePlan},
 };

@@ -13,12 +13,16 @@ use proxy_common::{
     features::offload::OffloadSettings,
 };
 
-use super::{
-    Copied, Dataplane, OffloadMode, map,
-    pins::Pins,
-    programs::{Programs, Symbols},
+use super::{Copied, Dataplane};
+use crate::{
+    bpf::{
+        map,
+        pins::Pins,
+        programs::{Programs, Symbols},
+    },
+    host::{Inventory, conntrack},
+    options::OffloadMode,
 };
-use crate::host::{Inventory, netfilter::conntrack};
 
 pub struct Offload {
     pub hosted: Hosted,

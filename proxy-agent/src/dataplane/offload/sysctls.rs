@@ -8,8 +8,9 @@ use anyhow::{Context, Result};
 use proxy_common::features::offload::OffloadSettings;
 
 use crate::{
-    dataplane::{map, pins::Pins},
-    host::netfilter::{conntrack, table},
+    bpf::{map, pins::Pins},
+    dataplane::tag::table,
+    host::conntrack,
 };
 
 const BE_LIBERAL: &str = "nf_conntrack_tcp_be_liberal";

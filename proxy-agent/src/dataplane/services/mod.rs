@@ -28,7 +28,7 @@ use state::{Event, State};
 pub use store::{KernelMaps, Kind};
 use store::{MapError, RawMaps, Row, Store};
 
-use crate::{kill_point, model::ObjectName, plan::ServicePlan};
+use crate::{model::ObjectName, plan::ServicePlan, util::kill_point};
 
 /// What has become of a Service's latest plan. Each reconciliation tries a failed one again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

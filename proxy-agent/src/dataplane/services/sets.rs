@@ -16,7 +16,7 @@ use proxy_common::{
 use sha2::{Digest, Sha256};
 
 use super::{maglev::Lookup, store::Row, weights};
-use crate::{dataplane::map::SourceRangeKey, model::Weight};
+use crate::{bpf::map::SourceRangeKey, model::Weight};
 
 /// Cryptographic, so that no tenant can craft a Service that takes another's identifier.
 pub fn digest(parts: &[&[u8]]) -> u64 {

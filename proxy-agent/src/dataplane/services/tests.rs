@@ -20,7 +20,7 @@ use proxy_common::{
 
 use super::{state::READS_PER_RECONCILIATION, *};
 use crate::{
-    dataplane::map::Layout,
+    bpf::map::Layout,
     plan::{EndpointPlan, FrontendPlan, PortPlan},
 };
 

@@ -13,7 +13,7 @@ use proxy_common::{
     service::{Client, Frontend, FrontendKey, FrontendKind, TrafficPolicy},
 };
 
-use crate::host::netfilter::table::{Fact, Key, SPREAD_MASK};
+use super::table::{Fact, Key, SPREAD_MASK};
 
 /// What the elements depend on, beside their frontend.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -6,6 +6,7 @@
 
 mod elements;
 mod stale;
+pub mod table;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -27,8 +28,8 @@ use stale::{Cleaner, Doubt};
 pub use stale::{PATIENCE, deleted_entries};
 use tokio::time::{Instant, sleep_until};
 
-use super::{map, node::mirror_table, pins::Pins, programs::Programs, table::Table};
-use crate::host::netfilter::table::{self, Changes, Fact, Key, Masquerading};
+use super::tag::table::{Changes, Fact, Key, Masquerading};
+use crate::bpf::{map, mirror::mirror_table, pins::Pins, programs::Programs, table::Table};
 
 /// How long a backend's element outlasts the backend.
 const GRACE: Duration = Duration::from_millis(20);

@@ -28,9 +28,10 @@ use proxy_common::{
 use tokio::sync::Notify;
 
 use crate::{
-    dataplane::{PinnedTables, Reader, map, pins::Pins},
-    host::netfilter::conntrack::{self, Entry},
-    pacing::paced,
+    bpf::{map, pins::Pins},
+    host::conntrack::{self, Entry},
+    reader::{PinnedTables, Reader},
+    util::pacing::paced,
 };
 
 /// How long the programs get to end a UDP entry themselves, which loses no answer.

@@ -20,8 +20,8 @@ use serde_json::Value;
 
 use super::{Flaw, address, choose, port};
 use crate::{
-    duration::GoDuration,
     model::{Check, Forwarding, Kind, ServicePort, Weight},
+    util::duration::GoDuration,
 };
 
 const PREFIX: &str = "kube-ebpf-proxy.io/";

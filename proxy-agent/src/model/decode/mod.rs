@@ -16,7 +16,7 @@ use serde::{Deserialize, Deserializer, de::IgnoredAny};
 use self::annotations::Annotations;
 pub use self::annotations::{ALGORITHMS, algorithm_name};
 use super::{Kind, Object, ObjectId, ObjectName, intern::NAMES};
-use crate::printable::Printable;
+use crate::util::printable::Printable;
 
 /// The Services and EndpointSlices that are a proxy's to serve.
 pub const LABEL_SELECTOR: &str =

@@ -4,8 +4,8 @@ use serde_json::{json, value::RawValue};
 
 use super::split::Splitter;
 use crate::{
-    fuzz,
     model::{Kind, decode::decode},
+    util::fuzz,
 };
 
 #[test]

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     model::{Kind, decode::LABEL_SELECTOR},
-    printable::Printable,
+    util::printable::Printable,
 };
 
 /// The server is asked to end a watch after this long, or up to half as long again.

@@ -18,11 +18,11 @@ use super::{
     lines::{self, Place},
 };
 use crate::{
-    document::{Document, Error},
     model::{
         Kind, Object, ObjectId,
         decode::{Decoded, Flaw},
     },
+    util::document::{Document, Error},
 };
 
 const MAX_FILE_MIB: u64 = 512;

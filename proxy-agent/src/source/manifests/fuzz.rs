@@ -4,7 +4,7 @@ use serde_json::json;
 use tempfile::NamedTempFile;
 
 use super::file;
-use crate::fuzz;
+use crate::util::fuzz;
 
 #[test]
 fn no_manifest_causes_a_panic_or_a_hang() {

@@ -17,9 +17,9 @@ use super::{
     strays,
 };
 use crate::{
-    document::Error,
     model::{Kind, Object, ObjectId},
     source::{Event, Origin},
+    util::document::Error,
 };
 
 pub struct Store {

@@ -10,7 +10,10 @@ use anyhow::{Result, ensure};
 use tracing::{error, warn};
 
 use super::{file, store, strays};
-use crate::{document::Error, logging, model::Kind};
+use crate::{
+    model::Kind,
+    util::{document::Error, logging},
+};
 
 #[derive(Debug, clap::Args)]
 pub struct Validate {

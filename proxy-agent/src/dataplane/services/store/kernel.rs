@@ -18,14 +18,16 @@ use proxy_common::{
 };
 
 use super::{Kind, RawMaps};
-use crate::dataplane::{
-    Options,
-    map::{self, Layout, source_range},
-    pins::Pins,
-    programs::Programs,
-    sys::RawMap,
-    table::Table,
-    tag::{Served, Setup, Translations},
+use crate::{
+    bpf::{
+        map::{self, Layout, source_range},
+        pins::Pins,
+        programs::Programs,
+        sys::RawMap,
+        table::Table,
+    },
+    dataplane::tag::{Served, Setup, Translations},
+    options::Options,
 };
 
 pub struct KernelMaps {

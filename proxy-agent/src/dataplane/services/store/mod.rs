@@ -12,7 +12,7 @@ use std::{
 pub use kernel::KernelMaps;
 pub use row::{Kind, Row};
 
-use crate::dataplane::table::is_full;
+use crate::bpf::table::is_full;
 
 /// The maps as bytes. Keys and values are packed one after another.
 pub trait RawMaps {

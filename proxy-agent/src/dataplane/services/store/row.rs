@@ -9,7 +9,7 @@ use proxy_common::{
     },
 };
 
-use crate::dataplane::map::{self, Layout, SourceRangeKey};
+use crate::bpf::map::{self, Layout, SourceRangeKey};
 
 /// One of the Service maps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

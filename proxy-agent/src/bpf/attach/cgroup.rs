@@ -1,0 +1,142 @@
+//! The socket programs, on a cgroup.
+
+use std::{
+    fs::File,
+    io,
+    os::{fd::AsFd, unix::fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use proxy_common::{
+    catalog::{Call, Role},
+    node::nat::Engine,
+};
+
+use super::{ensure_link, unlinked};
+use crate::{
+    bpf::{
+        map::Folder,
+        pins::Pins,
+        preflight,
+        programs::{CATALOG, Programs},
+        sys::{
+            self,
+            AttachType::{self, *},
+            Target,
+        },
+    },
+    options::{Options, SocketLb, Switch},
+};
+
+const NOTE: &str = "cgroup";
+
+/// Each socket program with its name and its hook, in the order in which they are attached.
+pub(super) fn hooks() -> impl DoubleEndedIterator<Item = (Role, &'static str, AttachType)> {
+    CATALOG.iter().filter_map(|&(role, name)| {
+        let (call, family) = match role {
+            Role::Socket(call, family) => (call, family),
+            Role::Handshakes => return Some((role, name, BPF_CGROUP_SOCK_OPS)),
+            _ => return None,
+        };
+        let by_family = match call {
+            Call::PeerName => [BPF_CGROUP_INET4_GETPEERNAME, BPF_CGROUP_INET6_GETPEERNAME],
+            Call::Receive => [BPF_CGROUP_UDP4_RECVMSG, BPF_CGROUP_UDP6_RECVMSG],
+            Call::Connect => [BPF_CGROUP_INET4_CONNECT, BPF_CGROUP_INET6_CONNECT],
+            Call::Send => [BPF_CGROUP_UDP4_SENDMSG, BPF_CGROUP_UDP6_SENDMSG],
+        };
+        Some((role, name, by_family[family as usize]))
+    })
+}
+
+/// The cgroup that has the programs without links, if there is one.
+pub(super) fn anchored(pins: &Pins) -> io::Result<Option<File>> {
+    let open = |path| {
+        File::open(&path)
+            .map_err(|error| io::Error::other(format!("cannot open the cgroup {path}: {error}")))
+    };
+    pins.undo_note(NOTE).map(open).transpose()
+}
+
+pub struct Sockets {
+    /// With `--socket-lb=off` the agent does without, if there is none.
+    cgroup: Option<PathBuf>,
+    socket_lb: SocketLb,
+    count_handshakes: Switch,
+}
+
+impl Sockets {
+    /// Finds the cgroup, but attaches nothing.
+    pub fn prepare(options: &Options) -> Result<Self> {
+        let cgroup = match preflight::cgroup_root(options.cgroup_root.as_deref()) {
+            found if options.socket_lb == SocketLb::Off => found.ok(),
+            found => Some(found?),
+        };
+        Ok(Self {
+            cgroup,
+            socket_lb: options.socket_lb,
+            count_handshakes: options.count_handshakes,
+        })
+    }
+
+    pub fn has_cgroup(&self) -> bool {
+        self.cgroup.is_some()
+    }
+
+    pub fn attach(&mut self, pins: &Pins, programs: &mut Programs, engine: Engine) -> Result<()> {
+        let is_optional = self.socket_lb == SocketLb::Off;
+        // Conntrack's engine has them tag the node's sockets, though they translate none.
+        let wanted = self.cgroup.as_ref().filter(|_| !is_optional || engine == Engine::Conntrack);
+        let Some(path) = wanted else { return keep_earlier_links(pins, programs) };
+        match self.attach_to(path, pins, programs) {
+            Err(error) if is_optional => {
+                tracing::warn!(
+                    "the node's own connections get their backends at random: {error:#}"
+                );
+                self.cgroup = None;
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn attach_to(&self, path: &Path, pins: &Pins, programs: &mut Programs) -> Result<()> {
+        let cgroup = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
+        let target = (Target::Cgroup(cgroup.as_fd()), cgroup.metadata()?.ino());
+        let is_anchored = pins.is_anchored();
+        if is_anchored {
+            pins.note_undo(NOTE, &path.to_string_lossy())?;
+        }
+        for (role, name, hook) in hooks() {
+            if role == Role::Handshakes && self.count_handshakes == Switch::Off {
+                pins.remove(Folder::Links, name)?;
+                is_anchored.then(|| unlinked::remove(target.0, hook)).transpose()?;
+                continue;
+            }
+            let attached = match is_anchored {
+                true => unlinked::ensure(programs.get(role)?, target.0, hook),
+                false => ensure_link(pins, name, programs.get(role)?, target, hook),
+            };
+            attached.with_context(|| {
+                format!(
+                    "cannot attach {name} to the cgroup {}; --socket-lb=off does without it",
+                    path.display()
+                )
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// Sockets that an earlier agent translated must go on seeing their Service's address.
+fn keep_earlier_links(pins: &Pins, programs: &mut Programs) -> Result<()> {
+    for (role, name, _) in hooks() {
+        if let Ok(link) = sys::open_pin(&pins.path(Folder::Links, name)) {
+            let (info, program) = (sys::link_info(link.as_fd())?, programs.get(role)?);
+            if info.target != 0 && info.program_id != program.id {
+                sys::update_link(link.as_fd(), program.fd())?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! The heartbeat, by which the programs and the commands know that an agent runs.
+
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddr},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
+    time::Duration,
+};
+
+use anyhow::Result;
+use proxy_common::{
+    base::net::Peer,
+    features::absence::{Beat, Heartbeat},
+};
+
+use super::{
+    clock::{kernel_time, unix_time},
+    map::{self, Map},
+    pins::Pins,
+};
+
+const PERIOD: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct Heart(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    /// `None` until it is started.
+    map: Option<Map<u32, Heartbeat>>,
+    last: Heartbeat,
+    is_informed: bool,
+}
+
+impl Heart {
+    /// `health` is where the agent answers health checks, and so where kube-proxy would.
+    pub fn new(health: Option<SocketAddr>) -> Self {
+        let reachable = |at: SocketAddr| match at.ip().is_unspecified() {
+            true => Peer::from(SocketAddr::from((Ipv4Addr::LOCALHOST, at.port()))),
+            false => at.into(),
+        };
+        let last =
+            Heartbeat { health: health.map(reachable).unwrap_or_default(), ..Heartbeat::default() };
+        Self(Arc::new(Mutex::new(State { last, ..State::default() })))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Beats on a thread of its own, which no long sync holds up. Only the first call counts.
+    pub fn start(&self, pins: &Pins) -> Result<()> {
+        let mut state = self.state();
+        if state.map.is_some() || state.last.is_last {
+            return Ok(());
+        }
+        let earlier = state.map.insert(pins.map(&map::HEARTBEAT)?).read()?;
+        (state.last.beat, state.last.informed_at) = (earlier.beat, earlier.informed_at);
+        state.beat()?;
+        let heart = self.clone();
+        thread::Builder::new().name("heart".into()).spawn(move || {
+            loop {
+                thread::sleep(PERIOD);
+                let mut state = heart.state();
+                if !state.last.is_last
+                    && let Err(error) = state.beat()
+                {
+                    tracing::warn!("cannot write the heartbeat: {error}");
+                }
+            }
+        })?;
+        Ok(())
+    }
+
+    /// Whether the agent hears of the cluster's changes.
+    pub fn set_informed(&self, is_informed: bool) {
+        let mut state = self.state();
+        if std::mem::replace(&mut state.is_informed, is_informed) != is_informed {
+            // The next beat reports a failure.
+            let _ = state.beat();
+        }
+    }
+
+    pub fn is_informed(&self) -> bool {
+        self.state().is_informed
+    }
+
+    /// Spares the programs the wait for a beat that will not come.
+    pub fn stop(&self) {
+        let mut state = self.state();
+        state.last.is_last = true;
+        // If this fails, they notice the silence.
+        let _ = state.beat();
+    }
+}
+
+impl State {
+    fn beat(&mut self) -> io::Result<()> {
+        let Some(map) = &self.map else { return Ok(()) };
+        self.last.beat = Beat { count: self.last.beat.count.checked_add(1).unwrap_or(1) };
+        self.last.at = kernel_time()?;
+        if self.is_informed {
+            self.last.informed_at = unix_time();
+        }
+        map.write(&self.last)
+    }
+}
+
+/// Whether an agent beats for these maps. It takes a moment if one has only just died.
+pub fn is_beating(pins: &Pins) -> Result<bool> {
+    let map = pins.map(&map::HEARTBEAT)?;
+    let first = map.read()?.beat;
+    loop {
+        let heartbeat = map.read()?;
+        if !heartbeat.is_running(kernel_time()?) {
+            return Ok(false);
+        } else if heartbeat.beat != first {
+            return Ok(true);
+        }
+        thread::sleep(PERIOD / 10);
+    }
+}

@@ -1,0 +1,212 @@
+//! Runs a command on a node, in a pod that is gone afterwards.
+
+use std::{net::SocketAddr, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use k8s_openapi::{
+    api::core::v1::{Container, EnvVar, Pod, PodSpec},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use kube::ResourceExt;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{
+    api::{Api, patiently},
+    kube_proxy::KUBE_PROXY,
+    objects::{
+        AGENT, Mounted, NAME_LABEL, critical_pod, privileged_pod, proxy_of, texts, words_of,
+    },
+    status,
+};
+use crate::{host::cni, options::Options, util::duration::GoDuration};
+
+const ERRAND: &str = "kube-ebpf-proxy-errand";
+const RUN_LABEL: &str = "kube-ebpf-proxy.io/run";
+
+pub struct Errands<'a> {
+    api: &'a Api,
+    /// The spec of the agents' pods. Errands keep its image, how that is pulled, and its options.
+    agent: PodSpec,
+    /// Tells this process's pods from another's.
+    run: String,
+    pub patience: Duration,
+}
+
+impl<'a> Errands<'a> {
+    pub fn new(api: &'a Api, agent: PodSpec, patience: Duration) -> Self {
+        Self { api, agent, run: fastrand::u32(..).to_string(), patience }
+    }
+
+    /// Leaves no pod behind, even on Ctrl-C. One that started later could harm what came after it.
+    pub async fn supervise(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let outcome = tokio::select! {
+            outcome = work => Some(outcome),
+            _ = interrupt.recv() => None,
+            _ = terminate.recv() => None,
+        };
+        let removal = self.api.local::<Pod>().purge(&format!("{RUN_LABEL}={}", self.run), "").await;
+        outcome.context("interrupted; the same command goes on from here")?.and(removal)
+    }
+
+    /// The agent's binary, with the agent's privileges.
+    pub async fn agent(&self, node: &str, arguments: &[&str]) -> Result<()> {
+        succeeded(&self.start(node, self.agent_pod(arguments)?).await?)
+    }
+
+    /// Runs `check`, and returns what that printed, whether or not it succeeded.
+    pub async fn check(&self, node: &str) -> Result<String> {
+        // Without a type, since some distributions keep that folder elsewhere.
+        let cni = Mounted::from_host("cni", cni::FOLDER, None).read_only();
+        let volumes = Mounted::for_agent().into_iter().chain([cni]);
+        let spec = privileged_pod(self.container(&["check", "--output=json"])?, volumes);
+        let pod = self.start(node, spec).await?;
+        let log = self.api.local::<Pod>().log(&pod.name_any()).await;
+        log.with_context(|| status::account(&pod))
+    }
+
+    /// One of the steps in [`crate::commands::node_step`].
+    pub async fn step(&self, node: &str, step: &[&str]) -> Result<()> {
+        self.agent(node, &[&["errand", &self.timeout_flag()], step].concat()).await
+    }
+
+    /// From an ordinary pod.
+    pub async fn probe(&self, node: &str, service: SocketAddr) -> Result<()> {
+        let container =
+            self.container(&["errand", &self.timeout_flag(), "probe", &service.to_string()])?;
+        succeeded(&self.start(node, critical_pod(container)).await?)
+    }
+
+    pub async fn remove_rules(
+        &self,
+        node: &str,
+        image: &str,
+        kube_proxy: Option<&PodSpec>,
+    ) -> Result<()> {
+        let container = Container {
+            image: Some(image.into()),
+            image_pull_policy: Some("IfNotPresent".into()),
+            command: Some(texts(&[KUBE_PROXY, "--cleanup"])),
+            ..Container::default()
+        };
+        let volumes = [
+            Mounted::from_host("lock", "/run/xtables.lock", Some("FileOrCreate")),
+            Mounted::from_host("modules", "/lib/modules", None).read_only(),
+        ];
+        let image_pull_secrets = kube_proxy.and_then(|pod| pod.image_pull_secrets.clone());
+        succeeded(
+            &self
+                .start(node, PodSpec { image_pull_secrets, ..privileged_pod(container, volumes) })
+                .await?,
+        )
+    }
+
+    fn timeout_flag(&self) -> String {
+        format!("--timeout={}", GoDuration(self.patience))
+    }
+
+    fn agent_pod(&self, arguments: &[&str]) -> Result<PodSpec> {
+        Ok(privileged_pod(self.container(arguments)?, Mounted::for_agent()))
+    }
+
+    fn container(&self, arguments: &[&str]) -> Result<Container> {
+        let agent = proxy_of(&self.agent).context("the agent's pod has no container")?;
+        Ok(Container {
+            image: agent.image.clone(),
+            image_pull_policy: agent.image_pull_policy.clone(),
+            command: Some(texts(&[&[AGENT], arguments].concat())),
+            env: Some(
+                agent.env.iter().flatten().cloned().chain(options_as_variables(agent)).collect(),
+            ),
+            env_from: agent.env_from.clone(),
+            ..Container::default()
+        })
+    }
+
+    /// Returns the pod once it has ended. It stays until the node's next errand.
+    async fn start(&self, node: &str, spec: PodSpec) -> Result<Pod> {
+        // An errand may wait twice itself.
+        let (pods, patience) = (self.api.local::<Pod>(), 3 * self.patience);
+        pods.purge(&format!("{NAME_LABEL}={ERRAND}"), &format!("spec.nodeName={node}")).await?;
+        let metadata = ObjectMeta {
+            generate_name: Some(format!("{ERRAND}-")),
+            labels: Some(
+                [(NAME_LABEL.into(), ERRAND.into()), (RUN_LABEL.into(), self.run.clone())].into(),
+            ),
+            ..ObjectMeta::default()
+        };
+        let spec = PodSpec {
+            node_name: Some(node.into()),
+            restart_policy: Some("Never".into()),
+            automount_service_account_token: Some(false),
+            // In case this process is killed.
+            active_deadline_seconds: Some(
+                patience.as_secs().clamp(1, i32::MAX as u64).cast_signed(),
+            ),
+            image_pull_secrets: spec
+                .image_pull_secrets
+                .clone()
+                .or(self.agent.image_pull_secrets.clone()),
+            ..spec
+        };
+        let name = pods.create(&Pod { metadata, spec: Some(spec), status: None }).await?.name_any();
+        let reaches = async |phases: &[&str]| {
+            let pod =
+                pods.get(&name).await?.with_context(|| format!("the pod {name} was deleted"))?;
+            ensure!(phases.contains(&status::phase(&pod)), status::account(&pod));
+            Ok(pod)
+        };
+        patiently(self.patience, async || reaches(&["Running", "Succeeded", "Failed"]).await)
+            .await?;
+        patiently(patience, async || reaches(&["Succeeded", "Failed"]).await).await
+    }
+}
+
+fn succeeded(pod: &Pod) -> Result<()> {
+    if status::phase(pod) != "Succeeded" {
+        bail!(status::account(pod));
+    }
+    Ok(())
+}
+
+/// Every command reads the variables, but not every one takes the flags.
+fn options_as_variables(agent: &Container) -> Vec<EnvVar> {
+    let (known, mut words) = (Options::augment_args(clap::Command::new("")), words_of(agent));
+    let mut variables = Vec::new();
+    while let Some(word) = words.next() {
+        let (flag, value) =
+            word.split_once('=').map_or((word, None), |(flag, it)| (flag, Some(it)));
+        let option = known.get_arguments().find(|it| it.get_long() == flag.strip_prefix("--"));
+        let Some((option, name)) = option.and_then(|it| Some((it, it.get_env()?.to_str()?))) else {
+            continue;
+        };
+        let value = value.or_else(|| {
+            if option.get_action().takes_values() { words.next() } else { Some("true") }
+        });
+        variables.push(EnvVar {
+            name: name.into(),
+            value: value.map(Into::into),
+            value_from: None,
+        });
+    }
+    variables
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_errand_gets_the_agents_own_options() {
+        let args = texts(&["--v=2", "--nat=bpf", "--fast-path", "--pin-dir", "/sys/fs/bpf/a"]);
+        let variables =
+            options_as_variables(&Container { args: Some(args), ..Container::default() });
+        let pairs = Vec::from_iter(
+            variables.into_iter().map(|it| format!("{}={}", it.name, it.value.unwrap())),
+        );
+        let expected = ["NAT=bpf", "FAST_PATH=true", "PIN_DIR=/sys/fs/bpf/a"];
+        assert_eq!(pairs, expected.map(|it| format!("KUBE_EBPF_PROXY_{it}")));
+    }
+}

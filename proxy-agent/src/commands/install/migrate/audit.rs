@@ -1,0 +1,90 @@
+//! What `check` says of a node, and whether that stands in the way.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use super::Migration;
+use crate::{firewall::findings::LEFTOVERS, util::printable::Printable};
+
+/// A warning of these checks means that some Service traffic would suffer.
+const WEIGHTY: [&str; 3] = ["firewall", "forwarding", "devices"];
+
+#[derive(Deserialize)]
+struct Report {
+    items: Vec<Item>,
+}
+
+#[derive(Deserialize)]
+struct Item {
+    check: String,
+    result: String,
+    message: String,
+}
+
+impl Migration<'_> {
+    pub(super) async fn audit(&self, node: &str) -> Result<()> {
+        let findings = findings(&self.errands.check(node).await?)?;
+        let out = &mut io::stdout();
+        if findings.is_empty() {
+            writeln!(out, "{}: the audit finds nothing", Printable(node))?;
+        }
+        for Item { check, result, message } in &findings {
+            writeln!(out, "{}", Printable(&format!("{node}: {result}: {check}: {message}")))?;
+        }
+        verdict(&findings, self.options.accept_warnings)
+    }
+}
+
+fn findings(log: &str) -> Result<Vec<Item>> {
+    // A pod's log has the lines of standard error among those of the JSON.
+    let json: String = log.lines().filter(|line| line.starts_with(['{', ' ', '}'])).collect();
+    let report = serde_json::from_str::<Report>(&json).ok();
+    let last_words = Printable(log.lines().last().unwrap_or_default());
+    let mut items = report.with_context(|| format!("`check` gave no report: {last_words}"))?.items;
+    items.retain(|item| {
+        matches!(&*item.result, "Warn" | "Fail") && !item.message.starts_with(LEFTOVERS)
+    });
+    Ok(items)
+}
+
+fn verdict(findings: &[Item], accepts_warnings: bool) -> Result<()> {
+    ensure!(findings.iter().all(|item| item.result != "Fail"), "the agent cannot run there");
+    ensure!(
+        accepts_warnings || !findings.iter().any(|item| WEIGHTY.contains(&&*item.check)),
+        "some Service traffic would suffer; follow the audit's remedy, or pass --accept-warnings"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn failures_and_weighty_warnings_stand_in_the_way() {
+        for (check, result, message, passes) in [
+            ("firewall", "Warn", LEFTOVERS, [true, true]),
+            ("offload", "Warn", "slower", [true, true]),
+            ("firewall", "Warn", "a closed chain", [false, true]),
+            ("kernel", "Fail", "too old", [false, false]),
+        ] {
+            let report =
+                json!({ "items": [{ "check": check, "result": result, "message": message }] });
+            let log =
+                format!("2026 WARN early\n{report:#}").replacen("[\n", "[\nerror: between\n", 1);
+            let findings = findings(&log).unwrap();
+            assert_eq!(
+                [false, true].map(|accepts| verdict(&findings, accepts).is_ok()),
+                passes,
+                "{message}"
+            );
+        }
+        assert!(
+            findings("exec format error").err().unwrap().to_string().ends_with("exec format error")
+        );
+    }
+}

@@ -1,0 +1,152 @@
+//! `install`, `migrate` and `uninstall`: the agent as a DaemonSet.
+
+mod adopt;
+mod api;
+mod errands;
+mod kube_proxy;
+mod migrate;
+mod objects;
+mod placement;
+mod selector;
+mod status;
+#[cfg(test)]
+mod tests;
+mod uninstall;
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use anyhow::{Result, ensure};
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use serde_json::json;
+
+use self::{
+    adopt::{Choices, Existing},
+    api::Api,
+    kube_proxy::KubeProxy,
+    objects::Settings,
+    placement::Stage,
+    selector::Selector,
+};
+pub use self::{
+    migrate::Migrate,
+    objects::{AGENT, NAME, NAME_LABEL, NAMESPACE},
+    uninstall::{CleanNodes, Uninstall},
+};
+use crate::util::printable::Printable;
+
+/// The cluster and the nodes that a command is for.
+#[derive(Debug, clap::Args)]
+struct Target {
+    /// The administrator's credentials [default: $KUBECONFIG, or ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+
+    /// Only the nodes with these labels, as in kubernetes.io/hostname=node-1
+    #[arg(long, short = 'l', value_name = "LABELS")]
+    selector: Option<Selector>,
+}
+
+impl Target {
+    fn connect(&self) -> Result<Api> {
+        Api::connect(self.kubeconfig.as_deref())
+    }
+
+    async fn nodes(&self, api: &Api) -> Result<Vec<Node>> {
+        let labels = self.selector.as_ref().map_or("", |selector| &selector.text);
+        let nodes = api.nodes(labels).await?;
+        ensure!(
+            !nodes.is_empty() || labels.is_empty(),
+            "no Linux node has the labels {labels}; `kubectl get nodes --show-labels` lists theirs"
+        );
+        Ok(nodes)
+    }
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Install {
+    #[command(flatten)]
+    target: Target,
+
+    #[command(flatten)]
+    choices: Choices,
+
+    /// Print the objects instead. With --api-server and no --kubeconfig, this needs no cluster
+    #[arg(long)]
+    print_manifest: bool,
+}
+
+impl Install {
+    pub fn run(self) -> Result<()> {
+        block_on(async {
+            if self.print_manifest
+                && self.choices.api_server.is_some()
+                && self.target.kubeconfig.is_none()
+            {
+                return print(&self.settings(&Existing::default())?);
+            }
+            let api = self.target.connect()?;
+            let settings =
+                self.settings(&Existing::read(&api, &KubeProxy::find(&api).await?).await?)?;
+            if self.print_manifest {
+                return print(&settings);
+            }
+            let named = if self.target.selector.is_some() {
+                self.target.nodes(&api).await?
+            } else {
+                Vec::new()
+            };
+            apply(&api, &settings).await?;
+            // The agent was removed from these, and is now asked for again.
+            for node in named
+                .iter()
+                .filter(|it| matches!(Stage::of(it), Some(Stage::Leaving | Stage::KubeProxy)))
+            {
+                placement::set_stage(&api, &node.name_any(), Some(Stage::Both)).await?;
+            }
+            tell(&format!("to wait for it: kubectl -n {NAMESPACE} rollout status ds/{NAME}"));
+            Ok(())
+        })
+    }
+
+    /// An upgrade keeps to the nodes that have the agent.
+    fn settings(&self, existing: &Existing) -> Result<Settings> {
+        let mut settings = existing.settings(&self.choices)?;
+        if self.target.selector.is_some() || existing.daemon_set.is_none() {
+            settings.scope.widen(&self.target.selector.clone().unwrap_or_default());
+        }
+        Ok(settings)
+    }
+}
+
+/// Each object comes before those that need it.
+async fn apply(api: &Api, settings: &Settings) -> Result<()> {
+    api.local().apply(&objects::service_account()).await?;
+    api.global().apply(&objects::cluster_role()).await?;
+    api.global().apply(&objects::cluster_role_binding()).await?;
+    api.local().apply(&settings.config_map()).await?;
+    api.local().apply(&settings.daemon_set()).await
+}
+
+fn print(settings: &Settings) -> Result<()> {
+    let objects = [
+        json!(objects::service_account()),
+        json!(objects::cluster_role()),
+        json!(objects::cluster_role_binding()),
+        json!(settings.config_map()),
+        json!(settings.daemon_set()),
+    ];
+    Ok(io::stdout().write_all(serde_saphyr::to_string_multiple(&objects)?.as_bytes())?)
+}
+
+/// Progress goes to standard error, and a closed one stops nothing halfway.
+fn tell(message: &str) {
+    let _ = writeln!(io::stderr(), "{}", Printable(message));
+}
+
+fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}

@@ -1,0 +1,40 @@
+//! What the status of a node or a pod says.
+
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::ResourceExt;
+
+use crate::util::printable::Printable;
+
+pub fn is_node_ready(node: &Node) -> bool {
+    let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
+    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+}
+
+pub fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| &status.conditions).flatten();
+    pod.metadata.deletion_timestamp.is_none()
+        && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+}
+
+pub fn phase(pod: &Pod) -> &str {
+    pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending")
+}
+
+pub fn belongs_to(pod: &Pod, daemon_set: &str) -> bool {
+    pod.owner_references().iter().any(|it| it.kind == "DaemonSet" && it.name == daemon_set)
+}
+
+/// Why a pod is not ready or has failed, in the kubelet's words.
+pub fn account(pod: &Pod) -> String {
+    let containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
+    let states = containers.flat_map(|it| [&it.state, &it.last_state]).flatten();
+    let ends = states.clone().filter_map(|state| state.terminated.as_ref()?.message.as_ref());
+    let waits = states.filter_map(|state| state.waiting.as_ref());
+    let waits = waits.flat_map(|it| [&it.message, &it.reason]).flatten();
+    let own = pod.status.iter().flat_map(|status| &status.message);
+    // A message may be the end of a log.
+    let message = ends.chain(waits).chain(own).find_map(|text| text.trim().lines().last());
+    let account =
+        format!("the pod {} is {} ({})", pod.name_any(), phase(pod), message.unwrap_or("no news"));
+    Printable(&account).to_string()
+}

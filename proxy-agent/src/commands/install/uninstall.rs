@@ -1,0 +1,199 @@
+//! Takes the agent off nodes, and cleans each once its agent has stopped.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::NonEmptyStringValueParser;
+use futures::{StreamExt, stream};
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{ConfigMap, Container, Node, Pod, PodSpec, ServiceAccount},
+    rbac::v1::{ClusterRole, ClusterRoleBinding},
+};
+use kube::ResourceExt;
+
+use super::{
+    Target,
+    api::{Api, Object, Objects, patiently},
+    block_on,
+    errands::Errands,
+    kube_proxy::KubeProxy,
+    objects::{IMAGE, NAME, NAME_LABEL, ServerUrl, critical_pod, image_of, pod_of},
+    placement::{self, Reach, Scope, Stage},
+    status, tell,
+};
+use crate::util::{duration::GoDuration, printable::Printable};
+
+const AT_ONCE: usize = 50;
+
+#[derive(Debug, clap::Args)]
+pub struct Uninstall {
+    #[command(flatten)]
+    target: Target,
+
+    /// The image that cleans the nodes [default: the installed one, or else this version's]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    image: Option<String>,
+
+    /// Give up on a node that has made no progress for this long
+    #[arg(long, value_name = "DURATION", default_value = "2m")]
+    timeout: GoDuration,
+}
+
+impl Uninstall {
+    pub fn run(self) -> Result<()> {
+        block_on(async {
+            let api = &self.target.connect()?;
+            let (installed, nodes) =
+                (api.local::<DaemonSet>().get(NAME).await?, self.target.nodes(api).await?);
+            let kube_proxy = KubeProxy::find(api).await?;
+            if let Some(set) = kube_proxy.daemon_set() {
+                ensure_kube_proxy_runs(set, &nodes)?;
+            }
+            let agent = errand_template(installed.as_ref(), self.image.as_deref());
+            if self.target.selector.is_none() {
+                delete_objects(api).await?;
+                if let Some(set) = kube_proxy.daemon_set() {
+                    placement::place_kube_proxy(api, set, Reach::Unchanged).await?;
+                }
+            } else if let Some(set) = &installed {
+                placement::place_agent(api, set, &Scope::of(set)).await?;
+                for node in &nodes {
+                    placement::set_stage(api, &node.name_any(), Some(Stage::Leaving)).await?;
+                }
+            }
+            let stage = self.target.selector.as_ref().map(|_| Stage::KubeProxy);
+            let relabel = async |node: &Node| match stage.or(Stage::of(node)) {
+                Some(_) => placement::set_stage(api, &node.name_any(), stage).await,
+                None => Ok(()),
+            };
+            clean(api, agent, &nodes, self.timeout.0, relabel).await
+        })
+    }
+}
+
+/// The chart's hook: cleans the nodes with pods like its own.
+#[derive(Debug, clap::Args)]
+pub struct CleanNodes {
+    #[arg(long)]
+    api_server: ServerUrl,
+
+    #[arg(long)]
+    own_pod: String,
+
+    #[arg(long)]
+    timeout: GoDuration,
+
+    /// Only tell whether the nodes can do without the agent.
+    #[arg(long)]
+    check: bool,
+
+    /// They reach the errands by way of this pod's spec.
+    #[arg(last = true)]
+    agent_arguments: Vec<String>,
+}
+
+impl CleanNodes {
+    pub fn run(self) -> Result<()> {
+        block_on(async {
+            let api = &Api::inside(&self.api_server)?;
+            let own = api.local::<Pod>().get(&self.own_pod).await?.and_then(|pod| pod.spec);
+            let (own, nodes) = (own.context("this pod is gone")?, api.nodes("").await?);
+            if self.check {
+                let kube_proxy = KubeProxy::find(api).await?;
+                return kube_proxy
+                    .daemon_set()
+                    .map_or(Ok(()), |set| ensure_kube_proxy_runs(set, &nodes));
+            }
+            clean(api, own, &nodes, self.timeout.0, async |_| Ok(())).await
+        })
+    }
+}
+
+fn ensure_kube_proxy_runs(kube_proxy: &DaemonSet, nodes: &[Node]) -> Result<()> {
+    let lacks_it = |node: &&Node| match (Reach::of(kube_proxy), Stage::of(node)) {
+        (Reach::Unchanged, _) => false,
+        (reach, None) => reach == Reach::OnlyIfAsked,
+        (_, Some(stage)) => matches!(stage, Stage::Switching | Stage::Ebpf),
+    };
+    let node = nodes.iter().find(lacks_it).map(ResourceExt::name_any);
+    ensure!(
+        node.is_none(),
+        "{} would have no proxy at all; run `proxy-agent migrate --back` first",
+        Printable(&node.unwrap_or_default())
+    );
+    Ok(())
+}
+
+pub fn errand_template(installed: Option<&DaemonSet>, image: Option<&str>) -> PodSpec {
+    let bare = || critical_pod(Container { image: Some(IMAGE.into()), ..Container::default() });
+    let mut pod = installed.and_then(pod_of).cloned().unwrap_or_else(bare);
+    if let Some(image) = image {
+        pod.containers.iter_mut().for_each(|container| container.image = Some(image.into()));
+    }
+    pod
+}
+
+async fn delete_objects(api: &Api) -> Result<()> {
+    async fn delete<K: Object>(objects: Objects<'_, K>) -> Result<()> {
+        if objects.delete(NAME).await? {
+            tell(&format!("deleted {} {NAME}", K::kind(&())));
+        }
+        Ok(())
+    }
+    delete(api.local::<DaemonSet>()).await?;
+    delete(api.local::<ConfigMap>()).await?;
+    delete(api.global::<ClusterRoleBinding>()).await?;
+    delete(api.global::<ClusterRole>()).await?;
+    delete(api.local::<ServiceAccount>()).await
+}
+
+/// Waits until a node's agent has stopped, and removes what it left.
+pub async fn clean_node(api: &Api, errands: &Errands<'_>, node: &str) -> Result<()> {
+    patiently(errands.patience, async || {
+        let (ours, here) = (format!("{NAME_LABEL}={NAME}"), format!("spec.nodeName={node}"));
+        ensure!(
+            api.local::<Pod>().list(&ours, &here).await?.is_empty(),
+            "its agent has not stopped"
+        );
+        Ok(())
+    })
+    .await?;
+    errands.agent(node, &["--cleanup"]).await
+}
+
+/// One node's failure stops no other.
+async fn clean(
+    api: &Api,
+    agent: PodSpec,
+    nodes: &[Node],
+    patience: Duration,
+    afterwards: impl AsyncFn(&Node) -> Result<()>,
+) -> Result<()> {
+    let image = image_of(&agent).unwrap_or(IMAGE).to_owned();
+    let errands = Errands::new(api, agent, patience);
+    let attempt = async |node: &Node| {
+        ensure!(status::is_node_ready(node), "the node is not ready");
+        clean_node(api, &errands, &node.name_any()).await?;
+        tell(&format!("cleaned node {}", node.name_any()));
+        afterwards(node).await
+    };
+    let line = async |node: &Node| match attempt(node).await {
+        Ok(()) => String::new(),
+        Err(error) => format!("  {}: {error:#}\n", Printable(&node.name_any())),
+    };
+    errands
+        .supervise(async {
+            let left: String =
+                stream::iter(nodes).map(|node| line(node)).buffered(AT_ONCE).collect().await;
+            ensure!(
+                left.is_empty(),
+                "these nodes were not cleaned, and may go on serving Services as they were:\n{left}\
+                 Run `proxy-agent uninstall --image {}` again, or on each node run \
+                 `proxy-agent --cleanup` or reboot",
+                Printable(&image)
+            );
+            Ok(())
+        })
+        .await
+}

@@ -1,0 +1,73 @@
+//! The steps of a migration that run on the node, each in a short-lived pod.
+
+mod arrival;
+mod probe;
+mod return_trip;
+
+use std::{
+    net::SocketAddr,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+
+use crate::{
+    options::PinDir,
+    util::{duration::GoDuration, logging},
+};
+
+#[derive(Debug, clap::Args)]
+pub struct Errand {
+    #[command(subcommand)]
+    step: Step,
+
+    /// How long to wait for anything
+    #[arg(long, default_value = "2m")]
+    timeout: GoDuration,
+
+    #[command(flatten)]
+    pins: PinDir,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Step {
+    /// See to it that no connection needs kube-proxy's rules
+    Prepare {
+        /// Go on after the timeout, although IPVS still carries connections
+        #[arg(long)]
+        end_ipvs_connections: bool,
+    },
+    /// Check that those rules are gone, and take over the node's UDP flows
+    Finish,
+    /// Wait until kube-proxy has written its rules
+    AwaitRules,
+    /// Connect to a Service by either path
+    Probe { service: SocketAddr },
+}
+
+impl Errand {
+    pub fn run(self) -> Result<()> {
+        logging::start_for_people();
+        let (pin_dir, GoDuration(patience)) = (&self.pins.pin_dir, self.timeout);
+        match self.step {
+            Step::Prepare { end_ipvs_connections } => {
+                arrival::prepare(pin_dir, patience, end_ipvs_connections)
+            }
+            Step::Finish => arrival::finish(pin_dir),
+            Step::AwaitRules => return_trip::await_rules(pin_dir, patience),
+            Step::Probe { service } => probe::run(service, patience),
+        }
+    }
+}
+
+/// Tries until it succeeds, or gives the last failure.
+fn patiently<T>(patience: Duration, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let began = Instant::now();
+    loop {
+        match attempt() {
+            Err(_) if began.elapsed() < patience => thread::sleep(Duration::from_millis(500)),
+            outcome => return outcome.with_context(|| format!("after {}", GoDuration(patience))),
+        }
+    }
+}

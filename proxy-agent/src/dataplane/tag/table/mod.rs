@@ -1,0 +1,211 @@
+//! Our one table, `inet kube-ebpf-proxy`: constant rules that translate by the programs' tags.
+
+mod chains;
+mod rule;
+mod sets;
+
+use std::{
+    collections::BTreeMap,
+    io,
+    net::{Ipv4Addr, UdpSocket},
+};
+
+pub use chains::Masquerading;
+use libc::{NFPROTO_INET, NLM_F_APPEND, NLM_F_CREATE};
+use nix::sys::socket::{setsockopt, sockopt::Priority};
+use proxy_common::base::net::Peer;
+use sets::Set;
+pub use sets::{Fact, Key, SPREAD_MASK};
+
+use crate::host::{
+    netlink::{self, Subscription, nested, number, text},
+    nftables::*,
+};
+
+/// Changes of elements, for one transaction. Its deletions come before its additions.
+#[derive(Default)]
+pub struct Changes {
+    /// By whether they are added, and by set. Each list fits into one message.
+    lists: BTreeMap<(bool, Set), Vec<Vec<u8>>>,
+    pub count: usize,
+}
+
+impl Changes {
+    pub fn add(&mut self, key: &Key, backend: Option<Peer>) {
+        self.push((true, key.set()), &key.encode(backend));
+    }
+
+    /// The transaction fails if the element is missing.
+    pub fn delete(&mut self, key: &Key) {
+        self.push((false, key.set()), &key.encode(None));
+    }
+
+    fn push(&mut self, place: (bool, Set), element: &[u8]) {
+        const MOST_BYTES: usize = 1 << 15;
+        let lists = self.lists.entry(place).or_default();
+        match lists.last_mut().filter(|list| list.len() + element.len() <= MOST_BYTES) {
+            Some(list) => list.extend(element),
+            None => lists.push(element.into()),
+        }
+        self.count += 1;
+    }
+
+    fn append_to(self, messages: &mut Vec<u8>) {
+        for ((is_added, set), lists) in self.lists {
+            let (kind, flags) = match is_added {
+                true => (libc::NFT_MSG_NEWSETELEM, NLM_F_CREATE),
+                false => (libc::NFT_MSG_DELSETELEM, 0),
+            };
+            for list in lists {
+                messages.extend(message(kind, flags, &[text(2, &set.name()), nested(3, &[list])]));
+            }
+        }
+    }
+}
+
+/// The table, as the one agent of a node keeps it.
+pub struct Table {
+    notices: Subscription,
+    /// The kernel's description of the table and its rules, as they were written.
+    written: Option<Vec<Vec<u8>>>,
+}
+
+impl Table {
+    pub fn open() -> io::Result<Self> {
+        Ok(Self { notices: notices()?, written: None })
+    }
+
+    /// Replaces whatever is there in one step.
+    pub fn write(&mut self, masquerading: Masquerading, mut elements: Changes) -> io::Result<()> {
+        self.written = None;
+        elements.add(&Key::Alive, None);
+        self.notices.drain(|_, _| {});
+        transact(true, |messages| {
+            messages.extend([removal(), creation(masquerading)].concat());
+            elements.append_to(messages);
+        })?;
+        self.written = Some(describe()?);
+        Ok(())
+    }
+
+    pub fn change(&mut self, changes: Changes) -> io::Result<()> {
+        transact(true, |messages| changes.append_to(messages))
+    }
+
+    /// Whether nobody else has touched it since [`Self::write`].
+    pub fn is_intact(&mut self) -> io::Result<bool> {
+        let mut is_touched = false;
+        self.notices.drain(|_, body| {
+            is_touched |= attributes(body).text(TABLE).is_some_and(|it| it == OUR_TABLE)
+        });
+        // Notices can be lost, and the rules are few enough to read. The elements are not.
+        if is_touched || self.written != Some(describe()?) {
+            self.written = None;
+        }
+        Ok(self.written.is_some())
+    }
+}
+
+/// The backend of an element, if there is one.
+pub fn backend_of(key: &Key) -> Option<Peer> {
+    let query =
+        [text(TABLE, OUR_TABLE), text(2, &key.set().name()), nested(3, &[key.encode(None)])];
+    let found = netlink::get(
+        libc::NETLINK_NETFILTER,
+        kind(libc::NFT_MSG_GETSETELEM),
+        &body(NFPROTO_INET, &query),
+    );
+    sets::decode_backend(attributes(&found.ok()?).nested(3).nested(1).nested(2).bytes(VALUE)?)
+}
+
+/// Tells the rules that an agent runs, for the next few seconds. They drop the datagram.
+///
+/// A transaction would do too, but wakes everyone who watches nftables.
+pub fn show_life() {
+    const DISCARD: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 9);
+    if let Ok(socket) = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))
+        && setsockopt(&socket, Priority, &(chains::HEARTBEAT as i32)).is_ok()
+    {
+        let _ = socket.send_to(&[], DISCARD);
+    }
+}
+
+fn describe() -> io::Result<Vec<Vec<u8>>> {
+    let mut bodies = dump(libc::NFT_MSG_GETTABLE, NFPROTO_INET, &[])?;
+    bodies.retain(|body| attributes(body).text(TABLE).is_some_and(|it| it == OUR_TABLE));
+    if !bodies.is_empty() {
+        bodies.extend(dump(libc::NFT_MSG_GETRULE, NFPROTO_INET, &[text(TABLE, OUR_TABLE)])?);
+    }
+    // The header has the generation of the whole rule set.
+    Ok(bodies.iter().map(|body| attributes(body).0.to_vec()).collect())
+}
+
+pub fn exists() -> io::Result<bool> {
+    Ok(!describe()?.is_empty())
+}
+
+/// Has the kernel check the table, and load the modules that it needs. No rule changes.
+pub fn try_out() -> io::Result<()> {
+    transact_once(false, [removal(), creation(Masquerading::default())].concat())
+}
+
+/// Leaves only what keeps conntrack translating the flows that it has.
+pub fn retire() -> io::Result<()> {
+    transact_once(true, [removal(), definition(&[], &[chains::keep_nat()])].concat())
+}
+
+pub fn remove() -> io::Result<()> {
+    transact_once(true, removal())
+}
+
+fn message(message: i32, flags: i32, attributes: &[Vec<u8>]) -> Vec<u8> {
+    let attributes = [text(TABLE, OUR_TABLE), attributes.concat()];
+    netlink::message(kind(message), flags, &body(NFPROTO_INET, &attributes))
+}
+
+/// Only a table that exists can be deleted.
+fn removal() -> Vec<u8> {
+    [message(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE, &[]), message(libc::NFT_MSG_DELTABLE, 0, &[])]
+        .concat()
+}
+
+fn creation(masquerading: Masquerading) -> Vec<u8> {
+    definition(&Vec::from_iter(Set::all()), &chains::chains(masquerading))
+}
+
+fn definition(sets: &[Set], chains: &[chains::Chain]) -> Vec<u8> {
+    let mut messages = message(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE, &[]);
+    for (id, set) in (1..).zip(sets) {
+        messages.extend(message(libc::NFT_MSG_NEWSET, NLM_F_CREATE, &set.definition(id)));
+    }
+    for chain in chains {
+        let mut attributes = vec![text(CHAIN_NAME, &chain.name)];
+        if let Some(chains::Base { kind, hook, priority }) = chain.base {
+            let device = if hook == INET_INGRESS { text(3, "lo") } else { Vec::new() };
+            let hook = [number(HOOK_NUMBER, hook as u32), number(2, priority as u32), device];
+            attributes.extend([nested(CHAIN_HOOK, &hook), text(CHAIN_TYPE, kind)]);
+        }
+        messages.extend(message(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, &attributes));
+    }
+    for (chain, rule) in chains.iter().flat_map(|it| it.rules.iter().map(move |rule| (it, rule))) {
+        let rule = [text(RULE_CHAIN, &chain.name), nested(RULE_EXPRESSIONS, &rule.expressions)];
+        messages.extend(message(libc::NFT_MSG_NEWRULE, NLM_F_CREATE | NLM_F_APPEND, &rule));
+    }
+    messages
+}
+
+fn transact_once(commits: bool, messages: Vec<u8>) -> io::Result<()> {
+    transact(commits, |all| all.extend(messages))
+}
+
+/// The kernel undoes a batch that has no end.
+fn transact(commits: bool, fill: impl FnOnce(&mut Vec<u8>)) -> io::Result<()> {
+    let [high, low] = (libc::NFNL_SUBSYS_NFTABLES as u16).to_be_bytes();
+    let mark = |kind: i32| netlink::message(kind as u16, 0, &[0, 0, high, low]);
+    let mut messages = mark(libc::NFNL_MSG_BATCH_BEGIN);
+    fill(&mut messages);
+    if commits {
+        messages.extend(mark(libc::NFNL_MSG_BATCH_END));
+    }
+    with_sender(|sender| sender.send(&messages))
+}

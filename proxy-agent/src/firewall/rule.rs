@@ -1,0 +1,174 @@
+//! One rule of nftables or of iptables: what it goes by, and what it does.
+
+use std::ops::RangeInclusive;
+
+#[derive(Clone, Default)]
+pub(super) struct Rule {
+    /// Only nftables has these.
+    pub handle: u64,
+    /// In order. A condition that fails ends the rule.
+    pub steps: Vec<Step>,
+    pub verdict: Verdict,
+}
+
+#[derive(Clone)]
+pub(super) enum Step {
+    If(Condition),
+    Do(Effect),
+}
+
+#[derive(Clone)]
+pub(super) enum Condition {
+    Test(Test),
+    FromLoopback,
+    /// For 169.254.0.0/16, where no frontend and no backend is.
+    ToLinkLocal,
+    /// Only what it reads is known.
+    On(Input),
+}
+
+/// Whether a field's masked value is in one of the ranges, or with `is_negated` in none.
+#[derive(Clone)]
+pub(super) struct Test {
+    pub field: Field,
+    pub mask: u32,
+    pub ranges: Ranges,
+    pub is_negated: bool,
+}
+
+pub(super) type Ranges = Vec<RangeInclusive<u32>>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Field {
+    Protocol,
+    DestinationPort,
+    /// The kind of route to the destination, such as `RTN_LOCAL`.
+    DestinationType,
+    TcpFlags,
+    /// The bits of [`state`].
+    State,
+    Status,
+}
+
+/// Conntrack's states as nftables numbers them, and the two that iptables adds.
+pub mod state {
+    pub const INVALID: u32 = 1;
+    pub const ESTABLISHED: u32 = 1 << 1;
+    pub const RELATED: u32 = 1 << 2;
+    pub const NEW: u32 = 1 << 3;
+    pub const UNTRACKED: u32 = 1 << 6;
+    pub const DNAT: u32 = 1 << 7;
+    pub const SNAT: u32 = 1 << 9;
+}
+
+pub(super) mod tcp {
+    pub const SYN: u32 = 0x02;
+    pub const ACK: u32 = 0x10;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Input {
+    /// What all packets of a flow share, translated or not: a device, a label, a hop limit.
+    Flow,
+    /// An address or a port, or the route to that.
+    Source,
+    Destination,
+    BothEnds,
+    Mark,
+    /// Conntrack's tuples, or whether it translates them.
+    Nat,
+    /// What differs among the packets of a flow: payload, length, rate, time.
+    Packet,
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// It keeps conntrack running, and nothing more.
+    UsesConntrack,
+    /// It changes a mark, a label, a zone, or a field that the offload compares.
+    Marks,
+    /// It logs or copies the packet, or counts it in a named object or a set.
+    Records,
+    /// It hands the packet to a process.
+    Queues,
+    Translates,
+    /// A DNAT to 127.0.0.0/8.
+    TranslatesToLoopback,
+    SetsHelper,
+    Untracks,
+    /// It writes `skb->priority`.
+    SetsPriority,
+    Unknown,
+}
+
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(super) enum Verdict {
+    #[default]
+    Continue,
+    Accept,
+    /// A drop or a reject.
+    Deny,
+    Return,
+    Jump(String),
+    Goto(String),
+    /// A verdict map, with the chains that its elements name.
+    Map(Vec<String>),
+}
+
+impl Rule {
+    pub fn require(&mut self, condition: Condition) {
+        self.steps.push(Step::If(condition));
+    }
+
+    pub fn read(&mut self, input: Input) {
+        self.require(Condition::On(input));
+    }
+
+    pub fn add(&mut self, effect: Effect) {
+        self.steps.push(Step::Do(effect));
+    }
+
+    pub fn conditions(&self) -> impl Iterator<Item = &Condition> {
+        self.steps.iter().filter_map(|step| if let Step::If(it) = step { Some(it) } else { None })
+    }
+
+    pub fn has(&self, effect: Effect) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::Do(own) if *own == effect))
+    }
+}
+
+impl Condition {
+    pub fn within(field: Field, ranges: Ranges, is_negated: bool) -> Self {
+        Self::Test(Test { field, mask: u32::MAX, ranges, is_negated })
+    }
+}
+
+impl Test {
+    pub fn holds(&self, value: u32) -> bool {
+        self.ranges.iter().any(|range| range.contains(&(value & self.mask))) != self.is_negated
+    }
+}
+
+impl Input {
+    /// `None` for neither.
+    pub fn of_ends(source: bool, destination: bool) -> Option<Self> {
+        match (source, destination) {
+            (true, true) => Some(Self::BothEnds),
+            (true, false) => Some(Self::Source),
+            (false, true) => Some(Self::Destination),
+            (false, false) => None,
+        }
+    }
+}
+
+impl Verdict {
+    /// The chains that it may enter.
+    pub fn targets(&self) -> &[String] {
+        match self {
+            Self::Jump(name) | Self::Goto(name) => std::slice::from_ref(name),
+            Self::Map(names) => names,
+            _ => &[],
+        }
+    }
+}

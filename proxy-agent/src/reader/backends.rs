@@ -1,0 +1,62 @@
+//! How each backend has answered this node, and which are ejected.
+
+use std::{cmp::Reverse, collections::HashMap};
+
+use anyhow::Result;
+use proxy_common::{
+    features::handshake::{Ejection, Tally},
+    service::EndpointKey,
+};
+
+use super::Reader;
+use crate::bpf::{clock::kernel_time, map};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Standing {
+    pub tally: Tally,
+    pub is_failing: bool,
+    pub ejection: Option<Ejection>,
+}
+
+impl Standing {
+    pub fn is_bad(&self) -> bool {
+        self.is_failing || self.ejection.is_some()
+    }
+}
+
+impl Reader {
+    pub(crate) fn counts_handshakes(&self) -> Result<bool> {
+        Ok(self.pins.map(&map::COUNTING)?.read()?.is_on)
+    }
+
+    pub(crate) fn ejections(&self) -> Result<HashMap<EndpointKey, Ejection>> {
+        let mut ejections = HashMap::new();
+        self.pins.map(&map::EJECTIONS)?.scan(|key, it| _ = ejections.insert(key, it))?;
+        Ok(ejections)
+    }
+
+    /// Of the backends that have had a handshake or are ejected.
+    pub(crate) fn standings(&self) -> Result<HashMap<EndpointKey, Standing>> {
+        let (mut standings, now) = (HashMap::new(), kernel_time()?);
+        self.pins.map(&map::TALLIES)?.scan(|key, tally| {
+            let is_failing = tally.is_failing(now);
+            standings.insert(key, Standing { tally, is_failing, ejection: None });
+        })?;
+        for (key, ejection) in self.ejections()? {
+            standings.entry(key).or_default().ejection = Some(ejection);
+        }
+        Ok(standings)
+    }
+
+    /// The failing and the ejected, those with the most failures in a row first.
+    pub(crate) fn bad_backends(&self) -> Result<Vec<(EndpointKey, Standing)>> {
+        let (endpoints, mut bad) = (self.pins.map(&map::ENDPOINTS)?, Vec::new());
+        for (key, standing) in self.standings()? {
+            if standing.is_bad() && endpoints.get(&key)?.is_some() {
+                bad.push((key, standing));
+            }
+        }
+        bad.sort_unstable_by_key(|(key, standing)| (Reverse(standing.tally.streak), *key));
+        Ok(bad)
+    }
+}

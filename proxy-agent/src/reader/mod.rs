@@ -1,0 +1,139 @@
+//! Reads the pinned maps, whether or not an agent is running.
+
+mod backends;
+mod events;
+mod flows;
+mod leases;
+mod node;
+mod presence;
+mod services;
+mod shortcuts;
+mod sockets;
+mod tables;
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use proxy_common::{
+    LAYOUT_VERSION,
+    base::drop::DropReason,
+    event::Counters,
+    features::offload::Obstacle,
+    node::shortcuts::Shortcut,
+    node::{Occupancy, Status, nat::Engine},
+    service::ServiceLabel,
+};
+
+pub use self::{
+    backends::Standing, flows::TrackedFlow, leases::OffloadedFlow, presence::Presence,
+    tables::PinnedTables,
+};
+use crate::{
+    bpf::{anchor, map, pins::Pins},
+    host::conntrack,
+};
+
+pub struct Reader {
+    pins: Pins,
+}
+
+/// Cheap to read, at any size.
+#[derive(Clone, Debug, Default)]
+pub struct Stats {
+    pub counters: Counters,
+    /// As the agent last recorded it, but for the flows, which the programs count.
+    pub status: Status,
+    /// The engine of new flows.
+    pub engine: Engine,
+    /// For each shortcut, what keeps it off.
+    pub observers: Vec<(Shortcut, Option<String>)>,
+    pub offloads: bool,
+    /// Of the whole table, while it may hold flows of ours.
+    pub conntrack: Option<Occupancy>,
+    /// New connections for each Service port and family, under `--count-connections`.
+    pub connections: Vec<(ServiceLabel, u64)>,
+}
+
+impl Reader {
+    pub fn open(pin_dir: &Path) -> Result<Self> {
+        Self::new(Pins::at(pin_dir))
+    }
+
+    /// Also finds the maps of an agent whose pins are its container's own. For that the process
+    /// must have one thread.
+    pub fn find(pin_dir: &Path) -> Result<Self> {
+        Self::new(anchor::find_pins(pin_dir)?)
+    }
+
+    /// For the agent itself, which may be in the middle of an upgrade.
+    pub fn of(pins: &Pins) -> Self {
+        Self { pins: pins.clone() }
+    }
+
+    fn new(pins: Pins) -> Result<Self> {
+        let layout = pins.check_layout()?;
+        ensure!(
+            layout == LAYOUT_VERSION,
+            "the maps in {} still have layout {layout}; use the proxy-agent that made them, or start \
+             this one, which upgrades them",
+            pins.root().display()
+        );
+        Ok(Self { pins })
+    }
+
+    pub fn counters(&self) -> Result<Counters> {
+        let mut counters = self.pins.map(&map::COUNTERS)?.total()?;
+        if self.nat()?.engine == Engine::Conntrack {
+            for (reason, drops) in conntrack::drops().into_iter().flatten() {
+                counters.drops[reason as usize] += drops;
+            }
+        }
+        Ok(counters)
+    }
+
+    pub fn stats(&self) -> Result<Stats> {
+        let (services, mut connections) = (self.pins.map(&map::SERVICES)?, Vec::new());
+        self.pins.map(&map::CONNECTIONS)?.scan(|service, count| {
+            if let Ok(Some(label)) = services.get(&service) {
+                connections.push((label, count));
+            }
+        })?;
+        let mut status = self.pins.map(&map::STATUS)?.read()?;
+        status.flows.used = self.pins.map(&map::FLOW_CENSUS)?.read()?.tuples as u32;
+        let nat = self.nat()?;
+        let conntrack = nat.consults_conntrack.then(conntrack::occupancy).flatten();
+        let offloads = self.offload()?.is_on && self.allows(Shortcut::Offload)?;
+        let observers = Shortcut::ALL.into_iter().map(|it| Ok((it, self.observer_of(it)?)));
+        let (counters, observers) = (self.counters()?, observers.collect::<Result<_>>()?);
+        Ok(Stats {
+            counters,
+            status,
+            engine: nat.engine,
+            observers,
+            offloads,
+            conntrack,
+            connections,
+        })
+    }
+}
+
+impl Stats {
+    pub fn drops(&self) -> [(DropReason, u64); DropReason::ALL.len()] {
+        DropReason::ALL.map(|reason| (reason, self.counters.drops[reason as usize]))
+    }
+
+    pub fn leases_refused(&self) -> [(Obstacle, u64); Obstacle::ALL.len()] {
+        Obstacle::ALL.map(|obstacle| (obstacle, self.counters.leases_refused[obstacle as usize]))
+    }
+
+    /// How full each map is, by its name.
+    pub fn occupancy(&self) -> [(&'static str, Occupancy); 5] {
+        [
+            (map::FRONTENDS.name, self.status.frontends),
+            (map::BACKENDS.name, self.status.backends),
+            (map::ENDPOINTS.name, self.status.endpoints),
+            (map::SERVICES.name, self.status.services),
+            (map::FLOWS.name, self.status.flows),
+        ]
+    }
+}

@@ -1,0 +1,15 @@
+//! The TCP connections of the socket path.
+
+use anyhow::Result;
+use proxy_common::features::socket::Connected;
+
+use super::Reader;
+use crate::bpf::map;
+
+impl Reader {
+    pub(crate) fn sockets(&self) -> Result<Vec<Connected>> {
+        let mut sockets = Vec::new();
+        self.pins.map(&map::CONNECTED)?.scan(|_, socket| sockets.push(socket))?;
+        Ok(sockets)
+    }
+}

@@ -1,0 +1,12 @@
+//! What any program needs. Nothing here knows of Kubernetes or the kernel.
+
+pub mod document;
+pub mod duration;
+#[cfg(test)]
+pub mod fuzz;
+pub mod kill_point;
+pub mod logging;
+pub mod pacing;
+pub mod printable;
+#[cfg(target_env = "gnu")]
+pub mod resolver;
