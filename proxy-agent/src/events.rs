@@ -9,13 +9,21 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 use tracing::warn;
 
-use crate::{ejection::Ruling, model::ObjectName, plan::Refusal, util::printable::Printable};
+use crate::{model::ObjectName, util::printable::Printable};
 
 pub const HEALTH_FAILED: &str = "FailedToStartProxierHealthcheck";
 pub const METRICS_FAILED: &str = "FailedToStartMetricServer";
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_INSTANCE_BYTES: usize = 128;
+
+/// An Event's `type`, `reason` and `action`.
+#[derive(Clone, Copy)]
+pub struct Reason {
+    pub kind: &'static str,
+    pub name: &'static str,
+    pub action: &'static str,
+}
 
 #[derive(Clone)]
 pub struct Events {
@@ -54,42 +62,26 @@ impl Events {
         self.clone().record(service.clone(), event)
     }
 
-    pub fn ruling(&self, ruling: &Ruling, uid: Option<&str>) -> impl Future<Output = ()> + use<> {
-        let ObjectName { namespace, name } = &ruling.service;
-        let (kind, reason, action) = match ruling.cause {
-            Some(_) => ("Warning", "BackendEjected", "Eject"),
-            None => ("Normal", "BackendRestored", "Restore"),
-        };
-        let event = json!({
-            "regarding": {
-                "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": uid,
-            },
-            "type": kind,
-            "reason": reason,
-            "action": action,
-            "note": format!("On node {}, {}", self.node_name, ruling.note()),
-        });
-        self.clone().record(ruling.service.clone(), event)
+    pub fn on_service(
+        &self,
+        (service, uid): (&ObjectName, Option<&str>),
+        reason: Reason,
+        note: &str,
+    ) -> impl Future<Output = ()> + use<> {
+        self.clone().record(service.clone(), about_service((service, uid), reason, note))
     }
 
-    /// Every node would say the same. The Event has one name, so the API server keeps the first.
-    pub fn refusal(
+    /// For what every node would say. The Event has one name, so the API server keeps the first.
+    pub fn once_on_service(
         &self,
-        service: &ObjectName,
-        uid: Option<&str>,
-        refusal: Refusal,
+        (service, uid): (&ObjectName, Option<&str>),
+        reason: Reason,
+        note: &str,
     ) -> impl Future<Output = ()> + use<> {
-        let (ObjectName { namespace, name }, (reason, note)) = (service, refusal.words());
-        let event = json!({
-            "metadata": { "name": format!("{name}.{}.{}", uid.unwrap_or("0"), reason.to_lowercase()) },
-            "regarding": {
-                "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": uid,
-            },
-            "type": "Warning",
-            "reason": reason,
-            "action": "Serve",
-            "note": note,
-        });
+        let mut event = about_service((service, uid), reason, note);
+        let name =
+            format!("{}.{}.{}", service.name, uid.unwrap_or("0"), reason.name.to_lowercase());
+        event["metadata"] = json!({ "name": name });
         self.clone().record(service.clone(), event)
     }
 
@@ -119,6 +111,19 @@ impl Events {
             warn!("cannot record the Event {}: {}", event["reason"], Printable(&cause));
         }
     }
+}
+
+fn about_service((service, uid): (&ObjectName, Option<&str>), reason: Reason, note: &str) -> Value {
+    let ObjectName { namespace, name } = service;
+    json!({
+        "regarding": {
+            "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": uid,
+        },
+        "type": reason.kind,
+        "reason": reason.name,
+        "action": reason.action,
+        "note": note,
+    })
 }
 
 async fn post(client: &kube::Client, namespace: &str, event: &Value) -> Result<()> {

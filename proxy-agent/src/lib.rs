@@ -30,9 +30,9 @@ mod metrics;
 
 mod http;
 
-mod checks;
-mod dsr;
-mod ejection;
+mod shared;
+
+mod features;
 
 mod commands;
 mod run;

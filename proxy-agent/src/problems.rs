@@ -6,6 +6,9 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
+use anyhow::Result;
+use tracing::{error, info};
+
 use crate::source::Origin;
 
 /// Something that the agent keeps doing.
@@ -102,6 +105,18 @@ impl Problems {
             None => self.causes().remove(&work),
         };
         old != cause
+    }
+
+    /// Shows a failure in the health reports until the same work succeeds, and logs it once.
+    pub fn report<T>(&self, work: Work, outcome: Result<T>) -> Option<T> {
+        let problem = outcome.as_ref().err().map(|error| format!("{error:#}"));
+        if self.set(work.clone(), problem.clone()) {
+            match problem {
+                Some(problem) => error!("{work} failed: {problem}"),
+                None => info!("{work} works again"),
+            }
+        }
+        outcome.ok()
     }
 
     pub fn by_name(&self) -> BTreeMap<String, String> {

@@ -6,9 +6,9 @@ pub use crate::{
     features::{
         absence::{Heartbeat, Successor},
         anchor::{PinText, Pinned},
-        dsr::{DsrSettings, PeerNode},
+        dsr::PeerNode,
         handshake::{Bucket, Counting, Ejection, Expiry, Tally},
-        offload::{Cell, EntryChange, Lease, OffloadSettings},
+        offload::{Cell, EntryChange, Lease},
         socket::{Binding, Connected, SocketCookie, UdpBindings},
         tag::{BackendNumber, NumberKey, Pending, RecentFlows},
     },
@@ -18,8 +18,7 @@ pub use crate::{
         v1,
     },
     node::{
-        Device, LocalAddress, Mac, RangeKey, Settings, Status, SubnetKey, XdpDevice,
-        nat::NatSettings,
+        Device, LocalAddress, Mac, RangeKey, Status, SubnetKey, XdpDevice,
         shortcuts::{Observer, Shortcuts},
     },
     service::{
@@ -27,6 +26,7 @@ pub use crate::{
         MaglevChunk, OfferedAffinity, ServiceId, ServiceLabel, SetId, SlotKey, SourceRange,
         SourceRangeKey, shards::ShardDirectory,
     },
+    settings::Settings,
 };
 
 /// What an upgrade does with a map whose version has changed.
@@ -66,13 +66,10 @@ macro_rules! for_each_map {
             IPSEC_PEERS = "ipsec_peers", Derived 1, Maps: Trie[1048576] RangeKey => bool;
             HOSTED = "hosted", Derived 1, Maps: Table[1] FrontendKey => ServiceId;
             HOMES = "homes", Derived 1, Maps: Table[1] EndpointKey => Addr;
-            DSR = "dsr", Derived 1, Maps: Array[1] u32 => DsrSettings;
             XDP_DEVICES = "xdp_devices", Derived 1, Maps: Hash[64] IfIndex => XdpDevice;
-            OFFLOAD = "offload", Derived 1, Maps: Array[1] u32 => OffloadSettings;
-            NAT = "nat", Derived 2, Maps: Array[1] u32 => NatSettings;
             SHORTCUTS = "shortcuts", Derived 1, Maps: Array[1] u32 => Shortcuts;
             OBSERVERS = "observers", Derived 1, Maps: Array[6] u32 => Observer;
-            SETTINGS = "settings", Derived 1, Maps: Array[1] u32 => Settings;
+            SETTINGS = "settings", Derived 2, Maps: Array[1] u32 => Settings;
             STATUS = "status", Derived 1, Maps: Array[1] u32 => Status;
 
             CURSORS = "cursors", Disposable 2, Maps: Lru[16384] ServiceId => Cursor;

@@ -21,6 +21,7 @@ pub mod choose;
 pub mod features;
 
 pub mod event;
+pub mod settings;
 
 pub mod catalog;
 

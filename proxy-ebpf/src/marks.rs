@@ -5,7 +5,7 @@ use proxy_common::node::LOOPBACK;
 
 use crate::{
     kernel::{Single, Skb},
-    maps::NAT,
+    maps::SETTINGS,
 };
 
 const TRANSLATED: u32 = 1 << 15;
@@ -63,7 +63,7 @@ impl Marks {
 }
 
 pub fn secret() -> u64 {
-    NAT.value().map_or(0, |nat| nat.view().secret)
+    SETTINGS.value().map_or(0, |it| it.view().nat.secret)
 }
 
 /// Tells the egress hook, to which the packet is being redirected, to leave it alone.

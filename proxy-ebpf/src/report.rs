@@ -47,7 +47,7 @@ pub enum Served {
 /// Reports that the client of `key` was given a backend.
 #[inline(never)]
 pub fn served(key: &FlowKey, service: ServiceId, backend: &Peer, how: Served) {
-    if SETTINGS.value().is_some_and(|settings| settings.view().count_connections) {
+    if SETTINGS.value().is_some_and(|settings| settings.view().node.count_connections) {
         match CONNECTIONS.find(&service) {
             Some(connections) => _ = connections.fetch_add(1),
             None => _ = CONNECTIONS.add(&service, &1),

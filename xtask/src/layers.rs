@@ -37,8 +37,11 @@ impl Crate {
         let mut rest = &tokens[..];
         while let [token, after @ ..] = rest {
             rest = after;
-            match (token, &*token.to_string(), after) {
-                (TokenTree::Group(_), text, _) if text.replace(' ', "") == "[cfg(test)]" => {
+            match (token, &*word(token), after) {
+                (TokenTree::Group(group), ..)
+                    if group.delimiter() == Delimiter::Bracket
+                        && group.to_string().replace(' ', "") == "[cfg(test)]" =>
+                {
                     rest =
                         &rest[rest.iter().position(ends_item).map_or(rest.len(), |end| end + 1)..];
                 }
@@ -73,20 +76,20 @@ impl Crate {
         mut tokens: &'a [TokenTree],
     ) -> &'a [TokenTree] {
         while let [token, after @ ..] = tokens {
-            match (token, &*token.to_string()) {
+            match (token, &*word(token)) {
                 (_, ":" | "self") => {}
                 (_, "crate") => place.clear(),
                 (_, "super") => _ = place.pop(),
                 (TokenTree::Ident(_), name) => place.push(name.into()),
                 (TokenTree::Group(tree), _) if tree.delimiter() == Delimiter::Brace => {
-                    for branch in Vec::from_iter(tree.stream()).split(|it| it.to_string() == ",") {
+                    for branch in Vec::from_iter(tree.stream()).split(|it| word(it) == ",") {
                         self.note_path(module, place.clone(), branch);
                     }
                 }
                 _ => break,
             }
             tokens = after;
-            let is_separator = |it: &TokenTree| it.to_string() == ":";
+            let is_separator = |it: &TokenTree| word(it) == ":";
             if !is_separator(token) && !tokens.first().is_some_and(is_separator) {
                 break;
             }
@@ -98,14 +101,14 @@ impl Crate {
     /// Where an item comes from that its module only passes on from a child.
     fn origin<'a>(&'a self, place: &'a Place) -> &'a Place {
         let Some((name, module)) = place.split_last() else { return place };
-        let from_child = |(user, used): &&(Place, Place)| {
-            user == module
-                && used.len() > place.len()
+        let from_child = |(_, used): &&(Place, Place)| {
+            used.len() > place.len()
                 && used.last() == Some(name)
                 && used.starts_with(module)
                 && self.modules.contains(&used[..place.len()].to_vec())
         };
-        self.uses.iter().find(from_child).map_or(place, |(_, used)| used)
+        let uses = self.uses.range((module.to_vec(), Place::new())..);
+        uses.take_while(|(user, _)| user == module).find(from_child).map_or(place, |(_, used)| used)
     }
 
     /// For each module, the siblings that it or its descendants use.
@@ -144,9 +147,14 @@ impl Crate {
     }
 }
 
+/// Empty for a group.
+fn word(token: &TokenTree) -> String {
+    if let TokenTree::Group(_) = token { String::new() } else { token.to_string() }
+}
+
 fn ends_item(token: &TokenTree) -> bool {
     matches!(token, TokenTree::Group(it) if it.delimiter() == Delimiter::Brace)
-        || token.to_string() == ";"
+        || word(token) == ";"
 }
 
 fn file_of(root: &Path, module: &Place) -> String {

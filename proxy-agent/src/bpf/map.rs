@@ -158,6 +158,23 @@ impl<V: Layout + Default> Map<u32, V> {
     }
 }
 
+/// A map's one value, and the agent's copy of it.
+pub struct Cached<V> {
+    map: Map<u32, V>,
+    pub value: V,
+}
+
+impl<V: Layout + Default> Cached<V> {
+    pub fn adopt(map: Map<u32, V>) -> io::Result<Self> {
+        Ok(Self { value: map.read()?, map })
+    }
+
+    pub fn update(&mut self, change: impl FnOnce(&mut V)) -> io::Result<()> {
+        change(&mut self.value);
+        self.map.write(&self.value)
+    }
+}
+
 impl Map<u32, Counters> {
     /// Sums the counters of all CPUs.
     pub fn total(&self) -> io::Result<Counters> {

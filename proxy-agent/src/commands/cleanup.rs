@@ -3,8 +3,9 @@
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    bpf::{anchor, attach, heartbeat, map, preflight},
-    dataplane::{loopback, nat, offload},
+    bpf::{anchor, attach, heartbeat, preflight},
+    dataplane::{loopback, nat, upgrade},
+    features::offload,
     firewall::{Ruleset, findings},
     host::{Inventory, nftables::OUR_TABLE},
     options::Options,
@@ -24,12 +25,10 @@ pub fn run(options: &Options, is_liberal: bool) -> Result<()> {
     let inventory = Inventory::read().context("cannot list the devices")?;
     attach::detach_all(&pins, &inventory).context("cannot detach the programs")?;
     if lock.is_some() {
-        // An earlier layout has no such map.
-        if let Ok(settings) = pins.map(&map::OFFLOAD) {
-            offload::sysctls::note(&pins)?;
-            offload::sysctls::restore(&pins, &settings.read()?, is_liberal)?;
-            offload::hand_back(&settings.read()?)?;
-        }
+        let settings = upgrade::inherited_settings(&pins)?.offload;
+        upgrade::sysctls::note(&pins, &settings)?;
+        upgrade::sysctls::restore(&pins, &settings, is_liberal)?;
+        offload::hand_back(&settings)?;
         loopback::restore(&pins).context("cannot restore the loopback device's sysctls")?;
         pins.remove_all().with_context(|| format!("cannot remove {}", pins.root().display()))?;
     }

@@ -53,7 +53,7 @@ impl Dataplane {
         }
         let table = self.keep_table();
         // The programs tag only once a table translates by that.
-        if table.is_ok() || self.nat_settings.value.engine == self.engine() {
+        if table.is_ok() || self.settings.value.nat.engine == self.engine() {
             self.write_nat_settings(inventory, has_ipsec)?;
         }
         let attached = if must_attach { self.attach_all(inventory) } else { Ok(()) };
@@ -66,15 +66,15 @@ impl Dataplane {
         inventory: &Inventory,
         has_ipsec: bool,
     ) -> Result<()> {
-        let old = self.nat_settings.value;
+        let old = self.settings.value.nat;
         let mut new = self.nat.settings(&self.options, inventory, (has_ipsec, &old));
         if new.secret == 0 {
             new.secret = getrandom::u64()?;
         }
-        self.nat_settings.update(|settings| *settings = new)?;
+        self.settings.update(|it| it.nat = new)?;
         if new.engine != old.engine {
             // The engines differ on what is a frontend, and the programs remember what is none.
-            self.settings.update(|settings| settings.epoch = settings.epoch.next())?;
+            self.settings.update(|it| it.node.epoch = it.node.epoch.next())?;
         }
         Ok(())
     }
@@ -97,12 +97,12 @@ impl Dataplane {
         self.translations().set_node_port_addresses(addresses);
         let device = self.pins.map(&map::DEVICES)?.get(&LOOPBACK)?.unwrap_or_default();
         let seed = device.source_v4.fold() ^ device.source_v6.fold();
-        let node = NodeFacts::new(&self.settings.value, self.hooks.tags_sockets(), seed);
+        let node = NodeFacts::new(&self.settings.value.node, self.hooks.tags_sockets(), seed);
         let setup = Setup {
             masquerading: Masquerading {
                 bit: self.masquerade_bit,
                 ports: self.options.snat_port_range,
-                all: self.settings.value.masquerade_all,
+                all: self.settings.value.node.masquerade_all,
             },
             node: Some(node).filter(|_| self.engine() == Engine::Conntrack),
         };
@@ -206,7 +206,7 @@ impl Dataplane {
                 flows.extend((flow.kind == FlowKind::FromNode).then_some(flow.original))
             })?;
         }
-        let timeout = self.settings.value.timeouts.udp_stream;
+        let timeout = self.settings.value.node.timeouts.udp_stream;
         let add = |key| conntrack::add_untranslated(key, timeout);
         Ok(flows.iter().filter(|key| key.protocol == Protocol::Udp).try_for_each(add)?)
     }
@@ -223,11 +223,11 @@ impl Dataplane {
     pub(super) fn tend_translations(&mut self) -> Result<()> {
         self.translations().send();
         let written = if self.translations().is_stale() { self.keep_table() } else { Ok(()) };
-        let has_helpers = self.engine() == Engine::Conntrack
-            && self.hooks.programs().symbols().lack(Feature::Conntrack).is_none();
+        let has_helpers =
+            self.engine() == Engine::Conntrack && self.symbols().lack(Feature::Conntrack).is_none();
         if self.translations().tend(has_helpers).udp {
             let until = Seconds::new(kernel_time()?.seconds + 2 + PATIENCE.as_secs() as u32);
-            self.nat_settings.update(|it| it.has_stale_entries_until = until)?;
+            self.settings.update(|it| it.nat.has_stale_entries_until = until)?;
         }
         written
     }
@@ -239,7 +239,7 @@ impl Dataplane {
 
     /// Ends a change of engine if it can.
     pub fn finish_draining(&mut self) -> Result<()> {
-        if self.nat_settings.value.engine == Engine::Bpf {
+        if self.settings.value.nat.engine == Engine::Bpf {
             self.nat.finish_draining()?;
         }
         self.keep_table()

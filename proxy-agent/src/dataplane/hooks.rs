@@ -10,7 +10,7 @@ use crate::{
         attach::{self, UnservedDevices},
         heartbeat::Heart,
         pins::Pins,
-        programs::Programs,
+        programs::{Programs, Symbols},
     },
     host::Inventory,
     options::Options,
@@ -59,6 +59,10 @@ impl Hooks {
 
     pub fn programs(&mut self) -> &mut Programs {
         &mut self.programs
+    }
+
+    pub fn symbols(&self) -> &Symbols {
+        self.programs.symbols()
     }
 
     pub fn refused(&self) -> impl Iterator<Item = IfIndex> {

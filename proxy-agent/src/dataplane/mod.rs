@@ -1,35 +1,27 @@
 //! The kernel side: programs, maps and attachments. All of it outlives the agent.
 
-mod dsr;
 mod filters;
 mod flows;
 mod hooks;
-mod ledger;
 pub mod loopback;
 pub mod nat;
 mod node;
-pub mod offload;
 pub mod services;
 mod shortcuts;
 pub mod tag;
-mod upgrade;
-pub mod xdp;
-
-use std::io;
+pub mod upgrade;
 
 use anyhow::Result;
-pub use dsr::DsrMaps;
 pub use filters::Chore;
 pub use flows::FLOW_TICK;
 use flows::Flows;
 use hooks::Hooks;
-pub use ledger::{Alarms, Ledger};
 use nat::Nat;
 use node::NodeMaps;
-use offload::Offload;
 use proxy_common::{
     base::symbol::Feature,
-    node::{Occupancy, Settings, Status, nat::NatSettings},
+    node::{Occupancy, Status},
+    settings::Settings,
 };
 use services::{KernelMaps, Kind, Services};
 pub use services::{Outcome, service_id};
@@ -41,10 +33,10 @@ use crate::{
     bpf::{
         anchor, clock,
         heartbeat::Heart,
-        map::{self, Map},
+        map::{self, Cached},
         pins::{Lock, Pins},
         preflight,
-        programs::Programs,
+        programs::{Programs, Symbols},
         sys,
     },
     host::Inventory,
@@ -55,6 +47,8 @@ use crate::{
 
 /// Dropping it leaves everything in the kernel running.
 pub struct Dataplane {
+    /// A feature changes only its own part.
+    pub settings: Cached<Settings>,
     options: Options,
     pins: Pins,
     hooks: Hooks,
@@ -62,35 +56,12 @@ pub struct Dataplane {
     services: Services<KernelMaps>,
     flows: Flows,
     nat: Nat,
-    nat_settings: Copied<NatSettings>,
     rules: shortcuts::News,
     masquerade_bit: u8,
     node_maps: NodeMaps,
-    offload: Offload,
-    xdp: xdp::Drivers,
-    settings: Copied<Settings>,
-    status: Copied<Status>,
+    status: Cached<Status>,
     node: Option<(NodePolicy, Inventory)>,
-    /// Whether to look into the map of connection counts, which takes a millisecond even if it is empty.
-    may_have_counts: bool,
     _lock: Lock,
-}
-
-/// A map's one value, and the agent's copy of it.
-struct Copied<V> {
-    map: Map<u32, V>,
-    value: V,
-}
-
-impl<V: map::Layout + Default> Copied<V> {
-    fn adopt(map: Map<u32, V>) -> io::Result<Self> {
-        Ok(Self { value: map.read()?, map })
-    }
-
-    fn update(&mut self, change: impl FnOnce(&mut V)) -> io::Result<()> {
-        change(&mut self.value);
-        self.map.write(&self.value)
-    }
 }
 
 impl Dataplane {
@@ -119,23 +90,21 @@ impl Dataplane {
         }
         let mut programs = Programs::open(options, &pins, symbols)?;
         programs.load_usual(options)?;
-        let nat_settings = Copied::adopt(pins.map(&map::NAT)?)?;
-        Ledger::open(&pins)?.configure(options)?;
-        nat.start(&nat_settings.value)?;
+        let mut settings = Cached::adopt(pins.map(&map::SETTINGS)?)?;
+        let inherited = upgrade::inherited_settings(&pins)?;
+        settings.update(|it| *it = inherited)?;
+        upgrade::sysctls::note(&pins, &inherited.offload)?;
+        nat.start(&inherited.nat)?;
         Ok(Self {
             services: Services::adopt(KernelMaps::open(options, &pins, &programs)?)?,
             flows: Flows::open(options, nat.engine(), &pins, &programs)?,
             nat,
-            nat_settings,
             rules: shortcuts::start(options, &pins, &mut programs)?,
             masquerade_bit: 0,
             node_maps: NodeMaps::open(&pins, &programs)?,
-            offload: Offload::open(&pins, &programs)?,
-            xdp: xdp::Drivers::default(),
-            settings: Copied::adopt(pins.map(&map::SETTINGS)?)?,
-            status: Copied::adopt(pins.map(&map::STATUS)?)?,
+            settings,
+            status: Cached::adopt(pins.map(&map::STATUS)?)?,
             node: None,
-            may_have_counts: true,
             options: options.clone(),
             hooks: Hooks::prepare(options, &pins, programs, heart.clone())?,
             heart,
@@ -196,7 +165,7 @@ impl Dataplane {
 
     /// Whether this agent or an earlier one has configured the programs.
     fn has_settings(&self) -> bool {
-        self.settings.value.timeouts != Default::default()
+        self.settings.value.node.timeouts != Default::default()
     }
 
     fn describe_node(&mut self) -> Result<()> {
@@ -204,35 +173,22 @@ impl Dataplane {
         let mut settings = node::settings(&self.options, policy, sys::netns_cookie()?);
         let moved = self.node_maps.write(policy, inventory)?;
         // A change of engine waits for its table.
-        if self.nat_settings.value.engine == self.engine() {
-            self.write_nat_settings(inventory, self.nat_settings.value.has_ipsec)?;
+        if self.settings.value.nat.engine == self.engine() {
+            self.write_nat_settings(inventory, self.settings.value.nat.has_ipsec)?;
         }
         // A socket is translated only if the programs can see that nothing could tell.
-        let can_see = self.hooks.programs().symbols().lack(Feature::Sockets).is_none();
+        let can_see = self.symbols().lack(Feature::Sockets).is_none();
         settings.translate_node_sockets &= can_see;
         settings.translate_pod_sockets &= can_see;
-        let epoch = self.settings.value.epoch;
+        let epoch = self.settings.value.node.epoch;
         settings.epoch = if moved { epoch.next() } else { epoch };
-        Ok(self.settings.update(|old| *old = settings)?)
+        Ok(self.settings.update(|it| it.node = settings)?)
     }
 
-    /// Puts plans in force; `None` removes a Service. Returns their outcomes, in order. One that
-    /// fails is logged, and tried again by [`Self::reconcile`].
-    pub fn apply<'a>(
-        &mut self,
-        plans: impl IntoIterator<Item = (&'a ObjectName, Option<ServicePlan>)>,
-    ) -> Vec<Outcome> {
-        let apply = |(name, plan): (_, Option<_>)| {
-            if let Err(error) = self.offload.hosted.apply(name, plan.as_ref()) {
-                tracing::warn!(
-                    "cannot list the local endpoints of {name}, and will try again: {error}"
-                );
-            }
-            self.services.apply(name, plan)
-        };
-        let outcomes = plans.into_iter().map(apply).collect();
-        self.announce();
-        outcomes
+    /// Puts a plan in force; `None` removes a Service. One that fails is logged, and tried again by
+    /// [`Self::reconcile`]. Call [`Self::announce`] after a batch of them.
+    pub fn apply(&mut self, name: &ObjectName, plan: Option<ServicePlan>) -> Outcome {
+        self.services.apply(name, plan)
     }
 
     /// Has UDP flows look at their backends again.
@@ -244,8 +200,31 @@ impl Dataplane {
         }
     }
 
-    pub fn ledger(&self) -> Result<Ledger> {
-        Ledger::open(&self.pins)
+    pub fn pins(&self) -> &Pins {
+        &self.pins
+    }
+
+    pub fn programs(&mut self) -> &mut Programs {
+        self.hooks.programs()
+    }
+
+    pub fn symbols(&self) -> &Symbols {
+        self.hooks.symbols()
+    }
+
+    /// As of the last [`Self::configure`].
+    pub fn inventory(&self) -> Option<&Inventory> {
+        self.node.as_ref().map(|(_, inventory)| inventory)
+    }
+
+    /// Whether this agent's programs have replaced those of an earlier one.
+    pub fn has_taken_over(&self) -> bool {
+        self.hooks.are_ours()
+    }
+
+    /// Has the flow table grow to its full size, without waiting for it to fill.
+    pub fn expect_many_flows(&mut self) {
+        self.flows.expects_many = true;
     }
 
     /// What has become of a Service's latest plan by now.
@@ -274,12 +253,7 @@ impl Dataplane {
             Some((_, inventory)) => self.attach_all(&inventory),
             None => Ok(()),
         });
-        self.forget_deleted_services()?;
-        if prune && services.is_ok() {
-            self.ledger()?.prune()?;
-        }
-        let hosted = if prune { self.offload.hosted.repair() } else { Ok(()) };
-        node.and(services.map_err(Into::into)).and(hosted.map_err(Into::into))
+        node.and(services.map_err(Into::into))
     }
 
     /// Resizes and repairs the flow table, and keeps its collector going. Call it every
@@ -297,7 +271,7 @@ impl Dataplane {
 
     fn finish_sync(&mut self) -> Result<()> {
         let translated = self.tend_translations();
-        self.settings.update(|settings| settings.epoch = settings.epoch.next())?;
+        self.settings.update(|it| it.node.epoch = it.node.epoch.next())?;
         let flows = self.flows.occupancy()?;
         let occupancy = |kind| {
             let limit = self.services.maps().limit(kind);
@@ -317,22 +291,5 @@ impl Dataplane {
             }
         })?;
         translated
-    }
-
-    fn forget_deleted_services(&mut self) -> Result<()> {
-        if !self.may_have_counts {
-            return Ok(());
-        }
-        let (services, connections) =
-            (self.pins.map(&map::SERVICES)?, self.pins.map(&map::CONNECTIONS)?);
-        let mut counted = Vec::new();
-        connections.scan(|service, _| counted.push(service))?;
-        for &service in &counted {
-            if !self.options.count_connections || services.get(&service)?.is_none() {
-                connections.delete(&service)?;
-            }
-        }
-        self.may_have_counts = self.options.count_connections || !counted.is_empty();
-        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! The rules of nftables and of legacy iptables in one form, and what they do to a first packet.
 
-use std::{collections::HashMap, io, iter, mem};
+use std::{collections::HashMap, iter, mem};
 
 use proxy_common::{
     base::net::{Family, Port},

@@ -45,7 +45,7 @@ impl OffloadedFlow {
 
 impl Reader {
     pub(crate) fn offload(&self) -> Result<OffloadSettings> {
-        Ok(self.pins.map(&map::OFFLOAD)?.read()?)
+        Ok(self.pins.map(&map::SETTINGS)?.read()?.offload)
     }
 
     /// By their protocol, client and destination.

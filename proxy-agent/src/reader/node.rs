@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use proxy_common::{
     base::net::IfIndex,
-    node::{Device, Settings, nat::NatSettings},
+    node::{Device, NodeSettings, nat::NatSettings},
 };
 
 use super::Reader;
@@ -18,12 +18,12 @@ use crate::{
 };
 
 impl Reader {
-    pub(crate) fn settings(&self) -> Result<Settings> {
-        Ok(self.pins.map(&map::SETTINGS)?.read()?)
+    pub(crate) fn settings(&self) -> Result<NodeSettings> {
+        Ok(self.pins.map(&map::SETTINGS)?.read()?.node)
     }
 
     pub(crate) fn nat(&self) -> Result<NatSettings> {
-        Ok(self.pins.map(&map::NAT)?.read()?)
+        Ok(self.pins.map(&map::SETTINGS)?.read()?.nat)
     }
 
     /// The maps name devices by index, which means nothing in another network namespace.

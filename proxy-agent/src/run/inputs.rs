@@ -10,12 +10,14 @@ use tokio::{
 };
 use tracing::{debug, info, warn};
 
-use super::{QUEUE_LENGTH, Shared, node::KnownNode};
+use super::{QUEUE_LENGTH, node::KnownNode};
 use crate::{
     cluster::Cluster,
     dataplane::{Dataplane, FLOW_TICK},
+    features::{self, Features},
     host::Inventory,
     problems::Work,
+    shared::Shared,
     source::Event,
 };
 
@@ -95,12 +97,12 @@ impl Inputs {
     }
 
     /// Loads the kernel programs while the first list arrives, and waits for both.
-    pub async fn start(&mut self) -> Result<Dataplane> {
+    pub async fn start(&mut self) -> Result<(Dataplane, Features)> {
         let shared = self.shared.clone();
         let options = shared.config.dataplane.clone();
         let heart = shared.heart.clone();
         let mut opening = spawn_blocking(move || Dataplane::open(&options, heart));
-        let mut dataplane = None;
+        let (mut dataplane, mut features) = (None, Features::new());
         let mut node_deadline = None;
         let mut patient = shared.config.manifests.is_none();
         let mut reported = Vec::new();
@@ -111,7 +113,7 @@ impl Inputs {
                 self.announce(&missing);
             }
             if let Some(dataplane) = dataplane.take_if(|_| missing.is_empty()) {
-                return Ok(dataplane);
+                return Ok((dataplane, features));
             }
             reported = missing;
             if self.cluster.is_node_listed() {
@@ -124,7 +126,9 @@ impl Inputs {
                     let dataplane = dataplane.as_mut().context("the dataplane is open")?;
                     next_upkeep = Instant::now() + self.upkeep(dataplane, mem::take(&mut new_devices));
                 }
-                opened = &mut opening, if dataplane.is_none() => dataplane = Some(opened??),
+                opened = &mut opening, if dataplane.is_none() => {
+                    features = features::start(&shared, dataplane.insert(opened??), &mut self.cluster)?;
+                }
                 () = sleep_until(gives_up.unwrap_or_else(Instant::now)), if gives_up.is_some() => {
                     let name = &shared.config.node_name;
                     warn!("going on without a Node {name} that has addresses; check --hostname-override");

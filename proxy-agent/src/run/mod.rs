@@ -3,18 +3,15 @@
 //! The main thread serves HTTP and follows the source and the host. Calls to the dataplane block,
 //! so the [`sync`] loop has a thread of its own.
 
-mod audit;
 mod inputs;
 mod node;
-mod refusals;
+mod process;
 mod sync;
-mod tuning;
 
 use std::{future, mem, net::SocketAddr, sync::Arc, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 use axum::Router;
-use proxy_common::base::net::Family;
 use tokio::{
     runtime::{self, Handle},
     signal::unix::{Signal, SignalKind, signal},
@@ -27,28 +24,17 @@ use crate::events::{self, Events};
 use crate::{
     bpf::heartbeat::Heart,
     config::Config,
+    features::conntrack_tuning,
     host,
     http::{self, Health},
     metrics::Metrics,
     problems::Problems,
+    shared::Shared,
     source::{Event, api, manifests},
 };
 
 /// How many objects may wait while the dataplane is busy.
 const QUEUE_LENGTH: usize = 1024;
-
-/// What both threads use.
-struct Shared {
-    config: Arc<Config>,
-    families: Vec<Family>,
-    health: Health,
-    problems: Problems,
-    heart: Heart,
-    metrics: Arc<Metrics>,
-    events: Events,
-    /// Starts the watch of all Nodes.
-    need_of_peers: Arc<Notify>,
-}
 
 /// Serves until a signal or a changed configuration file, and leaves the dataplane running.
 pub fn proxy(config: Config) -> Result<()> {
@@ -62,7 +48,7 @@ pub fn proxy(config: Config) -> Result<()> {
 /// Makes the settings that need more privileges than serving does.
 pub fn init_only(config: &Config) {
     // Each failure is logged, and none keeps the agent from serving.
-    let _ = tuning::tune_conntrack(&config.conntrack);
+    let _ = conntrack_tuning::tune_conntrack(&config.conntrack);
 }
 
 async fn until_told_to_stop(config: Arc<Config>) -> Result<()> {
@@ -107,7 +93,7 @@ async fn serve(
     let (objects, object_queue) = mpsc::channel(QUEUE_LENGTH);
     let need_of_peers = Arc::new(Notify::new());
     let events = start_source(&config, objects, reloads, need_of_peers.clone())?;
-    tuning::tune_process(config.oom_score_adj);
+    process::tune(config.oom_score_adj);
     let health = Health::new(families.clone(), config.sync_period, problems.clone());
     let metrics =
         Arc::new(Metrics::new(&families, &config.dataplane.pins.pin_dir, problems.clone()));

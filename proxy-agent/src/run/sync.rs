@@ -1,36 +1,30 @@
 //! The loop that keeps the dataplane equal to the cluster. It sleeps unless there is work.
 
-use std::{collections::BTreeMap, future, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, future, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use proxy_common::node::nat::Engine;
+use futures::future::select_all;
 use sd_notify::NotifyState;
 use tokio::time::{Instant, sleep_until};
-use tracing::{debug, error, info, warn};
+use tracing::{debug, info, warn};
 
 use super::{
-    Shared,
-    audit::Audit,
     inputs::{Inputs, News},
     node,
-    refusals::Refusals,
-    tuning,
 };
 use crate::{
     bpf::attach::UnservedDevices,
-    checks::Checks,
     dataplane::{Chore, Dataplane, FLOW_TICK, Outcome, WaitingFlows},
-    dsr::DirectReturn,
-    ejection::{Ejector, Matter},
-    http::HealthCheckPorts,
+    features::{Context, Features, Trigger},
     metrics::SyncKind,
     model::ObjectName,
     options::NodePolicy,
-    plan::{HealthCheckPlan, Policy},
+    plan::Policy,
     problems::Work,
+    shared::Shared,
 };
 
-/// How many Services' plans exist at once.
+/// After so many Services, the programs and the health checks hear of them.
 const BATCH: usize = 256;
 /// The pause before failed work is tried again, unless the sync period is shorter.
 const RETRY: Duration = Duration::from_secs(5);
@@ -39,16 +33,11 @@ struct Syncer {
     shared: Arc<Shared>,
     inputs: Inputs,
     dataplane: Dataplane,
-    health_checks: HealthCheckPorts,
-    checks: Checks,
-    ejector: Ejector,
-    direct_return: DirectReturn,
-    audit: Audit,
-    refusals: Refusals,
+    features: Features,
     node_policy: NodePolicy,
     plan_policy: Policy,
-    /// The Services whose latest plans are not applied, and their health checks once they are.
-    unapplied: BTreeMap<ObjectName, Option<HealthCheckPlan>>,
+    /// The Services whose latest plans are not applied.
+    unapplied: BTreeSet<ObjectName>,
     /// Whether all Services have been applied at one time. Later failures leave the agent ready:
     /// they tend to hit every node, and a rollout replaces unready pods all at once.
     has_applied_all: bool,
@@ -57,7 +46,6 @@ struct Syncer {
     configured: bool,
     /// Whether what an earlier agent left has been removed. That takes a complete list.
     pruned: bool,
-    tuned_for: Option<Engine>,
     next_reconcile: Instant,
     next_collection: Instant,
 }
@@ -65,30 +53,20 @@ struct Syncer {
 /// Blocks its thread, and returns only if something fails for good.
 pub async fn run(shared: Arc<Shared>, mut inputs: Inputs) -> Result<()> {
     let began = Instant::now();
-    let mut dataplane = inputs.start().await?;
+    let (dataplane, features) = inputs.start().await?;
     let node_policy = inputs.node.policy(&shared.config, &shared.families)?;
-    let events = shared.events.clone();
-    let is_plain_host = shared.config.manifests.is_some();
     let mut syncer = Syncer {
-        checks: Checks::adopt(dataplane.ledger()?, is_plain_host, &mut inputs.cluster)?,
-        ejector: Ejector::adopt(dataplane.ledger()?, &shared.config)?,
-        direct_return: DirectReturn::adopt(dataplane.dsr_maps()?, shared.need_of_peers.clone())?,
-        health_checks: HealthCheckPorts::new(shared.health.clone(), move |service, note| {
-            tokio::spawn(events.health_check_failed(service, note));
-        }),
-        audit: Audit::start(node_policy.node_ips.clone(), shared.config.dataplane.fast_path)?,
-        refusals: Refusals::default(),
         plan_policy: node::plan_policy(&shared.config, &shared.families, &node_policy),
         node_policy,
         shared: shared.clone(),
         inputs,
         dataplane,
-        unapplied: BTreeMap::new(),
+        features,
+        unapplied: BTreeSet::new(),
         has_applied_all: false,
         has_notified: false,
         configured: true,
         pruned: false,
-        tuned_for: None,
         next_reconcile: began,
         next_collection: began,
     };
@@ -97,7 +75,7 @@ pub async fn run(shared: Arc<Shared>, mut inputs: Inputs) -> Result<()> {
         Err(error) if !error.is::<UnservedDevices>() && !error.is::<WaitingFlows>() => {
             return Err(error);
         }
-        outcome => syncer.configured = syncer.report(Work::Devices, outcome).is_some(),
+        outcome => syncer.configured = shared.problems.report(Work::Devices, outcome).is_some(),
     }
     let services = syncer.inputs.cluster.pending_changes().services.len();
     syncer.sync(SyncKind::Full);
@@ -106,40 +84,13 @@ pub async fn run(shared: Arc<Shared>, mut inputs: Inputs) -> Result<()> {
         missing => warn!("not ready: waiting for {}", missing.join(", ")),
     }
     loop {
-        syncer.audit.look_if_changed(syncer.dataplane.engine());
         syncer.step().await?;
     }
 }
 
 impl Syncer {
     async fn step(&mut self) -> Result<()> {
-        let has_changes = !self.inputs.cluster.pending_changes().services.is_empty();
-        let news = tokio::select! {
-            news = self.inputs.next() => Some(news?),
-            () = sleep_until(self.next_reconcile.min(self.next_collection)) => None,
-            matter = self.ejector.next() => {
-                self.attend(matter?);
-                None
-            }
-            matter = self.direct_return.next() => {
-                if self.direct_return.attend(matter) {
-                    self.dataplane.announce();
-                }
-                None
-            }
-            chore = self.dataplane.chore() => {
-                if chore == Chore::Announce {
-                    self.dataplane.announce();
-                }
-                (chore == Chore::FollowFilters).then_some(News::Filters)
-            }
-            Some(change) = self.checks.next() => {
-                self.checks.take(change, &mut self.inputs.cluster);
-                None
-            }
-            // Planning one Service can mark it again.
-            () = future::ready(()), if has_changes => None,
-        };
+        let news = self.wait().await?;
         self.shared.health.queued();
         if news == Some(News::Node) {
             self.follow_node();
@@ -148,7 +99,7 @@ impl Syncer {
             || (self.inputs.cluster.is_listed() && !self.pruned);
         if matches!(news, Some(News::Node | News::Host)) || (reconcile && !self.configured) {
             let outcome = self.configure();
-            self.configured = self.report(Work::Devices, outcome).is_some();
+            self.configured = self.shared.problems.report(Work::Devices, outcome).is_some();
         }
         let is_tick = Instant::now() >= self.next_collection;
         if news == Some(News::Filters) || (is_tick && self.dataplane.has_new_filters()) {
@@ -165,6 +116,44 @@ impl Syncer {
         Ok(())
     }
 
+    /// Waits until there is work. A feature's own, or the dataplane's, is done at once.
+    async fn wait(&mut self) -> Result<Option<News>> {
+        let has_changes = !self.inputs.cluster.pending_changes().services.is_empty();
+        let waits = select_all(self.features.iter_mut().map(|feature| feature.wait()));
+        let woken = async {
+            let (outcome, place, _) = waits.await;
+            outcome.map(|()| place)
+        };
+        tokio::select! {
+            news = self.inputs.next() => return news.map(Some),
+            () = sleep_until(self.next_reconcile.min(self.next_collection)) => {}
+            place = woken => {
+                let (features, mut context) = self.features();
+                features[place?].update(Trigger::Woken, &mut context);
+            }
+            chore = self.dataplane.chore() => match chore {
+                Chore::Announce => self.dataplane.announce(),
+                Chore::FollowFilters => return Ok(Some(News::Filters)),
+            },
+            // Planning one Service can mark it again.
+            () = future::ready(()), if has_changes => {}
+        }
+        Ok(None)
+    }
+
+    fn features(&mut self) -> (&mut Features, Context<'_>) {
+        let Self { shared, inputs, dataplane, features, node_policy, plan_policy, .. } = self;
+        (
+            features,
+            Context { shared, cluster: &mut inputs.cluster, dataplane, node_policy, plan_policy },
+        )
+    }
+
+    fn update_features(&mut self, trigger: Trigger) {
+        let (features, mut context) = self.features();
+        features.iter_mut().for_each(|feature| feature.update(trigger, &mut context));
+    }
+
     /// Returns what keeps the agent from being ready.
     fn publish_health(&mut self) -> Vec<&'static str> {
         self.has_applied_all |= self.unapplied.is_empty();
@@ -173,7 +162,7 @@ impl Syncer {
             ("all Services to be in the maps", self.has_applied_all),
         ];
         let missing = Vec::from_iter(steps.iter().filter(|(_, done)| !done).map(|&(step, _)| step));
-        let problem = self.unapplied.keys().next().map(|first| {
+        let problem = self.unapplied.first().map(|first| {
             format!(
                 "{} not up to date, such as {first}; the log has the cause",
                 self.unapplied.len()
@@ -192,74 +181,33 @@ impl Syncer {
         missing
     }
 
-    fn attend(&mut self, matter: Matter) {
-        let outcome = self.ejector.attend(matter, &mut self.inputs.cluster, &self.plan_policy);
-        let Some(ruling) = self.report(Work::Ejection, outcome).flatten() else { return };
-        match ruling.cause {
-            Some(_) => warn!("{}", ruling.note()),
-            None => info!("{}", ruling.note()),
-        }
-        if ruling.is_news {
-            let uid = self.inputs.cluster.service(&ruling.service).and_then(|it| it.uid.as_deref());
-            tokio::spawn(self.shared.events.ruling(&ruling, uid));
-        }
-    }
-
     fn follow_node(&mut self) {
-        let Shared { config, families, .. } = &*self.shared;
+        let Shared { config, families, problems, .. } = &*self.shared;
         let outcome = self.inputs.node.policy(config, families);
-        let Some(policy) = self.report(Work::Node, outcome) else { return };
-        if policy.node_ips != self.node_policy.node_ips {
-            self.plan_policy = node::plan_policy(config, families, &policy);
+        let Some(policy) = problems.report(Work::Node, outcome) else { return };
+        let earlier = std::mem::replace(&mut self.node_policy, policy);
+        if earlier.node_ips != self.node_policy.node_ips {
+            self.plan_policy = node::plan_policy(config, families, &self.node_policy);
             self.inputs.cluster.mark_all();
-            self.tend_direct_return();
+            self.update_features(Trigger::Nodes);
         }
-        self.node_policy = policy;
     }
 
     fn configure(&mut self) -> Result<()> {
         let Some(inventory) = self.inputs.inventory() else { return Ok(()) };
-        self.health_checks.set_addresses(&self.node_policy, inventory.addresses());
         let outcome = self.dataplane.configure(&self.node_policy, &inventory);
-        self.tend_xdp();
+        self.update_features(Trigger::Devices);
         outcome
-    }
-
-    fn tend_xdp(&mut self) {
-        let outcome = self.dataplane.tend_xdp();
-        self.report(Work::Xdp, outcome);
-    }
-
-    fn tend_direct_return(&mut self) {
-        if self.direct_return.is_wanted() {
-            self.dataplane.make_room_for_direct_flows();
-        }
-        let outcome = self.direct_return.tend(&self.inputs.cluster, &self.plan_policy);
-        self.report(Work::DirectReturn, outcome);
     }
 
     fn follow_filters(&mut self, is_periodic: bool) {
         let Some(inventory) = self.inputs.inventory() else { return };
-        let outcome = self.dataplane.follow_filters(&inventory);
-        self.report(Work::Filters, outcome);
-        self.audit.expire();
-        self.tune_conntrack();
-        let outcome =
-            self.dataplane.tend_offload(&inventory, self.shared.config.conntrack.tcp_be_liberal);
-        self.report(Work::Offload, outcome);
+        self.shared.problems.report(Work::Filters, self.dataplane.follow_filters(&inventory));
+        self.update_features(Trigger::Rules);
         let drained = if is_periodic { self.dataplane.finish_draining() } else { Ok(()) };
-        self.report(Work::Engine, drained.and_then(|()| self.dataplane.check_engine()));
-    }
-
-    /// Once for each engine, since a change may have loaded conntrack's module.
-    fn tune_conntrack(&mut self) {
-        let engine = self.dataplane.engine();
-        if self.tuned_for.replace(engine) != Some(engine)
-            && tuning::tune_conntrack(&self.shared.config.conntrack).is_err()
-        {
-            let note = "/sys is read-only, so the conntrack hash table keeps its size";
-            tokio::spawn(self.shared.events.node_warning("readOnlySysFS", note.into()));
-        }
+        self.shared
+            .problems
+            .report(Work::Engine, drained.and_then(|()| self.dataplane.check_engine()));
     }
 
     /// Applies the changed Services. A full sync then compares all of the kernel's state.
@@ -279,57 +227,56 @@ impl Syncer {
         if self.dataplane.has_stale_rows() {
             kind = SyncKind::Full;
         }
-        if kind == SyncKind::Full || changes.has_new_peers || self.direct_return.is_behind() {
-            self.tend_direct_return();
+        if changes.has_new_peers {
+            self.update_features(Trigger::Nodes);
         }
         if kind == SyncKind::Full {
-            self.pruned = self.inputs.cluster.is_listed();
-            let outcome = self.dataplane.reconcile(self.pruned);
-            self.follow_filters(true);
-            self.tend_xdp();
-            let period = shared.config.sync_period;
-            let done = self.report(Work::Repair, outcome);
-            self.next_reconcile = Instant::now() + done.map_or(period.min(RETRY), |()| period);
-            for (name, health_check) in std::mem::take(&mut self.unapplied) {
-                self.record(&name, health_check, self.dataplane.outcome(&name));
-            }
-        } else if changes.services.is_empty() {
-            return;
+            self.reconcile();
         }
-        metrics.synced(kind, began.elapsed());
-        if is_informed {
-            metrics.caught_up();
+        self.update_features(Trigger::Synced(kind));
+        if kind == SyncKind::Full || !changes.services.is_empty() {
+            metrics.synced(kind, began.elapsed());
+            if is_informed {
+                metrics.caught_up();
+            }
         }
     }
 
     fn apply(&mut self, names: &[&ObjectName]) {
-        let mut health_checks = Vec::with_capacity(names.len());
-        let outcomes = self.dataplane.apply(names.iter().map(|&name| {
-            let mut plan = self.inputs.cluster.plan(name, &self.plan_policy);
-            self.checks.follow(name, plan.as_ref(), &mut self.inputs.cluster);
-            self.ejector.amend(name, plan.as_mut(), &self.inputs.cluster);
-            self.direct_return.follow(name, plan.as_ref());
-            self.shared.metrics.kube_proxy.planned(name, plan.as_ref());
-            self.audit.note(name, plan.as_ref());
-            self.refusals.note(name, plan.as_ref(), &self.inputs.cluster, &self.shared.events);
-            health_checks.push(plan.as_ref().and_then(|plan| plan.health_check.clone()));
-            (name, plan)
+        let (features, mut context) = self.features();
+        let outcomes = Vec::from_iter(names.iter().map(|&name| {
+            let mut plan = context.cluster.plan(name, context.plan_policy);
+            features
+                .iter_mut()
+                .for_each(|feature| feature.amend(name, plan.as_mut(), &mut context));
+            context.shared.metrics.kube_proxy.planned(name, plan.as_ref());
+            context.dataplane.apply(name, plan)
         }));
-        for ((name, health_check), outcome) in names.iter().zip(health_checks).zip(outcomes) {
-            self.record(name, health_check, outcome);
+        self.dataplane.announce();
+        names.iter().zip(outcomes).for_each(|(name, outcome)| self.record(name, outcome));
+    }
+
+    fn reconcile(&mut self) {
+        self.pruned = self.inputs.cluster.is_listed();
+        let mut outcome = self.dataplane.reconcile(self.pruned);
+        if self.pruned {
+            outcome =
+                self.features.iter_mut().map(|feature| feature.repair()).fold(outcome, Result::and);
+        }
+        self.follow_filters(true);
+        let (period, done) =
+            (self.shared.config.sync_period, self.shared.problems.report(Work::Repair, outcome));
+        self.next_reconcile = Instant::now() + done.map_or(period.min(RETRY), |()| period);
+        for name in std::mem::take(&mut self.unapplied) {
+            self.record(&name, self.dataplane.outcome(&name));
         }
     }
 
-    fn record(
-        &mut self,
-        name: &ObjectName,
-        health_check: Option<HealthCheckPlan>,
-        outcome: Outcome,
-    ) {
-        self.health_checks.set_service(name, health_check.clone(), outcome);
+    fn record(&mut self, name: &ObjectName, outcome: Outcome) {
+        self.features.iter_mut().for_each(|feature| feature.note_outcome(name, outcome));
         match outcome {
             Outcome::Applied => self.unapplied.remove(name),
-            _ => self.unapplied.insert(name.clone(), health_check),
+            _ => self.unapplied.insert(name.clone()),
         };
     }
 
@@ -337,19 +284,7 @@ impl Syncer {
         let began = Instant::now();
         let outcome = self.dataplane.tend_flows();
         self.shared.metrics.kube_proxy.collected_flows(began.elapsed());
-        let pause = self.report(Work::Flows, outcome).map_or(RETRY, |()| FLOW_TICK);
+        let pause = self.shared.problems.report(Work::Flows, outcome).map_or(RETRY, |()| FLOW_TICK);
         self.next_collection = Instant::now() + pause;
-    }
-
-    /// Shows a failure in the health reports until the same work succeeds, and logs it once.
-    fn report<T>(&self, work: Work, outcome: Result<T>) -> Option<T> {
-        let problem = outcome.as_ref().err().map(|error| format!("{error:#}"));
-        if self.shared.problems.set(work.clone(), problem.clone()) {
-            match problem {
-                Some(problem) => error!("{work} failed: {problem}"),
-                None => info!("{work} works again"),
-            }
-        }
-        outcome.ok()
     }
 }

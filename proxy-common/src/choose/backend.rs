@@ -7,7 +7,7 @@ use crate::{
         net::{Addr, Peer, Seconds},
     },
     layout,
-    node::Settings,
+    node::NodeSettings,
     service::{
         AffinityKey, Algorithm, BackendSet, Client, EndpointKey, MAGLEV_CHUNK, OfferedAffinity,
         ServiceId, SlotKey, SourceRange, TrafficPolicy, Treatment, Turn, flow_hash, maglev,
@@ -71,7 +71,7 @@ impl Claims {
 }
 
 impl Target {
-    pub fn treatment(&self, client: Client, settings: &Settings) -> Treatment {
+    pub fn treatment(&self, client: Client, settings: &NodeSettings) -> Treatment {
         let detects_pods = settings.pod_test(self.key.addr.family()).exists();
         self.frontend.treatment(client, detects_pods, settings.masquerade_all)
     }
@@ -157,7 +157,7 @@ impl Target {
         tables: impl Balancer,
         choice: &mut Choice,
         client: Client,
-        settings: &Settings,
+        settings: &NodeSettings,
     ) -> Result<(), DropReason> {
         const ATTEMPTS: u32 = 3;
         // The agent deletes a set right after it switches the frontend away from it. So a choice

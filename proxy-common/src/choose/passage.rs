@@ -5,7 +5,7 @@ use crate::{
     base::net::{Addr, Family, Protocol},
     choice,
     node::{
-        LOOPBACK, Settings,
+        LOOPBACK, NodeSettings,
         nat::{Engine, NatSettings},
         shortcuts::Shortcut,
     },
@@ -54,7 +54,7 @@ impl Crossing {
         tables: impl Tables,
         target: &Target,
         frontend: &Addr,
-        (settings, nat): (&Settings, &NatSettings),
+        (settings, nat): (&NodeSettings, &NatSettings),
     ) -> Passage {
         let client = (self.client, target.treatment(self.client, settings));
         self.source = Source::of(tables, &self.choice, frontend, &self.route, client);
@@ -72,7 +72,7 @@ impl Crossing {
         &self,
         tables: impl Tables,
         target: &Target,
-        settings: &Settings,
+        settings: &NodeSettings,
         nat: &NatSettings,
     ) -> Passage {
         let is_node = self.client == Client::Node;
@@ -96,7 +96,12 @@ impl Crossing {
         }
     }
 
-    fn suits_fast_path(&self, tables: impl Tables, target: &Target, settings: &Settings) -> bool {
+    fn suits_fast_path(
+        &self,
+        tables: impl Tables,
+        target: &Target,
+        settings: &NodeSettings,
+    ) -> bool {
         self.route.exit != LOOPBACK
             && (self.source.is_masqueraded() || self.keeps_source(tables, target, settings))
     }
@@ -110,7 +115,7 @@ impl Crossing {
     }
 
     /// Whether no CNI has a reason to masquerade the flow: it stays on the node, or among the pods.
-    fn keeps_source(&self, tables: impl Tables, target: &Target, settings: &Settings) -> bool {
+    fn keeps_source(&self, tables: impl Tables, target: &Target, settings: &NodeSettings) -> bool {
         let Choice { client, backend, .. } = &self.choice;
         let pods = settings.pod_test(backend.addr.family());
         (pods.covers(client.addr) && pods.covers(backend.addr))

@@ -6,7 +6,7 @@ use crate::{
         drop::DropReason,
         net::{Addr, Peer, Protocol},
     },
-    node::{LOOPBACK, Settings, nat::Engine, shortcuts::Permit},
+    node::{LOOPBACK, NodeSettings, nat::Engine, shortcuts::Permit},
     service::{Client, EndpointKey, Frontend, FrontendKind},
 };
 
@@ -85,7 +85,7 @@ pub enum PacketPath {
 pub fn socket_path(
     caller: &impl Caller,
     frontend: &Frontend,
-    (settings, clearance): (&Settings, Clearance),
+    (settings, clearance): (&NodeSettings, Clearance),
 ) -> Result<Client, PacketPath> {
     let require = |holds: bool, otherwise| if holds { Ok(()) } else { Err(otherwise) };
     let protocol = if caller.connects() { Protocol::Tcp } else { Protocol::Udp };
@@ -121,7 +121,7 @@ pub fn needs_nat(
     tables: impl Tables,
     target: &Target,
     choice: &Choice,
-    settings: &Settings,
+    settings: &NodeSettings,
 ) -> bool {
     let (client, family) = (&choice.client.addr, choice.backend.addr.family());
     let is_backend = |addr: &Addr| {

@@ -14,7 +14,7 @@ use crate::{
         net::{Family, Port, Protocol, Seconds},
     },
     node::{
-        LOOPBACK, PodTest, Settings,
+        LOOPBACK, NodeSettings, PodTest,
         nat::{Engine, NatSettings},
     },
     service::{Algorithm, BackendSet, Client, FrontendKind, TrafficPolicy, Treatment},
@@ -170,7 +170,7 @@ fn connect(maps: &Maps, client: u8) -> Result<u8, DropReason> {
     let (mut target, mut choice) = (Target::default(), Choice::default());
     target.find(maps, &addr(CLUSTER_IP), PORT, Protocol::Tcp, Engine::Bpf).unwrap();
     choice.client.addr = addr(client);
-    target.choose(maps, &mut choice, Client::Pod, &Settings::default())?;
+    target.choose(maps, &mut choice, Client::Pod, &NodeSettings::default())?;
     Ok(choice.backend.addr.octets[15])
 }
 
@@ -288,9 +288,9 @@ fn a_socket_is_translated_only_if_nobody_can_tell() {
     let (udp, node) =
         (Socket { protocol: Protocol::Udp, ..pod }, Socket { is_on_node: true, ..pod });
     let external = Frontend { kind: FrontendKind::NodePort, ..plain };
-    let host = Settings { translate_node_sockets: true, ..Settings::default() };
-    let all = Settings { translate_pod_sockets: true, ..host };
-    let masquerading = Settings { masquerade_all: true, ..all };
+    let host = NodeSettings { translate_node_sockets: true, ..NodeSettings::default() };
+    let all = NodeSettings { translate_pod_sockets: true, ..host };
+    let masquerading = NodeSettings { masquerade_all: true, ..all };
     for (socket, frontend, settings, expected) in [
         (pod, plain, all, Ok(Client::Pod)),
         (Socket { is_unconnected: true, ..udp }, plain, all, Ok(Client::Pod)),
@@ -300,7 +300,7 @@ fn a_socket_is_translated_only_if_nobody_can_tell() {
         (node, Frontend { packet_path_only: true, ..plain }, all, Err(PacketPath::Frontend)),
         (Socket { is_bound: true, ..node }, plain, all, Err(PacketPath::Bound)),
         (pod, plain, host, Err(PacketPath::Disabled)),
-        (node, plain, Settings::default(), Err(PacketPath::Disabled)),
+        (node, plain, NodeSettings::default(), Err(PacketPath::Disabled)),
         (pod, external, all, Err(PacketPath::ExternalFrontend)),
         (pod, plain, masquerading, Err(PacketPath::MasqueradeAll)),
         (Socket { is_multipath: true, ..node }, plain, all, Err(PacketPath::Multipath)),
@@ -375,7 +375,7 @@ fn conntrack_takes_a_flow_unless_it_would_lose_it_and_no_rule_could_tell() {
     let maps = serving(frontend(1, 3));
     let mask = IpAddr::from([255, 255, 255, 224]).into();
     let pods_v4 = PodTest { network: addr(0), mask, by_source: true, ..PodTest::default() };
-    let settings = Settings { pods_v4, ..Settings::default() };
+    let settings = NodeSettings { pods_v4, ..NodeSettings::default() };
     let conntrack = NatSettings { engine: Engine::Conntrack, ..NatSettings::default() };
     let (bpf, fast) = (NatSettings::default(), NatSettings { fast_path: true, ..conntrack });
     let filtered = NatSettings { filters_switched_v4: true, ..conntrack };
@@ -427,7 +427,7 @@ fn a_tentative_choice_counts_only_once_it_is_committed() {
     target.find(&maps, &addr(CLUSTER_IP), PORT, Protocol::Tcp, Engine::Conntrack).unwrap();
     let mut choose = |commitment| {
         let mut choice = Choice { commitment, ..Choice::default() };
-        target.choose(&maps, &mut choice, Client::Pod, &Settings::default()).unwrap();
+        target.choose(&maps, &mut choice, Client::Pod, &NodeSettings::default()).unwrap();
         (choice.backend, target.claims(&choice))
     };
     choose(Commitment::None);

@@ -14,7 +14,7 @@ use crate::{
     choice,
     choose::{Choice, Tables, Target},
     layout,
-    node::Settings,
+    node::NodeSettings,
     service::{Client, EndpointKey, FrontendKind, TrafficPolicy},
 };
 
@@ -138,7 +138,7 @@ impl Way {
         tables: impl Peers,
         target: &Target,
         (Choice { client: from, backend, .. }, client): (&Choice, Client),
-        settings: &Settings,
+        settings: &NodeSettings,
         home: &mut Addr,
     ) -> Option<Self> {
         let frontend = &target.frontend;

@@ -69,7 +69,7 @@ impl PodTest {
 }
 
 layout! {
-    pub struct Settings [128] {
+    pub struct NodeSettings [128] {
         pub pods_v4: PodTest,
         pub pods_v6: PodTest,
         pub node_netns: NetnsCookie,
@@ -86,7 +86,7 @@ layout! {
     }
 }
 
-impl Settings {
+impl NodeSettings {
     pub fn pod_test(&self, family: Family) -> &PodTest {
         match family {
             Family::V4 => &self.pods_v4,

@@ -1,14 +1,14 @@
 //! Gives `proxy_common`'s choice its maps.
 
 mod endpoints;
+mod ipsec;
 mod misses;
-mod peers;
 mod route;
 
 use aya_ebpf::{bindings::BPF_NOEXIST, btf_maps::lpm_trie::Key};
 pub use endpoints::{note_chosen, service_at};
+pub use ipsec::{has_ipsec_policy, is_ipsec_peer};
 pub use misses::Misses;
-pub use peers::{has_ipsec_policy, is_ipsec_peer, wants_direct_return};
 use proxy_common::{
     base::platform::{Platform, Shared},
     catalog::*,

@@ -8,7 +8,7 @@ use proxy_common::{
 };
 
 use super::is_local;
-use crate::kernel::{Kernel, RouteQuery, Skb};
+use crate::kernel::{Frame, Kernel, RouteQuery, Skb};
 
 /// Notes the device of the packet's hook as the route's entry.
 pub fn find_entry(skb: Skb, route: &mut Route) {

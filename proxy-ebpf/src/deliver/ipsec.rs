@@ -13,7 +13,7 @@ use super::address_frame;
 use crate::{
     choose::{has_ipsec_policy, is_local},
     kernel::{Single, Skb, Verdict},
-    maps::NAT,
+    maps::SETTINGS,
     marks,
     parse::Packet,
 };
@@ -21,7 +21,7 @@ use crate::{
 /// Whether a forwarded packet at ingress is for, or from, a peer that knows the flow by addresses
 /// other than those that the stack would see.
 pub fn needs_policy(packet: &Packet, translation: &Translation) -> bool {
-    NAT.value().is_some_and(|nat| nat.view().has_ipsec) && concerns_peer(packet, translation)
+    SETTINGS.value().is_some_and(|it| it.view().nat.has_ipsec) && concerns_peer(packet, translation)
 }
 
 #[inline(never)]
@@ -34,7 +34,7 @@ fn concerns_peer(packet: &Packet, translation: &Translation) -> bool {
         && (has_ipsec_policy(client) || (translation.is_masqueraded && has_ipsec_policy(backend)))
 }
 
-pub(super) fn through_stack(skb: Skb, packet: &Packet) -> Result<Verdict, DropReason> {
+pub fn through_stack(skb: Skb, packet: &Packet) -> Result<Verdict, DropReason> {
     address_frame(skb, packet, Mac::default(), Mac { octets: UNTRACKED_MAC })?;
     marks::set_translated(skb);
     skb.receive_on(LOOPBACK)

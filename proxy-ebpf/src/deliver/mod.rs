@@ -1,12 +1,12 @@
 //! Sends a packet on where the stack would not: past it, anew through it, or back as a refusal.
 
-mod fast;
+mod exit;
 mod ipsec;
 mod node;
 mod refuse;
 
-pub use fast::Shortcut;
-pub use ipsec::needs_policy;
+pub use exit::Exit;
+pub use ipsec::{needs_policy, through_stack};
 pub use node::{to_backend, to_stack_at};
 use proxy_common::{
     base::{drop::DropReason, net::IfIndex},
@@ -48,7 +48,7 @@ fn receive_on(skb: Skb, packet: &Packet, index: IfIndex) -> Result<Verdict, Drop
 }
 
 /// Writes the Ethernet header, adding one if the packet came without.
-pub fn address_frame(skb: Skb, packet: &Packet, dst: Mac, src: Mac) -> Result<(), DropReason> {
+fn address_frame(skb: Skb, packet: &Packet, dst: Mac, src: Mac) -> Result<(), DropReason> {
     if !packet.has_link_header() {
         skb.prepend(size::<Ethernet>())?;
     }

@@ -9,7 +9,7 @@ use proxy_common::{
 use super::{address_frame, ipsec, receive_on};
 use crate::{
     choose::{is_ipsec_peer, is_local},
-    kernel::{Lookup, RouteQuery, Routing, Skb, Verdict},
+    kernel::{Frame, Lookup, RouteQuery, Routing, Skb, Verdict},
     maps::DEVICES,
     marks,
     parse::Packet,

@@ -3,25 +3,26 @@
 use proxy_common::{
     base::platform::{Platform, Shared},
     features::absence::AGENT_PRIORITY,
-    node::{Settings, nat::Engine},
+    node::{NodeSettings, nat::Engine},
 };
 
 use crate::{
     kernel::{Kernel, Lookup, Netns, Single, Skb, Socket, global},
-    maps::{DEVICES, HEARTBEAT, NAT, SETTINGS, SUCCESSOR},
+    maps::{DEVICES, HEARTBEAT, SETTINGS, SUCCESSOR},
 };
 
 /// Whether a socket's pod has come after the agent went, so that only its socket can be served.
 /// Under conntrack's engine our rules serve it.
 #[inline(never)]
 pub fn is_stranded(socket: Socket) -> bool {
-    let has_own_table = NAT.value().is_some_and(|nat| nat.view().engine == Engine::Bpf);
-    let may_translate = |it: &Settings| it.translate_pod_sockets && socket.netns() != it.node_netns;
+    let has_own_table = SETTINGS.value().is_some_and(|it| it.view().nat.engine == Engine::Bpf);
+    let may_translate =
+        |it: &NodeSettings| it.translate_pod_sockets && socket.netns() != it.node_netns;
     let lacks_programs =
         |netns: Netns| netns.device().is_some_and(|(it, _)| DEVICES.find(&it.peer()).is_none());
     has_own_table
         && HEARTBEAT.value().is_some_and(|it| it.view().has_stopped(Kernel.now()))
-        && SETTINGS.value().is_some_and(|it| it.read(may_translate))
+        && SETTINGS.value().is_some_and(|it| may_translate(&it.view().node))
         && socket.namespace().is_some_and(lacks_programs)
 }
 

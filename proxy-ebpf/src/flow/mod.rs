@@ -55,7 +55,7 @@ pub fn has_moved(packet: &Packet, found: &Translation) -> bool {
 }
 
 pub fn epoch() -> Epoch {
-    SETTINGS.value().map_or(Epoch::default(), |settings| settings.view().epoch)
+    SETTINGS.value().map_or(Epoch::default(), |settings| settings.view().node.epoch)
 }
 
 /// Notes a packet in its flow's state.

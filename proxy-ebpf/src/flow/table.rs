@@ -68,11 +68,11 @@ impl FlowTable for Kernel {
     }
 
     fn timeouts(self) -> Timeouts {
-        SETTINGS.value().map_or(Timeouts::DEFAULT, |settings| settings.view().timeouts)
+        SETTINGS.value().map_or(Timeouts::DEFAULT, |settings| settings.view().node.timeouts)
     }
 
     fn preferred_ports(self) -> PortRange {
-        SETTINGS.value().map_or(PortRange::default(), |settings| settings.view().snat_ports)
+        SETTINGS.value().map_or(PortRange::default(), |settings| settings.view().node.snat_ports)
     }
 
     fn record(self, flow: FlowId) -> Option<Handle<Flow>> {

@@ -19,10 +19,6 @@ use super::{
     symbol::{constant, kfunc},
 };
 
-pub fn is_available() -> bool {
-    constant(Symbol::HasConntrack) != 0
-}
-
 /// The arguments of the kernel's functions, which would not fit the stack.
 #[repr(C)]
 pub struct Query {

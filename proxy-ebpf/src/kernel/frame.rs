@@ -1,7 +1,16 @@
 //! All that parsing and rewriting need of a packet, so that they serve any kind of hook.
 
 use bytemuck::{Pod, Zeroable};
-use proxy_common::base::{checksum::Sum, drop::DropReason, net::Family};
+use proxy_common::{
+    base::{
+        checksum::Sum,
+        drop::DropReason,
+        net::{Family, IfIndex},
+    },
+    flow::FlowKey,
+};
+
+use super::{RouteQuery, Routing};
 
 /// Which checksum a change concerns, and how. That matters where a device has yet to complete it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,6 +43,9 @@ unsafe impl<A: Pod, B: Pod> Pod for Both<A, B> {}
 /// A packet's bytes. Offsets count from the start of the link header, and each access is checked.
 pub trait Frame: Copy {
     fn len(self) -> u32;
+
+    /// Asks the routing table where a packet with this key and size, come by `from`, would go.
+    fn route(self, query: &mut RouteQuery, key: &FlowKey, from: IfIndex, size: u16) -> Routing;
 
     /// As [`Self::load`], without a call. It fails where a driver has left the bytes in a page of
     /// their own. The verifier must know a bound of the offset.

@@ -5,10 +5,7 @@
 
 use core::ptr;
 
-use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{base::drop::DropReason, choose::Passage, flow::table::SourcePort};
-
-use super::{Skb, Verdict};
 
 /// Declares a global function, and the plain one that calls it. It must use every argument, or the
 /// compiler passes none, and the verifier refuses the call.
@@ -73,7 +70,6 @@ argument!([] u16 => u16, |it| it, |it| Some(it));
 argument!([] u32 => u32, |it| it, |it| Some(it));
 argument!([] u64 => u64, |it| it, |it| Some(it));
 argument!([] bool => u32, |it| it.into(), |it| Some(it != 0));
-argument!([] Skb => *mut __sk_buff, |it| it.context(), |it| Some(Skb::new(it.cast())));
 argument!([T] &T => *const T, |it| it, |it| it.as_ref());
 argument!([T] &mut T => *mut T, |it| it, |it| it.as_mut());
 argument!([T] Option<&T> => *const T, |it| it.map_or(ptr::null(), ptr::from_ref), |it| Some(it.as_ref()));
@@ -112,19 +108,6 @@ impl Code for u32 {
 
     fn decode(code: u32) -> Self {
         code
-    }
-}
-
-impl Code for Verdict {
-    fn encode(self) -> u32 {
-        self as u32 & 0x7f
-    }
-
-    fn decode(code: u32) -> Self {
-        [Self::Drop, Self::Redirect]
-            .into_iter()
-            .find(|it| it.encode() == code)
-            .unwrap_or(Self::Pass)
     }
 }
 

@@ -37,6 +37,7 @@ pub use shared::Handle;
 pub use skb::{Buffer, Depth, NetDevice, Skb, Verdict};
 pub use socket::{Permission, Socket};
 pub use socket_event::{SocketEvent, Stage};
+pub use symbol::has_conntrack;
 pub use timer::{Tick, Timer};
 pub use xdp::{Action, Xdp};
 

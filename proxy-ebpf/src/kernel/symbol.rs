@@ -18,3 +18,7 @@ pub(super) fn constant(symbol: Symbol) -> usize {
     // SAFETY: the agent replaces the call with an instruction that sets the result.
     unsafe { transmute::<usize, extern "C" fn() -> usize>(symbol.placeholder() as usize)() }
 }
+
+pub fn has_conntrack() -> bool {
+    constant(Symbol::HasConntrack) != 0
+}

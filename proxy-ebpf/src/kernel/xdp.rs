@@ -41,11 +41,6 @@ impl Xdp {
         IfIndex { index: field!(self.0, ingress_ifindex) }
     }
 
-    pub fn route(self, query: &mut RouteQuery, key: &FlowKey, from: IfIndex, size: u16) -> Routing {
-        // SAFETY: this is an XDP hook's context.
-        unsafe { query.ask(self.0.cast(), key, from, size) }
-    }
-
     pub fn send_out_of(self, device: IfIndex) -> Action {
         if device == self.device() {
             return Action::Transmit;
@@ -65,6 +60,11 @@ impl Xdp {
 }
 
 impl Frame for Xdp {
+    fn route(self, query: &mut RouteQuery, key: &FlowKey, from: IfIndex, size: u16) -> Routing {
+        // SAFETY: this is an XDP hook's context.
+        unsafe { query.ask(self.0.cast(), key, from, size) }
+    }
+
     fn len(self) -> u32 {
         (field!(self.0, data_end) as usize - field!(self.0, data) as usize) as u32
     }

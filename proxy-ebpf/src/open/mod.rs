@@ -11,11 +11,7 @@ mod table;
 
 use need::Stranger;
 use proxy_common::{
-    base::{
-        drop::DropReason,
-        net::Protocol,
-        platform::{Platform, Shared},
-    },
+    base::{drop::DropReason, net::Protocol, platform::Platform},
     choose::{Commitment, Crossing, Passage, Source, Target},
     features::{
         conntrack::Entry,
@@ -26,21 +22,22 @@ use proxy_common::{
         table::{Search, SourcePort},
     },
     node::{
-        Settings,
+        NodeSettings,
         nat::{Engine, Path},
     },
+    settings::Settings,
 };
 pub use supersede::supersede_flow;
 pub use table::masquerade_flow;
 
 use crate::{
-    choose::{Misses, find_entry, wants_direct_return},
+    choose::{Misses, find_entry},
     features::{
-        absence, handshake,
+        absence, dsr, handshake,
         tag::{self, Tagged},
     },
     kernel::{Kernel, RouteQuery, Single, Skb, conntrack::Query, global},
-    maps::{NAT, SETTINGS, scratch},
+    maps::{SETTINGS, scratch},
     parse::{Content, Packet},
     report::{self, Dropped},
 };
@@ -72,22 +69,21 @@ pub enum Opened {
 }
 
 pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<Opened, Dropped> {
-    if hook == Hook::Ingress && (packet.was_wrapped || wants_direct_return()) {
+    if hook == Hook::Ingress && (packet.was_wrapped || dsr::is_on()) {
         if direct::open(skb, packet, port)? {
             return Ok(Opened::InTable);
         } else if packet.was_wrapped {
             return Ok(Opened::Nothing);
         }
     }
-    let Some((settings, nat)) = SETTINGS.value().zip(NAT.value()) else {
-        return Ok(Opened::Nothing);
-    };
-    let stranger = Stranger { skb, hook, packet, settings: settings.view(), nat: nat.view() };
+    let Some(settings) = SETTINGS.value() else { return Ok(Opened::Nothing) };
+    let Settings { node: settings, nat, .. } = settings.view();
+    let stranger = Stranger { skb, hook, packet, settings, nat };
     let is_for_frontend = OPENING.with(|it| stranger.find_frontend(it));
     // Every first packet looks, since those of the socket path are for no frontend.
     let has_successor =
         (is_for_frontend || packet.may_open_flow()) && absence::finds_successor(skb);
-    let uses_tags = hook == Hook::Ingress && nat.view().engine == Engine::Conntrack;
+    let uses_tags = hook == Hook::Ingress && nat.engine == Engine::Conntrack;
     if !is_for_frontend || (has_successor && !uses_tags) {
         return Ok(if stranger.reserve_reply_tuple(port) {
             Opened::InTable
@@ -95,12 +91,12 @@ pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<O
             Opened::Nothing
         });
     }
-    if uses_tags && stale::may_have_entry(packet, nat.view()) {
+    if uses_tags && stale::may_have_entry(packet, nat) {
         stale::end_entry(skb, packet);
     }
     let passage = match choose_backend(skb, packet, uses_tags) {
         Ok(None) => return Ok(Opened::Nothing),
-        Ok(Some(Passage::Setting)) => table::plan(skb, packet),
+        Ok(Some(Passage::Setting)) => plan_flow(skb, packet),
         Ok(Some(passage)) => Ok(passage),
         Err(reason) => Err(reason),
     };
@@ -116,6 +112,15 @@ pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<O
     Ok(Opened::Tagged)
 }
 
+/// Drafts a flow to the chosen backend, and says who is to carry it.
+fn plan_flow(skb: Skb, packet: &Packet) -> Result<Passage, DropReason> {
+    table::draft_flow(packet);
+    if dsr::is_on() && direct::plan_direct_return(skb, false) {
+        return Ok(Passage::DirectReturn);
+    }
+    table::plan_crossing(skb)
+}
+
 fn dropped(packet: &Packet, reason: DropReason) -> Dropped {
     let service = OPENING.borrow(|it| it.target.frontend.service).unwrap_or_default();
     report::dropped(&packet.key, service, Path::Packet, reason)
@@ -126,8 +131,8 @@ global! {
     /// where our table is sure not to take the flow, and `None` to leave the packet alone.
     fn choose_backend(skb: Skb, packet: &Packet, uses_tags: bool) -> Result<Option<Passage>, DropReason> {
         OPENING.with(|it| {
-            let (settings, nat) = SETTINGS.value().zip(NAT.value()).ok_or(DropReason::Changing)?;
-            let (settings, nat) = (settings.view(), nat.view());
+            let settings = SETTINGS.value().ok_or(DropReason::Changing)?;
+            let Settings { node: settings, nat, .. } = settings.view();
             if !uses_tags && packet.content == Content::Truncated {
                 return Err(DropReason::Malformed);
             }
@@ -189,19 +194,20 @@ impl Opening {
     /// A UDP flow that has lost its backend gets a new entry, and so must its client's affinity.
     fn lacks_affinity(&mut self, packet: &Packet) -> bool {
         let Self { target, crossing: Crossing { choice, client, .. }, .. } = self;
-        let is_unbound = |settings: &Settings| {
+        let mut is_unbound = |settings: &NodeSettings| {
             choice.client.addr = packet.key.src;
             !target.recall(Kernel, choice, target.treatment(*client, settings).policy, Kernel.now())
         };
-        target.frontend.has_affinity() && SETTINGS.value().is_some_and(|it| it.read(is_unbound))
+        target.frontend.has_affinity()
+            && SETTINGS.value().is_some_and(|it| is_unbound(&it.view().node))
     }
 
     /// Whether the route decides anything. On most nodes it does not, and is not looked up.
     fn may_avoid_netfilter(&mut self, skb: Skb) -> bool {
         find_entry(skb, &mut self.crossing.route);
         self.crossing.route.is_switched
-            || wants_direct_return()
-            || NAT.value().is_some_and(|nat| nat.view().fast_path | nat.view().has_xdp)
+            || dsr::is_on()
+            || SETTINGS.value().is_some_and(|it| it.view().nat.fast_path | it.view().nat.has_xdp)
     }
 
     /// A flow keeps its engine, though a later datagram's choice might suit the other.
@@ -216,12 +222,12 @@ impl Opening {
         let settings = SETTINGS.value().ok_or(DropReason::Changing)?;
         let Self { target, crossing: Crossing { choice, client, .. }, draft, flow, .. } = self;
         // Read before choosing, so that a change in between is noticed by the next packet.
-        draft.epoch = settings.view().epoch;
+        draft.epoch = settings.view().node.epoch;
         (choice.client, choice.commitment) = (packet.key.source(), commitment);
         // Packets of one flow that race for its entry must ask for the same backend.
         choice.entropy =
             if commitment == Commitment::Final { Kernel.random() } else { flow.entropy() };
-        target.choose(Kernel, choice, *client, settings.view())
+        target.choose(Kernel, choice, *client, &settings.view().node)
     }
 
     /// Returns whether the packet is its flow's first.
@@ -240,7 +246,7 @@ impl Opening {
     fn add_tag(&self, skb: Skb, packet: &Packet, tag: Tag) {
         let tag = if absence::has_successor() { tag.deferred() } else { tag };
         tag::add(skb, tag);
-        if NAT.value().is_some_and(|nat| nat.view().has_veth_gateway) {
+        if SETTINGS.value().is_some_and(|it| it.view().nat.has_veth_gateway) {
             Tagged { packet, flow: self.flow, tag }.keep_for_gateway(skb);
         }
     }

@@ -8,11 +8,12 @@ use proxy_common::{
         table::{self as flows, SourcePort},
     },
     node::{
-        Device, LOOPBACK, Mac, Settings,
+        Device, LOOPBACK, Mac, NodeSettings,
         nat::{Engine, NatSettings},
         shortcuts::Shortcut,
     },
     service::Client,
+    settings::Settings,
 };
 
 use super::{OPENING, Opening, table};
@@ -20,7 +21,7 @@ use crate::{
     choose::is_local,
     flow,
     kernel::{Frame, Kernel, Lookup, Single, Skb, global},
-    maps::{DEVICES, MACS, NAT, SETTINGS},
+    maps::{DEVICES, MACS, SETTINGS},
     parse::{Content, Fragment, Packet},
 };
 
@@ -29,7 +30,7 @@ pub(super) struct Stranger<'a> {
     pub skb: Skb,
     pub hook: Hook,
     pub packet: &'a Packet,
-    pub settings: &'a Settings,
+    pub settings: &'a NodeSettings,
     pub nat: &'a NatSettings,
 }
 
@@ -122,11 +123,9 @@ global! {
 /// Notes the kind of client. Fails if the node would not translate the packet.
 #[inline(never)]
 fn note_arrival(skb: Skb, packet: &Packet, opening: &mut Opening) -> Option<()> {
-    let ((settings, nat), device) =
-        (SETTINGS.value().zip(NAT.value())?, DEVICES.find(&skb.device())?);
-    let (nat, device) = (nat.view(), device.view());
-    opening.crossing.client =
-        settings.view().pod_test(packet.family).client(packet.key.src, device);
+    let (settings, device) = (SETTINGS.value()?, DEVICES.find(&skb.device())?);
+    let (Settings { node, nat, .. }, device) = (settings.view(), device.view());
+    opening.crossing.client = node.pod_test(packet.family).client(packet.key.src, device);
     opening.is_for_node = is_for_node(skb, device);
     let is_filtered = nat.engine == Engine::Conntrack
         && device.routed != skb.device()

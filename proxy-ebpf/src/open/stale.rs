@@ -14,13 +14,13 @@ use proxy_common::{
 
 use super::{OPENING, Opening};
 use crate::{
-    kernel::{Kernel, Skb, conntrack, global},
+    kernel::{Kernel, Skb, global, has_conntrack},
     parse::Packet,
     report,
 };
 
 pub(super) fn may_have_entry(packet: &Packet, nat: &NatSettings) -> bool {
-    conntrack::is_available()
+    has_conntrack()
         && packet.key.protocol == Protocol::Udp
         && Kernel.now() <= nat.has_stale_entries_until
 }

@@ -14,9 +14,10 @@ use proxy_common::{
     node::nat::Engine,
 };
 
-use super::{OPENING, direct};
+use super::OPENING;
 use crate::{
     choose::is_local,
+    features::dsr,
     flow::{Record, epoch, has_moved},
     kernel::{Kernel, global},
     parse::Packet,
@@ -62,7 +63,7 @@ fn is_served(record: Record, packet: &Packet, target: &mut Target) -> bool {
     record.read(|flow| {
         let Flow { original, translated, .. } = flow;
         if packet.was_wrapped {
-            return direct::has_backend(flow);
+            return dsr::has_backend(flow);
         }
         flow.kind == FlowKind::NullBinding
             || (target
@@ -70,6 +71,6 @@ fn is_served(record: Record, packet: &Packet, target: &mut Target) -> bool {
                 .is_ok()
                 && target.still_serves(Kernel, flow.service, translated.destination())
                 && flow.snat_address().is_none_or(is_local)
-                && (flow.kind != FlowKind::Wrapped || direct::has_home(flow)))
+                && (flow.kind != FlowKind::Wrapped || dsr::has_home(flow)))
     })
 }

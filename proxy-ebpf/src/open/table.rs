@@ -9,25 +9,17 @@ use proxy_common::{
     },
     node::nat::Engine,
     service::Client,
+    settings::Settings,
 };
 
-use super::{OPENING, Opening, direct};
+use super::{OPENING, Opening};
 use crate::{
-    choose::{find_entry, find_exit, find_route, note_chosen, wants_direct_return},
+    choose::{find_entry, find_exit, find_route, note_chosen},
     kernel::{Kernel, Lookup, Single, Skb, global},
-    maps::{NAT, SETTINGS, XDP_DEVICES},
+    maps::{SETTINGS, XDP_DEVICES},
     parse::Packet,
     report::{self, Served},
 };
-
-/// Drafts a flow to the chosen backend, and says who is to carry it.
-pub(super) fn plan(skb: Skb, packet: &Packet) -> Result<Passage, DropReason> {
-    draft_flow(packet);
-    if wants_direct_return() && direct::plan_direct_return(skb, false) {
-        return Ok(Passage::DirectReturn);
-    }
-    plan_crossing(skb)
-}
 
 global! {
     pub(super) fn draft_flow(packet: &Packet) {
@@ -42,7 +34,7 @@ global! {
 }
 
 global! {
-    fn plan_crossing(skb: Skb) -> Result<Passage, DropReason> {
+    pub(super) fn plan_crossing(skb: Skb) -> Result<Passage, DropReason> {
         OPENING.with(|it| it.plan(skb))
     }
 }
@@ -99,8 +91,8 @@ global! {
 
 impl Opening {
     fn plan(&mut self, skb: Skb) -> Result<Passage, DropReason> {
-        let (settings, nat) = SETTINGS.value().zip(NAT.value()).ok_or(DropReason::Changing)?;
-        let (settings, nat) = (settings.view(), nat.view());
+        let settings = SETTINGS.value().ok_or(DropReason::Changing)?;
+        let Settings { node: settings, nat, .. } = settings.view();
         let Self { target, crossing, draft, route: query, .. } = self;
         let (route, is_node) = (&mut crossing.route, crossing.client == Client::Node);
         find_entry(skb, route);
@@ -132,7 +124,8 @@ impl Opening {
     fn find_source(&mut self, skb: Skb, translation: &mut Translation) -> Result<(), DropReason> {
         let (request, route) = (&mut translation.to, &mut self.crossing.route);
         let is_at_ingress = translation.step == Step::Dnat;
-        let address = if is_at_ingress || NAT.value().is_some_and(|it| it.view().has_second_subnet)
+        let address = if is_at_ingress
+            || SETTINGS.value().is_some_and(|it| it.view().nat.has_second_subnet)
         {
             find_entry(skb, route);
             match is_at_ingress {

@@ -13,7 +13,7 @@ use proxy_common::{
     node::nat::Engine,
 };
 
-use super::{ensure_link, unlinked};
+use super::method::Method;
 use crate::{
     bpf::{
         map::Folder,
@@ -103,20 +103,16 @@ impl Sockets {
     fn attach_to(&self, path: &Path, pins: &Pins, programs: &mut Programs) -> Result<()> {
         let cgroup = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
         let target = (Target::Cgroup(cgroup.as_fd()), cgroup.metadata()?.ino());
-        let is_anchored = pins.is_anchored();
-        if is_anchored {
+        let method = Method::of(pins);
+        if method == Method::Unlinked {
             pins.note_undo(NOTE, &path.to_string_lossy())?;
         }
         for (role, name, hook) in hooks() {
             if role == Role::Handshakes && self.count_handshakes == Switch::Off {
-                pins.remove(Folder::Links, name)?;
-                is_anchored.then(|| unlinked::remove(target.0, hook)).transpose()?;
+                method.detach((pins, name), target.0, hook)?;
                 continue;
             }
-            let attached = match is_anchored {
-                true => unlinked::ensure(programs.get(role)?, target.0, hook),
-                false => ensure_link(pins, name, programs.get(role)?, target, hook),
-            };
+            let attached = method.attach((pins, name), programs.get(role)?, target, hook);
             attached.with_context(|| {
                 format!(
                     "cannot attach {name} to the cgroup {}; --socket-lb=off does without it",

@@ -12,13 +12,13 @@ use proxy_common::{
     flow::Hook,
 };
 
-use super::{clsact, ensure_link, remove_link, unlinked};
+use super::{clsact, link, method::Method};
 use crate::{
     bpf::{
         map::Folder,
         pins::Pins,
         programs::{Loaded, Programs},
-        sys::{self, AttachType, Target},
+        sys::{AttachType, Target},
     },
     host::{Device, Framing, Inventory},
     util::kill_point,
@@ -72,9 +72,8 @@ impl fmt::Display for UnservedDevices {
 impl std::error::Error for UnservedDevices {}
 
 pub struct Devices {
-    /// False before Linux 6.6.
-    has_tcx: bool,
-    is_anchored: bool,
+    /// `None` stands for `clsact` filters.
+    method: Option<Method>,
     /// How each device was when its hooks were last compared.
     seen: BTreeMap<IfIndex, Seen>,
     /// The devices that refused the programs then, each with its name and the cause.
@@ -98,13 +97,8 @@ impl Seen {
 impl Devices {
     /// Finds out how the kernel attaches programs, but attaches nothing.
     pub fn prepare(pins: &Pins, programs: &mut Programs) -> Result<Self> {
-        let has_tcx = has_tcx(programs.for_device(Hook::Ingress, Link::Ethernet)?);
-        Ok(Self {
-            has_tcx,
-            is_anchored: pins.is_anchored(),
-            seen: BTreeMap::new(),
-            refusals: BTreeMap::new(),
-        })
+        let method = Method::for_devices(pins, programs.for_device(Hook::Ingress, Link::Ethernet)?);
+        Ok(Self { method, seen: BTreeMap::new(), refusals: BTreeMap::new() })
     }
 
     pub fn refused(&self) -> impl Iterator<Item = IfIndex> {
@@ -126,7 +120,7 @@ impl Devices {
         let known: BTreeSet<_> = known.collect();
         for name in pins.names(Folder::Links)? {
             if name.starts_with(LINK_PREFIX) && !known.contains(&name) {
-                remove_link(pins, &name)?;
+                link::remove(pins, &name)?;
             }
         }
         clsact::forget_missing(pins, inventory)?;
@@ -151,7 +145,7 @@ impl Devices {
         changed.iter().for_each(|(index, _)| _ = self.refusals.remove(index));
         self.attach(&wanted, inventory, pins, programs)?;
         for (index, _) in unwanted {
-            detach(pins, index, self.is_anchored)?;
+            detach(pins, index, self.method)?;
         }
         self.seen
             .extend(changed.iter().map(|&(index, device)| (index, Seen::of(device, inventory))));
@@ -197,7 +191,7 @@ impl Devices {
         }
         // An earlier release may have left filters beside the links, where packets would meet both.
         for &(index, device) in devices.iter().filter(|(index, _)| attached.contains(index)) {
-            if self.has_tcx
+            if self.method.is_some()
                 && !self.refusals.contains_key(&index)
                 && let Err(error) = clsact::detach(pins, index)
             {
@@ -210,7 +204,7 @@ impl Devices {
     fn leave_edge(&self, pins: &Pins, device: IfIndex) -> io::Result<()> {
         let was_edge =
             self.seen.get(&device).is_some_and(|it| matches!(it.place, Some(Place::Edge(_))));
-        if was_edge { detach(pins, device, self.is_anchored) } else { Ok(()) }
+        if was_edge { detach(pins, device, self.method) } else { Ok(()) }
     }
 
     /// Returns whether that changed anything.
@@ -221,14 +215,9 @@ impl Devices {
         hook: Hook,
         program: &Loaded,
     ) -> io::Result<bool> {
-        if !self.has_tcx {
-            return clsact::attach(pins, device, hook, program);
-        }
+        let Some(method) = self.method else { return clsact::attach(pins, device, hook, program) };
         let target = (Target::Device(device.index), device.index.into());
-        if self.is_anchored {
-            return unlinked::ensure(program, target.0, tcx(hook));
-        }
-        ensure_link(pins, &link_name(device, hook), program, target, tcx(hook))
+        method.attach((pins, &link_name(device, hook)), program, target, tcx(hook))
     }
 
     fn note_refusal(&mut self, index: IfIndex, device: &Device, error: io::Error) {
@@ -248,20 +237,19 @@ impl Devices {
     }
 }
 
-/// No device has the index 0. A kernel with TCX says so, and one without rejects the hook.
-fn has_tcx(program: &Loaded) -> bool {
-    let probe = sys::create_link(program.fd(), Target::Device(0), AttachType::BPF_TCX_INGRESS);
-    !probe.is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
-}
-
-pub(super) fn detach(pins: &Pins, device: IfIndex, is_anchored: bool) -> io::Result<()> {
-    remove_links(pins, device)?;
-    for hook in HOOKS.into_iter().rev().filter(|_| is_anchored) {
-        unlinked::remove(Target::Device(device.index), tcx(hook))?;
+pub(super) fn detach(pins: &Pins, device: IfIndex, method: Option<Method>) -> io::Result<()> {
+    if let Some(method) = method {
+        for hook in HOOKS.into_iter().rev() {
+            method.detach(
+                (pins, &link_name(device, hook)),
+                Target::Device(device.index),
+                tcx(hook),
+            )?;
+        }
     }
     clsact::detach(pins, device)
 }
 
 fn remove_links(pins: &Pins, device: IfIndex) -> io::Result<()> {
-    HOOKS.into_iter().try_for_each(|hook| remove_link(pins, &link_name(device, hook)))
+    HOOKS.into_iter().try_for_each(|hook| link::remove(pins, &link_name(device, hook)))
 }

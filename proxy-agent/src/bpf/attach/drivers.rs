@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, io};
 
 use proxy_common::base::net::IfIndex;
 
-use super::{ensure_link, remove_link};
+use super::link;
 use crate::bpf::{
     map::Folder,
     pins::Pins,
@@ -22,12 +22,12 @@ pub(super) fn link_name(device: IfIndex) -> String {
 /// Returns whether that changed anything.
 pub fn attach(pins: &Pins, device: IfIndex, program: &Loaded) -> io::Result<bool> {
     let target = (Target::Device(device.index), device.index.into());
-    ensure_link(pins, &link_name(device), program, target, AttachType::BPF_XDP)
+    link::ensure(pins, &link_name(device), program, target, AttachType::BPF_XDP)
 }
 
 pub fn detach_others(pins: &Pins, kept: impl Iterator<Item = IfIndex>) -> io::Result<()> {
     let (kept, names) = (BTreeSet::from_iter(kept.map(link_name)), pins.names(Folder::Links)?);
     let mut others =
         names.iter().filter(|name| name.starts_with(LINK_PREFIX) && !kept.contains(*name));
-    others.try_for_each(|name| remove_link(pins, name))
+    others.try_for_each(|name| link::remove(pins, name))
 }

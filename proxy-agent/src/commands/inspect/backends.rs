@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Common,
-    filter::{Filter, service_ports},
+    filter::Filter,
     output::{age, milliseconds, or_none},
-    view::ServicePort,
+    view::{ServicePort, service_ports},
 };
 use crate::{bpf::clock::kernel_time, reader::Standing};
 

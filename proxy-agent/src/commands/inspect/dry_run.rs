@@ -8,7 +8,8 @@ use proxy_common::{base::symbol::Feature, node::nat::Engine};
 
 use crate::{
     bpf::{pins::Pins, preflight, programs::Programs},
-    dataplane::{nat::Nat, offload, xdp},
+    dataplane::nat::Nat,
+    features::{offload, xdp},
     host::Inventory,
     options::{OffloadMode, Options, SocketLb},
 };

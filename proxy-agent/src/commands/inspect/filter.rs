@@ -1,13 +1,12 @@
 //! Narrows a command's output to some Services or addresses.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::BTreeSet,
     net::{IpAddr, SocketAddr},
     str::FromStr,
 };
 
 use anyhow::Result;
-use proxy_common::service::ServiceId;
 
 use super::{name::Name, view::ServicePort};
 use crate::reader::Reader;
@@ -75,11 +74,6 @@ impl Selection<'_> {
         };
         self.filter.address.is_empty() || addresses.into_iter().any(is_taken)
     }
-}
-
-/// The name of every Service port in the maps.
-pub fn service_ports(reader: &Reader) -> Result<HashMap<ServiceId, ServicePort>> {
-    Ok(reader.labels()?.into_iter().map(|(id, label)| (id, label.into())).collect())
 }
 
 #[derive(Clone, Copy, Debug)]

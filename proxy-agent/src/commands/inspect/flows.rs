@@ -13,9 +13,9 @@ use serde::Serialize;
 
 use super::{
     Common,
-    filter::{Filter, service_ports},
+    filter::Filter,
     output::{age, or_none},
-    view::{ServicePort, path_name},
+    view::{ServicePort, path_name, service_ports},
 };
 use crate::{
     bpf::clock::kernel_time,

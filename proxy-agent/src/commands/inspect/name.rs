@@ -5,7 +5,10 @@ use std::{collections::BTreeSet, fmt, str::FromStr};
 use anyhow::{Result, ensure};
 use proxy_common::service::{FrontendKey, FrontendKind};
 
-use super::{filter::service_ports, output::joined, view::ServicePort};
+use super::{
+    output::joined,
+    view::{ServicePort, service_ports},
+};
 use crate::reader::Reader;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -8,9 +8,9 @@ use serde::Serialize;
 
 use super::{
     Common,
-    filter::{Filter, service_ports},
+    filter::Filter,
     output::{self, NONE, joined},
-    view::{Backend, Frontend, ServicePort},
+    view::{Backend, Frontend, ServicePort, service_ports},
 };
 
 #[derive(Debug, clap::Args)]

@@ -2,18 +2,25 @@
 
 use std::{collections::HashMap, fmt, net::SocketAddr};
 
+use anyhow::Result;
 use ipnet::IpNet;
 use proxy_common::{
     base::net::Peer,
     features::handshake::Ejection,
     node::nat::Path,
     service::{
-        self, EndpointState, FrontendKey, FrontendKind, Label, ServiceLabel, SetId, TrafficPolicy,
+        self, EndpointState, FrontendKey, FrontendKind, Label, ServiceId, ServiceLabel, SetId,
+        TrafficPolicy,
     },
 };
 use serde::{Deserialize, Serialize};
 
-use crate::model::decode::algorithm_name;
+use crate::{model::decode::algorithm_name, reader::Reader};
+
+/// The name of every Service port in the maps.
+pub fn service_ports(reader: &Reader) -> Result<HashMap<ServiceId, ServicePort>> {
+    Ok(reader.labels()?.into_iter().map(|(id, label)| (id, label.into())).collect())
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

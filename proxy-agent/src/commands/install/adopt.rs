@@ -14,10 +14,10 @@ use super::{
     api::Api,
     kube_proxy::{Adopted, KubeProxy, parse, proxy_variables},
     objects::{
-        CONFIG_KEY, IMAGE, MASTER_FLAG, NAME, ServerUrl, Settings, kubeconfig_path, pod_of,
-        proxy_of, words_of,
+        CONFIG_KEY, IMAGE, MASTER_FLAG, NAME, ServerUrl, Settings, kubeconfig_path, proxy_of,
+        words_of,
     },
-    placement::Scope,
+    placement::{Scope, pod_of},
     tell,
 };
 use crate::config::{Config, arguments};

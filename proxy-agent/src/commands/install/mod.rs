@@ -7,6 +7,7 @@ mod kube_proxy;
 mod migrate;
 mod objects;
 mod placement;
+mod scheduling;
 mod selector;
 mod status;
 #[cfg(test)]
@@ -105,7 +106,7 @@ impl Install {
                 .iter()
                 .filter(|it| matches!(Stage::of(it), Some(Stage::Leaving | Stage::KubeProxy)))
             {
-                placement::set_stage(&api, &node.name_any(), Some(Stage::Both)).await?;
+                scheduling::set_stage(&api, &node.name_any(), Some(Stage::Both)).await?;
             }
             tell(&format!("to wait for it: kubectl -n {NAMESPACE} rollout status ds/{NAME}"));
             Ok(())

@@ -290,10 +290,6 @@ pub fn privileged_pod(container: Container, volumes: impl IntoIterator<Item = Mo
     PodSpec { host_network: Some(true), volumes: Some(sources), ..critical_pod(container) }
 }
 
-pub fn pod_of(set: &DaemonSet) -> Option<&PodSpec> {
-    set.spec.as_ref()?.template.spec.as_ref()
-}
-
 /// The container of either proxy.
 pub fn proxy_of(pod: &PodSpec) -> Option<&Container> {
     let named = pod.containers.iter().find(|it| ["proxy-agent", "kube-proxy"].contains(&&*it.name));

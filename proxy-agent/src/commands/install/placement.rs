@@ -1,20 +1,15 @@
 //! Which proxy runs on which node. A label holds each node's stage, and both DaemonSets follow it.
 
-use anyhow::Result;
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
     core::v1::{
         Affinity, Node, NodeAffinity, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm,
+        PodSpec,
     },
 };
 use kube::ResourceExt;
-use serde_json::{Value, json};
 
-use super::{
-    api::Api,
-    objects::pod_of,
-    selector::{Selector, requirement},
-};
+use super::selector::{Selector, requirement};
 
 pub const LABEL: &str = "kube-ebpf-proxy.io/proxy";
 
@@ -46,11 +41,6 @@ impl Stage {
         let label = node.labels().get(LABEL)?;
         [Both, Switching, Ebpf, Leaving, KubeProxy].into_iter().find(|stage| stage.name() == label)
     }
-}
-
-pub async fn set_stage(api: &Api, node: &str, stage: Option<Stage>) -> Result<()> {
-    let labels = json!({ LABEL: stage.map(Stage::name) });
-    api.global::<Node>().change(node, json!({ "metadata": { "labels": labels } })).await
 }
 
 fn stages(operator: &str, stages: &[Stage]) -> NodeSelectorRequirement {
@@ -113,7 +103,11 @@ impl Scope {
     }
 }
 
-fn required(set: &DaemonSet) -> Option<&NodeSelector> {
+pub fn pod_of(set: &DaemonSet) -> Option<&PodSpec> {
+    set.spec.as_ref()?.template.spec.as_ref()
+}
+
+pub(super) fn required(set: &DaemonSet) -> Option<&NodeSelector> {
     let nodes = pod_of(set)?.affinity.as_ref()?.node_affinity.as_ref()?;
     nodes.required_during_scheduling_ignored_during_execution.as_ref()
 }
@@ -152,7 +146,7 @@ impl Reach {
         changed.find(|reach| reach.requirement().as_ref() == ours).unwrap_or(Self::Unchanged)
     }
 
-    fn applied_to(self, kube_proxy: &DaemonSet) -> Option<NodeSelector> {
+    pub(super) fn applied_to(self, kube_proxy: &DaemonSet) -> Option<NodeSelector> {
         let scope = Scope::of(kube_proxy);
         let is_needed = self != Self::Unchanged || !scope.is_everywhere();
         is_needed
@@ -160,36 +154,10 @@ impl Reach {
     }
 }
 
-/// These two replace the DaemonSet's pods in a rolling update, unless there is nothing to change.
-pub async fn place_agent(api: &Api, agent: &DaemonSet, scope: &Scope) -> Result<()> {
-    place(api, agent, Some(scope.for_agent())).await
-}
-
-pub async fn place_kube_proxy(api: &Api, kube_proxy: &DaemonSet, reach: Reach) -> Result<()> {
-    if Reach::of(kube_proxy) == reach {
-        return Ok(());
-    }
-    place(api, kube_proxy, reach.applied_to(kube_proxy)).await
-}
-
-async fn place(api: &Api, set: &DaemonSet, wanted: Option<NodeSelector>) -> Result<()> {
-    let old = required(set).cloned();
-    if old == wanted {
-        return Ok(());
-    }
-    let has_no_other = pod_of(set).and_then(|pod| pod.affinity.clone()) == Some(affinity(old));
-    let affinity = match wanted {
-        None if has_no_other => Value::Null,
-        _ => {
-            json!({ "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": wanted } })
-        }
-    };
-    let patch = json!({ "spec": { "template": { "spec": { "affinity": affinity } } } });
-    api.local::<DaemonSet>().change(&set.name_any(), patch).await
-}
-
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     fn with(required: Option<NodeSelector>) -> DaemonSet {

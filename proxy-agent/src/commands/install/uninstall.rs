@@ -18,9 +18,9 @@ use super::{
     block_on,
     errands::Errands,
     kube_proxy::KubeProxy,
-    objects::{IMAGE, NAME, NAME_LABEL, ServerUrl, critical_pod, image_of, pod_of},
-    placement::{self, Reach, Scope, Stage},
-    status, tell,
+    objects::{IMAGE, NAME, NAME_LABEL, ServerUrl, critical_pod, image_of},
+    placement::{Reach, Scope, Stage, pod_of},
+    scheduling, status, tell,
 };
 use crate::util::{duration::GoDuration, printable::Printable};
 
@@ -54,17 +54,17 @@ impl Uninstall {
             if self.target.selector.is_none() {
                 delete_objects(api).await?;
                 if let Some(set) = kube_proxy.daemon_set() {
-                    placement::place_kube_proxy(api, set, Reach::Unchanged).await?;
+                    scheduling::place_kube_proxy(api, set, Reach::Unchanged).await?;
                 }
             } else if let Some(set) = &installed {
-                placement::place_agent(api, set, &Scope::of(set)).await?;
+                scheduling::place_agent(api, set, &Scope::of(set)).await?;
                 for node in &nodes {
-                    placement::set_stage(api, &node.name_any(), Some(Stage::Leaving)).await?;
+                    scheduling::set_stage(api, &node.name_any(), Some(Stage::Leaving)).await?;
                 }
             }
             let stage = self.target.selector.as_ref().map(|_| Stage::KubeProxy);
             let relabel = async |node: &Node| match stage.or(Stage::of(node)) {
-                Some(_) => placement::set_stage(api, &node.name_any(), stage).await,
+                Some(_) => scheduling::set_stage(api, &node.name_any(), stage).await,
                 None => Ok(()),
             };
             clean(api, agent, &nodes, self.timeout.0, relabel).await

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use ipnet::IpNet;
 use proxy_common::{
     base::net::{Addr, Family, IfIndex},
-    node::{Device, LocalAddress, Mac, NetnsCookie, PodTest, RangeKey, Settings, SubnetKey},
+    node::{Device, LocalAddress, Mac, NetnsCookie, NodeSettings, PodTest, RangeKey, SubnetKey},
 };
 
 use crate::{
@@ -14,8 +14,8 @@ use crate::{
     options::{NodePolicy, Options, PodDetector, SocketLb},
 };
 
-pub fn settings(options: &Options, policy: &NodePolicy, node_netns: NetnsCookie) -> Settings {
-    Settings {
+pub fn settings(options: &Options, policy: &NodePolicy, node_netns: NetnsCookie) -> NodeSettings {
+    NodeSettings {
         pods_v4: pod_test(&policy.pod_detector, Family::V4),
         pods_v6: pod_test(&policy.pod_detector, Family::V6),
         node_netns,
@@ -26,7 +26,7 @@ pub fn settings(options: &Options, policy: &NodePolicy, node_netns: NetnsCookie)
         translate_pod_sockets: matches!(options.socket_lb, SocketLb::Auto | SocketLb::All),
         masquerade_all: policy.masquerade_all,
         count_connections: options.count_connections,
-        ..Settings::default()
+        ..NodeSettings::default()
     }
 }
 

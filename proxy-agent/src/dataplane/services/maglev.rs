@@ -9,7 +9,7 @@ use proxy_common::{
     },
 };
 
-use super::sets::digest;
+use super::digest::digest;
 
 /// Both prime. A table keeps its size as backends come and go, or every flow would move.
 const SMALL: usize = maglev::TABLE_SIZE as usize;

@@ -4,6 +4,7 @@
 //! old sets. Wherever it stops, every frontend in the kernel refers to whole sets.
 
 mod claims;
+mod digest;
 mod inherited;
 mod maglev;
 mod reconcile;
@@ -18,12 +19,12 @@ mod weights;
 use std::collections::{HashMap, HashSet};
 
 use claims::Claims;
+#[cfg(test)]
+pub use digest::digest;
 use inherited::Inherited;
 use proxy_common::service::{Frontend, FrontendKey};
 pub use rows::service_id;
 use rows::{Diff, ServiceRows};
-#[cfg(test)]
-pub use sets::digest;
 use state::{Event, State};
 pub use store::{KernelMaps, Kind};
 use store::{MapError, RawMaps, Row, Store};

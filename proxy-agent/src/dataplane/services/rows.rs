@@ -13,10 +13,7 @@ use proxy_common::{
     },
 };
 
-use super::{
-    sets::{Sets, digest},
-    store::Row,
-};
+use super::{digest::digest, sets::Sets, store::Row};
 use crate::{
     model::ObjectName,
     plan::{PortPlan, ServicePlan},

@@ -13,20 +13,9 @@ use proxy_common::{
         shards::{MAX_FLAT_SET, SHARDS, ShardDirectory, shard_of},
     },
 };
-use sha2::{Digest, Sha256};
 
-use super::{maglev::Lookup, store::Row, weights};
+use super::{digest::digest, maglev::Lookup, store::Row, weights};
 use crate::{bpf::map::SourceRangeKey, model::Weight};
-
-/// Cryptographic, so that no tenant can craft a Service that takes another's identifier.
-pub fn digest(parts: &[&[u8]]) -> u64 {
-    let mut hasher = Sha256::new();
-    for part in parts {
-        hasher.update((part.len() as u64).to_be_bytes());
-        hasher.update(part);
-    }
-    u64::from_be_bytes(bytemuck::pod_read_unaligned(&hasher.finalize()[..8])).max(1)
-}
 
 #[derive(Default)]
 pub struct Sets(BTreeMap<SetId, Vec<Row>>);

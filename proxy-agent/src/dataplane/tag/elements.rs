@@ -9,7 +9,7 @@ use proxy_common::{
         net::{Peer, Port, Protocol},
     },
     features::tag::BackendNumber,
-    node::Settings,
+    node::NodeSettings,
     service::{Client, Frontend, FrontendKey, FrontendKind, TrafficPolicy},
 };
 
@@ -28,7 +28,7 @@ pub struct NodeFacts {
 }
 
 impl NodeFacts {
-    pub fn new(settings: &Settings, tags_sockets: bool, seed: u64) -> Self {
+    pub fn new(settings: &NodeSettings, tags_sockets: bool, seed: u64) -> Self {
         let detects_pods = [settings.pods_v4.exists(), settings.pods_v6.exists()];
         Self { detects_pods, masquerade_all: settings.masquerade_all, tags_sockets, seed }
     }

@@ -186,7 +186,7 @@ fn clean(pins: &Pins, request: &Request, spared: &mut Spared) -> Result<usize> {
     let (mut entries, earlier, now) = (Vec::new(), mem::take(spared), Instant::now());
     let judge = Judge {
         tables: Reader::of(pins).tables()?,
-        engine: pins.map(&map::NAT)?.read()?.engine,
+        engine: pins.map(&map::SETTINGS)?.read()?.nat.engine,
         pins,
         request,
     };

@@ -1,6 +1,6 @@
 //! What the stack did to one direction of a flow.
 
-use super::{LEASE_BYTES, Place};
+use super::{LEASE_BYTES, Moment, Place};
 use crate::{
     base::net::IfIndex,
     flow::{FlowKey, Owner, Seq, Token},
@@ -8,28 +8,6 @@ use crate::{
     node::{Epoch, shortcuts::Generation},
     service::ServiceId,
 };
-
-layout! {
-    /// The monotonic clock in units of 2²⁴ ns, about 17 ms. It wraps around.
-    pub struct Moment [4] {
-        pub units: u32,
-    }
-}
-
-impl Moment {
-    /// 940 ms, which leaves the coarse clock room to lag within a second.
-    pub(super) const TERM: u32 = 56;
-    /// Another processor may have read the clock a little later.
-    pub(super) const MOST_LEFT: u32 = Self::TERM + 2;
-
-    pub fn from_nanoseconds(nanoseconds: u64) -> Self {
-        Self { units: (nanoseconds >> 24) as u32 }
-    }
-
-    pub fn plus_term(self) -> Self {
-        Self { units: self.units.wrapping_add(Self::TERM) }
-    }
-}
 
 layout! {
     /// A packet as it comes or goes, but for its tuple.

@@ -6,12 +6,14 @@
 mod cell;
 mod entry;
 mod lease;
+mod moment;
 #[cfg(test)]
 mod tests;
 
 pub use cell::{Cell, Finding, Place, Stage, Way};
 pub use entry::{Change, EntryChange, LEASE_BYTES};
-pub use lease::{Lease, Moment, Side, Tracker};
+pub use lease::{Lease, Side, Tracker};
+pub use moment::Moment;
 
 use crate::{base::net::Seconds, choice, features::conntrack::TcpState, layout};
 

@@ -8,21 +8,22 @@ use proxy_common::{
         net::{Family, Port, Protocol},
     },
     features::dsr::{self, Label, PORT, Pass, Purpose},
-    flow::{FlowKey, table::Translation},
-    node::{LOOPBACK, Mac},
+    flow::{FlowKey, Step, table::Translation},
+    node::LOOPBACK,
 };
 
 use super::fragments::{self, HEAD_SIZE};
 use crate::{
-    deliver::address_frame,
-    kernel::{Both, Frame, Lookup, RouteQuery, Routing, Single, Skb, Verdict, global},
-    maps::{DEVICES, DSR, PEERS, scratch},
+    deliver::{self, Exit, Refusals},
+    flow::{self, Record},
+    kernel::{Both, Clock, Frame, Lookup, RouteQuery, Routing, Single, Skb, Verdict, global},
+    maps::{PEERS, SETTINGS, scratch},
     marks,
     parse::{
-        Packet,
+        Content, Packet,
         wire::{self, Ipv4, Ipv6, Ports, Udp, size},
     },
-    report,
+    report::{self, Dropped},
 };
 
 /// The datagram around a packet.
@@ -35,11 +36,11 @@ pub struct Envelope {
 impl Envelope {
     /// Fails if the backend's node has left the cluster.
     pub fn address(&mut self, flow: &Translation) -> Option<()> {
-        let (settings, key) = (DSR.value()?, &mut self.key);
+        let (settings, key) = (SETTINGS.value()?, &mut self.key);
         key.src = if flow.home.family() == Family::V4 {
-            settings.view().source_v4
+            settings.view().dsr.source_v4
         } else {
-            settings.view().source_v6
+            settings.view().dsr.source_v6
         };
         (key.dst, key.dst_port, key.protocol) = (flow.home, PORT, Protocol::Udp);
         self.pass = PEERS.find(&key.dst)?.view().presented;
@@ -86,17 +87,39 @@ impl Envelope {
     }
 }
 
+/// Sends a request, or an ICMP error about a reply, to the backend's node as it is.
+pub fn send_wrapped(
+    skb: Skb,
+    record: Record,
+    translation: &Translation,
+    (packet, clock, refusals): (&Packet, &mut Clock, &mut Refusals),
+) -> Result<Verdict, Dropped> {
+    match packet.content {
+        _ if translation.step != Step::Dnat => return Ok(Verdict::Pass),
+        Content::Transport => flow::track(packet, record, translation, clock),
+        Content::IcmpError => {}
+        Content::IcmpRedirect => return Err(flow::dropped(record, DropReason::IcmpRedirect)),
+        _ => return Err(flow::dropped(record, DropReason::Malformed)),
+    }
+    match wrap_packet(skb, packet, translation).map_err(|reason| flow::dropped(record, reason)) {
+        Err(dropped) if dropped.reason() == DropReason::TooBig => {
+            Ok(deliver::refuse_size(skb, packet, refusals, room(packet.family)))
+        }
+        outcome => outcome,
+    }
+}
+
 scratch!(DISPATCH, "dispatch", Dispatch);
 
 global! {
     /// Wraps a packet, and sends it to the backend's node.
-    pub fn wrap_packet(skb: Skb, packet: &Packet, flow: &Translation) -> Result<Verdict, DropReason> {
+    fn wrap_packet(skb: Skb, packet: &Packet, flow: &Translation) -> Result<Verdict, DropReason> {
         DISPATCH.with(|dispatch| dispatch.send(skb, packet, flow))
     }
 }
 
 /// After [`DropReason::TooBig`], the largest packet that can be wrapped.
-pub fn room(family: Family) -> u32 {
+fn room(family: Family) -> u32 {
     DISPATCH.borrow(|dispatch| dispatch.room(family)).unwrap_or(0)
 }
 
@@ -113,9 +136,9 @@ impl Dispatch {
     }
 
     /// For a packet of `size` bytes before it is wrapped.
-    fn find_route(&mut self, skb: Skb, family: Family, size: u16) -> Routing {
+    fn find_route(&mut self, skb: Skb, family: Family, size: u16) -> Result<Exit, Routing> {
         let size = size.saturating_add(dsr::overhead(family) as u16);
-        skb.route(&mut self.route, &self.envelope.key, LOOPBACK, size)
+        Exit::find(skb, &mut self.route, &self.envelope.key, LOOPBACK, size)
     }
 
     fn send(
@@ -127,24 +150,15 @@ impl Dispatch {
         self.envelope.address(flow).ok_or(DropReason::Changing)?;
         let (family, mut end) = (packet.family, packet.end);
         let size = packet.size_on_wire(skb.segment_size(), end - packet.network);
-        let mut routing = self.find_route(skb, family, size);
-        if routing == Routing::TooBig {
+        let mut exit = self.find_route(skb, family, size);
+        if exit == Err(Routing::TooBig) {
             fragments::split(skb, packet, self.room(family))?;
             end = packet.network + HEAD_SIZE;
-            routing = self.find_route(skb, family, HEAD_SIZE as u16);
+            exit = self.find_route(skb, family, HEAD_SIZE as u16);
         }
-        let Self { envelope, route } = self;
-        let exit = DEVICES.find(&route.device).filter(|_| routing.found_next_hop());
-        let is_resolved =
-            exit.ok_or(DropReason::RewriteFailed)?.view().ethernet && routing == Routing::Resolved;
-        envelope.seal(skb, packet.network..end, packet, &flow.to)?;
+        let exit = exit.map_err(|_| DropReason::RewriteFailed)?.through_device();
+        self.envelope.seal(skb, packet.network..end, packet, &flow.to)?;
         marks::set_translated(skb);
-        if is_resolved {
-            address_frame(skb, packet, route.dst_mac, route.src_mac)?;
-            skb.send_out_of(route.device)
-        } else {
-            address_frame(skb, packet, Mac::default(), Mac::default())?;
-            skb.route_out_of(route.device)
-        }
+        exit.send(skb, packet, &self.route)
     }
 }

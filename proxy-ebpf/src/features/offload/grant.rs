@@ -22,7 +22,7 @@ use crate::{
     choose::{is_ipsec_peer, service_at},
     flow,
     kernel::{Depth, Kernel, Lookup, Single, Skb, conntrack::Query, global},
-    maps::{CELLS, DEVICES, LEASES, NAT, OFFLOAD, SHORTCUTS, scratch},
+    maps::{CELLS, DEVICES, LEASES, SETTINGS, SHORTCUTS, scratch},
     parse::Packet,
     report,
 };
@@ -123,9 +123,9 @@ impl Grant {
     fn consult_conntrack(&mut self, skb: Skb, packet: &Packet) -> Option<()> {
         let is_tracked = skb.buffer().is_tracked();
         (self.is_spared, self.finding.has_gap, self.change) = (!is_tracked, false, None);
-        let settings = OFFLOAD.value().filter(|_| is_tracked)?;
+        let settings = SETTINGS.value().filter(|_| is_tracked)?;
         let is_reverse_leased = self.reverse().is_some_and(|it| it.is_leased(self.now));
-        let (settings, segment) = (settings.view(), &packet.segment);
+        let (settings, segment) = (&settings.view().offload, &packet.segment);
         let is_tcp = packet.key.protocol == Protocol::Tcp;
         // The packet has been through netfilter's NAT, so only its answer's tuple is the entry's.
         self.answer.set_to_answer(&packet.key);
@@ -291,8 +291,8 @@ impl Grant {
 /// Whose permit a packet needs. An invalid one has met other rules than its flow's valid ones will.
 #[inline(never)]
 fn shortcut_for(tracking: Tracking, family: Family, is_switched: bool) -> Option<Shortcut> {
-    let (shortcuts, nat) = SHORTCUTS.value().zip(NAT.value())?;
-    let nat = nat.view();
+    let (shortcuts, settings) = SHORTCUTS.value().zip(SETTINGS.value())?;
+    let nat = &settings.view().nat;
     let has_met_conntrack = (nat.consults_conntrack || shortcuts.view().tracks(family))
         && (!is_switched || nat.filters_switched(family));
     match tracking {

@@ -15,7 +15,7 @@ pub use witness::note_witness;
 
 use crate::{
     kernel::{Buffer, Clock, Frame, Lookup, Single, Skb, Verdict},
-    maps::{CELLS, OFFLOAD, SHORTCUTS},
+    maps::{CELLS, SETTINGS, SHORTCUTS},
     parse::Packet,
 };
 
@@ -28,7 +28,7 @@ pub enum Arrival {
 
 /// Forwards a frame at ingress if it has a lease. Most others cost no call.
 pub fn arrive(skb: Skb, packet: &Packet, clock: &mut Clock) -> Arrival {
-    let is_on = Buffer::is_readable() && OFFLOAD.value().is_some_and(|it| it.view().is_on);
+    let is_on = Buffer::is_readable() && SETTINGS.value().is_some_and(|it| it.view().offload.is_on);
     if !is_on || !packet.is_plain || skb.device() == LOOPBACK {
         return Arrival::Stack;
     }

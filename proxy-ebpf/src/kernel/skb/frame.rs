@@ -16,10 +16,18 @@ use aya_ebpf::{
 use bytemuck::{CheckedBitPattern, Pod};
 use proxy_common::base::{checksum::Sum, drop::DropReason, net::Family};
 
+use proxy_common::{base::net::IfIndex, flow::FlowKey};
+
 use super::{Skb, field, written};
-use crate::kernel::{Checksum, Frame};
+use crate::kernel::{Checksum, Frame, RouteQuery, Routing};
 
 impl Frame for Skb {
+    #[inline(never)]
+    fn route(self, query: &mut RouteQuery, key: &FlowKey, from: IfIndex, size: u16) -> Routing {
+        // SAFETY: this is a TC hook's context.
+        unsafe { query.ask(self.0.cast(), key, from, size) }
+    }
+
     fn len(self) -> u32 {
         field!(self, len)
     }

@@ -7,7 +7,11 @@ use proxy_common::{
 };
 
 use super::Skb;
-use crate::kernel::{Netns, conntrack, memory::Address, symbol::constant};
+use crate::kernel::{
+    Netns,
+    memory::Address,
+    symbol::{constant, has_conntrack},
+};
 
 /// The kernel's `struct sk_buff`. Two are equal if they are the same packet, and not a copy.
 #[repr(transparent)]
@@ -33,7 +37,7 @@ impl Skb {
     #[inline(never)]
     pub fn has_nat(self) -> bool {
         let status = || Status(self.buffer().conntrack().get(Symbol::Status).0 as u32);
-        Buffer::is_readable() && conntrack::is_available() && status().has(Status::NAT)
+        Buffer::is_readable() && has_conntrack() && status().has(Status::NAT)
     }
 }
 

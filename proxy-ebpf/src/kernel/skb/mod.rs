@@ -19,6 +19,8 @@ use proxy_common::{
     features::socket::SocketCookie,
 };
 
+use super::{Argument, Code};
+
 /// As narrow as an error, or a `Result` has undefined bytes, which the verifier will not see moved.
 #[repr(i8)]
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,8 +31,33 @@ pub enum Verdict {
     Redirect = 7,
 }
 
+impl Code for Verdict {
+    fn encode(self) -> u32 {
+        self as u32 & 0x7f
+    }
+
+    fn decode(code: u32) -> Self {
+        [Self::Drop, Self::Redirect]
+            .into_iter()
+            .find(|it| it.encode() == code)
+            .unwrap_or(Self::Pass)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Skb(*mut __sk_buff);
+
+impl Argument for Skb {
+    type Raw = *mut __sk_buff;
+
+    fn into_raw(self) -> Self::Raw {
+        self.0
+    }
+
+    unsafe fn from_raw(context: Self::Raw) -> Option<Self> {
+        Some(Self(context))
+    }
+}
 
 /// Reads a field of the context. Volatile, because the verifier refuses the pointer arithmetic
 /// that the compiler would otherwise share between fields.

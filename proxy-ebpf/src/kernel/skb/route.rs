@@ -17,7 +17,6 @@ use proxy_common::{
 
 use super::{Skb, Verdict, written};
 use crate::kernel::{
-    RouteQuery, Routing,
     memory::Address,
     socket::{CURRENT_NETNS, read_found, with_tuple},
     symbol::constant,
@@ -65,13 +64,6 @@ impl Skb {
                 is_readable && Address::of(listener).get(Symbol::SocketOwner).0 as u32 != 0;
             (!is_unprivileged).then_some(priority)
         })?
-    }
-
-    /// Asks the routing table where a packet with this key and size, come by `from`, would go.
-    #[inline(never)]
-    pub fn route(self, query: &mut RouteQuery, key: &FlowKey, from: IfIndex, size: u16) -> Routing {
-        // SAFETY: this is a TC hook's context.
-        unsafe { query.ask(self.0.cast(), key, from, size) }
     }
 
     pub fn send_out_of(self, device: IfIndex) -> Result<Verdict, DropReason> {

@@ -20,7 +20,7 @@ use proxy_common::{
     features::socket::Binding,
     flow::FlowKey,
     node::{
-        Settings,
+        NodeSettings,
         nat::{Engine, Path},
         shortcuts::{Shortcut, Shortcuts},
     },
@@ -33,7 +33,7 @@ use crate::{
     choose::{is_agent_running, note_chosen},
     features::absence,
     kernel::{Kernel, Netns, Permission, Single, Socket},
-    maps::{NAT, SHORTCUTS},
+    maps::{SETTINGS, SHORTCUTS},
     report::{self, Served},
 };
 
@@ -93,9 +93,9 @@ impl Call {
 
     /// What kind of client the caller is, if its socket is to be translated, and on what grounds.
     #[inline(never)]
-    fn admit(&mut self, socket: Socket, settings: &Settings) -> Option<(Client, Clearance)> {
-        let (shortcuts, nat) = SHORTCUTS.value().zip(NAT.value())?;
-        let (shortcuts, engine) = (shortcuts.view(), nat.view().engine);
+    fn admit(&mut self, socket: Socket, settings: &NodeSettings) -> Option<(Client, Clearance)> {
+        let (shortcuts, all) = SHORTCUTS.value().zip(SETTINGS.value())?;
+        let (shortcuts, engine) = (shortcuts.view(), all.view().nat.engine);
         let clearance = Clearance::of(shortcuts.permit(Shortcut::Socket), engine, is_agent_running);
         let (caller, frontend) =
             (Calling { socket, call: self, settings, shortcuts }, &self.target.frontend);
@@ -122,7 +122,7 @@ impl Call {
     }
 
     /// Chooses a backend of the frontend that was found.
-    fn choose(&mut self, socket: Socket, settings: &Settings) -> Outcome {
+    fn choose(&mut self, socket: Socket, settings: &NodeSettings) -> Outcome {
         let Some((client, clearance)) = self.admit(socket, settings) else {
             return Outcome::PacketPath;
         };
@@ -146,7 +146,7 @@ impl Call {
         }
     }
 
-    fn choose_for(&mut self, client: Client, settings: &Settings) -> Result<(), DropReason> {
+    fn choose_for(&mut self, client: Client, settings: &NodeSettings) -> Result<(), DropReason> {
         self.choice.entropy = Kernel.random();
         // The socket has no source port yet for Maglev to hash.
         self.choice.client.port = Port::new(self.choice.entropy as u16);
@@ -180,7 +180,7 @@ impl Call {
 struct Calling<'a> {
     socket: Socket,
     call: &'a Call,
-    settings: &'a Settings,
+    settings: &'a NodeSettings,
     shortcuts: &'a Shortcuts,
 }
 
@@ -218,7 +218,7 @@ impl Caller for Calling<'_> {
 }
 
 #[inline(never)]
-fn listens_on_mesh_port(socket: Socket, to: &Addr, settings: &Settings) -> bool {
+fn listens_on_mesh_port(socket: Socket, to: &Addr, settings: &NodeSettings) -> bool {
     let loopback = Addr::loopback(to.family());
     let mut ports = settings.mesh_ports.iter().take_while(|port| port.number != 0);
     ports.any(|&port| socket.can_reach_listener(&Peer::new(loopback, port)))

@@ -10,7 +10,7 @@ use proxy_common::{
     choose::{Commitment, Source, Tables},
     features::tag::Tag,
     node::{
-        LOOPBACK, Settings,
+        LOOPBACK, NodeSettings,
         nat::{Engine, Path},
     },
     service::{Client, FrontendKind},
@@ -21,22 +21,23 @@ use crate::{
     choose::is_ipsec_peer,
     features::{absence, handshake, tag},
     kernel::{Kernel, Single, Socket},
-    maps::{NAT, SETTINGS, TCP_SOCKETS},
+    maps::{SETTINGS, TCP_SOCKETS},
     report,
 };
 
 /// A socket sizes its segments by the route to the frontend, and IPsec tells it of no smaller MTU.
 const IPSEC_SEGMENT: u32 = 1200;
 
-fn meets_our_rules(socket: Socket, settings: &Settings) -> bool {
+fn meets_our_rules(socket: Socket, settings: &NodeSettings) -> bool {
     socket.netns() == settings.node_netns
-        && NAT.value().is_some_and(|nat| nat.view().engine == Engine::Conntrack)
+        && SETTINGS.value().is_some_and(|it| it.view().nat.engine == Engine::Conntrack)
         && !absence::has_successor()
 }
 
 /// A socket may connect again, to something else.
 pub fn untag_socket(socket: Socket) {
-    let is_on_node = || SETTINGS.value().is_some_and(|it| socket.netns() == it.view().node_netns);
+    let is_on_node =
+        || SETTINGS.value().is_some_and(|it| socket.netns() == it.view().node.node_netns);
     if Tag::is_in(socket.priority()) && is_on_node() {
         socket.set_priority(Tag::remove_from(socket.priority()));
     }
@@ -67,11 +68,14 @@ pub fn note_datagram(socket: Socket) {
 }
 
 /// Runs `work` for a call to a frontend whose packets will meet our rules.
-fn on_node(socket: Socket, work: impl FnOnce(&mut Call, &Settings) -> Option<()>) -> Option<()> {
-    let settings = SETTINGS.value().filter(|it| meets_our_rules(socket, it.view()))?;
+fn on_node(
+    socket: Socket,
+    work: impl FnOnce(&mut Call, &NodeSettings) -> Option<()>,
+) -> Option<()> {
+    let settings = SETTINGS.value().filter(|it| meets_our_rules(socket, &it.view().node))?;
     let mut call = Call::to(socket, socket.protocol()?);
     call.choice.commitment = Commitment::Tentative;
-    call.find().then(|| work(&mut call, settings.view()))?
+    call.find().then(|| work(&mut call, &settings.view().node))?
 }
 
 fn node_address(family: Family) -> Option<Addr> {
@@ -79,7 +83,7 @@ fn node_address(family: Family) -> Option<Addr> {
 }
 
 impl Call {
-    fn tag(&mut self, socket: Socket, settings: &Settings) -> Option<()> {
+    fn tag(&mut self, socket: Socket, settings: &NodeSettings) -> Option<()> {
         self.choose_for(Client::Node, settings).map_err(|it| self.report_failure(it)).ok()?;
         let treatment = self.target.treatment(Client::Node, settings);
         let masquerade = Source::of_forwarded(&self.choice, treatment).is_masqueraded();
@@ -94,7 +98,7 @@ impl Call {
         Some(())
     }
 
-    fn await_fallback(&self, socket: Socket, settings: &Settings) -> Option<()> {
+    fn await_fallback(&self, socket: Socket, settings: &NodeSettings) -> Option<()> {
         let treatment = self.target.treatment(Client::Node, settings);
         let admitted = self.target.admit(Kernel, &self.choice.client.addr, treatment.policy);
         admitted.map_err(|it| self.report_failure(it)).ok()?;

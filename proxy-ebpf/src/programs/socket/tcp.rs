@@ -31,7 +31,7 @@ pub(super) fn connect(socket: Socket) -> Outcome {
     let Some(settings) = call.find().then(|| SETTINGS.value()).flatten() else {
         return Outcome::NoFrontend;
     };
-    let outcome = call.choose(socket, settings.view());
+    let outcome = call.choose(socket, &settings.view().node);
     if outcome == Outcome::Chosen {
         let Some(binding) = socket.store(&TCP_SOCKETS) else { return Outcome::PacketPath };
         binding.write(|binding| call.bind(socket, binding));

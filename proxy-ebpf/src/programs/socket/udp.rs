@@ -51,7 +51,7 @@ pub fn receive(socket: Socket) -> Permission {
 fn translate(socket: Socket) -> Outcome {
     let Some(settings) = SETTINGS.value() else { return Outcome::NoFrontend };
     let mut call = Call::to(socket, Protocol::Udp);
-    let epoch = settings.view().epoch;
+    let epoch = settings.view().node.epoch;
     let earlier = (socket.stored(&UDP_SOCKETS))
         .and_then(|state| state.write(|state| follow_earlier(state, &mut call, epoch)));
     if earlier == Some(Outcome::Chosen) {
@@ -62,7 +62,7 @@ fn translate(socket: Socket) -> Outcome {
         return Outcome::NoFrontend;
     }
     if earlier.is_none()
-        && call.choose(socket, settings.view()) == Outcome::Chosen
+        && call.choose(socket, &settings.view().node) == Outcome::Chosen
         && let Some(state) = socket.store(&UDP_SOCKETS)
         && state.write(|state| bind(socket, state, &call, epoch)).is_some()
     {

@@ -22,7 +22,7 @@ use crate::{
         tag,
     },
     kernel::{Clock, Kernel, Single, Skb, Verdict, global},
-    maps::{NAT, scratch},
+    maps::{SETTINGS, scratch},
     marks::Marks,
     open::{self, Opened},
     parse::{Content, Packet, wire},
@@ -154,7 +154,7 @@ global! {
     fn is_refused_init(packet: &Packet) -> bool {
         let (key, mut target) = (&packet.key, Target::default());
         packet.segment.signal == Signal::Syn
-            && NAT.value().is_some_and(|nat| nat.view().engine == Engine::Conntrack)
+            && SETTINGS.value().is_some_and(|it| it.view().nat.engine == Engine::Conntrack)
             && target.find(Kernel, &key.destination().addr, key.dst_port, key.protocol, Engine::Conntrack).is_ok()
             && target.frontend.admit(|| true).is_err()
     }

@@ -14,11 +14,11 @@ use proxy_common::{
 
 use crate::{
     choose::is_local,
-    deliver::{self, Refusals, Shortcut},
-    features::dsr,
+    deliver::{self, Exit, Refusals},
+    features::{dsr, fast_path},
     flow::{self, Record},
     kernel::{Clock, Kernel, RouteQuery, Skb, Verdict},
-    open,
+    marks, open,
     parse::{Content, Packet, Quote},
     report::{self, Dropped},
     rewrite,
@@ -100,33 +100,10 @@ impl Locals {
         let Some(record) = record else { return Ok(Verdict::Pass) };
         self.has_flow = true;
         if hook == Hook::Ingress && self.translation.kind == FlowKind::Wrapped {
-            return wrap(skb, record, &self.translation, (packet, clock, refusals));
+            return dsr::send_wrapped(skb, record, &self.translation, (packet, clock, refusals));
         }
         translate(skb, hook, record, self, (packet, clock))
             .map_err(|reason| flow::dropped(record, reason))
-    }
-}
-
-/// Sends a request, or an ICMP error about a reply, to the backend's node as it is.
-fn wrap(
-    skb: Skb,
-    record: Record,
-    translation: &Translation,
-    (packet, clock, refusals): (&Packet, &mut Clock, &mut Refusals),
-) -> Result<Verdict, Dropped> {
-    match packet.content {
-        _ if translation.step != Step::Dnat => return Ok(Verdict::Pass),
-        Content::Transport => flow::track(packet, record, translation, clock),
-        Content::IcmpError => {}
-        Content::IcmpRedirect => return Err(flow::dropped(record, DropReason::IcmpRedirect)),
-        _ => return Err(flow::dropped(record, DropReason::Malformed)),
-    }
-    match dsr::wrap_packet(skb, packet, translation).map_err(|reason| flow::dropped(record, reason))
-    {
-        Err(dropped) if dropped.reason() == DropReason::TooBig => {
-            Ok(deliver::refuse_size(skb, packet, refusals, dsr::room(packet.family)))
-        }
-        outcome => outcome,
     }
 }
 
@@ -145,21 +122,25 @@ fn translate(
     }
     if packet.content == Content::Transport {
         flow::track(packet, record, translation, clock);
-        let mut shortcut = Shortcut::None;
+        let (mut exit, mut needs_policy) = (None, false);
         if hook == Hook::Egress && !translation.is_complete {
             open::masquerade_flow(skb, translation)?;
         } else if hook == Hook::Ingress && deliver::needs_policy(packet, translation) {
-            shortcut = Shortcut::ThroughIpsec;
+            needs_policy = true;
         } else if hook == Hook::Ingress && translation.fast {
-            shortcut = Shortcut::find(skb, packet, &translation.to, route);
+            exit = fast_path::find_exit(skb, packet, &translation.to, route);
         }
         // At egress its tuple could be that of another flow, which netfilter has translated.
-        if shortcut != Shortcut::None && flow::skip_egress(packet, record, translation, clock)? {
-            shortcut.mark_translated(skb);
-        } else if shortcut == Shortcut::ThroughIpsec {
+        if (needs_policy || exit.is_some())
+            && flow::skip_egress(packet, record, translation, clock)?
+        {
+            if exit.is_some_and(|exit| exit != Exit::IntoPod) {
+                marks::set_translated(skb);
+            }
+        } else if needs_policy {
             open::masquerade_flow(skb, translation)?;
-        } else if shortcut == Shortcut::IntoPod {
-            shortcut = Shortcut::OutOfDevice;
+        } else {
+            exit = exit.map(Exit::through_device);
         }
         let is_direct = hook == Hook::Egress && translation.kind == FlowKind::Direct;
         if is_direct && packet.segment.signal == Signal::SynAck {
@@ -168,8 +149,10 @@ fn translate(
         if translation.step.rewrites() {
             rewrite::packet(skb, packet, &translation.to)?;
         }
-        if shortcut != Shortcut::None {
-            return shortcut.take(skb, packet, route);
+        if needs_policy {
+            return deliver::through_stack(skb, packet);
+        } else if let Some(exit) = exit {
+            return fast_path::forward(skb, packet, exit, route);
         }
     } else if packet.content == Content::Truncated {
         return Err(DropReason::Malformed);

@@ -9,7 +9,8 @@ use proxy_common::{
 };
 
 use crate::{
-    kernel::{Frame, Lookup, RouteQuery, Routing, Xdp},
+    deliver::Exit,
+    kernel::{Frame, Lookup, RouteQuery, Xdp},
     maps::XDP_DEVICES,
 };
 
@@ -67,7 +68,9 @@ impl Hop {
         size: u16,
     ) -> Option<()> {
         let entry = XDP_DEVICES.copy_of(&frame.device())?;
-        (frame.route(query, key, entry.routed, size) == Routing::Resolved).then_some(())?;
+        Exit::find(frame, query, key, entry.routed, size)
+            .ok()
+            .filter(|&it| it != Exit::ToNextHop)?;
         // Many drivers transmit for XDP only while they have a program themselves.
         XDP_DEVICES.find(&query.device)?;
         (self.src, self.dst, self.size) = (key.src, key.dst, size);

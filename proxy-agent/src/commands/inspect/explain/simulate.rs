@@ -17,7 +17,7 @@ use proxy_common::{
     },
     features::dsr::Way,
     node::{
-        Device, LOOPBACK, Settings,
+        Device, LOOPBACK, NodeSettings,
         nat::{Engine, NatSettings, Path},
         shortcuts::Shortcut,
     },
@@ -40,7 +40,7 @@ use crate::{
 pub struct Node {
     reader: Reader,
     tables: PinnedTables,
-    settings: Settings,
+    settings: NodeSettings,
     nat: NatSettings,
     offloads: bool,
     clearance: Clearance,

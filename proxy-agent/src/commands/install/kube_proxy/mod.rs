@@ -13,8 +13,8 @@ pub use settings::{Adopted, parse, proxy_variables};
 
 use super::{
     api::Api,
-    objects::{NAME, image_of, pod_of},
-    placement::Reach,
+    objects::{NAME, image_of},
+    placement::{Reach, pod_of},
     status,
 };
 

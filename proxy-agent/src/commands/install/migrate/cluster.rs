@@ -16,8 +16,8 @@ use crate::commands::install::{
     apply,
     kube_proxy::{self, KubeProxy},
     objects::{NAME, NAME_LABEL, Settings, image_of},
-    placement::{self, LABEL, Reach, Scope},
-    tell,
+    placement::{LABEL, Reach, Scope},
+    scheduling, tell,
     uninstall::errand_template,
 };
 
@@ -112,10 +112,10 @@ impl<'a> Cluster<'a> {
         }
         // The first release's DaemonSet knows nothing of the label.
         if let Some(agent) = self.api.local::<DaemonSet>().get(NAME).await? {
-            placement::place_agent(self.api, &agent, &Scope::of(&agent)).await?;
+            scheduling::place_agent(self.api, &agent, &Scope::of(&agent)).await?;
         }
         match self.unplaced_kube_proxy() {
-            Some(set) => placement::place_kube_proxy(self.api, set, Reach::UnlessMigrated).await,
+            Some(set) => scheduling::place_kube_proxy(self.api, set, Reach::UnlessMigrated).await,
             None => Ok(()),
         }
     }
@@ -147,10 +147,10 @@ impl<'a> Cluster<'a> {
                 return Ok(());
             }
         } else if changes_scope {
-            placement::place_agent(self.api, &agent, &scope).await?;
+            scheduling::place_agent(self.api, &agent, &scope).await?;
         }
         match KubeProxy::find(self.api).await?.daemon_set() {
-            Some(set) => placement::place_kube_proxy(self.api, set, reach).await,
+            Some(set) => scheduling::place_kube_proxy(self.api, set, reach).await,
             None => Ok(()),
         }
     }

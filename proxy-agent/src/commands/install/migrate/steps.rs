@@ -12,7 +12,8 @@ use crate::commands::install::{
     api::patiently,
     kube_proxy::{self, KUBE_PROXY},
     objects::{NAME, image_of},
-    placement::{Stage, set_stage},
+    placement::Stage,
+    scheduling::set_stage,
     status,
     uninstall::clean_node,
 };

@@ -10,7 +10,7 @@ use proxy_common::{
         conntrack::Status,
         tag::{Tag, Verdict},
     },
-    node::nat::UNTRACKED_MAC,
+    node::{LOOPBACK, nat::UNTRACKED_MAC},
 };
 
 use super::{
@@ -214,7 +214,7 @@ fn invalid() -> Chain {
     let rules = [
         segment().meta(Meta::Priority, Tag::MAGIC_MASK, Is, Tag::MAGIC).drop(),
         // It may be for one of the node's own sockets. If not, `untag` drops the node's reset.
-        segment().member(Is, Set::BackendPorts).is_for_node(IsNot).drop(),
+        segment().member(Is, Set::BackendPorts).local_destination(IsNot).drop(),
     ];
     chain("out-of-window", rules).at("filter", NF_INET_PRE_ROUTING, FIRST)
 }
@@ -281,9 +281,11 @@ fn leaving(mark: u32, ports: Option<PortRange>) -> Vec<Chain> {
             .conntrack(libc::NFT_CT_STATE, NEW)
             .conntrack(libc::NFT_CT_STATUS, Status::DNAT.0)
             .set_meta(Meta::Mark, !mark, 0),
-        // The node's answer to a backend's untranslated segment would end the connection.
+        // The node's answer to a backend's untranslated segment would end the connection. On the
+        // loopback device no segment is delayed, so there the connection is broken already.
         (rule().conntrack(libc::NFT_CT_STATE, INVALID).tcp_flags(RST, RST))
             .meta(Meta::InputDevice, u32::MAX, Is, 0)
+            .meta(Meta::OutputDevice, u32::MAX, IsNot, LOOPBACK.index)
             .field_in(Field::Port, Set::BackendPorts)
             .drop(),
     ];

@@ -15,6 +15,7 @@ const REGISTER: u32 = libc::NFT_REG32_00 as u32;
 pub enum Meta {
     Priority = libc::NFT_META_PRIORITY as isize,
     InputDevice = libc::NFT_META_IIF as isize,
+    OutputDevice = libc::NFT_META_OIF as isize,
     Mark = libc::NFT_META_MARK as isize,
     Family = libc::NFT_META_NFPROTO as isize,
     Protocol = libc::NFT_META_L4PROTO as isize,
@@ -149,7 +150,7 @@ impl Rule {
     }
 
     /// Whether the packet is for one of the node's addresses.
-    pub fn is_for_node(self, test: Test) -> Self {
+    pub fn local_destination(self, test: Test) -> Self {
         const ADDRESS_TYPE: u32 = 3;
         const OF_DESTINATION: u32 = 1 << 1;
         let lookup = [number(1, REGISTER), number(2, ADDRESS_TYPE), number(3, OF_DESTINATION)];

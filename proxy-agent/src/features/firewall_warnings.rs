@@ -11,6 +11,7 @@ use std::{
 use proxy_common::{base::net::Port, node::nat::Engine};
 use tracing::warn;
 
+use super::interface::{Context, Feature, Trigger};
 use crate::{
     firewall::findings::{self, Serving},
     host::Inventory,
@@ -19,25 +20,30 @@ use crate::{
     util::pacing::paced,
 };
 
-pub struct Audit {
+pub struct FirewallWarnings {
     health_check_ports: BTreeMap<ObjectName, Port>,
     direct: BTreeSet<ObjectName>,
-    fast_path: bool,
     /// The engine at the last look, or `None` if anything else has changed since.
     audited: Option<Engine>,
-    requests: mpsc::Sender<Serving>,
+    requests: mpsc::Sender<Request>,
 }
 
-impl Audit {
-    /// A large rule set takes a while to read, so the work has a thread of its own.
-    pub fn start(node_ips: Vec<IpAddr>, fast_path: bool) -> io::Result<Self> {
-        let (requests, queue) = mpsc::channel();
-        thread::Builder::new().name("audit".into()).spawn(move || audit(&node_ips, &queue))?;
-        let (health_check_ports, direct) = Default::default();
-        Ok(Self { health_check_ports, direct, fast_path, audited: None, requests })
-    }
+/// With the Node's addresses.
+type Request = (Serving, Vec<IpAddr>);
 
-    pub fn note(&mut self, name: &ObjectName, plan: Option<&ServicePlan>) {
+impl FirewallWarnings {
+    /// A large rule set takes a while to read, so the work has a thread of its own.
+    pub fn start() -> io::Result<Self> {
+        let (requests, queue) = mpsc::channel();
+        thread::Builder::new().name("audit".into()).spawn(move || audit(&queue))?;
+        let (health_check_ports, direct) = Default::default();
+        Ok(Self { health_check_ports, direct, audited: None, requests })
+    }
+}
+
+impl Feature for FirewallWarnings {
+    fn amend(&mut self, name: &ObjectName, plan: Option<&mut ServicePlan>, _: &mut Context) {
+        let plan = plan.as_deref();
         let port = plan.and_then(|plan| Some(plan.health_check.as_ref()?.port));
         let before = match port {
             Some(port) => self.health_check_ports.insert(name.clone(), port),
@@ -53,33 +59,38 @@ impl Audit {
         }
     }
 
-    /// For when the rules may have changed.
-    pub fn expire(&mut self) {
-        self.audited = None;
-    }
-
-    pub fn look_if_changed(&mut self, engine: Engine) {
-        if self.audited.replace(engine) != Some(engine) {
-            // The thread ends only with this value.
-            let _ = self.requests.send(Serving {
-                engine,
-                fast_path: self.fast_path,
-                health_check_ports: Some(self.health_check_ports.values().copied().collect()),
-                direct: self.direct.first().map(ToString::to_string),
-            });
+    fn update(
+        &mut self,
+        trigger: Trigger,
+        Context { shared, dataplane, node_policy, .. }: &mut Context,
+    ) {
+        let engine = dataplane.engine();
+        match trigger {
+            Trigger::Rules => self.audited = None,
+            Trigger::Synced(_) if self.audited.replace(engine) != Some(engine) => {
+                let serving = Serving {
+                    engine,
+                    fast_path: shared.config.dataplane.fast_path,
+                    health_check_ports: Some(self.health_check_ports.values().copied().collect()),
+                    direct: self.direct.first().map(ToString::to_string),
+                };
+                // The thread ends only with this value.
+                let _ = self.requests.send((serving, node_policy.node_ips.clone()));
+            }
+            _ => {}
         }
     }
 }
 
-fn audit(node_ips: &[IpAddr], requests: &mpsc::Receiver<Serving>) {
+fn audit(requests: &mpsc::Receiver<Request>) {
     /// So that rules which keep changing cost at most a hundredth of a processor.
     const PAUSE_FACTOR: u32 = 100;
     let mut known = Vec::new();
     while let Ok(first) = requests.recv() {
-        let serving = requests.try_iter().last().unwrap_or(first);
+        let (serving, node_ips) = requests.try_iter().last().unwrap_or(first);
         paced(PAUSE_FACTOR, || {
             let inventory = Inventory::read().unwrap_or_default();
-            let unforwarded = match node_ips {
+            let unforwarded = match &node_ips[..] {
                 [] => findings::unforwarded(inventory.source_addresses()),
                 known => findings::unforwarded(known.iter().copied()),
             };

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
+use futures::future::BoxFuture;
 use proxy_common::{
     base::net::Protocol,
     features::handshake::{Cause, Ejection, Outcome},
@@ -19,9 +20,12 @@ use tokio::{
 };
 use tracing::{info, warn};
 
+use super::handshake::Ledger;
+use super::interface::{Context, Feature, Trigger};
+use crate::{bpf::pins::Pins, config::Config};
 use crate::{
     cluster::Cluster,
-    dataplane::{Ledger, service_id},
+    dataplane::service_id,
     host::probe,
     model::{Check, ObjectName},
     plan::ServicePlan,
@@ -43,6 +47,7 @@ pub struct Checks {
     services: HashMap<ObjectName, BTreeMap<SocketAddr, Checked>>,
     sender: mpsc::UnboundedSender<Change>,
     changes: mpsc::UnboundedReceiver<Change>,
+    received: Option<Change>,
 }
 
 #[derive(Default)]
@@ -61,15 +66,35 @@ impl Drop for Task {
     }
 }
 
-pub struct Change {
+struct Change {
     service: ObjectName,
     backend: SocketAddr,
     result: Result<(), String>,
 }
 
+impl Feature for Checks {
+    fn wait(&mut self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async {
+            self.received = self.changes.recv().await;
+            Ok(())
+        })
+    }
+
+    fn update(&mut self, _: Trigger, context: &mut Context) {
+        if let Some(change) = self.received.take() {
+            self.take(change, context.cluster);
+        }
+    }
+
+    fn amend(&mut self, name: &ObjectName, plan: Option<&mut ServicePlan>, context: &mut Context) {
+        self.follow(name, plan.as_deref(), context.cluster);
+    }
+}
+
 impl Checks {
     /// Backends that an earlier agent found down stay so until they pass.
-    pub fn adopt(ledger: Ledger, is_allowed: bool, cluster: &mut Cluster) -> Result<Self> {
+    pub fn adopt(config: &Config, pins: &Pins, cluster: &mut Cluster) -> Result<Self> {
+        let (ledger, is_allowed) = (Ledger::open(pins)?, config.manifests.is_some());
         let mut services = HashMap::<_, BTreeMap<_, Checked>>::new();
         for (service, key, _) in ledger.ejections(|cause| cause == Cause::Check)? {
             cluster.set_down(&service, key.backend.into(), true);
@@ -79,15 +104,18 @@ impl Checks {
             checked.recorded.push(key);
         }
         let (sender, changes) = mpsc::unbounded_channel();
-        Ok(Self { is_allowed, ignored: HashSet::new(), ledger, services, sender, changes })
+        Ok(Self {
+            is_allowed,
+            ignored: HashSet::new(),
+            ledger,
+            services,
+            sender,
+            changes,
+            received: None,
+        })
     }
 
-    /// Nothing is lost if the future is dropped.
-    pub async fn next(&mut self) -> Option<Change> {
-        self.changes.recv().await
-    }
-
-    pub fn take(&mut self, Change { service, backend, result }: Change, cluster: &mut Cluster) {
+    fn take(&mut self, Change { service, backend, result }: Change, cluster: &mut Cluster) {
         let checked = self.services.get_mut(&service).and_then(|it| it.get_mut(&backend));
         let Some(checked) = checked.filter(|it| it.is_down != result.is_err()) else { return };
         checked.is_down = result.is_err();
@@ -104,7 +132,7 @@ impl Checks {
     }
 
     /// Checks the backends of a Service's new plan, and no others.
-    pub fn follow(&mut self, name: &ObjectName, plan: Option<&ServicePlan>, cluster: &mut Cluster) {
+    fn follow(&mut self, name: &ObjectName, plan: Option<&ServicePlan>, cluster: &mut Cluster) {
         let check = cluster.service(name).and_then(|service| service.check.clone());
         if check.is_none() {
             self.ignored.remove(name);

@@ -1,13 +1,12 @@
-//! The settings that kube-proxy makes on its host. None is needed to serve, so failures only warn.
+//! The conntrack settings that kube-proxy makes. None is needed to serve, so failures only warn.
 
 use std::{fs, io, path::Path};
 
-use nix::{
-    sys::resource::{Resource, getrlimit, setrlimit},
-    unistd::{SysconfVar, sysconf},
-};
+use nix::unistd::{SysconfVar, sysconf};
+use proxy_common::node::nat::Engine;
 use tracing::{debug, info, warn};
 
+use super::interface::{Context, Feature, Trigger};
 use crate::config::Conntrack;
 
 const NETFILTER: &str = "/proc/sys/net/netfilter";
@@ -19,14 +18,22 @@ const MOST_BY_CORES: u64 = 1 << 20;
 #[derive(Debug)]
 pub struct ReadOnlySysFs;
 
-pub fn tune_process(oom_score_adj: i32) {
-    if let Err(error) = fs::write("/proc/self/oom_score_adj", oom_score_adj.to_string()) {
-        warn!("cannot set the OOM score adjustment to {oom_score_adj}: {error}");
-    }
-    // Each health-check port needs descriptors, and the usual soft limit is 1024.
-    let files = Resource::RLIMIT_NOFILE;
-    if let Err(error) = getrlimit(files).and_then(|(_, hard)| setrlimit(files, hard, hard)) {
-        debug!("cannot raise the limit on open files: {error}");
+#[derive(Default)]
+pub struct ConntrackTuning {
+    tuned_for: Option<Engine>,
+}
+
+impl Feature for ConntrackTuning {
+    /// Once for each engine, since a change may have loaded conntrack's module.
+    fn update(&mut self, trigger: Trigger, Context { shared, dataplane, .. }: &mut Context) {
+        let engine = dataplane.engine();
+        if trigger == Trigger::Rules
+            && self.tuned_for.replace(engine) != Some(engine)
+            && tune_conntrack(&shared.config.conntrack).is_err()
+        {
+            let note = "/sys is read-only, so the conntrack hash table keeps its size";
+            tokio::spawn(shared.events.node_warning("readOnlySysFS", note.into()));
+        }
     }
 }
 

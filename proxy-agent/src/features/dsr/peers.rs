@@ -14,8 +14,10 @@ use proxy_common::{
 };
 use tracing::{info, warn};
 
-use super::greetings::{Message, Sockets};
-use crate::dataplane::DsrMaps;
+use super::{
+    greetings::{Message, Sockets},
+    maps::DsrMaps,
+};
 
 /// After so many unanswered greetings a node gets no new flows, and then loses its UDP flows too.
 const UNTIL_UNATTENDED: u32 = 2;

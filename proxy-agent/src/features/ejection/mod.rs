@@ -3,6 +3,7 @@
 //! The programs raise an alarm for a failed handshake, a [`trial`] decides, and the backend is left
 //! out of its Service's plan for a term. While all is well, nothing here runs.
 
+mod decision;
 mod limit;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ use std::{
 };
 
 use anyhow::Result;
+use futures::future::BoxFuture;
 use ipnet::IpNet;
 use proxy_common::{
     base::net::Seconds,
@@ -25,13 +27,17 @@ use tokio::{task::JoinSet, time::sleep};
 use tracing::debug;
 
 use self::{
+    decision::Ruling,
     limit::Limit,
     trial::{Finding, Trial},
 };
+use super::handshake::{Alarms, Ledger};
+use super::interface::{Context, Feature, Trigger};
+use crate::{bpf::pins::Pins, problems::Work};
 use crate::{
     cluster::Cluster,
     config::Config,
-    dataplane::{Alarms, Ledger, service_id},
+    dataplane::service_id,
     model::ObjectName,
     plan::{Policy, PortPlan, ServicePlan},
 };
@@ -56,9 +62,11 @@ pub struct Ejector {
     on_probation: HashMap<EndpointKey, Ejection>,
     on_trial: HashSet<EndpointKey>,
     trials: JoinSet<(Case, Finding)>,
+    /// What has woken it.
+    matter: Option<Matter>,
 }
 
-pub struct Case {
+struct Case {
     name: ObjectName,
     key: EndpointKey,
     /// As the trial began.
@@ -66,25 +74,47 @@ pub struct Case {
 }
 
 /// Something to attend to.
-pub enum Matter {
+enum Matter {
     Alarms(BTreeSet<EndpointKey>),
     Tried(Case, Finding),
     TermEnded,
 }
 
-/// What the operator should hear of.
-pub struct Ruling {
-    pub service: ObjectName,
-    pub backend: SocketAddr,
-    /// `None` if the backend is back.
-    pub cause: Option<Cause>,
-    /// False for the steps between a backend's failure and its recovery.
-    pub is_news: bool,
+impl Feature for Ejector {
+    fn wait(&mut self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async {
+            self.matter = Some(self.next().await?);
+            Ok(())
+        })
+    }
+
+    fn update(&mut self, _: Trigger, Context { shared, cluster, plan_policy, .. }: &mut Context) {
+        let Some(matter) = self.matter.take() else { return };
+        let outcome = self.attend(matter, cluster, plan_policy);
+        if let Some(ruling) = shared.problems.report(Work::Ejection, outcome).flatten() {
+            ruling.announce(shared, cluster);
+        }
+    }
+
+    /// Leaves the ejected out of a new plan. Those that may no longer be left out are released.
+    fn amend(&mut self, name: &ObjectName, plan: Option<&mut ServicePlan>, context: &mut Context) {
+        let Some(ejected) = self.ejected.get(name) else { return };
+        let mut released: HashSet<_> = ejected.keys().copied().collect();
+        let plan = plan.filter(|_| self.applies_to(name, context.cluster));
+        for port in plan.into_iter().flat_map(|plan| &mut plan.ports) {
+            let service = service_id(name, port);
+            for backend in self.leave_out(name, service, &mut Limit::of(port)) {
+                released.remove(&EndpointKey { service, backend: backend.into() });
+            }
+        }
+        released.iter().for_each(|key| self.release(name, key));
+    }
 }
 
 impl Ejector {
     /// An earlier agent's ejections run their terms.
-    pub fn adopt(ledger: Ledger, config: &Config) -> Result<Self> {
+    pub fn adopt(config: &Config, pins: &Pins) -> Result<Self> {
+        let ledger = Ledger::open(pins)?;
         let by_default = config.eject_failing_backends;
         let pod_ranges =
             (!by_default && config.manifests.is_none()).then(|| config.pod_ranges.clone());
@@ -94,11 +124,21 @@ impl Ejector {
         }
         let (on_probation, on_trial, trials) = Default::default();
         let alarms = ledger.alarms()?;
-        Ok(Self { by_default, pod_ranges, ledger, alarms, ejected, on_probation, on_trial, trials })
+        Ok(Self {
+            by_default,
+            pod_ranges,
+            ledger,
+            alarms,
+            ejected,
+            on_probation,
+            on_trial,
+            trials,
+            matter: None,
+        })
     }
 
     /// Nothing is lost if the future is dropped.
-    pub async fn next(&mut self) -> Result<Matter> {
+    async fn next(&mut self) -> Result<Matter> {
         let first_end = self.waiting().map(|(.., ejection)| ejection.until).min();
         let wait = first_end.filter(|_| self.trials.len() < MAX_TRIALS);
         let wait = wait.map(|end| end.seconds.saturating_sub(self.ledger.now().seconds));
@@ -110,7 +150,7 @@ impl Ejector {
     }
 
     /// Marks the Service of a ruling in the cluster, to be planned again.
-    pub fn attend(
+    fn attend(
         &mut self,
         matter: Matter,
         cluster: &mut Cluster,
@@ -144,20 +184,6 @@ impl Ejector {
                 Ok(ruling.inspect(|ruling| cluster.touch(&ruling.service)))
             }
         }
-    }
-
-    /// Leaves the ejected out of a new plan. Those that may no longer be left out are released.
-    pub fn amend(&mut self, name: &ObjectName, plan: Option<&mut ServicePlan>, cluster: &Cluster) {
-        let Some(ejected) = self.ejected.get(name) else { return };
-        let mut released: HashSet<_> = ejected.keys().copied().collect();
-        let plan = plan.filter(|_| self.applies_to(name, cluster));
-        for port in plan.into_iter().flat_map(|plan| &mut plan.ports) {
-            let service = service_id(name, port);
-            for backend in self.leave_out(name, service, &mut Limit::of(port)) {
-                released.remove(&EndpointKey { service, backend: backend.into() });
-            }
-        }
-        released.iter().for_each(|key| self.release(name, key));
     }
 
     /// The longest ejected go first. Returns those that the limit allows.
@@ -309,18 +335,5 @@ impl Ejector {
 impl Case {
     fn ruling(self, cause: Option<Cause>, is_news: bool) -> Ruling {
         Ruling { service: self.name, backend: self.key.backend.into(), cause, is_news }
-    }
-}
-
-impl Ruling {
-    pub fn note(&self) -> String {
-        let Self { service, backend, cause, is_news } = self;
-        let what = match cause {
-            Some(Cause::Refused) => "is ejected: it refuses connections",
-            Some(_) => "is ejected: it does not answer",
-            None if *is_news => "is back: it answers again",
-            None => "is tried again by clients",
-        };
-        format!("backend {backend} of Service {service} {what}")
     }
 }

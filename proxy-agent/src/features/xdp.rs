@@ -6,44 +6,55 @@ use anyhow::{Context, Result, bail, ensure};
 use proxy_common::{base::net::IfIndex, catalog::Role, node::XdpDevice};
 use tracing::{info, warn};
 
-use super::Dataplane;
+use super::interface::{self, Feature, Trigger};
 use crate::{
     bpf::{attach::drivers, map, mirror::mirror_map, sys::Program},
+    dataplane::Dataplane,
     host::{Device, Framing, Inventory},
 };
+use crate::{metrics::SyncKind, options::Options, problems::Work};
 
 const TAKEN: &str =
     "it has another XDP program; remove that, or leave the device out of --xdp-devices";
 
 #[derive(Default)]
-pub struct Drivers {
+pub struct Xdp {
     /// Those that have been warned of.
     unable: BTreeSet<IfIndex>,
     /// Whether no device is named, and what an earlier agent attached has gone.
     is_idle: bool,
 }
 
-impl Dataplane {
-    /// Call it when devices change, and now and then. One that it fails for is left to TC.
-    pub fn tend_xdp(&mut self) -> Result<()> {
-        let Self { options, pins, hooks, xdp, node, .. } = self;
+impl Feature for Xdp {
+    fn update(&mut self, trigger: Trigger, context: &mut interface::Context) {
         // An earlier release's TC programs may not know the flows that ours would find.
-        let Some((_, inventory)) = node.as_ref().filter(|_| hooks.are_ours() && !xdp.is_idle)
-        else {
-            return Ok(());
-        };
+        if matches!(trigger, Trigger::Devices | Trigger::Synced(SyncKind::Full))
+            && context.dataplane.has_taken_over()
+            && !self.is_idle
+        {
+            let outcome = self.attach(&context.shared.config.dataplane, context.dataplane);
+            context.shared.problems.report(Work::Xdp, outcome);
+        }
+    }
+}
+
+impl Xdp {
+    /// A device that it fails for is left to TC.
+    fn attach(&mut self, options: &Options, dataplane: &mut Dataplane) -> Result<()> {
+        let (pins, inventory) =
+            (&dataplane.pins().clone(), &dataplane.inventory().cloned().unwrap_or_default());
         let (devices, mut served, mut faults) =
             (pins.map(&map::DEVICES)?, BTreeMap::new(), Vec::new());
         for name in options.xdp_devices() {
             let mut attach = || {
                 let (index, _) = find(name, inventory)?;
                 let known = devices.get(&index)?.context("it is not in the maps yet")?;
-                match drivers::attach(pins, index, hooks.programs().get(Role::Xdp)?) {
+                match drivers::attach(pins, index, dataplane.programs().get(Role::Xdp)?) {
                     Ok(is_new) => {
                         if is_new {
                             info!("XDP serves {name:?}; what it forwards bypasses netfilter");
                         }
-                        xdp.unable.remove(&index);
+                        self.unable.remove(&index);
                         served.insert(
                             index,
                             XdpDevice { routed: known.routed, mac: known.mac, _pad: 0 },
@@ -54,7 +65,7 @@ impl Dataplane {
                     {
                         bail!(TAKEN)
                     }
-                    Err(error) if xdp.unable.insert(index) => warn!(
+                    Err(error) if self.unable.insert(index) => warn!(
                         "the driver of {name:?} cannot run XDP, or not with this MTU and these offloads \
                          ({error}); the TC programs serve it"
                     ),
@@ -67,8 +78,8 @@ impl Dataplane {
         mirror_map(&pins.open(&map::XDP_DEVICES)?, &served)
             .context("cannot list the devices for the programs; name at most 64")?;
         drivers::detach_others(pins, served.into_keys())?;
-        hooks.programs().publish(pins)?;
-        xdp.is_idle = !options.has_xdp();
+        dataplane.programs().publish(pins)?;
+        self.is_idle = !options.has_xdp();
         ensure!(faults.is_empty(), "{}", faults.join("; "));
         Ok(())
     }

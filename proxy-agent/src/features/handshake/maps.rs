@@ -7,7 +7,7 @@ use aya::maps::{MapData, RingBuf};
 use bytemuck::checked::try_pod_read_unaligned;
 use proxy_common::{
     base::net::Seconds,
-    features::handshake::{Cause, Counting, Ejection, Tally},
+    features::handshake::{Cause, Ejection, Tally},
     service::{EndpointKey, Label, ServiceId},
 };
 use tokio::io::unix::AsyncFd;
@@ -21,7 +21,6 @@ use crate::{
         sys,
     },
     model::ObjectName,
-    options::{Options, Switch},
 };
 
 pub struct Ledger {
@@ -34,21 +33,9 @@ pub struct Ledger {
 pub struct Alarms(AsyncFd<RingBuf<MapData>>);
 
 impl Ledger {
-    pub(super) fn open(pins: &Pins) -> Result<Self> {
+    pub fn open(pins: &Pins) -> Result<Self> {
         let (tallies, ejections) = (pins.map(&map::TALLIES)?, pins.map(&map::EJECTIONS)?);
         Ok(Self { pins: pins.clone(), tallies, ejections })
-    }
-
-    pub(super) fn configure(&self, options: &Options) -> Result<()> {
-        let is_on = options.count_handshakes == Switch::On;
-        self.pins.map(&map::COUNTING)?.write(&Counting { is_on, is_busy: true })?;
-        if !is_on {
-            // No program will see these sockets close.
-            let (connected, mut cookies) = (self.pins.map(&map::CONNECTED)?, Vec::new());
-            connected.scan(|cookie, _| cookies.push(cookie))?;
-            cookies.iter().try_for_each(|cookie| connected.delete(cookie))?;
-        }
-        Ok(())
     }
 
     pub fn alarms(&self) -> Result<Alarms> {

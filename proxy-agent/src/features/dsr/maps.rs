@@ -11,40 +11,28 @@ use proxy_common::{
     service::EndpointKey,
 };
 
-use super::{Copied, Dataplane};
-use crate::bpf::{map, mirror::mirror_table, pins::Pins, table::Table};
+use crate::{
+    bpf::{map, mirror::mirror_table, pins::Pins, table::Table},
+    dataplane::Dataplane,
+};
 
 pub struct DsrMaps {
     pins: Pins,
-    settings: Copied<DsrSettings>,
     homes: Table,
     peers: Table,
 }
 
-impl Dataplane {
-    /// Conntrack can hold no flow of direct return.
-    pub fn make_room_for_direct_flows(&mut self) {
-        self.flows.expects_many = true;
-    }
-
-    /// Call it once.
-    pub fn dsr_maps(&mut self) -> Result<DsrMaps> {
-        let (pins, programs) = (self.pins.clone(), self.hooks.programs());
-        Ok(DsrMaps {
-            settings: Copied::adopt(pins.map(&map::DSR)?)?,
+impl DsrMaps {
+    pub fn open(dataplane: &mut Dataplane) -> Result<Self> {
+        let (pins, programs) = (dataplane.pins().clone(), dataplane.programs());
+        Ok(Self {
             homes: Table::open(&map::HOMES, 64, &pins, programs)?,
             peers: Table::open(&map::PEERS, 64, &pins, programs)?,
             pins,
         })
     }
-}
 
-impl DsrMaps {
-    pub fn is_on(&self) -> bool {
-        self.settings.value.is_on
-    }
-
-    pub fn switch_on(&mut self, node_ips: &[IpAddr]) -> io::Result<()> {
+    pub fn switch_on(dataplane: &mut Dataplane, node_ips: &[IpAddr]) -> io::Result<()> {
         let [source_v4, source_v6] = Family::ALL.map(|family| {
             node_ips
                 .iter()
@@ -53,11 +41,13 @@ impl DsrMaps {
                 .unwrap_or(family.unspecified())
                 .into()
         });
-        self.settings.update(|it| *it = DsrSettings { source_v4, source_v6, is_on: true, ..*it })
+        dataplane
+            .settings
+            .update(|it| it.dsr = DsrSettings { source_v4, source_v6, is_on: true, ..it.dsr })
     }
 
     /// Forgets the peers too, unless flows still need them. Returns whether it has.
-    pub fn switch_off(&mut self) -> Result<bool> {
+    pub fn switch_off(&mut self, dataplane: &mut Dataplane) -> Result<bool> {
         self.set_homes(&BTreeMap::new())?;
         let mut has_flows = false;
         self.pins.map(&map::FLOWS)?.scan(|_, flow| {
@@ -65,7 +55,7 @@ impl DsrMaps {
         })?;
         if !has_flows {
             self.set_peers(&BTreeMap::new())?;
-            self.settings.update(|settings| settings.is_on = false)?;
+            dataplane.settings.update(|it| it.dsr.is_on = false)?;
         }
         Ok(!has_flows)
     }

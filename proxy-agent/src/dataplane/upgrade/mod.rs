@@ -3,13 +3,16 @@
 //! Each step can be repeated, and traffic goes on between any two. What has been done is read off
 //! the pins, so a successor finishes what a killed agent began.
 
-use std::{fmt, os::fd::AsFd, thread, time::Duration};
+pub mod sysctls;
+
+use std::{fmt, io, os::fd::AsFd, thread, time::Duration};
 
 use anyhow::{Context, Result};
-use bytemuck::bytes_of;
+use bytemuck::{bytes_of, checked::try_pod_read_unaligned};
 use proxy_common::{
     catalog::{Class, Role, handover_slot},
     flow::{FlowKey, v1},
+    settings::Settings,
 };
 
 use crate::{
@@ -31,6 +34,24 @@ pub fn awaits_derived_maps(pins: &Pins) -> bool {
     map::ALL
         .iter()
         .any(|map| map.class == Class::Derived && map.is_table && pins.has_earlier_version(map))
+}
+
+/// The pinned settings. Before layout 3 each part had a map of its own.
+pub fn inherited_settings(pins: &Pins) -> Result<Settings> {
+    fn read<V: map::Layout + Default>(pins: &Pins, folder: Folder, name: &str) -> io::Result<V> {
+        let path = pins.path(folder, name);
+        let map = path.exists().then(|| sys::open_pin(&path).and_then(RawMap::new)).transpose()?;
+        let value = map.map(|map| map.get(bytes_of(&0u32))).transpose()?.flatten();
+        Ok(value.and_then(|value| try_pod_read_unaligned(&value).ok()).unwrap_or_default())
+    }
+    let (folder, name) = map::SETTINGS.pin();
+    let mut settings: Settings = read(pins, folder, &name)?;
+    if pins.check_layout().is_ok_and(|layout| layout < 3) {
+        settings.node = read(pins, Folder::Maps, "settings")?;
+        settings.offload = read(pins, Folder::Maps, "offload")?;
+        settings.dsr = read(pins, Folder::Maps, "dsr")?;
+    }
+    Ok(settings)
 }
 
 /// Some flows have found no room in the new table. Traffic goes on, and a later try may succeed.
@@ -178,8 +199,10 @@ pub fn finish(pins: &Pins) -> Result<()> {
             table::publish(map, pins)?;
         }
     }
-    // Layout 2 was the last to have this one.
-    pins.remove(Folder::Maps, "first_calls")?;
+    // Layout 2 was the last to have these maps.
+    ["first_calls", "nat", "offload", "dsr"]
+        .iter()
+        .try_for_each(|it| pins.remove(Folder::Maps, it))?;
     let slots = pins.open(&map::HANDOVER)?;
     (0..slots.capacity()).try_for_each(|slot| slots.clear_slot(slot))?;
     Ok(())

@@ -3,6 +3,7 @@
 //! Until a Service wants it, nothing here runs, no port is open and no other Node is watched.
 
 mod greetings;
+mod maps;
 mod peers;
 
 use std::{
@@ -13,18 +14,18 @@ use std::{
 };
 
 use anyhow::Result;
+use futures::future::BoxFuture;
 use proxy_common::{base::net::Addr, service::EndpointKey};
-use tokio::{
-    sync::Notify,
-    time::{Instant, sleep_until},
-};
+use tokio::time::{Instant, sleep_until};
 
-use self::{greetings::Message, peers::Peers};
+use self::{greetings::Message, maps::DsrMaps, peers::Peers};
+use super::interface::{Context, Feature, Trigger};
 use crate::{
-    cluster::Cluster,
-    dataplane::{DsrMaps, service_id},
+    dataplane::{Dataplane, service_id},
+    metrics::SyncKind,
     model::{ObjectName, Placement},
-    plan::{Policy, ServicePlan},
+    plan::ServicePlan,
+    problems::Work,
 };
 
 type Backends = Vec<(EndpointKey, Arc<Placement>)>;
@@ -35,26 +36,55 @@ pub struct DirectReturn {
     services: HashMap<ObjectName, Backends>,
     /// The other nodes' addresses, by their names. Until they are known, an earlier agent's rows stay.
     nodes: Option<HashMap<Arc<str>, Arc<[IpAddr]>>>,
-    need_of_peers: Arc<Notify>,
     /// Whether [`Self::tend`] has yet to write something.
     is_behind: bool,
     next_round: Instant,
+    /// What has woken it.
+    matter: Option<Matter>,
 }
 
 /// Something to attend to.
-pub enum Matter {
+enum Matter {
     Message(Option<(IpAddr, Message)>),
     Round,
 }
 
+impl Feature for DirectReturn {
+    fn wait(&mut self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async {
+            self.matter = Some(self.next().await);
+            Ok(())
+        })
+    }
+
+    fn update(&mut self, trigger: Trigger, context: &mut Context) {
+        if self.matter.take().is_some_and(|matter| self.attend(matter)) {
+            context.dataplane.announce();
+        }
+        let is_due = match trigger {
+            Trigger::Synced(kind) => kind == SyncKind::Full || self.is_behind,
+            _ => trigger == Trigger::Nodes,
+        };
+        if is_due {
+            let outcome = self.tend(context);
+            context.shared.problems.report(Work::DirectReturn, outcome);
+        }
+    }
+
+    fn amend(&mut self, name: &ObjectName, plan: Option<&mut ServicePlan>, _: &mut Context) {
+        self.follow(name, plan.as_deref());
+    }
+}
+
 impl DirectReturn {
-    pub fn adopt(maps: DsrMaps, need_of_peers: Arc<Notify>) -> Result<Self> {
+    pub fn adopt(dataplane: &mut Dataplane) -> Result<Self> {
+        let maps = DsrMaps::open(dataplane)?;
         let (peers, services, next_round) = (Peers::adopt(&maps)?, HashMap::new(), Instant::now());
-        Ok(Self { maps, peers, services, nodes: None, need_of_peers, is_behind: true, next_round })
+        Ok(Self { maps, peers, services, nodes: None, is_behind: true, next_round, matter: None })
     }
 
     /// Nothing is lost if the future is dropped.
-    pub async fn next(&self) -> Matter {
+    async fn next(&self) -> Matter {
         if self.nodes.is_none() {
             return future::pending().await;
         }
@@ -65,7 +95,7 @@ impl DirectReturn {
     }
 
     /// Returns whether UDP flows must look at their backends again.
-    pub fn attend(&mut self, matter: Matter) -> bool {
+    fn attend(&mut self, matter: Matter) -> bool {
         let written = match matter {
             Matter::Message(None) => Ok(()),
             Matter::Message(Some((from, message))) => {
@@ -82,7 +112,7 @@ impl DirectReturn {
     }
 
     /// Takes a Service's new plan. Call it before that is applied.
-    pub fn follow(&mut self, name: &ObjectName, plan: Option<&ServicePlan>) {
+    fn follow(&mut self, name: &ObjectName, plan: Option<&ServicePlan>) {
         let mut new = Backends::new();
         for port in plan.into_iter().flat_map(|plan| &plan.ports).filter(|it| !it.homes.is_empty())
         {
@@ -104,26 +134,23 @@ impl DirectReturn {
         }
     }
 
-    pub fn is_wanted(&self) -> bool {
-        !self.services.is_empty()
-    }
-
-    /// Whether [`Self::tend`] has work before its usual time.
-    pub fn is_behind(&self) -> bool {
-        self.is_behind
-    }
-
-    /// Makes the maps and the sockets what they should be. Call it now and then, and when Nodes change.
-    pub fn tend(&mut self, cluster: &Cluster, policy: &Policy) -> Result<()> {
+    /// Makes the maps and the sockets what they should be.
+    fn tend(&mut self, context: &mut Context) -> Result<()> {
+        let Context { shared, cluster, dataplane, plan_policy: policy, .. } = context;
         self.is_behind = false;
-        let is_unwanted = self.services.is_empty() && (cluster.is_listed() || !self.maps.is_on());
-        if is_unwanted && (!self.maps.is_on() || self.maps.switch_off()?) {
+        if !self.services.is_empty() {
+            // Conntrack can hold no flow of direct return.
+            dataplane.expect_many_flows();
+        }
+        let is_on = dataplane.settings.value.dsr.is_on;
+        let is_unwanted = self.services.is_empty() && (cluster.is_listed() || !is_on);
+        if is_unwanted && (!is_on || self.maps.switch_off(dataplane)?) {
             if self.nodes.take().is_some() {
                 self.peers = Peers::adopt(&self.maps)?;
             }
             return Ok(());
         }
-        self.need_of_peers.notify_one();
+        shared.need_of_peers.notify_one();
         let Some(peers) = cluster.peers() else { return Ok(()) };
         let others = peers.iter().filter(|(it, _)| it.name != policy.node_name);
         let nodes =
@@ -131,7 +158,7 @@ impl DirectReturn {
         let addresses =
             BTreeSet::from_iter(nodes.values().flat_map(|ips| ips.iter()).map(|&ip| ip.into()));
         self.peers.set_nodes(&addresses, &mut self.maps)?;
-        self.maps.switch_on(&policy.node_ips)?;
+        DsrMaps::switch_on(dataplane, &policy.node_ips)?;
         let homes = self.homes(self.services.values().flatten());
         if cluster.is_listed() {
             self.maps.set_homes(&homes)?;

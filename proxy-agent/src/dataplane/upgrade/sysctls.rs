@@ -7,21 +7,16 @@ use std::fs;
 use anyhow::{Context, Result};
 use proxy_common::features::offload::OffloadSettings;
 
-use crate::{
-    bpf::{map, pins::Pins},
-    dataplane::tag::table,
-    host::conntrack,
-};
+use crate::{bpf::pins::Pins, dataplane::tag::table, host::conntrack};
 
 const BE_LIBERAL: &str = "nf_conntrack_tcp_be_liberal";
 const IGNORE_INVALID_RST: &str = "nf_conntrack_tcp_ignore_invalid_rst";
 
 /// Notes which of them that release has set, while its pins still show it.
-pub fn note(pins: &Pins) -> Result<()> {
+pub fn note(pins: &Pins, offload: &OffloadSettings) -> Result<()> {
     if pins.check_layout().ok() != Some(2) {
         return Ok(());
     }
-    let offload = pins.map(&map::OFFLOAD)?.read()?;
     if offload.is_on {
         pins.note_undo(IGNORE_INVALID_RST, "0")?;
     }

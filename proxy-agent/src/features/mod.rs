@@ -1,0 +1,44 @@
+//! All that the running proxy does beside serving Services. [`start`] is the one list of it.
+
+mod active_checks;
+mod connection_counts;
+pub mod conntrack_tuning;
+mod dsr;
+mod ejection;
+mod firewall_warnings;
+mod handshake;
+mod health_check_ports;
+mod interface;
+pub mod offload;
+mod refusals;
+pub mod xdp;
+
+use anyhow::Result;
+pub use interface::{Context, Feature, Trigger};
+
+use crate::{cluster::Cluster, dataplane::Dataplane, shared::Shared};
+
+pub type Features = Vec<Box<dyn Feature>>;
+
+/// Each adopts what an earlier agent left. They are called in this order.
+pub fn start(
+    shared: &Shared,
+    dataplane: &mut Dataplane,
+    cluster: &mut Cluster,
+) -> Result<Features> {
+    let (config, pins) = (&shared.config, &dataplane.pins().clone());
+    Ok(vec![
+        Box::new(handshake::HandshakeCounting::start(config, pins)?),
+        Box::new(connection_counts::ConnectionCounts::new(config, pins)),
+        Box::new(active_checks::Checks::adopt(config, pins, cluster)?),
+        Box::new(ejection::Ejector::adopt(config, pins)?),
+        Box::new(dsr::DirectReturn::adopt(dataplane)?),
+        Box::new(xdp::Xdp::default()),
+        // The offload reads the timeouts that this sets.
+        Box::new(conntrack_tuning::ConntrackTuning::default()),
+        Box::new(offload::Offload::start(pins, dataplane.programs())?),
+        Box::new(health_check_ports::HealthChecks::new(shared)),
+        Box::new(firewall_warnings::FirewallWarnings::start()?),
+        Box::new(refusals::Refusals::default()),
+    ])
+}

@@ -1,0 +1,23 @@
+//! What the running proxy's threads and features share.
+
+use std::sync::Arc;
+
+use proxy_common::base::net::Family;
+use tokio::sync::Notify;
+
+use crate::{
+    bpf::heartbeat::Heart, config::Config, events::Events, http::Health, metrics::Metrics,
+    problems::Problems,
+};
+
+pub struct Shared {
+    pub config: Arc<Config>,
+    pub families: Vec<Family>,
+    pub health: Health,
+    pub problems: Problems,
+    pub heart: Heart,
+    pub metrics: Arc<Metrics>,
+    pub events: Events,
+    /// Starts the watch of all Nodes.
+    pub need_of_peers: Arc<Notify>,
+}

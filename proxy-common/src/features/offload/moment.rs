@@ -1,0 +1,25 @@
+//! The offload's clock.
+
+use crate::layout;
+
+layout! {
+    /// The monotonic clock in units of 2²⁴ ns, about 17 ms. It wraps around.
+    pub struct Moment [4] {
+        pub units: u32,
+    }
+}
+
+impl Moment {
+    /// 940 ms, which leaves the coarse clock room to lag within a second.
+    pub(super) const TERM: u32 = 56;
+    /// Another processor may have read the clock a little later.
+    pub(super) const MOST_LEFT: u32 = Self::TERM + 2;
+
+    pub fn from_nanoseconds(nanoseconds: u64) -> Self {
+        Self { units: (nanoseconds >> 24) as u32 }
+    }
+
+    pub fn plus_term(self) -> Self {
+        Self { units: self.units.wrapping_add(Self::TERM) }
+    }
+}
