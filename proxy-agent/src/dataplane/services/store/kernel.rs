@@ -31,14 +31,18 @@ use crate::{
 };
 
 pub struct KernelMaps {
+    maps: Maps,
+    /// It follows every change of a frontend.
+    pub translations: Translations,
+}
+
+struct Maps {
     /// Each kind but the source ranges, with its limit.
     tables: Vec<(Kind, Table, u32)>,
     /// A trie reserves no memory, and so need not grow.
     source_ranges: RawMap,
     /// What that holds, since a trie cannot list one set.
     ranges: HashMap<SetId, BTreeSet<IpNet>>,
-    /// It follows every change of a frontend.
-    pub translations: Translations,
 }
 
 impl KernelMaps {
@@ -67,24 +71,78 @@ impl KernelMaps {
             ranges.entry(set).or_default().extend(range);
         })?;
         Ok(Self {
-            tables,
-            source_ranges,
-            ranges,
+            maps: Maps { tables, source_ranges, ranges },
             translations: Translations::open(pins, programs)?,
         })
     }
 
+    /// A table that an earlier agent grew stays that large.
+    pub fn limit(&self, kind: Kind) -> u32 {
+        self.maps.map(kind).capacity().max(self.maps.table(kind).map_or(0, |table| table.2))
+    }
+
+    /// Writes the nftables table anew, from what the maps hold.
+    pub fn write_translations(
+        &mut self,
+        setup: Setup,
+        bound: impl Fn(&Served) -> Option<Peer>,
+    ) -> Result<()> {
+        let mut frontends = Vec::new();
+        self.scan(Kind::Frontends, |key, value| {
+            frontends
+                .extend(try_pod_read_unaligned(key).ok().zip(try_pod_read_unaligned(value).ok()));
+        })?;
+        let served = frontends.into_iter().map(|(key, it)| self.maps.served(key, it));
+        self.translations.write(setup, served, bound)
+    }
+
+    /// Tells the translations of frontends that are about to be written, or else deleted.
+    fn announce(&mut self, keys: &[u8], values: Option<&[u8]>) -> io::Result<()> {
+        let mut values = values.unwrap_or_default().chunks(size_of::<Frontend>());
+        for key in keys.chunks(size_of::<FrontendKey>()) {
+            let new = values.next().and_then(|value| try_pod_read_unaligned(value).ok());
+            let Ok(key) = try_pod_read_unaligned(key) else { continue };
+            let [old, new] = [self.maps.get(Kind::Frontends, &key)?, new]
+                .map(|it| it.map(|it| self.maps.served(key, it)).transpose());
+            self.translations.switch(old?.as_ref(), new?.as_ref())?;
+        }
+        Ok(())
+    }
+
+    /// Tells the translations of endpoints that are about to be written, or else deleted.
+    fn announce_endpoints(&mut self, keys: &[u8], states: Option<&[u8]>) {
+        let mut states = states.unwrap_or_default().chunks(size_of::<EndpointState>());
+        for key in keys.chunks(size_of::<EndpointKey>()).flat_map(try_pod_read_unaligned) {
+            let state = states.next().and_then(|it| try_pod_read_unaligned(it).ok());
+            if !state.as_ref().is_some_and(EndpointState::keeps_flows) {
+                self.translations.cleaner.note_departure(&key);
+            }
+        }
+    }
+
+    fn note_ranges(&mut self, keys: &[u8], are_there: bool) {
+        for key in keys.chunks(size_of::<SourceRangeKey>()).flat_map(try_pod_read_unaligned) {
+            let (set, Some(range)) = source_range(&key) else { continue };
+            let ranges = self.maps.ranges.entry(set).or_default();
+            let _ = if are_there { ranges.insert(range) } else { ranges.remove(&range) };
+            if ranges.is_empty() {
+                self.maps.ranges.remove(&set);
+            }
+        }
+    }
+
+    pub fn repair(&self) -> io::Result<()> {
+        self.maps.tables.iter().try_for_each(|(_, table, _)| table.repair())
+    }
+}
+
+impl Maps {
     fn table(&self, kind: Kind) -> Option<&(Kind, Table, u32)> {
         self.tables.iter().find(|table| table.0 == kind)
     }
 
     fn map(&self, kind: Kind) -> &RawMap {
         self.table(kind).map_or(&self.source_ranges, |(_, table, _)| table.map())
-    }
-
-    /// A table that an earlier agent grew stays that large.
-    pub fn limit(&self, kind: Kind) -> u32 {
-        self.map(kind).capacity().max(self.table(kind).map_or(0, |table| table.2))
     }
 
     fn get<V: Layout>(&self, kind: Kind, key: &impl Layout) -> io::Result<Option<V>> {
@@ -109,60 +167,6 @@ impl KernelMaps {
         let (cluster, local) = (self.slots(&frontend.cluster)?, self.slots(&frontend.local)?);
         Ok(Served { key, frontend, cluster, local, source_ranges })
     }
-
-    /// Writes the nftables table anew, from what the maps hold.
-    pub fn write_translations(
-        &mut self,
-        setup: Setup,
-        bound: impl Fn(&Served) -> Option<Peer>,
-    ) -> Result<()> {
-        let mut frontends = Vec::new();
-        self.scan(Kind::Frontends, |key, value| {
-            frontends
-                .extend(try_pod_read_unaligned(key).ok().zip(try_pod_read_unaligned(value).ok()));
-        })?;
-        let served = Vec::from_iter(frontends.into_iter().map(|(key, it)| self.served(key, it)));
-        self.translations.write(setup, served.into_iter(), bound)
-    }
-
-    /// Tells the translations of frontends that are about to be written, or else deleted.
-    fn announce(&mut self, keys: &[u8], values: Option<&[u8]>) -> io::Result<()> {
-        let mut values = values.unwrap_or_default().chunks(size_of::<Frontend>());
-        for key in keys.chunks(size_of::<FrontendKey>()) {
-            let new = values.next().and_then(|value| try_pod_read_unaligned(value).ok());
-            let Ok(key) = try_pod_read_unaligned(key) else { continue };
-            let [old, new] = [self.get(Kind::Frontends, &key)?, new]
-                .map(|it| it.map(|it| self.served(key, it)).transpose());
-            self.translations.switch(old?.as_ref(), new?.as_ref())?;
-        }
-        Ok(())
-    }
-
-    /// Tells the translations of endpoints that are about to be written, or else deleted.
-    fn announce_endpoints(&mut self, keys: &[u8], states: Option<&[u8]>) {
-        let mut states = states.unwrap_or_default().chunks(size_of::<EndpointState>());
-        for key in keys.chunks(size_of::<EndpointKey>()).flat_map(try_pod_read_unaligned) {
-            let state = states.next().and_then(|it| try_pod_read_unaligned(it).ok());
-            if !state.as_ref().is_some_and(EndpointState::keeps_flows) {
-                self.translations.cleaner.note_departure(&key);
-            }
-        }
-    }
-
-    fn note_ranges(&mut self, keys: &[u8], are_there: bool) {
-        for key in keys.chunks(size_of::<SourceRangeKey>()).flat_map(try_pod_read_unaligned) {
-            let (set, Some(range)) = source_range(&key) else { continue };
-            let ranges = self.ranges.entry(set).or_default();
-            let _ = if are_there { ranges.insert(range) } else { ranges.remove(&range) };
-            if ranges.is_empty() {
-                self.ranges.remove(&set);
-            }
-        }
-    }
-
-    pub fn repair(&self) -> io::Result<()> {
-        self.tables.iter().try_for_each(|(_, table, _)| table.repair())
-    }
 }
 
 impl RawMaps for KernelMaps {
@@ -172,9 +176,10 @@ impl RawMaps for KernelMaps {
         if kind == Kind::Endpoints && self.translations.is_in_use() {
             self.announce_endpoints(keys, Some(values));
         }
-        let Some((_, table, limit)) = self.tables.iter_mut().find(|table| table.0 == kind) else {
+        let Some((_, table, limit)) = self.maps.tables.iter_mut().find(|table| table.0 == kind)
+        else {
             self.note_ranges(keys, true);
-            return self.source_ranges.put(keys, values);
+            return self.maps.source_ranges.put(keys, values);
         };
         table.put(keys, values, *limit).inspect_err(|_| {
             if is_mirrored {
@@ -190,7 +195,7 @@ impl RawMaps for KernelMaps {
             Kind::SourceRanges => self.note_ranges(keys, false),
             _ => {}
         }
-        self.map(kind).delete(keys)
+        self.maps.map(kind).delete(keys)
     }
 
     fn note_tampering(&mut self) {
@@ -198,7 +203,7 @@ impl RawMaps for KernelMaps {
     }
 
     fn scan(&self, kind: Kind, mut visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
-        self.map(kind).scan(|key, value| {
+        self.maps.map(kind).scan(|key, value| {
             visit(key, value);
             Ok(())
         })
