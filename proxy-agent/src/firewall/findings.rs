@@ -10,6 +10,7 @@ use proxy_common::{
     base::net::{Family, Port},
     node::nat::Engine,
 };
+use serde::{Deserialize, Serialize};
 
 use super::{Chain, Effect, Hook, Packet, Ruleset, Tool};
 use crate::{
@@ -45,12 +46,32 @@ const KUBE_PROXY_PREFIXES: [&str; 10] = [
 pub const KUBE_PROXY_TABLE: &str = "kube-proxy";
 pub const KUBE_PROXY_DEVICE: &str = "kube-ipvs0";
 
-pub const LEFTOVERS: &str = "kube-proxy's rules are on this node";
-
 const LASTING: &str = "and add the same to whatever manages the chain";
+
+/// The kind of a finding, for programs that read `check`'s report.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::VariantArray,
+)]
+pub enum Code {
+    OverwrittenTag,
+    ForwardingOff,
+    UnservedDevice,
+    ClosedToServices,
+    ClosedToHealthChecks,
+    BypassedChain,
+    OneWayIpsec,
+    ClosedToIpsec,
+    UnusedHelper,
+    UntrackedServices,
+    NeedsKubeProxyChain,
+    NeedsRouteLocalnet,
+    KubeProxyRules,
+    UnreadableRules,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Finding {
+    pub code: Code,
     pub problem: String,
     pub remedy: String,
 }
@@ -98,6 +119,7 @@ pub fn firewall(serving: &Serving, inventory: &Inventory) -> Vec<Finding> {
 /// The programs pass their choice of a backend to netfilter in the packet's priority.
 pub fn overwritten_tag(rules: &Ruleset) -> Option<Finding> {
     rules.overwrites_priority().map(|chain| Finding {
+        code: Code::OverwrittenTag,
         problem: format!(
             "{chain} sets the priority of packets before the DNAT, so those for a Service lose the \
              tag that names their backend"
@@ -118,6 +140,7 @@ fn forwarding_off(family: Family) -> Option<Finding> {
     };
     let value = fs::read_to_string(format!("/proc/sys/{}", sysctl.replace('.', "/"))).ok()?;
     (value.trim() == "0").then(|| Finding {
+        code: Code::ForwardingOff,
         problem: format!("{family} forwarding is off, so Service traffic cannot cross this node"),
         remedy: format!("run `sysctl -w {sysctl}=1`, and set it in /etc/sysctl.d"),
     })
@@ -128,6 +151,7 @@ pub fn unserved_devices(inventory: &Inventory) -> Vec<Finding> {
     let devices = inventory.devices.values();
     let unserved = devices.filter(|it| it.framing == Framing::Other && it.has_source_address());
     let finding = |device: &Device| Finding {
+        code: Code::UnservedDevice,
         problem: format!(
             "the device {} has neither Ethernet nor plain IP framing, so what arrives by it gets \
              only the fallback's backends, or with --nat=bpf no Service",
@@ -140,7 +164,7 @@ pub fn unserved_devices(inventory: &Inventory) -> Vec<Finding> {
 
 fn closed_to_services(rules: &Ruleset, engine: Engine) -> Vec<Finding> {
     let packet = Packet::Service { has_dnat_status: engine == Engine::Conntrack };
-    let findings = rules.denials(Hook::Forward, packet).map(|denial| Finding {
+    let findings = rules.denials(Hook::Forward, packet).map(|denial| Finding { code: Code::ClosedToServices,
         problem: format!(
             "{} drops the forwarded Service traffic that no rule accepts by its addresses, ports or \
              devices",
@@ -165,7 +189,7 @@ fn closed_to_health_checks(rules: &Ruleset, ports: Option<&BTreeSet<Port>>) -> V
     let findings = |port: Port, what: &str, name: &str| {
         let findings = rules.denials(Hook::Input, Packet::Tcp(port)).map(|denial| {
             let command = denial.remedy(&format!("-p tcp --dport {name}"), &format!("tcp dport {name}"));
-            Finding {
+            Finding { code: Code::ClosedToHealthChecks,
                 problem: format!(
                     "{} drops a load balancer's health checks on {what}, unless a rule accepts them \
                      by their source or device",
@@ -200,13 +224,14 @@ fn bypassed(rules: &Ruleset, serving: &Serving) -> Option<Finding> {
         ),
         _ => return None,
     };
-    Some(Finding { problem, remedy })
+    Some(Finding { code: Code::BypassedChain, problem, remedy })
 }
 
 /// An annotation is enough for that, so the operator may not know.
 fn bypassed_by_direct_return(rules: &Ruleset, serving: &Serving) -> Option<Finding> {
     let (service, chain) = (serving.direct.as_ref()?, rules.chain_that_relies_on_nat()?);
     Some(Finding {
+        code: Code::BypassedChain,
         problem: format!(
             "Services such as {service} have direct return, so no rule of {chain} on their \
              NodePorts or external addresses applies"
@@ -224,10 +249,12 @@ fn closed_to_ipsec(rules: &Ruleset, engine: Engine) -> Vec<Finding> {
     }
     let stateful = rules.chains.iter().find(|it| it.has(Effect::UsesConntrack));
     let one_way = stateful.map(|chain| Finding {
+        code: Code::OneWayIpsec,
         problem: format!("{chain} sees only one direction of Service traffic that IPsec protects"),
         remedy: "use --nat=conntrack".into(),
     });
     let closed = rules.denials(Hook::Forward, Packet::FromLoopback).map(|denial| Finding {
+        code: Code::ClosedToIpsec,
         problem: format!(
             "{} drops the node's own Service traffic that IPsec protects",
             denial.chain
@@ -241,6 +268,7 @@ fn unserved_rules(rules: &Ruleset, &Serving { engine, fast_path, .. }: &Serving)
     let first_with = |effect| rules.chains.iter().find(|chain| chain.has(effect));
     let helpers = first_with(Effect::SetsHelper).filter(|_| engine == Engine::Bpf || fast_path);
     let helpers = helpers.map(|chain| Finding {
+        code: Code::UnusedHelper,
         problem: format!(
             "{chain} sets a conntrack helper, as for TFTP or FTP, and none applies to a Service's \
              traffic in the agent's own table"
@@ -255,6 +283,7 @@ fn unserved_rules(rules: &Ruleset, &Serving { engine, fast_path, .. }: &Serving)
         .find(|it| it.untracks_by_port())
         .filter(|_| engine == Engine::Conntrack);
     let untracked = untracked.map(|chain| Finding {
+        code: Code::UntrackedServices,
         problem: format!(
             "{chain} exempts packets from conntrack, and those for a Service stay untranslated"
         ),
@@ -269,7 +298,7 @@ fn goes_with_kube_proxy(chain: &str) -> bool {
 
 fn portmap_needs_kube_proxy() -> impl Iterator<Item = Finding> {
     let chains = cni::external_mark_chains().into_iter();
-    chains.filter(|(_, chain)| goes_with_kube_proxy(chain)).map(|(file, chain)| Finding {
+    chains.filter(|(_, chain)| goes_with_kube_proxy(chain)).map(|(file, chain)| Finding { code: Code::NeedsKubeProxyChain,
         problem: format!(
             "portmap in {} jumps to kube-proxy's chain {}, so no pod with a hostPort can start once \
              that is gone",
@@ -293,6 +322,7 @@ fn jumps_to_kube_proxy(chains: &[Chain]) -> Vec<Finding> {
         };
         let Some(target) = chain.targets().find(is_borrowed) else { continue };
         findings.entry(chain.place()).or_insert_with(|| Finding {
+            code: Code::NeedsKubeProxyChain,
             problem: format!(
                 "{chain} jumps to kube-proxy's chain {}, so its owner cannot add that rule once \
                  kube-proxy's are gone",
@@ -318,6 +348,7 @@ fn routes_localnet(inventory: &Inventory) -> bool {
 fn need_route_localnet(rules: &Ruleset) -> Option<Finding> {
     let mut chains = rules.chains_that_need_route_localnet();
     chains.find(|chain| !goes_with_kube_proxy(&chain.name)).map(|chain| Finding {
+        code: Code::NeedsRouteLocalnet,
         problem: format!(
             "{chain} translates arriving packets to 127.0.0.0/8, which takes route_localnet, and \
              the agent does not set that as kube-proxy's iptables mode does"
@@ -338,8 +369,9 @@ pub fn leftovers(chains: &[Chain], inventory: &Inventory) -> Option<Finding> {
     let has_ipvs = inventory.devices.values().any(|device| device.name == KUBE_PROXY_DEVICE);
     places.extend(has_ipvs.then(|| format!("the device {KUBE_PROXY_DEVICE}")));
     (!places.is_empty()).then(|| Finding {
+        code: Code::KubeProxyRules,
         problem: format!(
-            "{LEFTOVERS}, and go stale once it stops: {}",
+            "kube-proxy's rules are on this node, and go stale once it stops: {}",
             Vec::from_iter(places).join(", ")
         ),
         remedy: "`proxy-agent migrate` removes them and keeps established connections; \
@@ -350,7 +382,23 @@ pub fn leftovers(chains: &[Chain], inventory: &Inventory) -> Option<Finding> {
 
 fn unreadable(error: &io::Error) -> Finding {
     Finding {
+        code: Code::UnreadableRules,
         problem: format!("cannot read netfilter's rules: {error}"),
         remedy: "run as root, with CAP_NET_ADMIN".into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::VariantArray;
+
+    use super::*;
+
+    #[test]
+    fn the_manual_has_every_code() {
+        let manual = include_str!("../../../docs/commands.md");
+        Code::VARIANTS
+            .iter()
+            .for_each(|code| assert!(manual.contains(&format!("`{code:?}`")), "{code:?}"));
     }
 }

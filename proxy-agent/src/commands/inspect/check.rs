@@ -14,7 +14,7 @@ use crate::{
     dataplane::{Decree, decree},
     firewall::{
         Ruleset, Watchers,
-        findings::{self, Finding, Serving},
+        findings::{self, Code, Finding, Serving},
     },
     host::Inventory,
     options::{OffloadMode, Options},
@@ -43,14 +43,18 @@ enum Grade {
 struct Item {
     check: &'static str,
     result: Grade,
+    /// For a warning about the node's rules, forwarding or devices.
+    code: Option<Code>,
     /// For a problem, with its remedy.
     message: String,
 }
 
 fn item(check: &'static str, outcome: Result<(Grade, impl Into<String>)>) -> Item {
     match outcome {
-        Ok((result, message)) => Item { check, result, message: message.into() },
-        Err(error) => Item { check, result: Grade::Fail, message: format!("{error:#}") },
+        Ok((result, message)) => Item { check, result, code: None, message: message.into() },
+        Err(error) => {
+            Item { check, result: Grade::Fail, code: None, message: format!("{error:#}") }
+        }
     }
 }
 
@@ -165,5 +169,11 @@ fn warnings(check: &'static str, findings: &[Finding], otherwise: &str) -> Vec<I
     if findings.is_empty() {
         return vec![item(check, Ok((Grade::Pass, otherwise)))];
     }
-    findings.iter().map(|finding| item(check, Ok((Grade::Warn, finding.to_string())))).collect()
+    let warning = |it: &Finding| Item {
+        check,
+        result: Grade::Warn,
+        code: Some(it.code),
+        message: it.to_string(),
+    };
+    findings.iter().map(warning).collect()
 }

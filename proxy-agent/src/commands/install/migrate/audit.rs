@@ -6,10 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::Migration;
-use crate::{firewall::findings::LEFTOVERS, util::printable::Printable};
-
-/// A warning of these checks means that some Service traffic would suffer.
-const WEIGHTY: [&str; 3] = ["firewall", "forwarding", "devices"];
+use crate::{firewall::findings::Code, util::printable::Printable};
 
 #[derive(Deserialize)]
 struct Report {
@@ -20,6 +17,8 @@ struct Report {
 struct Item {
     check: String,
     result: String,
+    /// A warning has one if some Service traffic would suffer.
+    code: Option<Code>,
     message: String,
 }
 
@@ -30,7 +29,7 @@ impl Migration<'_> {
         if findings.is_empty() {
             writeln!(out, "{}: the audit finds nothing", Printable(node))?;
         }
-        for Item { check, result, message } in &findings {
+        for Item { check, result, message, .. } in &findings {
             writeln!(out, "{}", Printable(&format!("{node}: {result}: {check}: {message}")))?;
         }
         verdict(&findings, self.options.accept_warnings)
@@ -44,7 +43,7 @@ fn findings(log: &str) -> Result<Vec<Item>> {
     let last_words = Printable(log.lines().last().unwrap_or_default());
     let mut items = report.with_context(|| format!("`check` gave no report: {last_words}"))?.items;
     items.retain(|item| {
-        matches!(&*item.result, "Warn" | "Fail") && !item.message.starts_with(LEFTOVERS)
+        matches!(&*item.result, "Warn" | "Fail") && item.code != Some(Code::KubeProxyRules)
     });
     Ok(items)
 }
@@ -52,7 +51,7 @@ fn findings(log: &str) -> Result<Vec<Item>> {
 fn verdict(findings: &[Item], accepts_warnings: bool) -> Result<()> {
     ensure!(findings.iter().all(|item| item.result != "Fail"), "the agent cannot run there");
     ensure!(
-        accepts_warnings || !findings.iter().any(|item| WEIGHTY.contains(&&*item.check)),
+        accepts_warnings || findings.iter().all(|item| item.code.is_none()),
         "some Service traffic would suffer; follow the audit's remedy, or pass --accept-warnings"
     );
     Ok(())
@@ -66,21 +65,21 @@ mod tests {
 
     #[test]
     fn failures_and_weighty_warnings_stand_in_the_way() {
-        for (check, result, message, passes) in [
-            ("firewall", "Warn", LEFTOVERS, [true, true]),
-            ("offload", "Warn", "slower", [true, true]),
-            ("firewall", "Warn", "a closed chain", [false, true]),
-            ("kernel", "Fail", "too old", [false, false]),
+        for (check, result, code, passes) in [
+            ("firewall", "Warn", Some("KubeProxyRules"), [true, true]),
+            ("offload", "Warn", None, [true, true]),
+            ("firewall", "Warn", Some("ClosedToServices"), [false, true]),
+            ("kernel", "Fail", None, [false, false]),
         ] {
-            let report =
-                json!({ "items": [{ "check": check, "result": result, "message": message }] });
+            let item = json!({ "check": check, "result": result, "code": code, "message": "text" });
+            let report = json!({ "items": [item] });
             let log =
                 format!("2026 WARN early\n{report:#}").replacen("[\n", "[\nerror: between\n", 1);
             let findings = findings(&log).unwrap();
             assert_eq!(
                 [false, true].map(|accepts| verdict(&findings, accepts).is_ok()),
                 passes,
-                "{message}"
+                "{check} {code:?}"
             );
         }
         assert!(
