@@ -3,68 +3,45 @@
 use std::{
     collections::BTreeMap,
     fmt,
+    path::Path,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use anyhow::Result;
 use tracing::{error, info};
 
-use crate::source::Origin;
+use crate::{model::Kind, source::Origin};
 
-/// Something that the agent keeps doing.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// Something that the agent keeps doing. Its name is its label in the metric.
+#[derive(
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr, strum::VariantNames,
+)]
+#[strum(serialize_all = "snake_case")]
 pub enum Work {
-    Source(Origin),
+    Watch(Kind),
+    Manifests(Arc<Path>),
     Configuration,
     Node,
     Devices,
     Services,
     Repair,
+    #[strum(serialize = "netfilter")]
     Filters,
+    #[strum(serialize = "nat_engine")]
     Engine,
     Offload,
     Flows,
     Ejection,
+    #[strum(serialize = "dsr")]
     DirectReturn,
     Xdp,
 }
 
-impl Work {
-    /// Every value of [`Self::label`].
-    pub const LABELS: [&str; 14] = [
-        "watch",
-        "manifests",
-        "configuration",
-        "node",
-        "devices",
-        "services",
-        "repair",
-        "netfilter",
-        "nat_engine",
-        "offload",
-        "flows",
-        "ejection",
-        "dsr",
-        "xdp",
-    ];
-
-    /// Its name in the metric.
-    pub fn label(&self) -> &'static str {
-        match self {
-            Self::Source(Origin::Watch(_)) => "watch",
-            Self::Source(Origin::File(_)) => "manifests",
-            Self::Configuration => "configuration",
-            Self::Node => "node",
-            Self::Devices => "devices",
-            Self::Services => "services",
-            Self::Repair => "repair",
-            Self::Filters => "netfilter",
-            Self::Engine => "nat_engine",
-            Self::Offload => "offload",
-            Self::Flows => "flows",
-            Self::Ejection => "ejection",
-            Self::DirectReturn => "dsr",
-            Self::Xdp => "xdp",
+impl From<Origin> for Work {
+    fn from(origin: Origin) -> Self {
+        match origin {
+            Origin::Watch(kind) => Self::Watch(kind),
+            Origin::File(path) => Self::Manifests(path),
         }
     }
 }
@@ -72,7 +49,8 @@ impl Work {
 impl fmt::Display for Work {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Source(origin) => return origin.fmt(f),
+            Self::Watch(kind) => return Origin::Watch(*kind).fmt(f),
+            Self::Manifests(path) => return Origin::File(path.clone()).fmt(f),
             Self::Configuration => "reading the configuration file",
             Self::Node => "following the Node",
             Self::Devices => "attaching to devices",
@@ -124,11 +102,11 @@ impl Problems {
     }
 
     pub fn count(&self, label: &str) -> usize {
-        self.causes().keys().filter(|work| work.label() == label).count()
+        self.causes().keys().filter(|&work| <&str>::from(work) == label).count()
     }
 
     /// Whether changes of the cluster may be passing the agent by.
     pub fn has_failing_watch(&self) -> bool {
-        self.causes().keys().any(|work| matches!(work, Work::Source(Origin::Watch(_))))
+        self.causes().keys().any(|work| matches!(work, Work::Watch(_)))
     }
 }

@@ -43,12 +43,22 @@ macro_rules! layout {
 
 /// Declares a one-byte enum for use in a [`layout!`]. The first variant is the default.
 macro_rules! choice {
-    ($(#[$meta:meta])* pub enum $name:ident { $($variants:tt)* }) => {
+    ($(#[$meta:meta])* pub enum $name:ident { $($(#[$detail:meta])* $variant:ident $(= $number:tt)?,)* }) => {
         $(#[$meta])*
         #[repr(u8)]
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-        #[derive(bytemuck::NoUninit, bytemuck::CheckedBitPattern)]
-        pub enum $name { #[default] $($variants)* }
+        #[derive(bytemuck::NoUninit, bytemuck::CheckedBitPattern, strum::IntoStaticStr)]
+        #[strum(serialize_all = "snake_case")]
+        pub enum $name { #[default] $($(#[$detail])* $variant $(= $number)?,)* }
+
+        impl $name {
+            pub const ALL: [Self; [$($name::$variant),*].len()] = [$(Self::$variant),*];
+
+            /// As flags, metrics and commands spell it.
+            pub fn name(self) -> &'static str {
+                self.into()
+            }
+        }
     };
 }
 

@@ -7,6 +7,7 @@ use prometheus_client::{
     encoding::{DescriptorEncoder, EncodeMetric},
     metrics::{MetricType::Gauge, gauge::ConstGauge},
 };
+use strum::VariantNames;
 
 use crate::problems::{Problems, Work};
 
@@ -14,7 +15,7 @@ impl Collector for Problems {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let help = "Problems that the health reports name, by the work that fails.";
         let mut gauges = encoder.encode_descriptor("problems", help, None, Gauge)?;
-        Work::LABELS.into_iter().try_for_each(|work| {
+        Work::VARIANTS.iter().try_for_each(|&work| {
             let count = ConstGauge::new(self.count(work) as u32);
             count.encode(gauges.encode_family(&[("work", work)])?)
         })

@@ -90,7 +90,9 @@ async fn the_manual_has_every_metric_and_reason() {
         let suffix = if kind == "counter" { "_total" } else { "" };
         assert!(manual.contains(&format!("`{name}{suffix}`")), "{name}{suffix}");
     }
-    for value in DropReason::ALL.map(DropReason::name).into_iter().chain(Work::LABELS) {
+    for value in
+        DropReason::ALL.map(DropReason::name).iter().chain(<Work as strum::VariantNames>::VARIANTS)
+    {
         assert!(manual.contains(&format!("`{value}`")), "{value}");
     }
 }

@@ -83,10 +83,8 @@ impl Inputs {
         let Shared { health, problems, .. } = &*self.shared;
         for event in events {
             match event {
-                Event::Failing(origin, cause) => {
-                    _ = problems.set(Work::Source(origin), Some(cause))
-                }
-                Event::Recovered(origin) => _ = problems.set(Work::Source(origin), None),
+                Event::Failing(origin, cause) => _ = problems.set(Work::from(origin), Some(cause)),
+                Event::Recovered(origin) => _ = problems.set(Work::from(origin), None),
                 event => self.cluster.apply(event),
             }
         }

@@ -114,8 +114,6 @@ choice! {
 }
 
 impl Family {
-    pub const ALL: [Self; 2] = [Self::V4, Self::V6];
-
     pub fn of(ip: IpAddr) -> Self {
         if ip.is_ipv4() { Self::V4 } else { Self::V6 }
     }

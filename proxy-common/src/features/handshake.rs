@@ -44,20 +44,6 @@ choice! {
     }
 }
 
-impl Outcome {
-    pub const ALL: [Self; 4] = [Self::Unknown, Self::Answered, Self::Refused, Self::TimedOut];
-
-    /// As metrics and commands print it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Unknown => "unknown",
-            Self::Answered => "answered",
-            Self::Refused => "refused",
-            Self::TimedOut => "timed_out",
-        }
-    }
-}
-
 layout! {
     /// Says what one place of a [`Bucket`] holds: a SYN's sequence number, and when it was sent.
     /// Whoever swaps it for [`Self::CONCLUDING`] counts the outcome.
@@ -201,16 +187,6 @@ choice! {
         Refused,
         /// It fails its Service's active check.
         Check,
-    }
-}
-
-impl Cause {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Unanswered => "unanswered",
-            Self::Refused => "refused",
-            Self::Check => "check",
-        }
     }
 }
 

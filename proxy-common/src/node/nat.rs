@@ -23,18 +23,6 @@ choice! {
     }
 }
 
-impl Engine {
-    pub const ALL: [Self; 2] = [Self::Bpf, Self::Conntrack];
-
-    /// As `--nat`, metrics and commands spell it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Bpf => "bpf",
-            Self::Conntrack => "conntrack",
-        }
-    }
-}
-
 layout! {
     pub struct NatSettings [24] {
         /// Random. It proves that a packet's marks are ours, and seeds the digests of flows.

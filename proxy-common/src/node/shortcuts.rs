@@ -12,36 +12,18 @@ choice! {
         /// The offload, for flows that conntrack leaves alone.
         OffloadUntracked,
         /// The socket path, for pods.
+        #[strum(serialize = "socket_path")]
         Socket,
         /// Our own table, for flows that netfilter would lose on a switch.
+        #[strum(serialize = "switched_flows")]
         SwitchedFlow,
         /// Our own table, for sockets that are bound to a loopback address.
+        #[strum(serialize = "localhost_flows")]
         LocalhostFlow,
     }
 }
 
 impl Shortcut {
-    pub const ALL: [Self; 6] = [
-        Self::Offload,
-        Self::OffloadUnanswered,
-        Self::OffloadUntracked,
-        Self::Socket,
-        Self::SwitchedFlow,
-        Self::LocalhostFlow,
-    ];
-
-    /// As metrics and commands print it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Offload => "offload",
-            Self::OffloadUnanswered => "offload_unanswered",
-            Self::OffloadUntracked => "offload_untracked",
-            Self::Socket => "socket_path",
-            Self::SwitchedFlow => "switched_flows",
-            Self::LocalhostFlow => "localhost_flows",
-        }
-    }
-
     pub fn is_offload(self) -> bool {
         self <= Self::OffloadUntracked
     }

@@ -13,7 +13,8 @@ use super::selector::{Selector, requirement};
 
 pub const LABEL: &str = "kube-ebpf-proxy.io/proxy";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::EnumString)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Stage {
     Both,
     /// Only the agent runs, and kube-proxy's rules may be left.
@@ -28,18 +29,11 @@ use Stage::*;
 
 impl Stage {
     pub fn name(self) -> &'static str {
-        match self {
-            Both => "both",
-            Switching => "switching",
-            Ebpf => "ebpf",
-            Leaving => "leaving",
-            KubeProxy => "kube-proxy",
-        }
+        self.into()
     }
 
     pub fn of(node: &Node) -> Option<Self> {
-        let label = node.labels().get(LABEL)?;
-        [Both, Switching, Ebpf, Leaving, KubeProxy].into_iter().find(|stage| stage.name() == label)
+        node.labels().get(LABEL)?.parse().ok()
     }
 }
 

@@ -48,6 +48,7 @@ choice! {
     /// Why a flow with an endpoint at one end stays with the stack.
     pub enum Obstacle {
         /// Another TC program or filter waits for its packets where they arrive.
+        #[strum(serialize = "tc_filter")]
         Filter,
         Marked,
         /// It left the kernel on its way, as for `NFQUEUE`.
@@ -62,32 +63,5 @@ choice! {
         NoRoom,
         /// Something on the node could tell, or no agent runs to see to that.
         Observed,
-    }
-}
-
-impl Obstacle {
-    pub const ALL: [Self; 8] = [
-        Self::Filter,
-        Self::Marked,
-        Self::Queued,
-        Self::Tunnel,
-        Self::Mangled,
-        Self::Conntrack,
-        Self::NoRoom,
-        Self::Observed,
-    ];
-
-    /// As metrics and commands print it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Filter => "tc_filter",
-            Self::Marked => "marked",
-            Self::Queued => "queued",
-            Self::Tunnel => "tunnel",
-            Self::Mangled => "mangled",
-            Self::Conntrack => "conntrack",
-            Self::NoRoom => "no_room",
-            Self::Observed => "observed",
-        }
     }
 }
