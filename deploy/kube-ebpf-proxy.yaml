@@ -126,7 +126,7 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: spec.nodeName
-        image: kube-ebpf-proxy:0.1.0
+        image: kube-ebpf-proxy:0.2.0
         name: proxy-agent
         readinessProbe:
           httpGet:

@@ -1,5 +1,6 @@
 apiVersion: v2
 name: kube-ebpf-proxy
 description: A kube-proxy replacement that load-balances Services with eBPF
-version: 0.1.0
-appVersion: 0.1.0
+# That of Cargo.toml, as a test checks.
+version: &version 0.2.0
+appVersion: *version

@@ -4,7 +4,7 @@ apiServer: ""
 # One text, or its parts. The default is kube-ebpf-proxy:<the chart's appVersion>.
 # image:
 #   repository: registry.example/kube-ebpf-proxy
-#   tag: 0.1.0
+#   tag: VERSION
 #   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
