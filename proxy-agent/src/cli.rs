@@ -66,7 +66,8 @@ enum Command {
     /// Check a file or folder of manifests, without root and without serving them
     Validate(manifests::Validate),
     /// Take one step of a migration by hand, on this node
-    Errand(node_step::Errand),
+    #[command(name = "errand")]
+    NodeStep(node_step::NodeStep),
     #[command(hide = true)]
     CleanNodes(install::CleanNodes),
     /// Print a script that completes commands and flags in a shell
@@ -78,7 +79,7 @@ impl Command {
         match self {
             Self::Install(install) => install.run(),
             Self::Migrate(migrate) => migrate.run(),
-            Self::Errand(errand) => errand.run(),
+            Self::NodeStep(step) => step.run(),
             Self::CleanNodes(clean) => clean.run(),
             Self::Uninstall(uninstall) => uninstall.run(),
             Self::Inspect(command) => command.run(),

@@ -6,8 +6,8 @@ use proxy_common::base::net::Family;
 use tokio::sync::Notify;
 
 use crate::{
-    bpf::heartbeat::Heart, config::Config, events::Events, http::Health, metrics::Metrics,
-    problems::Problems,
+    bpf::heartbeat::HeartbeatWriter, config::Config, events::Events, http::Health,
+    metrics::Metrics, problems::Problems,
 };
 
 pub struct Shared {
@@ -15,7 +15,7 @@ pub struct Shared {
     pub families: Vec<Family>,
     pub health: Health,
     pub problems: Problems,
-    pub heart: Heart,
+    pub heartbeat_writer: HeartbeatWriter,
     pub metrics: Arc<Metrics>,
     pub events: Events,
     /// Starts the watch of all Nodes.

@@ -65,7 +65,7 @@ macro_rules! for_each_map {
             MACS = "macs", Derived 1, Maps: Table[1] Mac => bool;
             IPSEC_PEERS = "ipsec_peers", Derived 1, Maps: Trie[1048576] RangeKey => bool;
             HOSTED = "hosted", Derived 1, Maps: Table[1] FrontendKey => ServiceId;
-            HOMES = "homes", Derived 1, Maps: Table[1] EndpointKey => Addr;
+            BACKEND_NODES = "homes", Derived 1, Maps: Table[1] EndpointKey => Addr;
             XDP_DEVICES = "xdp_devices", Derived 1, Maps: Hash[64] IfIndex => XdpDevice;
             SHORTCUTS = "shortcuts", Derived 1, Maps: Array[1] u32 => Shortcuts;
             OBSERVERS = "observers", Derived 1, Maps: Array[6] u32 => Observer;

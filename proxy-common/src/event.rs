@@ -32,8 +32,8 @@ layout! {
         pub handshakes: [u64; 4],
         /// What the answered ones have taken together.
         pub handshake_micros: u64,
-        pub packets_wrapped: u64,
-        pub packets_unwrapped: u64,
+        pub packets_encapsulated: u64,
+        pub packets_decapsulated: u64,
         pub packets_in_xdp: u64,
     }
 }

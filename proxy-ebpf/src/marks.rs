@@ -9,7 +9,7 @@ use crate::{
 };
 
 const TRANSLATED: u32 = 1 << 15;
-const WITNESS: u32 = 1 << 14;
+const SAMPLE: u32 = 1 << 14;
 const TAIL: u32 = 1 << 13;
 const PENDING: u32 = 1 << 12;
 /// The slot of a witness, or of a pending choice.
@@ -53,8 +53,8 @@ impl Marks {
         self.0 & TAIL != 0
     }
 
-    pub fn witness(self) -> Option<u32> {
-        (self.0 & WITNESS != 0).then_some(self.0 & SLOT)
+    pub fn sample(self) -> Option<u32> {
+        (self.0 & SAMPLE != 0).then_some(self.0 & SLOT)
     }
 
     pub fn pending(self) -> Option<u32> {
@@ -83,8 +83,8 @@ pub fn set_tail(skb: Skb) {
     skb.set_control_word(secret());
 }
 
-pub fn set_witness(skb: Skb, slot: u32) {
-    skb.set_tc_index(WITNESS | slot & SLOT);
+pub fn set_sample(skb: Skb, slot: u32) {
+    skb.set_tc_index(SAMPLE | slot & SLOT);
 }
 
 pub fn set_pending(skb: Skb, slot: u32) {

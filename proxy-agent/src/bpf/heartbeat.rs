@@ -23,7 +23,7 @@ use super::{
 const PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub struct Heart(Arc<Mutex<State>>);
+pub struct HeartbeatWriter(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
@@ -33,7 +33,7 @@ struct State {
     is_informed: bool,
 }
 
-impl Heart {
+impl HeartbeatWriter {
     /// `health` is where the agent answers health checks, and so where kube-proxy would.
     pub fn new(health: Option<SocketAddr>) -> Self {
         let reachable = |at: SocketAddr| match at.ip().is_unspecified() {
@@ -58,11 +58,11 @@ impl Heart {
         let earlier = state.map.insert(pins.map(&map::HEARTBEAT)?).read()?;
         (state.last.beat, state.last.informed_at) = (earlier.beat, earlier.informed_at);
         state.beat()?;
-        let heart = self.clone();
+        let heartbeat_writer = self.clone();
         thread::Builder::new().name("heart".into()).spawn(move || {
             loop {
                 thread::sleep(PERIOD);
-                let mut state = heart.state();
+                let mut state = heartbeat_writer.state();
                 if !state.last.is_last
                     && let Err(error) = state.beat()
                 {

@@ -124,7 +124,7 @@ fn cgroup2_mount(mounts: &str) -> Option<PathBuf> {
 }
 
 /// What it means that the socket programs cannot read the kernel's structures.
-pub fn blind_sockets(cause: &str) -> String {
+pub fn no_socket_path(cause: &str) -> String {
     format!(
         "no socket is translated, because the programs cannot see a pod's netfilter rules or MPTCP \
          on this kernel ({cause}); --socket-lb=off ends this warning"

@@ -28,7 +28,7 @@ pub fn run(options: &Options, is_liberal: bool) -> Result<()> {
         let settings = upgrade::inherited_settings(&pins)?.offload;
         upgrade::sysctls::note(&pins, &settings)?;
         upgrade::sysctls::restore(&pins, &settings, is_liberal)?;
-        offload::hand_back(&settings)?;
+        offload::restore_timeouts(&settings)?;
         loopback::restore(&pins).context("cannot restore the loopback device's sysctls")?;
         pins.remove_all().with_context(|| format!("cannot remove {}", pins.root().display()))?;
     }

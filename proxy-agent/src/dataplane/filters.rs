@@ -31,7 +31,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Chore {
+pub enum Wakeup {
     /// Elements have had their time, or UDP flows have lost their entries.
     Announce,
     FollowFilters,
@@ -58,7 +58,7 @@ impl Dataplane {
         }
         let attached = if must_attach { self.attach_all(inventory) } else { Ok(()) };
         table.and(attached).and(peers.map(drop))?;
-        self.tend_translations()
+        self.flush_elements()
     }
 
     pub(super) fn write_nat_settings(
@@ -115,7 +115,7 @@ impl Dataplane {
         }
         if setup.node.is_some()
             && !is_same
-            && let Err(error) = self.spare_node_flows()
+            && let Err(error) = self.add_entries_for_node_flows()
         {
             tracing::warn!(
                 "cannot give conntrack the node's own UDP flows, so some may change their \
@@ -199,7 +199,7 @@ impl Dataplane {
 
     /// Our own table translates the node's flows after netfilter. Where conntrack has not been
     /// running, our rules would take the next datagram of one for a first, and choose anew.
-    fn spare_node_flows(&self) -> Result<()> {
+    fn add_entries_for_node_flows(&self) -> Result<()> {
         let mut flows = upgrade::inherited_node_flows(&self.pins)?;
         if self.flows.occupancy()?.used != 0 {
             self.flows.scan(|flow| {
@@ -212,20 +212,20 @@ impl Dataplane {
     }
 
     /// Resolves when there is work that no input announces. Nothing is lost if the future is dropped.
-    pub async fn chore(&mut self) -> Chore {
+    pub async fn wakeup(&mut self) -> Wakeup {
         tokio::select! {
-            () = self.services.maps().translations.due() => Chore::Announce,
-            Ok(()) = self.rules.changed() => Chore::FollowFilters,
+            () = self.services.maps().translations.due() => Wakeup::Announce,
+            Ok(()) = self.rules.changed() => Wakeup::FollowFilters,
         }
     }
 
     /// Sends the elements that wait, and writes the table anew if that fails.
-    pub(super) fn tend_translations(&mut self) -> Result<()> {
+    pub(super) fn flush_elements(&mut self) -> Result<()> {
         self.translations().send();
         let written = if self.translations().is_stale() { self.keep_table() } else { Ok(()) };
         let has_helpers =
             self.engine() == Engine::Conntrack && self.symbols().lack(Feature::Conntrack).is_none();
-        if self.translations().tend(has_helpers).udp {
+        if self.translations().maintain(has_helpers).udp {
             let until = Seconds::new(kernel_time()?.seconds + 2 + PATIENCE.as_secs() as u32);
             self.settings.update(|it| it.nat.has_stale_entries_until = until)?;
         }

@@ -8,7 +8,7 @@ use crate::{
     bpf::{
         anchor,
         attach::{self, UnservedDevices},
-        heartbeat::Heart,
+        heartbeat::HeartbeatWriter,
         pins::Pins,
         programs::{Programs, Symbols},
     },
@@ -22,7 +22,7 @@ pub struct Hooks {
     sockets: attach::Sockets,
     devices: attach::Devices,
     owner: Owner,
-    heart: Heart,
+    heartbeat_writer: HeartbeatWriter,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,7 +40,7 @@ impl Hooks {
         options: &Options,
         pins: &Pins,
         mut programs: Programs,
-        heart: Heart,
+        heartbeat_writer: HeartbeatWriter,
     ) -> Result<Self> {
         let awaits_maps = upgrade::awaits_derived_maps(pins);
         Ok(Self {
@@ -49,7 +49,7 @@ impl Hooks {
             owner: if awaits_maps { Owner::EarlierUntilFilled } else { Owner::Earlier },
             pins: pins.clone(),
             programs,
-            heart,
+            heartbeat_writer,
         })
     }
 
@@ -109,7 +109,7 @@ impl Hooks {
 
     /// Compares every hook with what should be on it, and mends what differs.
     pub fn attach_all(&mut self, inventory: &Inventory, engine: Engine) -> Result<()> {
-        let Self { pins, programs, sockets, devices, owner, heart } = self;
+        let Self { pins, programs, sockets, devices, owner, heartbeat_writer } = self;
         // Before, so that no program is attached without it, and again for what attaching notes.
         anchor::record(pins)?;
         match owner {
@@ -127,7 +127,7 @@ impl Hooks {
         }
         programs.publish(pins)?;
         anchor::record(pins)?;
-        heart.start(pins)?;
+        heartbeat_writer.start(pins)?;
         refusals
     }
 }

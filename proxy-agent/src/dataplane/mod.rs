@@ -12,7 +12,7 @@ pub mod tag;
 pub mod upgrade;
 
 use anyhow::Result;
-pub use filters::Chore;
+pub use filters::Wakeup;
 pub use flows::FLOW_TICK;
 use flows::Flows;
 use hooks::Hooks;
@@ -25,14 +25,14 @@ use proxy_common::{
 };
 use services::{KernelMaps, Kind, Services};
 pub use services::{Outcome, service_id};
-pub use shortcuts::{Decree, decree};
+pub use shortcuts::{FlagOverride, flag_override};
 pub use tag::deleted_entries;
 pub use upgrade::WaitingFlows;
 
 use crate::{
     bpf::{
         anchor, clock,
-        heartbeat::Heart,
+        heartbeat::HeartbeatWriter,
         map::{self, Cached},
         pins::{Lock, Pins},
         preflight,
@@ -52,7 +52,7 @@ pub struct Dataplane {
     options: Options,
     pins: Pins,
     hooks: Hooks,
-    heart: Heart,
+    heartbeat_writer: HeartbeatWriter,
     services: Services<KernelMaps>,
     flows: Flows,
     nat: Nat,
@@ -66,7 +66,7 @@ pub struct Dataplane {
 
 impl Dataplane {
     /// Checks the node, adopts what is pinned and loads the programs. It attaches nothing.
-    pub fn open(options: &Options, heart: Heart) -> Result<Self> {
+    pub fn open(options: &Options, heartbeat_writer: HeartbeatWriter) -> Result<Self> {
         preflight::privileges()?;
         preflight::preemption()?;
         let has_own_bpffs = preflight::ensure_bpffs(&options.pins.pin_dir)?;
@@ -82,7 +82,7 @@ impl Dataplane {
         if let Some(cause) =
             symbols.lack(Feature::Sockets).filter(|_| options.socket_lb != SocketLb::Off)
         {
-            tracing::warn!("{}", preflight::blind_sockets(cause));
+            tracing::warn!("{}", preflight::no_socket_path(cause));
         }
         // Stopping would only leave an earlier agent's programs to go stale.
         if !pins.has_attachments()? {
@@ -106,8 +106,8 @@ impl Dataplane {
             status: Cached::adopt(pins.map(&map::STATUS)?)?,
             node: None,
             options: options.clone(),
-            hooks: Hooks::prepare(options, &pins, programs, heart.clone())?,
-            heart,
+            hooks: Hooks::prepare(options, &pins, programs, heartbeat_writer.clone())?,
+            heartbeat_writer,
             pins,
             _lock: lock,
         })
@@ -258,11 +258,11 @@ impl Dataplane {
 
     /// Resizes and repairs the flow table, and keeps its collector going. Call it every
     /// [`FLOW_TICK`]. It never waits for the flows, however many there are.
-    pub fn tend_flows(&mut self) -> Result<()> {
+    pub fn maintain_flows(&mut self) -> Result<()> {
         if self.translations().is_in_use() {
-            crate::dataplane::tag::table::show_life();
+            crate::dataplane::tag::table::renew_alive();
         }
-        if self.hooks.are_ours() && self.flows.tend(self.hooks.programs())? {
+        if self.hooks.are_ours() && self.flows.maintain(self.hooks.programs())? {
             let flows = self.flows.occupancy()?;
             self.status.update(|status| status.flows = flows)?;
         }
@@ -270,14 +270,14 @@ impl Dataplane {
     }
 
     fn finish_sync(&mut self) -> Result<()> {
-        let translated = self.tend_translations();
+        let translated = self.flush_elements();
         self.settings.update(|it| it.node.epoch = it.node.epoch.next())?;
         let flows = self.flows.occupancy()?;
         let occupancy = |kind| {
             let limit = self.services.maps().limit(kind);
             Occupancy { used: self.services.count(kind).min(limit), limit }
         };
-        let is_informed = self.heart.is_informed();
+        let is_informed = self.heartbeat_writer.is_informed();
         self.status.update(|status| {
             *status = Status {
                 synced_at: if is_informed { clock::unix_time() } else { status.synced_at },

@@ -42,18 +42,20 @@ const PERIOD: Duration = Duration::from_millis(500);
 const PAUSE_FACTOR: u32 = 9;
 
 /// What the operator's flags settle about a shortcut.
-pub enum Decree {
+pub enum FlagOverride {
     Forced,
     /// By this flag.
     Off(&'static str),
 }
 
-pub fn decree(options: &Options, shortcut: Shortcut) -> Option<Decree> {
+pub fn flag_override(options: &Options, shortcut: Shortcut) -> Option<FlagOverride> {
     match (shortcut, options.offload, options.socket_lb) {
-        (_, OffloadMode::On, _) if shortcut.is_offload() => Some(Decree::Forced),
-        (_, OffloadMode::Off, _) if shortcut.is_offload() => Some(Decree::Off("--offload=off")),
-        (Shortcut::Socket, _, SocketLb::All | SocketLb::Host) => Some(Decree::Forced),
-        (Shortcut::Socket, _, SocketLb::Off) => Some(Decree::Off("--socket-lb=off")),
+        (_, OffloadMode::On, _) if shortcut.is_offload() => Some(FlagOverride::Forced),
+        (_, OffloadMode::Off, _) if shortcut.is_offload() => {
+            Some(FlagOverride::Off("--offload=off"))
+        }
+        (Shortcut::Socket, _, SocketLb::All | SocketLb::Host) => Some(FlagOverride::Forced),
+        (Shortcut::Socket, _, SocketLb::Off) => Some(FlagOverride::Off("--socket-lb=off")),
         _ => None,
     }
 }
@@ -207,7 +209,8 @@ impl Follower {
         if notice == Notice::Rules {
             self.shortcuts.is_current = false;
             for shortcut in Shortcut::ALL {
-                let is_forced = matches!(decree(&self.options, shortcut), Some(Decree::Forced));
+                let is_forced =
+                    matches!(flag_override(&self.options, shortcut), Some(FlagOverride::Forced));
                 *self.shortcuts.permit_mut(shortcut) =
                     if is_forced { Permit::Forced } else { Permit::Withheld };
             }
@@ -222,9 +225,9 @@ impl Follower {
         [shortcuts.tracks_v4, shortcuts.tracks_v6] =
             Family::ALL.map(|it| rules.keeps_conntrack_running(it));
         for shortcut in Shortcut::ALL {
-            let (permit, observer) = match decree(&self.options, shortcut) {
-                Some(Decree::Forced) => (Permit::Forced, String::new()),
-                Some(Decree::Off(flag)) => (Permit::Withheld, flag.into()),
+            let (permit, observer) = match flag_override(&self.options, shortcut) {
+                Some(FlagOverride::Forced) => (Permit::Forced, String::new()),
+                Some(FlagOverride::Off(flag)) => (Permit::Withheld, flag.into()),
                 None => match rules.observer_of(shortcut, self.polled.watchers) {
                     Some(observer) => (Permit::Withheld, observer.to_string()),
                     None => (Permit::Granted, String::new()),

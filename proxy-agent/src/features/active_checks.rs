@@ -20,7 +20,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::handshake::Ledger;
+use super::handshake::HealthMaps;
 use super::interface::{Context, Feature, Trigger};
 use crate::{bpf::pins::Pins, config::Config};
 use crate::{
@@ -43,7 +43,7 @@ pub struct Checks {
     is_allowed: bool,
     /// The Services that have been warned of that.
     ignored: HashSet<ObjectName>,
-    ledger: Ledger,
+    health_maps: HealthMaps,
     services: HashMap<ObjectName, BTreeMap<SocketAddr, Checked>>,
     sender: mpsc::UnboundedSender<Change>,
     changes: mpsc::UnboundedReceiver<Change>,
@@ -94,9 +94,9 @@ impl Feature for Checks {
 impl Checks {
     /// Backends that an earlier agent found down stay so until they pass.
     pub fn adopt(config: &Config, pins: &Pins, cluster: &mut Cluster) -> Result<Self> {
-        let (ledger, is_allowed) = (Ledger::open(pins)?, config.manifests.is_some());
+        let (health_maps, is_allowed) = (HealthMaps::open(pins)?, config.manifests.is_some());
         let mut services = HashMap::<_, BTreeMap<_, Checked>>::new();
-        for (service, key, _) in ledger.ejections(|cause| cause == Cause::Check)? {
+        for (service, key, _) in health_maps.ejections(|cause| cause == Cause::Check)? {
             cluster.set_down(&service, key.backend.into(), true);
             let checked =
                 services.entry(service).or_default().entry(key.backend.into()).or_default();
@@ -107,7 +107,7 @@ impl Checks {
         Ok(Self {
             is_allowed,
             ignored: HashSet::new(),
-            ledger,
+            health_maps,
             services,
             sender,
             changes,
@@ -151,25 +151,26 @@ impl Checks {
                     checked.task = Some(Task(check.clone(), tokio::spawn(run).abort_handle()));
                 }
                 let keys = if checked.is_down { keys } else { Vec::new() };
-                checked.record(&self.ledger, keys);
+                checked.record(&self.health_maps, keys);
                 new.insert(backend, checked);
             }
             self.services.insert(name.clone(), new);
         }
         for (backend, mut checked) in old.into_iter().filter(|(_, it)| it.is_down) {
-            checked.record(&self.ledger, Vec::new());
+            checked.record(&self.health_maps, Vec::new());
             cluster.set_down(name, backend, false);
         }
     }
 }
 
 impl Checked {
-    fn record(&mut self, ledger: &Ledger, keys: Vec<EndpointKey>) {
-        self.recorded.iter().filter(|it| !keys.contains(it)).for_each(|it| ledger.erase(it));
-        let down = Ejection { since: ledger.now(), cause: Cause::Check, ..Ejection::default() };
+    fn record(&mut self, health_maps: &HealthMaps, keys: Vec<EndpointKey>) {
+        self.recorded.iter().filter(|it| !keys.contains(it)).for_each(|it| health_maps.erase(it));
+        let down =
+            Ejection { since: health_maps.now(), cause: Cause::Check, ..Ejection::default() };
         keys.iter()
             .filter(|it| !self.recorded.contains(it))
-            .for_each(|it| ledger.record(it, &down));
+            .for_each(|it| health_maps.record(it, &down));
         self.recorded = keys;
     }
 }

@@ -49,7 +49,8 @@ impl Feature for FirewallWarnings {
             Some(port) => self.health_check_ports.insert(name.clone(), port),
             None => self.health_check_ports.remove(name),
         };
-        let is_direct = plan.iter().flat_map(|plan| &plan.ports).any(|it| !it.homes.is_empty());
+        let is_direct =
+            plan.iter().flat_map(|plan| &plan.ports).any(|it| !it.backend_nodes.is_empty());
         let is_news = is_direct && self.direct.insert(name.clone());
         if !is_direct {
             self.direct.remove(name);

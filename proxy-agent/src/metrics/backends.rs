@@ -15,7 +15,7 @@ use prometheus_client::{
 use proxy_common::{event::Counters, features::handshake::Outcome};
 
 use super::{Labels, encode_counters, service_labels};
-use crate::reader::{Reader, Standing};
+use crate::reader::{BackendHealth, Reader};
 
 /// How many backends each of the two metrics names. The totals count all.
 const MAX_NAMED: usize = 100;
@@ -30,7 +30,7 @@ impl Backends {
     fn read(&self) -> Result<(Counters, [Group; 2])> {
         let reader = Reader::open(&self.0)?;
         let bad = reader.bad_backends()?;
-        let group = |test: fn(&Standing) -> bool| -> Result<Group> {
+        let group = |test: fn(&BackendHealth) -> bool| -> Result<Group> {
             let (members, mut named) = (bad.iter().filter(|(_, it)| test(it)), Vec::new());
             for (key, _) in members.clone().take(MAX_NAMED) {
                 let backend = ("backend", SocketAddr::from(key.backend).to_string());

@@ -60,11 +60,15 @@ impl Collector for Stats {
                 "Leases granted, each to one direction of a flow.",
                 counters.leases_granted,
             ),
-            ("wrapped_packets", "Packets wrapped for a backend's node.", counters.packets_wrapped),
+            (
+                "wrapped_packets",
+                "Packets wrapped for a backend's node.",
+                counters.packets_encapsulated,
+            ),
             (
                 "unwrapped_packets",
                 "Packets unwrapped for a backend here.",
-                counters.packets_unwrapped,
+                counters.packets_decapsulated,
             ),
             ("xdp_packets", "Packets forwarded in a driver.", counters.packets_in_xdp),
             ("trace_events_lost", "Events that a trace was too slow for.", counters.events_lost),

@@ -104,7 +104,7 @@ async fn ports_that_lack_a_local_endpoint_are_counted_while_they_do() {
         let (kind, policy) = (FrontendKind::NodePort, TrafficPolicy::Local);
         let port = PortPlan {
             socket_lb: true,
-            homes: Box::default(),
+            backend_nodes: Box::default(),
             name: "".into(),
             protocol: Protocol::Tcp,
             family: Family::V4,

@@ -48,7 +48,7 @@ pub(super) fn plan(
     candidates.iter().map(plan).collect()
 }
 
-pub(super) fn homes(candidates: &[Candidate]) -> Box<[Arc<Placement>]> {
+pub(super) fn backend_nodes(candidates: &[Candidate]) -> Box<[Arc<Placement>]> {
     candidates.iter().map(|it| it.endpoint.placement.clone()).collect()
 }
 

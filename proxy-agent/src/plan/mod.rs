@@ -84,7 +84,11 @@ pub fn plan(
                 affinity: service.affinity,
                 frontends: frontends.into(),
                 endpoints: endpoints::plan(&candidates, needs_local_set, zone, policy),
-                homes: if is_direct { endpoints::homes(&candidates) } else { Box::default() },
+                backend_nodes: if is_direct {
+                    endpoints::backend_nodes(&candidates)
+                } else {
+                    Box::default()
+                },
             });
         }
     }

@@ -57,7 +57,7 @@ pub struct PortPlan {
     /// Every endpoint, usable or not, sorted by address and without duplicates.
     pub endpoints: Box<[EndpointPlan]>,
     /// Where each of them runs, if clients outside are to be served by direct return. Otherwise empty.
-    pub homes: Box<[Arc<Placement>]>,
+    pub backend_nodes: Box<[Arc<Placement>]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -281,7 +281,7 @@ fn a_service_gets_direct_return_only_if_the_operator_allows_it() {
     for allows_direct_return in [true, false] {
         let policy = Policy { allows_direct_return, ..Policy::example() };
         let plan = plan_with(patch, &slices(&["1"]), &policy).unwrap();
-        assert_eq!(plan.ports[0].homes.is_empty(), !allows_direct_return);
+        assert_eq!(plan.ports[0].backend_nodes.is_empty(), !allows_direct_return);
         assert_eq!(plan.refusals.contains(&Refusal::DirectReturn), !allows_direct_return);
     }
 }

@@ -12,13 +12,13 @@ use super::Reader;
 use crate::bpf::{clock::kernel_time, map};
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Standing {
+pub struct BackendHealth {
     pub tally: Tally,
     pub is_failing: bool,
     pub ejection: Option<Ejection>,
 }
 
-impl Standing {
+impl BackendHealth {
     pub fn is_bad(&self) -> bool {
         self.is_failing || self.ejection.is_some()
     }
@@ -36,27 +36,27 @@ impl Reader {
     }
 
     /// Of the backends that have had a handshake or are ejected.
-    pub(crate) fn standings(&self) -> Result<HashMap<EndpointKey, Standing>> {
-        let (mut standings, now) = (HashMap::new(), kernel_time()?);
+    pub(crate) fn backend_health(&self) -> Result<HashMap<EndpointKey, BackendHealth>> {
+        let (mut backend_health, now) = (HashMap::new(), kernel_time()?);
         self.pins.map(&map::TALLIES)?.scan(|key, tally| {
             let is_failing = tally.is_failing(now);
-            standings.insert(key, Standing { tally, is_failing, ejection: None });
+            backend_health.insert(key, BackendHealth { tally, is_failing, ejection: None });
         })?;
         for (key, ejection) in self.ejections()? {
-            standings.entry(key).or_default().ejection = Some(ejection);
+            backend_health.entry(key).or_default().ejection = Some(ejection);
         }
-        Ok(standings)
+        Ok(backend_health)
     }
 
     /// The failing and the ejected, those with the most failures in a row first.
-    pub(crate) fn bad_backends(&self) -> Result<Vec<(EndpointKey, Standing)>> {
+    pub(crate) fn bad_backends(&self) -> Result<Vec<(EndpointKey, BackendHealth)>> {
         let (endpoints, mut bad) = (self.pins.map(&map::ENDPOINTS)?, Vec::new());
-        for (key, standing) in self.standings()? {
-            if standing.is_bad() && endpoints.get(&key)?.is_some() {
-                bad.push((key, standing));
+        for (key, health) in self.backend_health()? {
+            if health.is_bad() && endpoints.get(&key)?.is_some() {
+                bad.push((key, health));
             }
         }
-        bad.sort_unstable_by_key(|(key, standing)| (Reverse(standing.tally.streak), *key));
+        bad.sort_unstable_by_key(|(key, health)| (Reverse(health.tally.streak), *key));
         Ok(bad)
     }
 }

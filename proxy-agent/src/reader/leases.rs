@@ -58,7 +58,7 @@ impl Reader {
         let began = Moment::from_nanoseconds(time.as_nanos() as u64);
         self.pins.map(&map::LEASES)?.scan(|_, lease| {
             // The scan takes time, in which leases are renewed.
-            if lease.is_live(began) || lease.is_live(began.plus_term()) {
+            if lease.is_live(began) || lease.is_live(began.plus_lease_time()) {
                 let flow = OffloadedFlow::of(&lease);
                 flows.insert((flow.protocol, flow.client, flow.destination), flow);
             }

@@ -25,7 +25,7 @@ use proxy_common::{
 };
 
 pub use self::{
-    backends::Standing, flows::TrackedFlow, leases::OffloadedFlow, presence::Presence,
+    backends::BackendHealth, flows::TrackedFlow, leases::OffloadedFlow, presence::Presence,
     tables::PinnedTables,
 };
 use crate::{

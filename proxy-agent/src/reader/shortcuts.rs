@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use proxy_common::{
-    choose::Clearance,
+    choose::SocketPolicy,
     node::{
         nat::Engine,
         shortcuts::{Permit, Shortcut},
@@ -18,10 +18,10 @@ impl Reader {
         Ok(self.pins.map(&map::SHORTCUTS)?.read()?.permit(shortcut).holds(|| is_running))
     }
 
-    pub(crate) fn clearance(&self) -> Result<Clearance> {
+    pub(crate) fn socket_policy(&self) -> Result<SocketPolicy> {
         let (permit, is_running) =
             (self.pins.map(&map::SHORTCUTS)?.read()?.socket_path, self.presence()?.is_running);
-        Ok(Clearance::of(permit, self.nat()?.engine, || is_running))
+        Ok(SocketPolicy::of(permit, self.nat()?.engine, || is_running))
     }
 
     /// What keeps a shortcut off, if anything does.

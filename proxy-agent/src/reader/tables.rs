@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use proxy_common::{
     catalog::*,
     choose::Tables,
-    features::dsr::{Attendance, Peers},
+    features::dsr::{PeerState, Peers},
     node::shortcuts::Shortcut,
 };
 
@@ -25,7 +25,7 @@ pub struct PinnedTables {
     endpoints: Map<EndpointKey, EndpointState>,
     source_ranges: Map<SourceRangeKey, bool>,
     affinity: Map<AffinityKey, Affinity>,
-    homes: Map<EndpointKey, Addr>,
+    backend_nodes: Map<EndpointKey, Addr>,
     peers: Map<Addr, PeerNode>,
     ipsec_peers: Map<RangeKey, bool>,
     xdp_devices: Map<IfIndex, XdpDevice>,
@@ -48,7 +48,7 @@ impl Reader {
             endpoints: self.pins.map(&map::ENDPOINTS)?,
             source_ranges: self.pins.map(&map::SOURCE_RANGES)?,
             affinity: self.pins.map(&map::AFFINITY)?,
-            homes: self.pins.map(&map::HOMES)?,
+            backend_nodes: self.pins.map(&map::BACKEND_NODES)?,
             peers: self.pins.map(&map::PEERS)?,
             ipsec_peers: self.pins.map(&map::IPSEC_PEERS)?,
             xdp_devices: self.pins.map(&map::XDP_DEVICES)?,
@@ -128,12 +128,12 @@ impl Tables for &PinnedTables {
 }
 
 impl Peers for &PinnedTables {
-    fn home(self, backend: &EndpointKey) -> Option<Addr> {
-        self.get(&self.homes, backend)
+    fn backend_node(self, backend: &EndpointKey) -> Option<Addr> {
+        self.get(&self.backend_nodes, backend)
     }
 
-    fn attendance(self, node: &Addr) -> Option<Attendance> {
-        self.get(&self.peers, node).map(|peer| peer.attendance)
+    fn peer_state(self, node: &Addr) -> Option<PeerState> {
+        self.get(&self.peers, node).map(|peer| peer.peer_state)
     }
 
     fn is_ipsec_peer(self, addr: &Addr) -> bool {

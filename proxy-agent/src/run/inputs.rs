@@ -98,8 +98,8 @@ impl Inputs {
     pub async fn start(&mut self) -> Result<(Dataplane, Features)> {
         let shared = self.shared.clone();
         let options = shared.config.dataplane.clone();
-        let heart = shared.heart.clone();
-        let mut opening = spawn_blocking(move || Dataplane::open(&options, heart));
+        let heartbeat_writer = shared.heartbeat_writer.clone();
+        let mut opening = spawn_blocking(move || Dataplane::open(&options, heartbeat_writer));
         let (mut dataplane, mut features) = (None, Features::new());
         let mut node_deadline = None;
         let mut patient = shared.config.manifests.is_none();
@@ -122,7 +122,7 @@ impl Inputs {
                 news = self.next() => new_devices |= matches!(news?, News::Host | News::Filters),
                 () = sleep_until(next_upkeep), if dataplane.is_some() => {
                     let dataplane = dataplane.as_mut().context("the dataplane is open")?;
-                    next_upkeep = Instant::now() + self.upkeep(dataplane, mem::take(&mut new_devices));
+                    next_upkeep = Instant::now() + self.maintain(dataplane, mem::take(&mut new_devices));
                 }
                 opened = &mut opening, if dataplane.is_none() => {
                     features = features::start(&shared, dataplane.insert(opened??), &mut self.cluster)?;
@@ -138,13 +138,13 @@ impl Inputs {
 
     /// The API server may stay away for long, while pods start and flows pile up.
     /// Returns when to do it again.
-    fn upkeep(&self, dataplane: &mut Dataplane, new_devices: bool) -> Duration {
+    fn maintain(&self, dataplane: &mut Dataplane, new_devices: bool) -> Duration {
         let attached = match self.inventory().filter(|_| new_devices || dataplane.has_new_filters())
         {
             Some(inventory) => dataplane.keep_alive(&self.shared.config.node_policy, &inventory),
             None => Ok(()),
         };
-        if let Err(error) = dataplane.tend_flows().and(attached) {
+        if let Err(error) = dataplane.maintain_flows().and(attached) {
             warn!("cannot look after the dataplane while starting: {error:#}");
             return NODE_PATIENCE;
         }

@@ -22,7 +22,7 @@ use tracing::info;
 use self::inputs::Inputs;
 use crate::events::{self, Events};
 use crate::{
-    bpf::heartbeat::Heart,
+    bpf::heartbeat::HeartbeatWriter,
     config::Config,
     features::conntrack_tuning,
     host,
@@ -55,16 +55,17 @@ async fn until_told_to_stop(config: Arc<Config>) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let hangups = signal(SignalKind::hangup())?;
-    let (problems, heart) = (Problems::default(), Heart::new(config.healthz_address));
+    let (problems, heartbeat_writer) =
+        (Problems::default(), HeartbeatWriter::new(config.healthz_address));
     let (reload, reloads) = watch::channel(());
     let cause = tokio::select! {
         _ = terminate.recv() => Ok("SIGTERM"),
         _ = interrupt.recv() => Ok("SIGINT"),
         () = pass_on(hangups, reload) => Err(anyhow!("signals no longer arrive")),
         () = config.file_changed(&problems, reloads.clone()) => Ok("a changed configuration file"),
-        Err(failure) = serve(config.clone(), problems.clone(), heart.clone(), reloads) => Err(failure),
+        Err(failure) = serve(config.clone(), problems.clone(), heartbeat_writer.clone(), reloads) => Err(failure),
     };
-    heart.stop();
+    heartbeat_writer.stop();
     info!("exiting on {}; the dataplane keeps serving", cause?);
     Ok(())
 }
@@ -80,7 +81,7 @@ async fn pass_on(mut hangups: Signal, reload: watch::Sender<()>) {
 async fn serve(
     config: Arc<Config>,
     problems: Problems,
-    heart: Heart,
+    heartbeat_writer: HeartbeatWriter,
     reloads: watch::Receiver<()>,
 ) -> Result<()> {
     let families = node::supported_families();
@@ -102,7 +103,7 @@ async fn serve(
         families,
         health,
         problems,
-        heart,
+        heartbeat_writer,
         metrics,
         events,
         need_of_peers,

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     bpf::attach::UnservedDevices,
-    dataplane::{Chore, Dataplane, FLOW_TICK, Outcome, WaitingFlows},
+    dataplane::{Dataplane, FLOW_TICK, Outcome, WaitingFlows, Wakeup},
     features::{Context, Features, Trigger},
     metrics::SyncKind,
     model::ObjectName,
@@ -107,7 +107,7 @@ impl Syncer {
         }
         self.sync(if reconcile { SyncKind::Full } else { SyncKind::Partial });
         if is_tick {
-            self.tend_flows();
+            self.maintain_flows();
         }
         if !self.configured {
             self.next_reconcile = self.next_reconcile.min(Instant::now() + RETRY);
@@ -131,9 +131,9 @@ impl Syncer {
                 let (features, mut context) = self.features();
                 features[place?].update(Trigger::Woken, &mut context);
             }
-            chore = self.dataplane.chore() => match chore {
-                Chore::Announce => self.dataplane.announce(),
-                Chore::FollowFilters => return Ok(Some(News::Filters)),
+            wakeup = self.dataplane.wakeup() => match wakeup {
+                Wakeup::Announce => self.dataplane.announce(),
+                Wakeup::FollowFilters => return Ok(Some(News::Filters)),
             },
             // Planning one Service can mark it again.
             () = future::ready(()), if has_changes => {}
@@ -215,7 +215,7 @@ impl Syncer {
         let (shared, began) = (self.shared.clone(), Instant::now());
         let metrics = &shared.metrics.kube_proxy;
         let is_informed = !shared.problems.has_failing_watch();
-        shared.heart.set_informed(is_informed);
+        shared.heartbeat_writer.set_informed(is_informed);
         let changes = self.inputs.cluster.take_changes();
         if !changes.services.is_empty() {
             metrics.queued();
@@ -280,9 +280,9 @@ impl Syncer {
         };
     }
 
-    fn tend_flows(&mut self) {
+    fn maintain_flows(&mut self) {
         let began = Instant::now();
-        let outcome = self.dataplane.tend_flows();
+        let outcome = self.dataplane.maintain_flows();
         self.shared.metrics.kube_proxy.collected_flows(began.elapsed());
         let pause = self.shared.problems.report(Work::Flows, outcome).map_or(RETRY, |()| FLOW_TICK);
         self.next_collection = Instant::now() + pause;

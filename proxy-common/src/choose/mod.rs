@@ -4,14 +4,14 @@
 //! The kernel programs run this on their maps, and `explain` runs it on the same maps from outside.
 
 mod backend;
+mod engine;
 mod frontend;
-mod passage;
 mod path;
 mod source;
 #[cfg(test)]
 mod tests;
 
-pub use self::{backend::*, frontend::*, passage::*, path::*, source::*};
+pub use self::{backend::*, engine::*, frontend::*, path::*, source::*};
 use crate::{
     base::{
         net::{Addr, IfIndex, Peer},

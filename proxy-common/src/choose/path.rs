@@ -27,7 +27,7 @@ pub trait Caller {
 
 /// How far the socket path may go on a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Clearance {
+pub enum SocketPolicy {
     /// `--socket-lb` names the sockets, whatever the node's rules are.
     Forced,
     /// Netfilter translates nothing here, so its rules would see no frontend either way.
@@ -37,7 +37,7 @@ pub enum Clearance {
     Withheld,
 }
 
-impl Clearance {
+impl SocketPolicy {
     pub fn of(permit: Permit, engine: Engine, is_agent_running: impl FnOnce() -> bool) -> Self {
         match (permit, engine) {
             (Permit::Forced, _) => Self::Forced,
@@ -85,12 +85,12 @@ pub enum PacketPath {
 pub fn socket_path(
     caller: &impl Caller,
     frontend: &Frontend,
-    (settings, clearance): (&NodeSettings, Clearance),
+    (settings, socket_policy): (&NodeSettings, SocketPolicy),
 ) -> Result<Client, PacketPath> {
     let require = |holds: bool, otherwise| if holds { Ok(()) } else { Err(otherwise) };
     let protocol = if caller.connects() { Protocol::Tcp } else { Protocol::Udp };
     require(caller.protocol() == protocol, PacketPath::Protocol)?;
-    require(caller.connects() || clearance == Clearance::Forced, PacketPath::Datagram)?;
+    require(caller.connects() || socket_policy == SocketPolicy::Forced, PacketPath::Datagram)?;
     // A socket that connects has no source address yet to match or to remember.
     let needs_source = frontend.has_affinity() || frontend.source_ranges.id != 0;
     require(!frontend.packet_path_only && !needs_source, PacketPath::Frontend)?;
@@ -99,14 +99,14 @@ pub fn socket_path(
     if caller.is_on_node() {
         // Routing gives the node the very source address that masquerading would.
         require(settings.translate_node_sockets, PacketPath::Disabled)?;
-        let meets_rules = matches!(clearance, Clearance::Pods | Clearance::Withheld);
+        let meets_rules = matches!(socket_policy, SocketPolicy::Pods | SocketPolicy::Withheld);
         require(!meets_rules, PacketPath::NodeSocket)?;
         return Ok(Client::Node);
     }
     require(settings.translate_pod_sockets, PacketPath::Disabled)?;
     require(frontend.kind == FrontendKind::ClusterIp, PacketPath::ExternalFrontend)?;
     require(!settings.masquerade_all, PacketPath::MasqueradeAll)?;
-    require(clearance != Clearance::Withheld, PacketPath::Observed)?;
+    require(socket_policy != SocketPolicy::Withheld, PacketPath::Observed)?;
     require(!caller.has_own_rules(), PacketPath::OwnRules)?;
     require(!caller.has_sidecar(), PacketPath::Sidecar)?;
     Ok(Client::Pod)
@@ -138,13 +138,19 @@ pub fn needs_nat(
 /// Whether the call of a pod that has no packet programs is translated after all, on a node where
 /// nothing else would serve it. It is not where a proxy in the pod may take it, which routes by the
 /// Service's address.
-pub fn is_rescued(caller: &impl Caller, frontend: &Frontend) -> bool {
+pub fn is_translated_without_programs(caller: &impl Caller, frontend: &Frontend) -> bool {
     !frontend.packet_path_only
         && (caller.protocol() == Protocol::Udp || !(caller.has_own_rules() || caller.has_sidecar()))
 }
 
 /// Whether the socket call itself fails when no backend is chosen. Any other failure is left to the
 /// packet path, where a retransmission may yet find one, and a rule may drop what would be refused.
-pub fn refuses_in_socket(protocol: Protocol, failure: DropReason, clearance: Clearance) -> bool {
-    protocol == Protocol::Tcp && failure == DropReason::NoEndpoints && clearance != Clearance::Pods
+pub fn refuses_in_socket(
+    protocol: Protocol,
+    failure: DropReason,
+    socket_policy: SocketPolicy,
+) -> bool {
+    protocol == Protocol::Tcp
+        && failure == DropReason::NoEndpoints
+        && socket_policy != SocketPolicy::Pods
 }

@@ -308,17 +308,21 @@ fn a_socket_is_translated_only_if_nobody_can_tell() {
         (Socket { has_own_rules: true, ..node }, plain, all, Ok(Client::Node)),
         (Socket { has_sidecar: true, ..pod }, plain, all, Err(PacketPath::Sidecar)),
     ] {
-        let path = socket_path(&socket, &frontend, (&settings, Clearance::Forced));
+        let path = socket_path(&socket, &frontend, (&settings, SocketPolicy::Forced));
         assert_eq!(path, expected, "{socket:?}");
     }
-    for (socket, clearance, expected) in [
-        (pod, Clearance::Pods, Ok(Client::Pod)),
-        (node, Clearance::OwnTable, Ok(Client::Node)),
-        (node, Clearance::Pods, Err(PacketPath::NodeSocket)),
-        (pod, Clearance::Withheld, Err(PacketPath::Observed)),
-        (Socket { is_unconnected: true, ..udp }, Clearance::OwnTable, Err(PacketPath::Datagram)),
+    for (socket, socket_policy, expected) in [
+        (pod, SocketPolicy::Pods, Ok(Client::Pod)),
+        (node, SocketPolicy::OwnTable, Ok(Client::Node)),
+        (node, SocketPolicy::Pods, Err(PacketPath::NodeSocket)),
+        (pod, SocketPolicy::Withheld, Err(PacketPath::Observed)),
+        (Socket { is_unconnected: true, ..udp }, SocketPolicy::OwnTable, Err(PacketPath::Datagram)),
     ] {
-        assert_eq!(socket_path(&socket, &plain, (&all, clearance)), expected, "{clearance:?}");
+        assert_eq!(
+            socket_path(&socket, &plain, (&all, socket_policy)),
+            expected,
+            "{socket_policy:?}"
+        );
     }
 }
 
@@ -368,8 +372,8 @@ fn the_nodes_own_flow_takes_the_address_of_the_device_that_leads_to_a_remote_bac
 #[test]
 fn conntrack_takes_a_flow_unless_it_would_lose_it_and_no_rule_could_tell() {
     use {
+        EngineChoice::*,
         FrontendKind::{ClusterIp, NodePort},
-        Passage::*,
         Source::{Kept, Policy},
     };
     let maps = serving(frontend(1, 3));
@@ -388,7 +392,7 @@ fn conntrack_takes_a_flow_unless_it_would_lose_it_and_no_rule_could_tell() {
     );
     for ((client, from, kind), to, route, nat, expected) in [
         (outside, 20, away, conntrack, (Conntrack, Policy)),
-        (outside, 20, away, bpf, (Setting, Policy)),
+        (outside, 20, away, bpf, (Configured, Policy)),
         (outside, 20, away, fast, (FastPath, Policy)),
         (outside, NODE, route(LOOPBACK, NODE), fast, (Conntrack, Policy)),
         (node, 20, away, conntrack, (Conntrack, Policy)),
@@ -406,16 +410,16 @@ fn conntrack_takes_a_flow_unless_it_would_lose_it_and_no_rule_could_tell() {
         let key = FrontendKey::new(addr(CLUSTER_IP), PORT, Protocol::Udp);
         let target = Target { key, frontend: Frontend { kind, ..frontend(1, 3) } };
         let choice = Choice::new(Peer::new(addr(from), PORT), Peer::new(addr(to), PORT));
-        let mut crossing = Crossing { choice, route, client, source: Kept };
-        let passage = crossing.settle(&maps, &target, &key.addr, (&settings, &nat));
-        assert_eq!((passage, crossing.source), expected, "{crossing:?}");
-        if passage == Switched {
+        let mut new_flow = NewFlow { choice, route, client, source: Kept };
+        let engine_choice = new_flow.choose_engine(&maps, &target, &key.addr, (&settings, &nat));
+        assert_eq!((engine_choice, new_flow.source), expected, "{new_flow:?}");
+        if engine_choice == Switched {
             let observed = Maps { is_observed: true, ..serving(frontend(1, 3)) };
             assert_eq!(
-                crossing.settle(&observed, &target, &key.addr, (&settings, &nat)),
+                new_flow.choose_engine(&observed, &target, &key.addr, (&settings, &nat)),
                 Conntrack
             );
-            assert!(crossing.source.is_masqueraded(), "{crossing:?}");
+            assert!(new_flow.source.is_masqueraded(), "{new_flow:?}");
         }
     }
 }

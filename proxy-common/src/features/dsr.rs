@@ -24,18 +24,18 @@ pub const PORT: Port = Port::new(10267);
 /// How much longer wrapping makes a packet.
 pub fn overhead(family: Family) -> u32 {
     let (ip, udp, address) = if family == Family::V4 { (20, 8, 4) } else { (40, 8, 16) };
-    ip + udp + size_of::<Label>() as u32 + address
+    ip + udp + size_of::<EncapHeader>() as u32 + address
 }
 
 /// A secret between two nodes. Their addresses prove nothing: a CNI masquerades pods behind them.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct Pass {
+pub struct EncapKey {
     pub words: [u32; 2],
 }
 
 // By words: a derived comparison calls `memcmp`, a byte loop in BPF.
-impl PartialEq for Pass {
+impl PartialEq for EncapKey {
     fn eq(&self, other: &Self) -> bool {
         (self.words[0] ^ other.words[0]) | (self.words[1] ^ other.words[1]) == 0
     }
@@ -44,14 +44,14 @@ impl PartialEq for Pass {
 /// What a datagram on [`PORT`] is. A later format takes other numbers.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct Purpose([u8; 2]);
+pub struct MessageType([u8; 2]);
 
-impl Purpose {
+impl MessageType {
     pub const PACKET: Self = Self([0, 1]);
     /// These three have the greeter's own pass behind their label, which vouches for an answer.
-    pub const GREETING: Self = Self([0, 2]);
+    pub const KEEPALIVE: Self = Self([0, 2]);
     /// An agent's answer, with the pass to present.
-    pub const WELCOME: Self = Self([0, 3]);
+    pub const KEEPALIVE_REPLY: Self = Self([0, 3]);
     /// The programs' answer while no agent runs.
     pub const ECHO: Self = Self([0, 4]);
 
@@ -62,20 +62,20 @@ impl Purpose {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Label {
-    pub pass: Pass,
-    pub purpose: Purpose,
+pub struct EncapHeader {
+    pub encap_key: EncapKey,
+    pub message_type: MessageType,
     /// The backend's, in network byte order.
     pub port: [u8; 2],
 }
 
 choice! {
     /// How another node answers our greetings.
-    pub enum Attendance {
-        Silent,
+    pub enum PeerState {
+        Down,
         /// Its programs may go on with their flows, but know no new backend.
-        Unattended,
-        Attended,
+        NoAgent,
+        Up,
     }
 }
 
@@ -86,10 +86,10 @@ choice! {
 )]
 pub struct PeerNode {
     /// What its packets must bear.
-    pub granted: Pass,
+    pub inbound_key: EncapKey,
     /// What ours must.
-    pub presented: Pass,
-    pub attendance: Attendance,
+    pub outbound_key: EncapKey,
+    pub peer_state: PeerState,
     pub _pad: [u8; 7],
 }
 
@@ -107,63 +107,63 @@ layout! {
 /// The maps that direct return adds to a choice.
 pub trait Peers: Tables {
     /// The address of a backend's node, if its Service wants direct return. It may be unspecified.
-    fn home(self, backend: &EndpointKey) -> Option<Addr>;
-    fn attendance(self, node: &Addr) -> Option<Attendance>;
+    fn backend_node(self, backend: &EndpointKey) -> Option<Addr>;
+    fn peer_state(self, node: &Addr) -> Option<PeerState>;
     fn is_ipsec_peer(self, addr: &Addr) -> bool;
 }
 
 /// What direct return makes of a new flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum DsrPath {
     /// The backend is on this node, and keeps the client's address.
     Here,
-    Wrapped,
+    Encapsulated,
     /// It would be wrapped, but the backend's node has no agent at this moment.
-    Unattended,
+    NoAgent,
     // The others are masqueraded too.
     /// A pod could be taken for a client outside, and would not get the answers.
     NoPodTest,
     Sctp,
     /// A node drops packets from its own address, as its own would be after unwrapping.
     FromNode,
-    NoHome,
-    Silent,
+    UnknownNode,
+    NodeDown,
     /// Wrapping would take the packets past a policy.
     Ipsec,
 }
 
-impl Way {
+impl DsrPath {
     /// `None` if direct return is not for this flow. Writes the address of the backend's node.
     pub fn of(
         tables: impl Peers,
         target: &Target,
         (Choice { client: from, backend, .. }, client): (&Choice, Client),
         settings: &NodeSettings,
-        home: &mut Addr,
+        backend_node: &mut Addr,
     ) -> Option<Self> {
         let frontend = &target.frontend;
         let is_external = frontend.kind != FrontendKind::ClusterIp && client == Client::Outside;
         (is_external && frontend.policy == TrafficPolicy::Cluster).then_some(())?;
         let key = EndpointKey { service: frontend.service, backend: *backend };
-        *home = tables.home(&key)?;
+        *backend_node = tables.backend_node(&key)?;
         Some(if target.key.protocol == Protocol::Sctp {
             Self::Sctp
         } else if !settings.pod_test(from.addr.family()).exists() {
             Self::NoPodTest
-        } else if tables.attendance(&from.addr).is_some() {
+        } else if tables.peer_state(&from.addr).is_some() {
             Self::FromNode
         } else if tables.is_ipsec_peer(&from.addr) {
             Self::Ipsec
         } else if tables.endpoint(&key).is_some_and(|state| state.local) {
             Self::Here
-        } else if tables.is_ipsec_peer(home) || tables.is_ipsec_peer(&backend.addr) {
+        } else if tables.is_ipsec_peer(backend_node) || tables.is_ipsec_peer(&backend.addr) {
             Self::Ipsec
         } else {
-            match tables.attendance(home) {
-                None => Self::NoHome,
-                Some(Attendance::Silent) => Self::Silent,
-                Some(Attendance::Unattended) => Self::Unattended,
-                Some(Attendance::Attended) => Self::Wrapped,
+            match tables.peer_state(backend_node) {
+                None => Self::UnknownNode,
+                Some(PeerState::Down) => Self::NodeDown,
+                Some(PeerState::NoAgent) => Self::NoAgent,
+                Some(PeerState::Up) => Self::Encapsulated,
             }
         })
     }

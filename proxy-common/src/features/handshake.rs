@@ -97,8 +97,10 @@ layout! {
 
 impl Handshake {
     /// A digest of the source that the backend sees, and that a NetworkPolicy judges.
-    pub fn asker(&self) -> Asker {
-        Asker { digest: if self.masquerade { 1 } else { mix(self.client.addr.fold()) as u32 | 2 } }
+    pub fn client_digest(&self) -> ClientDigest {
+        ClientDigest {
+            digest: if self.masquerade { 1 } else { mix(self.client.addr.fold()) as u32 | 2 },
+        }
     }
 }
 
@@ -124,7 +126,7 @@ pub struct Expiry {
 
 layout! {
     /// Tells clients apart. Zero is nobody.
-    pub struct Asker [4] {
+    pub struct ClientDigest [4] {
         pub digest: u32,
     }
 }
@@ -142,11 +144,11 @@ layout! {
         /// The failures since the last answer.
         pub streak: u32,
         /// Of the last handshake.
-        pub asker: Asker,
+        pub client_digest: ClientDigest,
         /// The first translated socket of the streak. Unlike a packet, a socket cannot be forged.
-        pub witness: Asker,
+        pub first_socket: ClientDigest,
         /// Whether another client's socket has failed since.
-        pub is_seconded: bool,
+        pub has_second_client: bool,
         pub _pad: [u8; 3],
     }
 }
@@ -158,22 +160,23 @@ impl Tally {
 
     /// All but the sums, which take atomic additions. Two processors may lose an update here.
     pub fn note(&mut self, handshake: &Handshake, outcome: Outcome, now: Seconds) {
-        self.asker = handshake.asker();
+        self.client_digest = handshake.client_digest();
         if outcome == Outcome::Answered {
             self.last_answer = now;
             return self.end_streak();
         }
         (self.last_failure, self.streak) = (now, self.streak.saturating_add(1));
-        if handshake.path == Path::Socket && self.witness != self.asker {
-            match self.witness.digest {
-                0 => self.witness = self.asker,
-                _ => self.is_seconded = true,
+        if handshake.path == Path::Socket && self.first_socket != self.client_digest {
+            match self.first_socket.digest {
+                0 => self.first_socket = self.client_digest,
+                _ => self.has_second_client = true,
             }
         }
     }
 
     pub fn end_streak(&mut self) {
-        (self.streak, self.witness, self.is_seconded) = (0, Asker::default(), false);
+        (self.streak, self.first_socket, self.has_second_client) =
+            (0, ClientDigest::default(), false);
     }
 
     pub fn is_failing(&self, now: Seconds) -> bool {
@@ -198,7 +201,7 @@ layout! {
         /// When it is tried again.
         pub until: Seconds,
         /// How many terms in a row it has had before this one.
-        pub terms: u32,
+        pub repeats: u32,
         pub cause: Cause,
         pub _pad: [u8; 3],
     }
@@ -221,7 +224,7 @@ mod tests {
     #[test]
     fn only_a_second_clients_socket_seconds_a_streak_and_an_answer_ends_it() {
         let mut tally = Tally::default();
-        for (host, path, outcome, streak, is_seconded) in [
+        for (host, path, outcome, streak, has_second_client) in [
             (1, Path::Packet, TimedOut, 1, false),
             (2, Path::Packet, TimedOut, 2, false),
             (3, Path::Socket, Refused, 3, false),
@@ -232,7 +235,7 @@ mod tests {
         ] {
             let client = SocketAddr::from(([10, 0, 0, host], 1000 + streak as u16)).into();
             tally.note(&Handshake { client, path, ..Default::default() }, outcome, Seconds::new(9));
-            assert_eq!((tally.streak, tally.is_seconded), (streak, is_seconded));
+            assert_eq!((tally.streak, tally.has_second_client), (streak, has_second_client));
             assert_eq!(tally.is_failing(Seconds::new(10)), streak >= 3);
             assert!(!tally.is_failing(Seconds::new(1000)));
         }

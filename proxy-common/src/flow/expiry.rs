@@ -1,6 +1,6 @@
 //! When a flow is over.
 
-use super::{Close, Flow, FlowKind, Half, Progress, Segment, Tenure};
+use super::{Close, Flow, FlowKind, Half, Progress, Segment, TupleState};
 use crate::{
     base::net::{Protocol, Seconds},
     node::Timeouts,
@@ -73,7 +73,7 @@ impl Flow {
     pub fn timeout(&self, timeouts: &Timeouts, pressure: Pressure) -> Seconds {
         let (is_udp, is_pressed) =
             (self.original.protocol == Protocol::Udp, pressure == Pressure::High);
-        let is_one_way = self.kind == FlowKind::Wrapped;
+        let is_one_way = self.kind == FlowKind::Encapsulated;
         let usual = match self.phase() {
             // Two forged packets make such a flow, so it cannot claim its room for good.
             Phase::Established if is_one_way && is_pressed => return ONE_WAY_UNDER_PRESSURE,
@@ -123,11 +123,11 @@ impl Flow {
         let is_abandoned = request.last_seen.since(reply.last_seen) > UNACKNOWLEDGED_FIN
             && now.since(request.last_seen) >= SHORTEST_TIMEOUT;
         match self.phase() {
-            _ if self.tenure == Tenure::Collided => Succession::Ends,
+            _ if self.tuple_state == TupleState::Collided => Succession::Ends,
             Phase::Opening if is_repeat => Succession::StaysIfServed,
             Phase::Opening | Phase::Closed => Succession::Ends,
-            Phase::HalfClosed if self.kind == FlowKind::Wrapped => Succession::Ends,
-            _ if self.kind == FlowKind::Wrapped => Succession::StaysIfServed,
+            Phase::HalfClosed if self.kind == FlowKind::Encapsulated => Succession::Ends,
+            _ if self.kind == FlowKind::Encapsulated => Succession::StaysIfServed,
             _ if is_abandoned || request.close != Close::None => Succession::StaysIfServed,
             _ => Succession::Stays,
         }

@@ -74,7 +74,7 @@ choice! {
         /// gets another source port if a flow has that tuple already.
         NullBinding,
         /// Its requests are wrapped for the backend's node, and its replies never come here.
-        Wrapped,
+        Encapsulated,
         /// As `Forwarded` without SNAT, and its requests may also arrive wrapped.
         Direct,
     }
@@ -92,7 +92,7 @@ choice! {
 
 choice! {
     /// What is known of the tuple that the backend sees.
-    pub enum Tenure {
+    pub enum TupleState {
         /// No flow had it. A connection that is none of ours may.
         New,
         /// It was taken from an ended flow, so the backend may still have it in TIME-WAIT.
@@ -108,7 +108,7 @@ layout! {
         pub original: FlowKey,
         /// What that hook makes of them.
         pub translated: FlowKey,
-        /// Their source after egress, once `masquerade` is bound. A `Wrapped` flow has the
+        /// Their source after egress, once `masquerade` is bound. A `Encapsulated` flow has the
         /// address of the backend's node here.
         pub snat: Peer,
         pub service: ServiceId,
@@ -125,7 +125,7 @@ layout! {
         pub origin: IfIndex,
         pub kind: FlowKind,
         pub masquerade: Masquerade,
-        pub tenure: Tenure,
+        pub tuple_state: TupleState,
         /// Whether it is redirected past the host's stack. That never changes, because conntrack
         /// could make no sense of half a connection.
         pub fast: bool,

@@ -198,14 +198,14 @@ fn tracking_recovers_from_data_that_it_missed_and_wraps_around() {
 
 #[test]
 fn a_challenge_ack_is_a_collision_unless_the_tuple_was_ours() {
-    let challenged = |tenure| {
+    let challenged = |tuple_state| {
         let packets =
             [HANDSHAKE[0], (BACKEND, Ack, 7000, 7000, 9000), (CLIENT, Reset, 9000, 9000, 0)];
-        continued(Flow { tenure, ..Flow::default() }, &packets)
+        continued(Flow { tuple_state, ..Flow::default() }, &packets)
     };
-    assert_eq!(challenged(Tenure::New).tenure, Tenure::Collided);
-    let reused = continued(challenged(Tenure::Reused), &HANDSHAKE);
-    assert_eq!((reused.tenure, reused.phase()), (Tenure::Reused, Phase::Established));
+    assert_eq!(challenged(TupleState::New).tuple_state, TupleState::Collided);
+    let reused = continued(challenged(TupleState::Reused), &HANDSHAKE);
+    assert_eq!((reused.tuple_state, reused.phase()), (TupleState::Reused, Phase::Established));
 }
 
 fn of_protocol(protocol: Protocol) -> Flow {
@@ -242,8 +242,8 @@ fn pressure_shortens_no_established_flow() {
 }
 
 #[test]
-fn a_wrapped_flow_goes_by_the_client_alone_and_yields_to_pressure() {
-    let wrapped = Flow { kind: FlowKind::Wrapped, ..Flow::default() };
+fn an_encapsulated_flow_goes_by_the_client_alone_and_yields_to_pressure() {
+    let wrapped = Flow { kind: FlowKind::Encapsulated, ..Flow::default() };
     let [syn, _, ack] = HANDSHAKE;
     for (packets, phase, seconds) in [
         (&[syn][..], Phase::Opening, [60, 2]),

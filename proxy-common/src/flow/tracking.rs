@@ -3,7 +3,7 @@
 //! Anyone can forge a packet, so a TCP segment counts only if its numbers fit what both ends have
 //! sent. One that does not is still translated: judging it is its receiver's job.
 
-use super::{Flow, FlowKind, Step, Tenure};
+use super::{Flow, FlowKind, Step, TupleState};
 use crate::{
     base::net::{Protocol, Seconds},
     choice, layout,
@@ -244,11 +244,11 @@ impl Half {
 impl Flow {
     /// Notes a packet. Each direction counts at one step only, that of the DNAT.
     pub fn track(&mut self, step: Step, segment: &Segment, now: Seconds) {
-        if self.kind == FlowKind::Wrapped {
+        if self.kind == FlowKind::Encapsulated {
             return self.track_one_way(segment, now);
         }
         if step == Step::ReverseDnat && self.is_collision(segment) {
-            self.tenure = Tenure::Collided;
+            self.tuple_state = TupleState::Collided;
             return;
         }
         if self.original.protocol == Protocol::Tcp
@@ -279,7 +279,7 @@ impl Flow {
         };
         let is_next = segment.signal == Signal::Ack
             && self.original.protocol == Protocol::Tcp
-            && self.kind != FlowKind::Wrapped
+            && self.kind != FlowKind::Encapsulated
             && (sender.close, segment.seq) == (Close::None, sender.next);
         let is_usual = (sender.progress, peer.progress) == (Progress::Open, Progress::Open)
             && (is_next || segment.signal == Signal::Datagram);
@@ -353,6 +353,6 @@ impl Flow {
             && matches!(segment.signal, Signal::Ack | Signal::Fin)
             && self.original.protocol == Protocol::Tcp
             && self.kind != FlowKind::NullBinding
-            && self.tenure == Tenure::New
+            && self.tuple_state == TupleState::New
     }
 }

@@ -3,7 +3,9 @@
 //! It has an entry for each direction: "a packet with this key becomes that". A masqueraded
 //! connection is two such pairs, one for the DNAT and one for the SNAT.
 
-use super::{Close, Flow, FlowKey, FlowKind, Half, Hook, Masquerade, Progress, Seq, Tenure, Token};
+use super::{
+    Close, Flow, FlowKey, FlowKind, Half, Hook, Masquerade, Progress, Seq, Token, TupleState,
+};
 use crate::{
     base::net::{IfIndex, Protocol, Seconds},
     choice, layout,
@@ -147,7 +149,7 @@ impl Flow {
             self.masquerade = Masquerade::Pending;
         }
         if request.state == State::Clashed {
-            self.tenure = Tenure::Collided;
+            self.tuple_state = TupleState::Collided;
         }
         request.convert(reply, &mut self.request);
         reply.convert(request, &mut self.reply);
@@ -158,7 +160,7 @@ impl Flow {
         (self.snat.addr, self.snat.port) = (request.to.src, request.to.src_port);
         self.masquerade = Masquerade::Bound;
         if request.state == State::Clashed {
-            self.tenure = Tenure::Collided;
+            self.tuple_state = TupleState::Collided;
         }
     }
 }

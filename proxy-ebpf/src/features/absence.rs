@@ -14,7 +14,7 @@ use crate::{
 /// Whether a socket's pod has come after the agent went, so that only its socket can be served.
 /// Under conntrack's engine our rules serve it.
 #[inline(never)]
-pub fn is_stranded(socket: Socket) -> bool {
+pub fn lacks_packet_programs(socket: Socket) -> bool {
     let has_own_table = SETTINGS.value().is_some_and(|it| it.view().nat.engine == Engine::Bpf);
     let may_translate =
         |it: &NodeSettings| it.translate_pod_sockets && socket.netns() != it.node_netns;

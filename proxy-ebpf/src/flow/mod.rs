@@ -51,7 +51,7 @@ pub fn may_be_outdated(packet: &Packet, record: Record, found: &Translation) -> 
 
 /// Whether another first node has taken over a client that came through this one.
 pub fn has_moved(packet: &Packet, found: &Translation) -> bool {
-    packet.was_wrapped && found.kind != FlowKind::Direct
+    packet.was_decapsulated && found.kind != FlowKind::Direct
 }
 
 pub fn epoch() -> Epoch {

@@ -5,7 +5,7 @@
 
 use core::ptr;
 
-use proxy_common::{base::drop::DropReason, choose::Passage, flow::table::SourcePort};
+use proxy_common::{base::drop::DropReason, choose::EngineChoice, flow::table::SourcePort};
 
 /// Declares a global function, and the plain one that calls it. It must use every argument, or the
 /// compiler passes none, and the verifier refuses the call.
@@ -125,7 +125,7 @@ macro_rules! code_of_choice {
     )*};
 }
 
-code_of_choice!(Passage, SourcePort);
+code_of_choice!(EngineChoice, SourcePort);
 
 const NONE: u32 = 0x100;
 const ERROR: u32 = 0x200;

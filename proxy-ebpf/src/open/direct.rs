@@ -7,7 +7,7 @@ use proxy_common::{
     settings::Settings,
 };
 
-use super::{OPENING, Opening, dropped, need::Stranger, table};
+use super::{OPENING, Opening, dropped, need::UnknownPacket, table};
 use crate::{
     features::dsr,
     kernel::{Single, Skb, global},
@@ -21,8 +21,8 @@ use crate::{
 pub(super) fn open(skb: Skb, packet: &Packet, port: SourcePort) -> Result<bool, Dropped> {
     let is_mid_stream = packet.key.protocol == Protocol::Tcp
         && !matches!(packet.segment.signal, Signal::None | Signal::Syn);
-    let is_drafted = match packet.was_wrapped {
-        true => (is_mid_stream || packet.may_open_flow()) && draft_unwrapped(skb, packet),
+    let is_drafted = match packet.was_decapsulated {
+        true => (is_mid_stream || packet.may_open_flow()) && draft_decapsulated(skb, packet),
         false => {
             is_mid_stream && choose_resumed(skb, packet) && {
                 table::draft_flow(packet);
@@ -38,9 +38,9 @@ pub(super) fn open(skb: Skb, packet: &Packet, port: SourcePort) -> Result<bool, 
 }
 
 global! {
-    fn draft_unwrapped(skb: Skb, packet: &Packet) -> bool {
-        OPENING.with(|Opening { target, crossing, draft, route, .. }| {
-            dsr::draft_unwrapped(skb, packet, (target, crossing), draft, route).is_some()
+    fn draft_decapsulated(skb: Skb, packet: &Packet) -> bool {
+        OPENING.with(|Opening { target, new_flow, draft, route, .. }| {
+            dsr::draft_decapsulated(skb, packet, (target, new_flow), draft, route).is_some()
         })
     }
 }
@@ -56,8 +56,8 @@ global! {
 global! {
     /// Makes the draft one of direct return, if that applies.
     pub(super) fn plan_direct_return(skb: Skb, is_resumed: bool) -> bool {
-        OPENING.with(|Opening { target, crossing, draft, .. }| {
-            dsr::amend_draft(skb, (target, crossing), draft, is_resumed).is_some()
+        OPENING.with(|Opening { target, new_flow, draft, .. }| {
+            dsr::amend_draft(skb, (target, new_flow), draft, is_resumed).is_some()
         })
     }
 }
@@ -67,9 +67,10 @@ impl Opening {
     fn find_resumable(&mut self, skb: Skb, packet: &Packet) -> Option<()> {
         let settings = SETTINGS.value()?;
         let Settings { node: settings, nat, .. } = settings.view();
-        let is_found = Stranger { skb, hook: Hook::Ingress, packet, settings, nat }.look_up(self);
+        let is_found =
+            UnknownPacket { skb, hook: Hook::Ingress, packet, settings, nat }.look_up(self);
         let is_resumable =
-            is_found && self.is_for_node && dsr::is_resumable(&self.target, &self.crossing);
+            is_found && self.is_for_node && dsr::is_resumable(&self.target, &self.new_flow);
         (is_resumable && !(nat.consults_conntrack && self.is_in_conntrack(skb, packet)))
             .then_some(())
     }

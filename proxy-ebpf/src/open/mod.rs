@@ -9,10 +9,10 @@ mod stale;
 mod supersede;
 mod table;
 
-use need::Stranger;
+use need::UnknownPacket;
 use proxy_common::{
     base::{drop::DropReason, net::Protocol, platform::Platform},
-    choose::{Commitment, Crossing, Passage, Source, Target},
+    choose::{Commitment, EngineChoice, NewFlow, Source, Target},
     features::{
         conntrack::Entry,
         tag::{FlowDigest, Tag},
@@ -46,7 +46,7 @@ use crate::{
 #[repr(C)]
 struct Opening {
     target: Target,
-    crossing: Crossing,
+    new_flow: NewFlow,
     flow: FlowDigest,
     /// False for a frame that a bridge shows netfilter on its way to another host.
     is_for_node: bool,
@@ -69,23 +69,23 @@ pub enum Opened {
 }
 
 pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<Opened, Dropped> {
-    if hook == Hook::Ingress && (packet.was_wrapped || dsr::is_on()) {
+    if hook == Hook::Ingress && (packet.was_decapsulated || dsr::is_on()) {
         if direct::open(skb, packet, port)? {
             return Ok(Opened::InTable);
-        } else if packet.was_wrapped {
+        } else if packet.was_decapsulated {
             return Ok(Opened::Nothing);
         }
     }
     let Some(settings) = SETTINGS.value() else { return Ok(Opened::Nothing) };
     let Settings { node: settings, nat, .. } = settings.view();
-    let stranger = Stranger { skb, hook, packet, settings, nat };
-    let is_for_frontend = OPENING.with(|it| stranger.find_frontend(it));
+    let unknown = UnknownPacket { skb, hook, packet, settings, nat };
+    let is_for_frontend = OPENING.with(|it| unknown.find_frontend(it));
     // Every first packet looks, since those of the socket path are for no frontend.
     let has_successor =
         (is_for_frontend || packet.may_open_flow()) && absence::finds_successor(skb);
     let uses_tags = hook == Hook::Ingress && nat.engine == Engine::Conntrack;
     if !is_for_frontend || (has_successor && !uses_tags) {
-        return Ok(if stranger.reserve_reply_tuple(port) {
+        return Ok(if unknown.reserve_reply_tuple(port) {
             Opened::InTable
         } else {
             Opened::Nothing
@@ -94,18 +94,18 @@ pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<O
     if uses_tags && stale::may_have_entry(packet, nat) {
         stale::end_entry(skb, packet);
     }
-    let passage = match choose_backend(skb, packet, uses_tags) {
+    let engine_choice = match choose_backend(skb, packet, uses_tags) {
         Ok(None) => return Ok(Opened::Nothing),
-        Ok(Some(Passage::Setting)) => plan_flow(skb, packet),
-        Ok(Some(passage)) => Ok(passage),
+        Ok(Some(EngineChoice::Configured)) => plan_flow(skb, packet),
+        Ok(Some(engine_choice)) => Ok(engine_choice),
         Err(reason) => Err(reason),
     };
-    match passage {
-        Ok(Passage::Conntrack) if hook == Hook::Ingress => tag_packet(skb, packet),
+    match engine_choice {
+        Ok(EngineChoice::Conntrack) if hook == Hook::Ingress => tag_packet(skb, packet),
         Err(reason) if uses_tags => tag_failure(skb, packet, reason as u32),
         _ => {
             let added =
-                passage.and_then(|_| table::add_flow(skb, packet, port == SourcePort::Kept));
+                engine_choice.and_then(|_| table::add_flow(skb, packet, port == SourcePort::Kept));
             return added.map(|()| Opened::InTable).map_err(|reason| dropped(packet, reason));
         }
     }
@@ -113,12 +113,12 @@ pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<O
 }
 
 /// Drafts a flow to the chosen backend, and says who is to carry it.
-fn plan_flow(skb: Skb, packet: &Packet) -> Result<Passage, DropReason> {
+fn plan_flow(skb: Skb, packet: &Packet) -> Result<EngineChoice, DropReason> {
     table::draft_flow(packet);
     if dsr::is_on() && direct::plan_direct_return(skb, false) {
-        return Ok(Passage::DirectReturn);
+        return Ok(EngineChoice::DirectReturn);
     }
-    table::plan_crossing(skb)
+    table::choose_engine(skb)
 }
 
 fn dropped(packet: &Packet, reason: DropReason) -> Dropped {
@@ -127,9 +127,9 @@ fn dropped(packet: &Packet, reason: DropReason) -> Dropped {
 }
 
 global! {
-    /// Gives the packet a backend of the frontend that was found. Returns [`Passage::Conntrack`]
+    /// Gives the packet a backend of the frontend that was found. Returns [`EngineChoice::Conntrack`]
     /// where our table is sure not to take the flow, and `None` to leave the packet alone.
-    fn choose_backend(skb: Skb, packet: &Packet, uses_tags: bool) -> Result<Option<Passage>, DropReason> {
+    fn choose_backend(skb: Skb, packet: &Packet, uses_tags: bool) -> Result<Option<EngineChoice>, DropReason> {
         OPENING.with(|it| {
             let settings = SETTINGS.value().ok_or(DropReason::Changing)?;
             let Settings { node: settings, nat, .. } = settings.view();
@@ -145,11 +145,11 @@ global! {
             }
             it.choose(packet, commitment)?;
             if may_use_table && !is_held {
-                return Ok(Some(Passage::Setting));
+                return Ok(Some(EngineChoice::Configured));
             }
-            let Crossing { choice, client, source, .. } = &mut it.crossing;
+            let NewFlow { choice, client, source, .. } = &mut it.new_flow;
             *source = Source::of_forwarded(choice, it.target.treatment(*client, settings));
-            Ok(Some(Passage::Conntrack))
+            Ok(Some(EngineChoice::Conntrack))
         })
     }
 }
@@ -171,7 +171,7 @@ global! {
             it.add_tag(skb, packet, Tag::failure(reason));
             // A UDP flow's entry goes with its last backend.
             let has_no_entry = packet.segment.signal == Signal::Datagram && reason == DropReason::NoEndpoints;
-            has_no_entry || it.crossing.choice.commitment == Commitment::Tentative
+            has_no_entry || it.new_flow.choice.commitment == Commitment::Tentative
         });
         if is_lost {
             dropped(packet, reason);
@@ -193,7 +193,7 @@ impl Opening {
 
     /// A UDP flow that has lost its backend gets a new entry, and so must its client's affinity.
     fn lacks_affinity(&mut self, packet: &Packet) -> bool {
-        let Self { target, crossing: Crossing { choice, client, .. }, .. } = self;
+        let Self { target, new_flow: NewFlow { choice, client, .. }, .. } = self;
         let mut is_unbound = |settings: &NodeSettings| {
             choice.client.addr = packet.key.src;
             !target.recall(Kernel, choice, target.treatment(*client, settings).policy, Kernel.now())
@@ -204,8 +204,8 @@ impl Opening {
 
     /// Whether the route decides anything. On most nodes it does not, and is not looked up.
     fn may_avoid_netfilter(&mut self, skb: Skb) -> bool {
-        find_entry(skb, &mut self.crossing.route);
-        self.crossing.route.is_switched
+        find_entry(skb, &mut self.new_flow.route);
+        self.new_flow.route.is_switched
             || dsr::is_on()
             || SETTINGS.value().is_some_and(|it| it.view().nat.fast_path | it.view().nat.has_xdp)
     }
@@ -220,7 +220,7 @@ impl Opening {
 
     fn choose(&mut self, packet: &Packet, commitment: Commitment) -> Result<(), DropReason> {
         let settings = SETTINGS.value().ok_or(DropReason::Changing)?;
-        let Self { target, crossing: Crossing { choice, client, .. }, draft, flow, .. } = self;
+        let Self { target, new_flow: NewFlow { choice, client, .. }, draft, flow, .. } = self;
         // Read before choosing, so that a change in between is noticed by the next packet.
         draft.epoch = settings.view().node.epoch;
         (choice.client, choice.commitment) = (packet.key.source(), commitment);
@@ -232,7 +232,7 @@ impl Opening {
 
     /// Returns whether the packet is its flow's first.
     fn tag(&mut self, skb: Skb, packet: &Packet) -> bool {
-        let (choice, masquerade) = (&self.crossing.choice, self.crossing.source.is_masqueraded());
+        let (choice, masquerade) = (&self.new_flow.choice, self.new_flow.source.is_masqueraded());
         let tag = tag::of(&self.target, &choice.backend, masquerade);
         let tagged = Tagged { packet, flow: self.flow, tag };
         let is_first = choice.commitment == Commitment::Tentative;
@@ -257,10 +257,10 @@ impl Opening {
             handshake::begin(segment.seq, |it| {
                 (it.client, it.frontend) = (key.source(), key.destination());
                 (it.backend, it.service) =
-                    (self.crossing.choice.backend, self.target.frontend.service);
+                    (self.new_flow.choice.backend, self.target.frontend.service);
                 it.last = Seq { number: segment.next.number.wrapping_sub(1) };
                 (it.path, it.engine) = (Path::Packet, engine);
-                it.masquerade = self.crossing.source.is_masqueraded();
+                it.masquerade = self.new_flow.source.is_masqueraded();
             });
         }
     }

@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// A packet that our table does not know.
-pub(super) struct Stranger<'a> {
+pub(super) struct UnknownPacket<'a> {
     pub skb: Skb,
     pub hook: Hook,
     pub packet: &'a Packet,
@@ -34,7 +34,7 @@ pub(super) struct Stranger<'a> {
     pub nat: &'a NatSettings,
 }
 
-impl Stranger<'_> {
+impl UnknownPacket<'_> {
     /// Whether the packet is to get a backend. If so, `opening` has its frontend and its client.
     pub fn find_frontend(&self, opening: &mut Opening) -> bool {
         // Netfilter takes up a flow in mid-stream, and our table does not.
@@ -43,10 +43,10 @@ impl Stranger<'_> {
             true => self.packet.fragment != Fragment::Later,
             false => self.packet.may_open_flow(),
         };
-        may_need_backend && self.is_first_sight() && self.look_up(opening)
+        may_need_backend && self.is_first_hook() && self.look_up(opening)
     }
 
-    fn is_first_sight(&self) -> bool {
+    fn is_first_hook(&self) -> bool {
         let (Self { skb, nat, .. }, source) = (self, &self.packet.key.src);
         match (self.hook, nat.engine) {
             // The loopback device's egress has seen a packet before its ingress does.
@@ -66,7 +66,7 @@ impl Stranger<'_> {
         if !misses.find(target, (&key.dst, key.dst_port), key.protocol, view) {
             return false;
         }
-        opening.crossing.client = Client::Node;
+        opening.new_flow.client = Client::Node;
         self.hook == Hook::Egress || note_arrival(*skb, self.packet, opening).is_some()
     }
 
@@ -125,7 +125,7 @@ global! {
 fn note_arrival(skb: Skb, packet: &Packet, opening: &mut Opening) -> Option<()> {
     let (settings, device) = (SETTINGS.value()?, DEVICES.find(&skb.device())?);
     let (Settings { node, nat, .. }, device) = (settings.view(), device.view());
-    opening.crossing.client = node.pod_test(packet.family).client(packet.key.src, device);
+    opening.new_flow.client = node.pod_test(packet.family).client(packet.key.src, device);
     opening.is_for_node = is_for_node(skb, device);
     let is_filtered = nat.engine == Engine::Conntrack
         && device.routed != skb.device()

@@ -8,7 +8,7 @@ use proxy_common::{
     },
     choose::Target,
     flow::{
-        Flow, FlowKind, Signal, Succession, Tenure,
+        Flow, FlowKind, Signal, Succession, TupleState,
         table::{self as flows, FlowTable, SourcePort, Translation},
     },
     node::nat::Engine,
@@ -54,7 +54,11 @@ fn reconsider(
     if flows::supersede(Kernel, found.owner)? && packet.key.protocol == Protocol::Udp {
         report::stale(packet.family);
     }
-    Ok(Some(if found.tenure == Tenure::Collided { SourcePort::Replaced } else { SourcePort::Kept }))
+    Ok(Some(if found.tuple_state == TupleState::Collided {
+        SourcePort::Replaced
+    } else {
+        SourcePort::Kept
+    }))
 }
 
 /// Whether the flow's backend still serves its frontend, and its SNAT address is still the node's.
@@ -62,7 +66,7 @@ fn reconsider(
 fn is_served(record: Record, packet: &Packet, target: &mut Target) -> bool {
     record.read(|flow| {
         let Flow { original, translated, .. } = flow;
-        if packet.was_wrapped {
+        if packet.was_decapsulated {
             return dsr::has_backend(flow);
         }
         flow.kind == FlowKind::NullBinding
@@ -71,6 +75,6 @@ fn is_served(record: Record, packet: &Packet, target: &mut Target) -> bool {
                 .is_ok()
                 && target.still_serves(Kernel, flow.service, translated.destination())
                 && flow.snat_address().is_none_or(is_local)
-                && (flow.kind != FlowKind::Wrapped || dsr::has_home(flow)))
+                && (flow.kind != FlowKind::Encapsulated || dsr::is_node_up(flow)))
     })
 }

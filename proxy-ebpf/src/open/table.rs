@@ -2,7 +2,7 @@
 
 use proxy_common::{
     base::{drop::DropReason, platform::Platform},
-    choose::{Passage, Source, Tables},
+    choose::{EngineChoice, Source, Tables},
     flow::{
         FlowKind, Masquerade, Step,
         table::{self as flows, Opened, SourcePort, Translation},
@@ -23,9 +23,9 @@ use crate::{
 
 global! {
     pub(super) fn draft_flow(packet: &Packet) {
-        OPENING.with(|Opening { target, crossing, draft, .. }| {
-            let is_node = crossing.client == Client::Node;
-            let (epoch, backend) = (draft.epoch, &crossing.choice.backend);
+        OPENING.with(|Opening { target, new_flow, draft, .. }| {
+            let is_node = new_flow.client == Client::Node;
+            let (epoch, backend) = (draft.epoch, &new_flow.choice.backend);
             draft.reset(&packet.key, if is_node { FlowKind::FromNode } else { FlowKind::Forwarded }, Kernel.now());
             (draft.translated.dst, draft.translated.dst_port) = (backend.addr, backend.port);
             (draft.service, draft.epoch) = (target.frontend.service, epoch);
@@ -34,7 +34,7 @@ global! {
 }
 
 global! {
-    pub(super) fn plan_crossing(skb: Skb) -> Result<Passage, DropReason> {
+    pub(super) fn choose_engine(skb: Skb) -> Result<EngineChoice, DropReason> {
         OPENING.with(|it| it.plan(skb))
     }
 }
@@ -49,12 +49,12 @@ pub(super) fn add_flow(skb: Skb, packet: &Packet, keeps_port: bool) -> Result<()
 global! {
     /// Returns false if another processor was quicker with the same flow.
     fn insert_draft(skb: Skb, keeps_port: bool) -> Result<bool, DropReason> {
-        OPENING.with(|Opening { crossing, draft, search, .. }| {
+        OPENING.with(|Opening { new_flow, draft, search, .. }| {
             // With SNAT or from the node, it would take over a direct connection to the backend
             // that has the client's port, and the backend could not object.
             let may_keep_port = match draft.kind {
-                FlowKind::NullBinding | FlowKind::Wrapped | FlowKind::Direct => true,
-                FlowKind::Forwarded => crossing.source == Source::Kept,
+                FlowKind::NullBinding | FlowKind::Encapsulated | FlowKind::Direct => true,
+                FlowKind::Forwarded => new_flow.source == Source::Kept,
                 FlowKind::FromNode => false,
             };
             let port = if keeps_port && may_keep_port { SourcePort::Kept } else { SourcePort::Replaced };
@@ -67,15 +67,15 @@ global! {
     fn report_flow(packet: &Packet) {
         report::opened(Engine::Bpf);
         OPENING.with(|it| {
-            let (Opening { target, crossing, draft, .. }, backend) = (&*it, &it.crossing.choice.backend);
+            let (Opening { target, new_flow, draft, .. }, backend) = (&*it, &it.new_flow.choice.backend);
             if draft.kind == FlowKind::NullBinding {
                 return;
             }
-            target.claims(&crossing.choice).commit(Kernel, &draft.original.src, backend);
+            target.claims(&new_flow.choice).commit(Kernel, &draft.original.src, backend);
             note_chosen(backend, draft.original.protocol, draft.service);
-            let how = Served::Packet { engine: Engine::Bpf, masquerade: crossing.source.is_masqueraded() };
+            let how = Served::Packet { engine: Engine::Bpf, masquerade: new_flow.source.is_masqueraded() };
             report::served(&draft.original, draft.service, backend, how);
-            if draft.kind != FlowKind::Wrapped {
+            if draft.kind != FlowKind::Encapsulated {
                 it.await_answer(packet, Engine::Bpf);
             }
         });
@@ -90,29 +90,30 @@ global! {
 }
 
 impl Opening {
-    fn plan(&mut self, skb: Skb) -> Result<Passage, DropReason> {
+    fn plan(&mut self, skb: Skb) -> Result<EngineChoice, DropReason> {
         let settings = SETTINGS.value().ok_or(DropReason::Changing)?;
         let Settings { node: settings, nat, .. } = settings.view();
-        let Self { target, crossing, draft, route: query, .. } = self;
-        let (route, is_node) = (&mut crossing.route, crossing.client == Client::Node);
+        let Self { target, new_flow, draft, route: query, .. } = self;
+        let (route, is_node) = (&mut new_flow.route, new_flow.client == Client::Node);
         find_entry(skb, route);
         route.has_xdp = nat.has_xdp && XDP_DEVICES.find(&skb.device()).is_some();
         if is_node || route.is_switched || nat.fast_path {
             find_route(skb, &draft.translated, query, route);
         }
-        let passage = crossing.settle(Kernel, target, &draft.original.dst, (settings, nat));
-        draft.fast = matches!(passage, Passage::FastPath | Passage::Xdp);
-        if is_node || crossing.is_answered_by_switch(nat) {
-            draft.origin = crossing.route.entry;
+        let engine_choice =
+            new_flow.choose_engine(Kernel, target, &draft.original.dst, (settings, nat));
+        draft.fast = matches!(engine_choice, EngineChoice::FastPath | EngineChoice::Xdp);
+        if is_node || new_flow.is_answered_by_switch(nat) {
+            draft.origin = new_flow.route.entry;
         }
-        if crossing.source.is_masqueraded() && is_node {
+        if new_flow.source.is_masqueraded() && is_node {
             // No later hook of ours could do it.
-            let address = crossing.route.masquerade_address(Kernel, &draft.translated.dst);
+            let address = new_flow.route.masquerade_address(Kernel, &draft.translated.dst);
             draft.translated.src = address.ok_or(DropReason::Changing)?;
-        } else if crossing.source.is_masqueraded() {
+        } else if new_flow.source.is_masqueraded() {
             draft.masquerade = Masquerade::Pending;
         }
-        Ok(passage)
+        Ok(engine_choice)
     }
 
     fn masquerade(&mut self, skb: Skb, translation: &mut Translation) -> Result<(), DropReason> {
@@ -122,7 +123,7 @@ impl Opening {
 
     #[inline(never)]
     fn find_source(&mut self, skb: Skb, translation: &mut Translation) -> Result<(), DropReason> {
-        let (request, route) = (&mut translation.to, &mut self.crossing.route);
+        let (request, route) = (&mut translation.to, &mut self.new_flow.route);
         let is_at_ingress = translation.step == Step::Dnat;
         let address = if is_at_ingress
             || SETTINGS.value().is_some_and(|it| it.view().nat.has_second_subnet)

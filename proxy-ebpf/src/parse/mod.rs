@@ -41,8 +41,8 @@ pub struct Packet {
     /// An ICMP error has only the addresses and the hook.
     pub key: FlowKey,
     pub segment: Segment,
-    /// If it `was_wrapped`, the backend that the first node has chosen.
-    pub consignee: Peer,
+    /// If it `was_decapsulated`, the backend that the first node has chosen.
+    pub named_backend: Peer,
     /// The offsets of the IP header, of the transport header, of what that carries, and of the end.
     pub network: u32,
     pub transport: u32,
@@ -60,7 +60,7 @@ pub struct Packet {
     pub has_checksum: bool,
     /// Whether it is whole TCP or UDP right behind the IP header, and [`Frame::peek`] reaches both.
     pub is_plain: bool,
-    pub was_wrapped: bool,
+    pub was_decapsulated: bool,
 }
 
 impl Packet {
@@ -77,7 +77,7 @@ impl Packet {
         family: Family,
     ) -> bool {
         let network = wire::link_header_len(link);
-        (self.key.hook, self.was_wrapped) = (hook, false);
+        (self.key.hook, self.was_decapsulated) = (hook, false);
         (self.network, self.family, self.content) = (network, family, Content::Transport);
         self.is_plain = self.parse_plain(frame, network, family).is_some();
         self.is_plain

@@ -49,7 +49,7 @@ pub fn tcp_or_udp(frame: impl Frame, packet: &Packet, to: &FlowKey) -> Result<()
 }
 
 /// Swaps the addresses and the ports, which changes no checksum.
-pub fn turn_round(frame: impl Frame, packet: &Packet) -> Result<(), DropReason> {
+pub fn swap_ends(frame: impl Frame, packet: &Packet) -> Result<(), DropReason> {
     let answer = packet.key.answer();
     addresses(frame, packet, &answer)?;
     frame.store(packet.transport, &Ports::of(&answer))

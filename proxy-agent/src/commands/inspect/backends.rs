@@ -16,7 +16,7 @@ use super::{
     output::{age, milliseconds, or_none},
     view::{ServicePort, service_ports},
 };
-use crate::{bpf::clock::kernel_time, reader::Standing};
+use crate::{bpf::clock::kernel_time, reader::BackendHealth};
 
 #[derive(Debug, clap::Args)]
 pub struct Arguments {
@@ -75,22 +75,16 @@ pub fn run(Arguments { filter, failing, common }: &Arguments, out: &mut impl Wri
     }
     let (filter, mut ports) = (filter.select(&reader)?, service_ports(&reader)?);
     ports.retain(|_, port| filter.takes_service(Some(port)));
-    let (standings, now, mut items) = (reader.standings()?, kernel_time()?, Vec::new());
+    let (backend_health, now, mut items) = (reader.backend_health()?, kernel_time()?, Vec::new());
     for (service, endpoints) in reader.endpoints(|service| ports.contains_key(&service))? {
         for (backend, state) in endpoints {
             // A cluster has too many to list those that this node has never tried.
-            let standing = standings.get(&EndpointKey { service, backend }).copied();
-            let standing = standing.or(filter.names_a_service().then(Standing::default));
-            if let Some(standing) = standing.filter(|it| it.is_bad() || !failing)
+            let health = backend_health.get(&EndpointKey { service, backend }).copied();
+            let health = health.or(filter.names_a_service().then(BackendHealth::default));
+            if let Some(health) = health.filter(|it| it.is_bad() || !failing)
                 && filter.takes_any([backend.into()])
             {
-                items.push(Item::new(
-                    ports[&service].clone(),
-                    backend.into(),
-                    state,
-                    &standing,
-                    now,
-                ));
+                items.push(Item::new(ports[&service].clone(), backend.into(), state, &health, now));
             }
         }
     }
@@ -114,18 +108,17 @@ impl Item {
         service: ServicePort,
         address: SocketAddr,
         endpoint: EndpointState,
-        standing: &Standing,
+        health: &BackendHealth,
         now: Seconds,
     ) -> Self {
-        let Tally { answered, refused, timed_out, waited, last_failure, streak, .. } =
-            standing.tally;
+        let Tally { answered, refused, timed_out, waited, last_failure, streak, .. } = health.tally;
         Self {
             service,
             address,
-            state: match standing.ejection {
+            state: match health.ejection {
                 Some(_) if endpoint.ready || endpoint.serving => State::Ejected,
                 Some(_) => State::Down,
-                None if standing.is_failing => State::Failing,
+                None if health.is_failing => State::Failing,
                 None if endpoint.ready => State::Ready,
                 None => State::NotReady,
             },
@@ -136,7 +129,7 @@ impl Item {
             handshake_microseconds: waited.checked_div(answered),
             seconds_since_failure: (refused + timed_out > 0)
                 .then(|| now.since(last_failure).seconds),
-            ejection: standing.ejection.map(|it| Ejection {
+            ejection: health.ejection.map(|it| Ejection {
                 cause: it.cause.name().into(),
                 age_seconds: now.since(it.since).seconds,
             }),

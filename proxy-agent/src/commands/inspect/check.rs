@@ -7,11 +7,11 @@ use proxy_common::node::{nat::Engine, shortcuts::Shortcut};
 use serde::Serialize;
 
 use super::{
-    dry_run::{Checkup, checkup},
+    dry_run::{DryRun, dry_run},
     output::Output,
 };
 use crate::{
-    dataplane::{Decree, decree},
+    dataplane::{FlagOverride, flag_override},
     firewall::{
         Ruleset, Watchers,
         findings::{self, Code, Finding, Serving},
@@ -62,23 +62,23 @@ pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> R
     // What the agent would warn of as it starts goes to standard error here too.
     logging::start(LogFormat::Text, 0);
     let inventory = Inventory::read().context("cannot list the devices")?;
-    let mut checkup = checkup(options, &inventory);
-    let engine = checkup.engine.iter().flatten().next().copied().unwrap_or_default();
-    let offload = match &checkup.no_offload {
+    let mut dry_run = dry_run(options, &inventory);
+    let engine = dry_run.engine.iter().flatten().next().copied().unwrap_or_default();
+    let offload = match &dry_run.no_offload {
         _ if options.offload == OffloadMode::Off => (Grade::Skip, "not wanted with --offload=off"),
-        _ if checkup.programs.is_none() => (Grade::Skip, "needs the privileges"),
+        _ if dry_run.programs.is_none() => (Grade::Skip, "needs the privileges"),
         Some(warning) => (Grade::Warn, &**warning),
         None => (Grade::Pass, "flows can skip the stack once it has forwarded them"),
     };
     let offload = item("offload", Ok(offload));
-    let xdp = options.xdp_devices().zip(mem::take(&mut checkup.xdp)).map(|(name, outcome)| {
+    let xdp = options.xdp_devices().zip(mem::take(&mut dry_run.xdp)).map(|(name, outcome)| {
         let warning = format!(
             "outside traffic on {name:?} for other nodes' backends will bypass netfilter, and so \
              the node's firewall; guard NodePorts with --nodeport-source-ranges"
         );
         item("xdp", outcome.map(|()| (Grade::Warn, warning)).with_context(|| format!("{name:?}")))
     });
-    let mut items = Vec::from_iter(kernel(checkup).into_iter().chain([offload]).chain(xdp));
+    let mut items = Vec::from_iter(kernel(dry_run).into_iter().chain([offload]).chain(xdp));
     let unforwarded = findings::unforwarded(inventory.source_addresses());
     items.extend(warnings("forwarding", &unforwarded, "on for the node's families"));
     let serving = Serving { engine, fast_path: options.fast_path, ..Serving::default() };
@@ -98,25 +98,25 @@ pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> R
     Ok(())
 }
 
-fn kernel(checkup: Checkup) -> [Item; 6] {
-    let privileges = checkup.privileges.map(|()| (Grade::Pass, "CAP_NET_ADMIN and CAP_SYS_ADMIN"));
-    let programs = checkup.programs.map_or(Ok((Grade::Skip, "needs the privileges")), |loaded| {
-        loaded.map(|()| match &checkup.blind_sockets {
+fn kernel(dry_run: DryRun) -> [Item; 6] {
+    let privileges = dry_run.privileges.map(|()| (Grade::Pass, "CAP_NET_ADMIN and CAP_SYS_ADMIN"));
+    let programs = dry_run.programs.map_or(Ok((Grade::Skip, "needs the privileges")), |loaded| {
+        loaded.map(|()| match &dry_run.no_socket_path {
             Some(warning) => (Grade::Warn, &**warning),
             None => (Grade::Pass, "the kernel accepts the maps and programs"),
         })
     });
-    let nat = checkup.engine.map_or(Ok((Grade::Skip, "needs the privileges")), |engine| {
+    let nat = dry_run.engine.map_or(Ok((Grade::Skip, "needs the privileges")), |engine| {
         engine.map(|engine| match engine {
             Engine::Conntrack => (Grade::Pass, "conntrack records the flows, as with kube-proxy"),
             Engine::Bpf => (Grade::Pass, "the agent's own table records the flows"),
         })
     });
-    let cgroup = checkup.cgroup.map(|root| match root {
+    let cgroup = dry_run.cgroup.map(|root| match root {
         Some(root) => (Grade::Pass, format!("the socket programs attach to {}", root.display())),
         None => (Grade::Skip, "--socket-lb=off does without it".into()),
     });
-    let bpffs = checkup.must_mount_bpffs.map(|must_mount| match must_mount {
+    let bpffs = dry_run.must_mount_bpffs.map(|must_mount| match must_mount {
         false => (Grade::Pass, "--pin-dir is on a BPF file system"),
         true => (
             Grade::Warn,
@@ -124,7 +124,7 @@ fn kernel(checkup: Checkup) -> [Item; 6] {
              then expire only while an agent runs; mount the host's /sys/fs/bpf into the pod",
         ),
     });
-    let pins = checkup.has_pins.map(|has_pins| {
+    let pins = dry_run.has_pins.map(|has_pins| {
         (Grade::Pass, if has_pins { "the pinned maps can be adopted" } else { "nothing is pinned" })
     });
     [
@@ -148,13 +148,13 @@ fn shortcuts(options: &Options, engine: Engine) -> Vec<Item> {
         Shortcut::ALL.into_iter().filter(|it| engine == Engine::Conntrack || it.is_offload());
     let lines = shortcuts.filter_map(|shortcut| {
         let (name, observer) = (shortcut.name(), rules.observer_of(shortcut, watchers)?);
-        Some(match decree(options, shortcut) {
+        Some(match flag_override(options, shortcut) {
             None => line(Grade::Pass, format!("{name} stays off because of {observer}")),
-            Some(Decree::Forced) => line(
+            Some(FlagOverride::Forced) => line(
                 Grade::Warn,
                 format!("a flag takes {name} past {observer}; use auto if that must apply"),
             ),
-            Some(Decree::Off(_)) => return None,
+            Some(FlagOverride::Off(_)) => return None,
         })
     });
     let lines = Vec::from_iter(lines);

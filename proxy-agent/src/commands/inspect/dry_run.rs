@@ -14,7 +14,7 @@ use crate::{
     options::{OffloadMode, Options, SocketLb},
 };
 
-pub struct Checkup {
+pub struct DryRun {
     pub privileges: Result<()>,
     /// Whether the agent would have to mount a BPF file system.
     pub must_mount_bpffs: Result<bool>,
@@ -27,26 +27,26 @@ pub struct Checkup {
     /// The engine of new flows. `None` without the privileges to tell.
     pub engine: Option<Result<Engine>>,
     /// What the socket programs cannot see on this kernel.
-    pub blind_sockets: Option<String>,
+    pub no_socket_path: Option<String>,
     /// Why no flow would be offloaded, though that is asked for.
     pub no_offload: Option<String>,
     /// For each of `--xdp-devices`.
     pub xdp: Vec<Result<()>>,
 }
 
-pub fn checkup(options: &Options, inventory: &Inventory) -> Checkup {
+pub fn dry_run(options: &Options, inventory: &Inventory) -> DryRun {
     let (privileges, pins) = (preflight::privileges(), Pins::at(&options.pins.pin_dir));
     let cgroup = (options.socket_lb != SocketLb::Off)
         .then(|| preflight::cgroup_root(options.cgroup_root.as_deref()))
         .transpose();
-    let (mut programs, mut engine, mut blind_sockets, mut no_offload) = (None, None, None, None);
+    let (mut programs, mut engine, mut no_socket_path, mut no_offload) = (None, None, None, None);
     match privileges.is_ok().then(|| Nat::assess(options.nat)) {
         Some(Ok((nat, symbols))) => {
             engine = Some(nat.verdict().map(|()| nat.engine()));
             let cause =
                 symbols.lack(Feature::Sockets).filter(|_| options.socket_lb != SocketLb::Off);
-            blind_sockets = cause.map(preflight::blind_sockets);
-            no_offload = offload::hindrance(&symbols, inventory)
+            no_socket_path = cause.map(preflight::no_socket_path);
+            no_offload = offload::why_off(&symbols, inventory)
                 .filter(|_| options.offload != OffloadMode::Off);
             let load = |()| Programs::unpinned(options, symbols)?.load_usual(options);
             programs = Some(preflight::preemption().and_then(load));
@@ -54,10 +54,10 @@ pub fn checkup(options: &Options, inventory: &Inventory) -> Checkup {
         Some(Err(error)) => engine = Some(Err(error)),
         None => {}
     }
-    Checkup {
+    DryRun {
         programs,
         engine,
-        blind_sockets,
+        no_socket_path,
         no_offload,
         xdp: options.xdp_devices().map(|name| xdp::check(name, inventory)).collect(),
         must_mount_bpffs: preflight::must_mount_bpffs(&options.pins.pin_dir),

@@ -2,9 +2,9 @@
 
 mod adopt;
 mod api;
-mod errands;
 mod kube_proxy;
 mod migrate;
+mod node_pods;
 mod objects;
 mod placement;
 mod scheduling;

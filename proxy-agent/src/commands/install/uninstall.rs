@@ -16,8 +16,8 @@ use super::{
     Target,
     api::{Api, Object, Objects, patiently},
     block_on,
-    errands::Errands,
     kube_proxy::KubeProxy,
+    node_pods::NodePods,
     objects::{IMAGE, NAME, NAME_LABEL, ServerUrl, critical_pod, image_of},
     placement::{Reach, Scope, Stage, pod_of},
     scheduling, status, tell,
@@ -50,7 +50,7 @@ impl Uninstall {
             if let Some(set) = kube_proxy.daemon_set() {
                 ensure_kube_proxy_runs(set, &nodes)?;
             }
-            let agent = errand_template(installed.as_ref(), self.image.as_deref());
+            let agent = pod_template(installed.as_ref(), self.image.as_deref());
             if self.target.selector.is_none() {
                 delete_objects(api).await?;
                 if let Some(set) = kube_proxy.daemon_set() {
@@ -125,7 +125,7 @@ fn ensure_kube_proxy_runs(kube_proxy: &DaemonSet, nodes: &[Node]) -> Result<()> 
     Ok(())
 }
 
-pub fn errand_template(installed: Option<&DaemonSet>, image: Option<&str>) -> PodSpec {
+pub fn pod_template(installed: Option<&DaemonSet>, image: Option<&str>) -> PodSpec {
     let bare = || critical_pod(Container { image: Some(IMAGE.into()), ..Container::default() });
     let mut pod = installed.and_then(pod_of).cloned().unwrap_or_else(bare);
     if let Some(image) = image {
@@ -149,8 +149,8 @@ async fn delete_objects(api: &Api) -> Result<()> {
 }
 
 /// Waits until a node's agent has stopped, and removes what it left.
-pub async fn clean_node(api: &Api, errands: &Errands<'_>, node: &str) -> Result<()> {
-    patiently(errands.patience, async || {
+pub async fn clean_node(api: &Api, node_pods: &NodePods<'_>, node: &str) -> Result<()> {
+    patiently(node_pods.patience, async || {
         let (ours, here) = (format!("{NAME_LABEL}={NAME}"), format!("spec.nodeName={node}"));
         ensure!(
             api.local::<Pod>().list(&ours, &here).await?.is_empty(),
@@ -159,7 +159,7 @@ pub async fn clean_node(api: &Api, errands: &Errands<'_>, node: &str) -> Result<
         Ok(())
     })
     .await?;
-    errands.agent(node, &["--cleanup"]).await
+    node_pods.agent(node, &["--cleanup"]).await
 }
 
 /// One node's failure stops no other.
@@ -171,10 +171,10 @@ async fn clean(
     afterwards: impl AsyncFn(&Node) -> Result<()>,
 ) -> Result<()> {
     let image = image_of(&agent).unwrap_or(IMAGE).to_owned();
-    let errands = Errands::new(api, agent, patience);
+    let node_pods = NodePods::new(api, agent, patience);
     let attempt = async |node: &Node| {
         ensure!(status::is_node_ready(node), "the node is not ready");
-        clean_node(api, &errands, &node.name_any()).await?;
+        clean_node(api, &node_pods, &node.name_any()).await?;
         tell(&format!("cleaned node {}", node.name_any()));
         afterwards(node).await
     };
@@ -182,7 +182,7 @@ async fn clean(
         Ok(()) => String::new(),
         Err(error) => format!("  {}: {error:#}\n", Printable(&node.name_any())),
     };
-    errands
+    node_pods
         .supervise(async {
             let left: String =
                 stream::iter(nodes).map(|node| line(node)).buffered(AT_ONCE).collect().await;

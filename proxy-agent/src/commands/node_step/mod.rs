@@ -1,8 +1,8 @@
 //! The steps of a migration that run on the node, each in a short-lived pod.
 
-mod arrival;
 mod probe;
-mod return_trip;
+mod to_agent;
+mod to_kube_proxy;
 
 use std::{
     net::SocketAddr,
@@ -18,7 +18,7 @@ use crate::{
 };
 
 #[derive(Debug, clap::Args)]
-pub struct Errand {
+pub struct NodeStep {
     #[command(subcommand)]
     step: Step,
 
@@ -46,16 +46,16 @@ enum Step {
     Probe { service: SocketAddr },
 }
 
-impl Errand {
+impl NodeStep {
     pub fn run(self) -> Result<()> {
         logging::start_for_people();
         let (pin_dir, GoDuration(patience)) = (&self.pins.pin_dir, self.timeout);
         match self.step {
             Step::Prepare { end_ipvs_connections } => {
-                arrival::prepare(pin_dir, patience, end_ipvs_connections)
+                to_agent::prepare(pin_dir, patience, end_ipvs_connections)
             }
-            Step::Finish => arrival::finish(pin_dir),
-            Step::AwaitRules => return_trip::await_rules(pin_dir, patience),
+            Step::Finish => to_agent::finish(pin_dir),
+            Step::AwaitRules => to_kube_proxy::await_rules(pin_dir, patience),
             Step::Probe { service } => probe::run(service, patience),
         }
     }

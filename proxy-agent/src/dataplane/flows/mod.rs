@@ -30,7 +30,7 @@ use crate::{
     util::kill_point,
 };
 
-/// How often [`Flows::tend`] wants to be called. It makes two system calls, unless a resize is on.
+/// How often [`Flows::maintain`] wants to be called. It makes two system calls, unless a resize is on.
 pub const FLOW_TICK: Duration = Duration::from_secs(1);
 /// How often the table's slots are checked, and its collector is started again.
 const REPAIR_PERIOD: Duration = Duration::from_secs(30);
@@ -125,7 +125,7 @@ impl Flows {
     }
 
     /// Returns whether the table's size has changed.
-    pub fn tend(&mut self, programs: &mut Programs) -> Result<bool> {
+    pub fn maintain(&mut self, programs: &mut Programs) -> Result<bool> {
         self.warnings.check()?;
         let before = (self.size, self.tuples.map().capacity());
         self.size = self.step()?;

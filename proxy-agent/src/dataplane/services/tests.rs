@@ -151,7 +151,7 @@ fn plan(service: u8, members: u8, external: bool, algorithm: Algorithm) -> Servi
     });
     let port = PortPlan {
         socket_lb: true,
-        homes: Box::default(),
+        backend_nodes: Box::default(),
         name: "".into(),
         protocol: Protocol::Tcp,
         family: Family::V4,

@@ -24,7 +24,7 @@ use proxy_common::{
     features::tag::NumberKey,
     service::{FrontendKind, ServiceId},
 };
-use stale::{Cleaner, Doubt};
+use stale::{Cleaner, StaleKinds};
 pub use stale::{PATIENCE, deleted_entries};
 use tokio::time::{Instant, sleep_until};
 
@@ -236,7 +236,7 @@ impl Translations {
         }
     }
 
-    /// Resolves when [`Self::tend`] has work. Nothing is lost if the future is dropped.
+    /// Resolves when [`Self::maintain`] has work. Nothing is lost if the future is dropped.
     pub async fn due(&self) {
         let next = self.retiring.values().min().copied();
         tokio::select! {
@@ -247,7 +247,7 @@ impl Translations {
 
     /// Sends what waits, deletes the elements whose time has come, and has the cleaner look for the
     /// entries that it returns. `has_helpers` says whether the programs can end entries too.
-    pub fn tend(&mut self, has_helpers: bool) -> Doubt {
+    pub fn maintain(&mut self, has_helpers: bool) -> StaleKinds {
         let (now, mut udp) = (Instant::now(), false);
         for (key, _) in self.retiring.extract_if(.., |_, due| *due <= now) {
             self.unsent.delete(&key);
@@ -255,7 +255,7 @@ impl Translations {
         }
         self.send();
         // A socket of the node keeps its tag, and may have made a new entry for that backend.
-        self.cleaner.doubt(Doubt { udp, ..Doubt::default() });
+        self.cleaner.stale_kinds(StaleKinds { udp, ..StaleKinds::default() });
         self.cleaner.look(has_helpers)
     }
 }

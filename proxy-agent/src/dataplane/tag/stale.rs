@@ -47,14 +47,14 @@ pub fn deleted_entries(family: Family) -> u64 {
 
 /// Which entries may be stale.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Doubt {
+pub struct StaleKinds {
     pub udp: bool,
     pub unanswered: bool,
 }
 
 #[derive(Default)]
 struct Request {
-    doubt: Doubt,
+    stale_kinds: StaleKinds,
     /// An entry for one of these can no longer be told from anyone else's.
     deleted_frontends: HashSet<FrontendKey>,
     /// A handshake with any other stranger is the work of someone else's rule.
@@ -66,13 +66,13 @@ struct Request {
 type Spared = HashMap<(SocketAddr, SocketAddr), Instant>;
 
 impl Request {
-    fn add(&mut self, doubt: Doubt) {
-        self.doubt.udp |= doubt.udp;
-        self.doubt.unanswered |= doubt.unanswered;
+    fn add(&mut self, stale_kinds: StaleKinds) {
+        self.stale_kinds.udp |= stale_kinds.udp;
+        self.stale_kinds.unanswered |= stale_kinds.unanswered;
     }
 
     fn merge(&mut self, other: Self) {
-        self.add(other.doubt);
+        self.add(other.stale_kinds);
         self.deleted_frontends.extend(other.deleted_frontends);
         self.departed_backends.extend(other.departed_backends);
     }
@@ -122,7 +122,7 @@ impl Cleaner {
             return;
         }
         let udp = key.protocol == Protocol::Udp;
-        self.doubt(Doubt { udp, unanswered: !udp && new.is_some() });
+        self.stale_kinds(StaleKinds { udp, unanswered: !udp && new.is_some() });
         if !udp {
             return;
         }
@@ -140,22 +140,22 @@ impl Cleaner {
     /// Notes an endpoint that may keep no flow any longer.
     pub fn note_departure(&mut self, endpoint: &EndpointKey) {
         let udp = self.udp_services.contains_key(&endpoint.service);
-        self.doubt(Doubt { udp, unanswered: !udp });
+        self.stale_kinds(StaleKinds { udp, unanswered: !udp });
         self.next.departed_backends.extend((!udp).then_some(endpoint.backend));
     }
 
-    pub(super) fn doubt(&mut self, doubt: Doubt) {
-        self.next.add(doubt);
+    pub(super) fn stale_kinds(&mut self, stale_kinds: StaleKinds) {
+        self.next.add(stale_kinds);
     }
 
     /// Call it once the maps and the table have the changes.
-    pub(super) fn look(&mut self, has_helpers: bool) -> Doubt {
-        let doubt = self.next.doubt;
-        if doubt != Doubt::default() {
+    pub(super) fn look(&mut self, has_helpers: bool) -> StaleKinds {
+        let stale_kinds = self.next.stale_kinds;
+        if stale_kinds != StaleKinds::default() {
             // The thread ends only with this value.
             let _ = self.requests.send(Request { has_helpers, ..mem::take(&mut self.next) });
         }
-        doubt
+        stale_kinds
     }
 
     pub(super) async fn has_deleted(&self) {
@@ -177,7 +177,7 @@ fn next_request(
         Some(Err(mpsc::RecvTimeoutError::Disconnected)) => return None,
         Some(next) => next.unwrap_or(Request { has_helpers: true, ..Request::default() }),
     };
-    request.doubt.udp |= due.is_some();
+    request.stale_kinds.udp |= due.is_some();
     failed.into_iter().chain(queue.try_iter()).for_each(|more| request.merge(more));
     Some(request)
 }
@@ -194,8 +194,8 @@ fn clean(pins: &Pins, request: &Request, spared: &mut Spared) -> Result<usize> {
         entries.extend(Some(entry).filter(|entry| judge.is_stale(entry)));
         ControlFlow::Continue(())
     };
-    request.doubt.udp.then(|| conntrack::scan_udp(&mut visit)).transpose()?;
-    request.doubt.unanswered.then(|| conntrack::scan_unanswered(&mut visit)).transpose()?;
+    request.stale_kinds.udp.then(|| conntrack::scan_udp(&mut visit)).transpose()?;
+    request.stale_kinds.unanswered.then(|| conntrack::scan_unanswered(&mut visit)).transpose()?;
     judge.tables.check()?;
     entries.retain(|entry| {
         let ends = (entry.client, entry.backend);

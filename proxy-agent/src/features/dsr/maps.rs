@@ -18,7 +18,7 @@ use crate::{
 
 pub struct DsrMaps {
     pins: Pins,
-    homes: Table,
+    backend_nodes: Table,
     peers: Table,
 }
 
@@ -26,7 +26,7 @@ impl DsrMaps {
     pub fn open(dataplane: &mut Dataplane) -> Result<Self> {
         let (pins, programs) = (dataplane.pins().clone(), dataplane.programs());
         Ok(Self {
-            homes: Table::open(&map::HOMES, 64, &pins, programs)?,
+            backend_nodes: Table::open(&map::BACKEND_NODES, 64, &pins, programs)?,
             peers: Table::open(&map::PEERS, 64, &pins, programs)?,
             pins,
         })
@@ -48,10 +48,10 @@ impl DsrMaps {
 
     /// Forgets the peers too, unless flows still need them. Returns whether it has.
     pub fn switch_off(&mut self, dataplane: &mut Dataplane) -> Result<bool> {
-        self.set_homes(&BTreeMap::new())?;
+        self.set_backend_nodes(&BTreeMap::new())?;
         let mut has_flows = false;
         self.pins.map(&map::FLOWS)?.scan(|_, flow| {
-            has_flows |= matches!(flow.kind, FlowKind::Wrapped | FlowKind::Direct)
+            has_flows |= matches!(flow.kind, FlowKind::Encapsulated | FlowKind::Direct)
         })?;
         if !has_flows {
             self.set_peers(&BTreeMap::new())?;
@@ -74,23 +74,28 @@ impl DsrMaps {
         self.peers.put(bytes_of(address), bytes_of(peer), u32::MAX)
     }
 
-    pub fn set_homes(&mut self, homes: &BTreeMap<EndpointKey, Addr>) -> io::Result<()> {
-        mirror_table(&mut self.homes, homes).map(drop)
+    pub fn set_backend_nodes(
+        &mut self,
+        backend_nodes: &BTreeMap<EndpointKey, Addr>,
+    ) -> io::Result<()> {
+        mirror_table(&mut self.backend_nodes, backend_nodes).map(drop)
     }
 
     /// Writes how one Service's rows differ.
-    pub fn replace_homes(
+    pub fn replace_backend_nodes(
         &mut self,
         old: &BTreeMap<EndpointKey, Addr>,
         new: &BTreeMap<EndpointKey, Addr>,
     ) -> io::Result<()> {
         let (mut keys, mut values) = (Vec::new(), Vec::new());
-        for (key, home) in new.iter().filter(|&(key, home)| old.get(key) != Some(home)) {
+        for (key, backend_node) in
+            new.iter().filter(|&(key, backend_node)| old.get(key) != Some(backend_node))
+        {
             keys.extend_from_slice(bytes_of(key));
-            values.extend_from_slice(bytes_of(home));
+            values.extend_from_slice(bytes_of(backend_node));
         }
-        self.homes.put(&keys, &values, u32::MAX)?;
+        self.backend_nodes.put(&keys, &values, u32::MAX)?;
         let gone = old.keys().filter(|key| !new.contains_key(key));
-        self.homes.map().delete(&Vec::from_iter(gone.flat_map(bytes_of).copied()))
+        self.backend_nodes.map().delete(&Vec::from_iter(gone.flat_map(bytes_of).copied()))
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Until a Service wants it, nothing here runs, no port is open and no other Node is watched.
 
-mod greetings;
+mod keepalives;
 mod maps;
 mod peers;
 
@@ -18,7 +18,7 @@ use futures::future::BoxFuture;
 use proxy_common::{base::net::Addr, service::EndpointKey};
 use tokio::time::{Instant, sleep_until};
 
-use self::{greetings::Message, maps::DsrMaps, peers::Peers};
+use self::{keepalives::Message, maps::DsrMaps, peers::Peers};
 use super::interface::{Context, Feature, Trigger};
 use crate::{
     dataplane::{Dataplane, service_id},
@@ -36,15 +36,15 @@ pub struct DirectReturn {
     services: HashMap<ObjectName, Backends>,
     /// The other nodes' addresses, by their names. Until they are known, an earlier agent's rows stay.
     nodes: Option<HashMap<Arc<str>, Arc<[IpAddr]>>>,
-    /// Whether [`Self::tend`] has yet to write something.
+    /// Whether [`Self::maintain`] has yet to write something.
     is_behind: bool,
     next_round: Instant,
     /// What has woken it.
-    matter: Option<Matter>,
+    event: Option<Event>,
 }
 
 /// Something to attend to.
-enum Matter {
+enum Event {
     Message(Option<(IpAddr, Message)>),
     Round,
 }
@@ -52,13 +52,13 @@ enum Matter {
 impl Feature for DirectReturn {
     fn wait(&mut self) -> BoxFuture<'_, Result<()>> {
         Box::pin(async {
-            self.matter = Some(self.next().await);
+            self.event = Some(self.next().await);
             Ok(())
         })
     }
 
     fn update(&mut self, trigger: Trigger, context: &mut Context) {
-        if self.matter.take().is_some_and(|matter| self.attend(matter)) {
+        if self.event.take().is_some_and(|event| self.handle(event)) {
             context.dataplane.announce();
         }
         let is_due = match trigger {
@@ -66,7 +66,7 @@ impl Feature for DirectReturn {
             _ => trigger == Trigger::Nodes,
         };
         if is_due {
-            let outcome = self.tend(context);
+            let outcome = self.maintain(context);
             context.shared.problems.report(Work::DirectReturn, outcome);
         }
     }
@@ -80,31 +80,32 @@ impl DirectReturn {
     pub fn adopt(dataplane: &mut Dataplane) -> Result<Self> {
         let maps = DsrMaps::open(dataplane)?;
         let (peers, services, next_round) = (Peers::adopt(&maps)?, HashMap::new(), Instant::now());
-        Ok(Self { maps, peers, services, nodes: None, is_behind: true, next_round, matter: None })
+        Ok(Self { maps, peers, services, nodes: None, is_behind: true, next_round, event: None })
     }
 
     /// Nothing is lost if the future is dropped.
-    async fn next(&self) -> Matter {
+    async fn next(&self) -> Event {
         if self.nodes.is_none() {
             return future::pending().await;
         }
         tokio::select! {
-            message = self.peers.sockets.receive() => Matter::Message(message),
-            () = sleep_until(self.next_round) => Matter::Round,
+            message = self.peers.sockets.receive() => Event::Message(message),
+            () = sleep_until(self.next_round) => Event::Round,
         }
     }
 
     /// Returns whether UDP flows must look at their backends again.
-    fn attend(&mut self, matter: Matter) -> bool {
-        let written = match matter {
-            Matter::Message(None) => Ok(()),
-            Matter::Message(Some((from, message))) => {
-                self.peers.hear(from, message, &mut self.maps)
+    fn handle(&mut self, event: Event) -> bool {
+        let written = match event {
+            Event::Message(None) => Ok(()),
+            Event::Message(Some((from, message))) => {
+                self.peers.receive(from, message, &mut self.maps)
             }
-            Matter::Round => {
+            Event::Round => {
                 self.next_round = Instant::now() + self.peers.interval();
-                let homes = self.services.values().flatten().map(|backend| self.home_of(backend));
-                self.peers.greet_all(&homes.collect(), &mut self.maps)
+                let backend_nodes =
+                    self.services.values().flatten().map(|backend| self.node_of(backend));
+                self.peers.send_keepalives(&backend_nodes.collect(), &mut self.maps)
             }
         };
         self.is_behind |= written.is_err();
@@ -114,18 +115,19 @@ impl DirectReturn {
     /// Takes a Service's new plan. Call it before that is applied.
     fn follow(&mut self, name: &ObjectName, plan: Option<&ServicePlan>) {
         let mut new = Backends::new();
-        for port in plan.into_iter().flat_map(|plan| &plan.ports).filter(|it| !it.homes.is_empty())
+        for port in
+            plan.into_iter().flat_map(|plan| &plan.ports).filter(|it| !it.backend_nodes.is_empty())
         {
             let service = service_id(name, port);
             let keys =
                 port.endpoints.iter().map(|it| EndpointKey { service, backend: it.address.into() });
-            new.extend(keys.zip(port.homes.iter().cloned()));
+            new.extend(keys.zip(port.backend_nodes.iter().cloned()));
         }
         let old = self.services.remove(name).unwrap_or_default();
         if self.nodes.is_some() {
-            let [old, new] = [&old, &new].map(|backends| self.homes(backends));
-            self.is_behind |= self.maps.replace_homes(&old, &new).is_err();
-            new.into_values().for_each(|home| self.peers.greet_if_new(home));
+            let [old, new] = [&old, &new].map(|backends| self.backend_nodes(backends));
+            self.is_behind |= self.maps.replace_backend_nodes(&old, &new).is_err();
+            new.into_values().for_each(|backend_node| self.peers.add_if_new(backend_node));
         } else {
             self.is_behind |= !new.is_empty();
         }
@@ -135,7 +137,7 @@ impl DirectReturn {
     }
 
     /// Makes the maps and the sockets what they should be.
-    fn tend(&mut self, context: &mut Context) -> Result<()> {
+    fn maintain(&mut self, context: &mut Context) -> Result<()> {
         let Context { shared, cluster, dataplane, plan_policy: policy, .. } = context;
         self.is_behind = false;
         if !self.services.is_empty() {
@@ -159,24 +161,24 @@ impl DirectReturn {
             BTreeSet::from_iter(nodes.values().flat_map(|ips| ips.iter()).map(|&ip| ip.into()));
         self.peers.set_nodes(&addresses, &mut self.maps)?;
         DsrMaps::switch_on(dataplane, &policy.node_ips)?;
-        let homes = self.homes(self.services.values().flatten());
+        let backend_nodes = self.backend_nodes(self.services.values().flatten());
         if cluster.is_listed() {
-            self.maps.set_homes(&homes)?;
+            self.maps.set_backend_nodes(&backend_nodes)?;
         } else {
-            self.maps.replace_homes(&BTreeMap::new(), &homes)?;
+            self.maps.replace_backend_nodes(&BTreeMap::new(), &backend_nodes)?;
         }
         self.peers.sockets.bind(&policy.node_ips)
     }
 
-    fn homes<'a>(
+    fn backend_nodes<'a>(
         &self,
         backends: impl IntoIterator<Item = &'a (EndpointKey, Arc<Placement>)>,
     ) -> BTreeMap<EndpointKey, Addr> {
-        backends.into_iter().map(|backend| (backend.0, self.home_of(backend))).collect()
+        backends.into_iter().map(|backend| (backend.0, self.node_of(backend))).collect()
     }
 
     /// Unspecified unless another node has the backend, and an address of its family.
-    fn home_of(&self, (key, placement): &(EndpointKey, Arc<Placement>)) -> Addr {
+    fn node_of(&self, (key, placement): &(EndpointKey, Arc<Placement>)) -> Addr {
         let ips = self
             .nodes
             .as_ref()

@@ -10,24 +10,24 @@ use std::{
 use anyhow::{Context, Result};
 use proxy_common::{
     base::net::Addr,
-    features::dsr::{Attendance, PORT, Pass, PeerNode, Purpose},
+    features::dsr::{EncapKey, MessageType, PORT, PeerNode, PeerState},
 };
 use tracing::{info, warn};
 
 use super::{
-    greetings::{Message, Sockets},
+    keepalives::{Message, Sockets},
     maps::DsrMaps,
 };
 
 /// After so many unanswered greetings a node gets no new flows, and then loses its UDP flows too.
-const UNTIL_UNATTENDED: u32 = 2;
-const UNTIL_SILENT: u32 = 5;
+const UNTIL_NO_AGENT: u32 = 2;
+const UNTIL_DOWN: u32 = 5;
 
 pub struct Peers {
     pub sockets: Sockets,
     known: BTreeMap<Addr, PeerNode>,
     /// How many greetings each has left unanswered.
-    greeted: BTreeMap<Addr, u32>,
+    unanswered: BTreeMap<Addr, u32>,
     /// Whether one has fallen silent since this was last taken.
     pub has_lost_one: bool,
 }
@@ -38,7 +38,7 @@ impl Peers {
         Ok(Self {
             sockets: Sockets::default(),
             known: maps.peers()?,
-            greeted: BTreeMap::new(),
+            unanswered: BTreeMap::new(),
             has_lost_one: false,
         })
     }
@@ -48,8 +48,10 @@ impl Peers {
         for address in addresses {
             if !self.known.contains_key(address) {
                 let words = bytemuck::cast(getrandom::u64().context("cannot draw a pass")?);
-                self.known
-                    .insert(*address, PeerNode { granted: Pass { words }, ..PeerNode::default() });
+                self.known.insert(
+                    *address,
+                    PeerNode { inbound_key: EncapKey { words }, ..PeerNode::default() },
+                );
             }
         }
         Ok(maps.set_peers(&self.known)?)
@@ -57,69 +59,82 @@ impl Peers {
 
     /// Two seconds, or longer where that would take over 100 greetings in one.
     pub fn interval(&self) -> Duration {
-        Duration::from_secs(2).max(Duration::from_millis(10) * self.greeted.len() as u32)
+        Duration::from_secs(2).max(Duration::from_millis(10) * self.unanswered.len() as u32)
     }
 
-    pub fn greet_if_new(&mut self, address: Addr) {
-        if !self.greeted.contains_key(&address) {
-            self.greet(address);
+    pub fn add_if_new(&mut self, address: Addr) {
+        if !self.unanswered.contains_key(&address) {
+            self.send_keepalive(address);
         }
     }
 
     /// Judges the last round. Then greets the nodes that have backends, or may still have flows.
-    pub fn greet_all(&mut self, homes: &BTreeSet<Addr>, maps: &mut DsrMaps) -> io::Result<()> {
-        self.greeted.retain(|address, _| self.known.contains_key(address));
+    pub fn send_keepalives(
+        &mut self,
+        backend_nodes: &BTreeSet<Addr>,
+        maps: &mut DsrMaps,
+    ) -> io::Result<()> {
+        self.unanswered.retain(|address, _| self.known.contains_key(address));
         for (address, peer) in self.known.clone() {
-            let missed = self.greeted.get(&address).copied().unwrap_or(0);
-            let attendance = peer.attendance.min(match missed {
-                UNTIL_SILENT.. => Attendance::Silent,
-                UNTIL_UNATTENDED.. => Attendance::Unattended,
-                _ => Attendance::Attended,
+            let missed = self.unanswered.get(&address).copied().unwrap_or(0);
+            let peer_state = peer.peer_state.min(match missed {
+                UNTIL_DOWN.. => PeerState::Down,
+                UNTIL_NO_AGENT.. => PeerState::NoAgent,
+                _ => PeerState::Up,
             });
-            self.update(address, PeerNode { attendance, ..peer }, maps)?;
-            if missed == UNTIL_SILENT && homes.contains(&address) {
+            self.update(address, PeerNode { peer_state, ..peer }, maps)?;
+            if missed == UNTIL_DOWN && backend_nodes.contains(&address) {
                 warn!(
                     "the node {address:?} does not answer on UDP port {PORT}, so its backends are \
                      masqueraded; it needs this release, direct return turned on, and that port open"
                 );
             }
-            if homes.contains(&address) || attendance != Attendance::Silent {
-                self.greet(address);
+            if backend_nodes.contains(&address) || peer_state != PeerState::Down {
+                self.send_keepalive(address);
             } else {
-                self.greeted.remove(&address);
+                self.unanswered.remove(&address);
             }
         }
         Ok(())
     }
 
-    pub fn hear(
+    pub fn receive(
         &mut self,
         from: IpAddr,
-        Message { label, voucher }: Message,
+        Message { header, nonce }: Message,
         maps: &mut DsrMaps,
     ) -> io::Result<()> {
         let Some(&peer) = self.known.get(&from.into()) else { return Ok(()) };
-        let attendance = match label.purpose {
-            Purpose::GREETING => {
-                self.sockets.send(from, &Message::new(Purpose::WELCOME, peer.granted, voucher));
+        let peer_state = match header.message_type {
+            MessageType::KEEPALIVE => {
+                self.sockets.send(
+                    from,
+                    &Message::new(MessageType::KEEPALIVE_REPLY, peer.inbound_key, nonce),
+                );
                 return Ok(());
             }
-            Purpose::WELCOME if voucher == peer.granted => Attendance::Attended,
-            Purpose::ECHO if voucher == peer.granted => Attendance::Unattended,
+            MessageType::KEEPALIVE_REPLY if nonce == peer.inbound_key => PeerState::Up,
+            MessageType::ECHO if nonce == peer.inbound_key => PeerState::NoAgent,
             _ => return Ok(()),
         };
-        self.greeted.entry(from.into()).and_modify(|missed| *missed = 0);
-        if attendance == Attendance::Attended && peer.attendance != attendance {
+        self.unanswered.entry(from.into()).and_modify(|missed| *missed = 0);
+        if peer_state == PeerState::Up && peer.peer_state != peer_state {
             info!("the node {from} takes wrapped packets");
         }
-        self.update(from.into(), PeerNode { presented: label.pass, attendance, ..peer }, maps)
+        self.update(
+            from.into(),
+            PeerNode { outbound_key: header.encap_key, peer_state, ..peer },
+            maps,
+        )
     }
 
-    fn greet(&mut self, address: Addr) {
+    fn send_keepalive(&mut self, address: Addr) {
         let Some(peer) = self.known.get(&address) else { return };
-        self.sockets
-            .send(address.into(), &Message::new(Purpose::GREETING, peer.presented, peer.granted));
-        let missed = self.greeted.entry(address).or_default();
+        self.sockets.send(
+            address.into(),
+            &Message::new(MessageType::KEEPALIVE, peer.outbound_key, peer.inbound_key),
+        );
+        let missed = self.unanswered.entry(address).or_default();
         *missed = missed.saturating_add(1);
     }
 
@@ -127,7 +142,7 @@ impl Peers {
         if self.known.get(&address) != Some(&peer) {
             maps.put_peer(&address, &peer)?;
             self.known.insert(address, peer);
-            self.has_lost_one |= peer.attendance == Attendance::Silent;
+            self.has_lost_one |= peer.peer_state == PeerState::Down;
         }
         Ok(())
     }

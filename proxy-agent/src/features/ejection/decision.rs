@@ -10,7 +10,7 @@ use crate::{cluster::Cluster, events::Reason, model::ObjectName, shared::Shared}
 const EJECTED: Reason = Reason { kind: "Warning", name: "BackendEjected", action: "Eject" };
 const RESTORED: Reason = Reason { kind: "Normal", name: "BackendRestored", action: "Restore" };
 
-pub struct Ruling {
+pub struct Decision {
     pub service: ObjectName,
     pub backend: SocketAddr,
     /// `None` if the backend is back.
@@ -19,7 +19,7 @@ pub struct Ruling {
     pub is_news: bool,
 }
 
-impl Ruling {
+impl Decision {
     pub fn announce(&self, shared: &Shared, cluster: &Cluster) {
         let Self { service, backend, cause, is_news } = self;
         let (reason, what) = match cause {

@@ -5,9 +5,9 @@
 
 mod decision;
 mod limit;
+mod probe;
 #[cfg(test)]
 mod tests;
-mod trial;
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -27,11 +27,11 @@ use tokio::{task::JoinSet, time::sleep};
 use tracing::debug;
 
 use self::{
-    decision::Ruling,
+    decision::Decision,
     limit::Limit,
-    trial::{Finding, Trial},
+    probe::{Probe, ProbeResult},
 };
-use super::handshake::{Alarms, Ledger};
+use super::handshake::{Alarms, HealthMaps};
 use super::interface::{Context, Feature, Trigger};
 use crate::{bpf::pins::Pins, problems::Work};
 use crate::{
@@ -43,11 +43,11 @@ use crate::{
 };
 
 /// In seconds. The last is repeated, and brings a backend back within a minute of its recovery.
-const TERMS: [u32; 4] = [5, 10, 20, 40];
+const DURATIONS: [u32; 4] = [5, 10, 20, 40];
 /// One that fails again within this time of its return goes on with the next term.
-const PROBATION: Seconds = Seconds::new(120);
+const BACKOFF_RESET: Seconds = Seconds::new(120);
 /// Each takes up to three sockets.
-const MAX_TRIALS: usize = 128;
+const MAX_PROBES: usize = 128;
 
 pub struct Ejector {
     /// For Services that do not say.
@@ -55,18 +55,18 @@ pub struct Ejector {
     /// The addresses that the node may dial, unless that is any. An annotation alone must not make it
     /// dial a host that the Service's clients may not reach.
     pod_ranges: Option<Vec<IpNet>>,
-    ledger: Ledger,
+    health_maps: HealthMaps,
     alarms: Alarms,
     ejected: HashMap<ObjectName, HashMap<EndpointKey, Ejection>>,
     /// The last ejections of the backends that have returned.
-    on_probation: HashMap<EndpointKey, Ejection>,
-    on_trial: HashSet<EndpointKey>,
-    trials: JoinSet<(Case, Finding)>,
+    recently_restored: HashMap<EndpointKey, Ejection>,
+    being_probed: HashSet<EndpointKey>,
+    probes: JoinSet<(Subject, ProbeResult)>,
     /// What has woken it.
-    matter: Option<Matter>,
+    event: Option<Event>,
 }
 
-struct Case {
+struct Subject {
     name: ObjectName,
     key: EndpointKey,
     /// As the trial began.
@@ -74,25 +74,25 @@ struct Case {
 }
 
 /// Something to attend to.
-enum Matter {
+enum Event {
     Alarms(BTreeSet<EndpointKey>),
-    Tried(Case, Finding),
-    TermEnded,
+    Tried(Subject, ProbeResult),
+    EjectionEnded,
 }
 
 impl Feature for Ejector {
     fn wait(&mut self) -> BoxFuture<'_, Result<()>> {
         Box::pin(async {
-            self.matter = Some(self.next().await?);
+            self.event = Some(self.next().await?);
             Ok(())
         })
     }
 
     fn update(&mut self, _: Trigger, Context { shared, cluster, plan_policy, .. }: &mut Context) {
-        let Some(matter) = self.matter.take() else { return };
-        let outcome = self.attend(matter, cluster, plan_policy);
-        if let Some(ruling) = shared.problems.report(Work::Ejection, outcome).flatten() {
-            ruling.announce(shared, cluster);
+        let Some(event) = self.event.take() else { return };
+        let outcome = self.handle(event, cluster, plan_policy);
+        if let Some(decision) = shared.problems.report(Work::Ejection, outcome).flatten() {
+            decision.announce(shared, cluster);
         }
     }
 
@@ -114,52 +114,52 @@ impl Feature for Ejector {
 impl Ejector {
     /// An earlier agent's ejections run their terms.
     pub fn adopt(config: &Config, pins: &Pins) -> Result<Self> {
-        let ledger = Ledger::open(pins)?;
+        let health_maps = HealthMaps::open(pins)?;
         let by_default = config.eject_failing_backends;
         let pod_ranges =
             (!by_default && config.manifests.is_none()).then(|| config.pod_ranges.clone());
         let mut ejected = HashMap::<_, HashMap<_, _>>::new();
-        for (name, key, ejection) in ledger.ejections(|cause| cause != Cause::Check)? {
+        for (name, key, ejection) in health_maps.ejections(|cause| cause != Cause::Check)? {
             ejected.entry(name).or_default().insert(key, ejection);
         }
-        let (on_probation, on_trial, trials) = Default::default();
-        let alarms = ledger.alarms()?;
+        let (recently_restored, being_probed, probes) = Default::default();
+        let alarms = health_maps.alarms()?;
         Ok(Self {
             by_default,
             pod_ranges,
-            ledger,
+            health_maps,
             alarms,
             ejected,
-            on_probation,
-            on_trial,
-            trials,
-            matter: None,
+            recently_restored,
+            being_probed,
+            probes,
+            event: None,
         })
     }
 
     /// Nothing is lost if the future is dropped.
-    async fn next(&mut self) -> Result<Matter> {
+    async fn next(&mut self) -> Result<Event> {
         let first_end = self.waiting().map(|(.., ejection)| ejection.until).min();
-        let wait = first_end.filter(|_| self.trials.len() < MAX_TRIALS);
-        let wait = wait.map(|end| end.seconds.saturating_sub(self.ledger.now().seconds));
+        let wait = first_end.filter(|_| self.probes.len() < MAX_PROBES);
+        let wait = wait.map(|end| end.seconds.saturating_sub(self.health_maps.now().seconds));
         tokio::select! {
-            keys = self.alarms.next() => Ok(Matter::Alarms(keys?)),
-            Some(tried) = self.trials.join_next() => Ok(tried.map(|(case, it)| Matter::Tried(case, it))?),
-            () = sleep(Duration::from_secs(wait.unwrap_or(0).into())), if wait.is_some() => Ok(Matter::TermEnded),
+            keys = self.alarms.next() => Ok(Event::Alarms(keys?)),
+            Some(tried) = self.probes.join_next() => Ok(tried.map(|(subject, it)| Event::Tried(subject, it))?),
+            () = sleep(Duration::from_secs(wait.unwrap_or(0).into())), if wait.is_some() => Ok(Event::EjectionEnded),
         }
     }
 
     /// Marks the Service of a ruling in the cluster, to be planned again.
-    fn attend(
+    fn handle(
         &mut self,
-        matter: Matter,
+        event: Event,
         cluster: &mut Cluster,
         policy: &Policy,
-    ) -> Result<Option<Ruling>> {
-        match matter {
-            Matter::Alarms(keys) => {
+    ) -> Result<Option<Decision>> {
+        match event {
+            Event::Alarms(keys) => {
                 for key in keys {
-                    if let Some(name) = self.ledger.name_of(key.service)?
+                    if let Some(name) = self.health_maps.name_of(key.service)?
                         && self.ejection(&name, &key).is_none()
                     {
                         self.open(name, key, cluster, policy)?;
@@ -167,21 +167,21 @@ impl Ejector {
                 }
                 Ok(None)
             }
-            Matter::TermEnded => {
-                let now = self.ledger.now();
+            Event::EjectionEnded => {
+                let now = self.health_maps.now();
                 let due = self.waiting().filter(|(.., ejection)| ejection.until <= now);
                 for (name, key) in Vec::from_iter(due.map(|(name, key, _)| (name.clone(), *key))) {
                     self.open(name, key, cluster, policy)?;
                 }
                 Ok(None)
             }
-            Matter::Tried(case, finding) => {
-                self.on_trial.remove(&case.key);
-                let ruling = match self.ejection(&case.name, &case.key) {
-                    Some(ejection) => self.review(case, finding, ejection)?,
-                    None => self.judge(case, finding, cluster, policy)?,
+            Event::Tried(subject, result) => {
+                self.being_probed.remove(&subject.key);
+                let decision = match self.ejection(&subject.name, &subject.key) {
+                    Some(ejection) => self.review(subject, result, ejection)?,
+                    None => self.judge(subject, result, cluster, policy)?,
                 };
-                Ok(ruling.inspect(|ruling| cluster.touch(&ruling.service)))
+                Ok(decision.inspect(|decision| cluster.touch(&decision.service)))
             }
         }
     }
@@ -211,7 +211,7 @@ impl Ejector {
     fn waiting(&self) -> impl Iterator<Item = (&ObjectName, &EndpointKey, &Ejection)> {
         let all = self.ejected.iter();
         let all = all.flat_map(|(name, keys)| keys.iter().map(move |(key, it)| (name, key, it)));
-        all.filter(|(_, key, _)| !self.on_trial.contains(key))
+        all.filter(|(_, key, _)| !self.being_probed.contains(key))
     }
 
     /// The backend's port without it and the other ejected, if it may be left out.
@@ -236,7 +236,7 @@ impl Ejector {
         cluster: &mut Cluster,
         policy: &Policy,
     ) -> Result<()> {
-        if self.trials.len() >= MAX_TRIALS || self.on_trial.contains(&key) {
+        if self.probes.len() >= MAX_PROBES || self.being_probed.contains(&key) {
             return Ok(());
         }
         let Some(port) = self.without(&name, &key, cluster, policy) else {
@@ -246,7 +246,7 @@ impl Ejector {
             }
             return Ok(());
         };
-        let suspect = key.backend.into();
+        let target = key.backend.into();
         let own_ranges = cluster.node().map_or(&[][..], |node| &node.pod_cidrs);
         let may_dial = |backend: SocketAddr| {
             let is_pod = |all: &Vec<IpNet>| {
@@ -254,74 +254,80 @@ impl Ejector {
             };
             self.pod_ranges.as_ref().is_none_or(is_pod)
         };
-        let mut trial = Trial { suspect, is_local: false, remote_siblings: Vec::new() };
+        let mut probe = Probe { target, is_local: false, remote_siblings: Vec::new() };
         for endpoint in &port.endpoints {
             let sibling = EndpointKey { backend: endpoint.address.into(), ..key };
-            if endpoint.address == suspect {
-                trial.is_local = endpoint.state.local;
+            if endpoint.address == target {
+                probe.is_local = endpoint.state.local;
             } else if endpoint.state.ready
                 && !endpoint.state.local
                 && may_dial(endpoint.address)
                 && self.ejection(&name, &sibling).is_none()
             {
-                trial.remote_siblings.push(endpoint.address);
+                probe.remote_siblings.push(endpoint.address);
             }
         }
-        let case = Case { name, key, tally: self.ledger.tally(&key)? };
-        let (is_dialled, hearsay) = (may_dial(suspect), Finding::by_clients(&case.tally));
-        self.on_trial.insert(key);
-        self.trials
-            .spawn(async move { (case, if is_dialled { trial.run().await } else { hearsay }) });
+        let subject = Subject { name, key, tally: self.health_maps.tally(&key)? };
+        let (is_dialled, by_clients) = (may_dial(target), ProbeResult::by_clients(&subject.tally));
+        self.being_probed.insert(key);
+        self.probes.spawn(async move {
+            (subject, if is_dialled { probe.run().await } else { by_clients })
+        });
         Ok(())
     }
 
     fn judge(
         &mut self,
-        case: Case,
-        finding: Finding,
+        subject: Subject,
+        result: ProbeResult,
         cluster: &Cluster,
         policy: &Policy,
-    ) -> Result<Option<Ruling>> {
-        let Case { name, key, tally } = &case;
-        debug!("backend {} of Service {name} is found {finding:?}", SocketAddr::from(key.backend));
-        let port = (finding != Finding::Alive).then(|| self.without(name, key, cluster, policy));
+    ) -> Result<Option<Decision>> {
+        let Subject { name, key, tally } = &subject;
+        debug!("backend {} of Service {name} is found {result:?}", SocketAddr::from(key.backend));
+        let port = (result != ProbeResult::Alive).then(|| self.without(name, key, cluster, policy));
         let Some(port) = port.flatten() else { return Ok(None) };
         let siblings = port.endpoints.iter().filter_map(|endpoint| {
-            self.ledger.tally(&EndpointKey { backend: endpoint.address.into(), ..*key }).ok()
+            self.health_maps.tally(&EndpointKey { backend: endpoint.address.into(), ..*key }).ok()
         });
-        let Some(cause) = finding.verdict([tally, &self.ledger.tally(key)?], siblings) else {
+        let Some(cause) = result.verdict([tally, &self.health_maps.tally(key)?], siblings) else {
             return Ok(None);
         };
-        let now = self.ledger.now();
-        self.on_probation.retain(|_, last| now.since(last.until) <= PROBATION);
-        let terms = self.on_probation.remove(key).map_or(0, |last| last.terms + 1);
-        self.sentence(&case, Ejection { since: now, terms, cause, ..Ejection::default() });
-        Ok(Some(case.ruling(Some(cause), terms == 0)))
+        let now = self.health_maps.now();
+        self.recently_restored.retain(|_, last| now.since(last.until) <= BACKOFF_RESET);
+        let repeats = self.recently_restored.remove(key).map_or(0, |last| last.repeats + 1);
+        self.eject(&subject, Ejection { since: now, repeats, cause, ..Ejection::default() });
+        Ok(Some(subject.decision(Some(cause), repeats == 0)))
     }
 
     /// Where the node cannot tell, clients have to try the backend again.
-    fn review(&mut self, case: Case, finding: Finding, last: Ejection) -> Result<Option<Ruling>> {
-        if let Finding::Dead(cause) = finding {
-            self.sentence(&case, Ejection { terms: last.terms + 1, cause, ..last });
+    fn review(
+        &mut self,
+        subject: Subject,
+        result: ProbeResult,
+        last: Ejection,
+    ) -> Result<Option<Decision>> {
+        if let ProbeResult::Dead(cause) = result {
+            self.eject(&subject, Ejection { repeats: last.repeats + 1, cause, ..last });
             return Ok(None);
         }
-        self.release(&case.name, &case.key);
-        self.on_probation.insert(case.key, last);
-        if finding == Finding::Alive {
-            self.ledger.forgive(&case.key)?;
+        self.release(&subject.name, &subject.key);
+        self.recently_restored.insert(subject.key, last);
+        if result == ProbeResult::Alive {
+            self.health_maps.reset_streak(&subject.key)?;
         }
-        Ok(Some(case.ruling(None, finding == Finding::Alive)))
+        Ok(Some(subject.decision(None, result == ProbeResult::Alive)))
     }
 
-    fn sentence(&mut self, case: &Case, mut ejection: Ejection) {
-        let term = TERMS[(ejection.terms as usize).min(TERMS.len() - 1)];
-        ejection.until = Seconds::new(self.ledger.now().seconds + term);
-        self.ledger.record(&case.key, &ejection);
-        self.ejected.entry(case.name.clone()).or_default().insert(case.key, ejection);
+    fn eject(&mut self, subject: &Subject, mut ejection: Ejection) {
+        let duration = DURATIONS[(ejection.repeats as usize).min(DURATIONS.len() - 1)];
+        ejection.until = Seconds::new(self.health_maps.now().seconds + duration);
+        self.health_maps.record(&subject.key, &ejection);
+        self.ejected.entry(subject.name.clone()).or_default().insert(subject.key, ejection);
     }
 
     fn release(&mut self, name: &ObjectName, key: &EndpointKey) {
-        self.ledger.erase(key);
+        self.health_maps.erase(key);
         if self
             .ejected
             .get_mut(name)
@@ -332,8 +338,8 @@ impl Ejector {
     }
 }
 
-impl Case {
-    fn ruling(self, cause: Option<Cause>, is_news: bool) -> Ruling {
-        Ruling { service: self.name, backend: self.key.backend.into(), cause, is_news }
+impl Subject {
+    fn decision(self, cause: Option<Cause>, is_news: bool) -> Decision {
+        Decision { service: self.name, backend: self.key.backend.into(), cause, is_news }
     }
 }

@@ -1,4 +1,4 @@
-use proxy_common::{features::handshake::Asker, service::TrafficPolicy};
+use proxy_common::{features::handshake::ClientDigest, service::TrafficPolicy};
 use serde_json::json;
 
 use super::*;
@@ -43,16 +43,16 @@ fn at_most_half_are_ejected_and_never_the_last_of_a_set() {
 fn it_takes_the_nodes_own_proof_or_clients_that_cannot_be_wrong() {
     let cause = Cause::Unanswered;
     let [dead, barred, alone] = [
-        Finding::Dead(cause),
-        Finding::Unproven { cause, is_barred: true },
-        Finding::Unproven { cause, is_barred: false },
+        ProbeResult::Dead(cause),
+        ProbeResult::Unproven { cause, is_barred: true },
+        ProbeResult::Unproven { cause, is_barred: false },
     ];
-    let by = |digest| Tally { asker: Asker { digest }, ..Tally::default() };
+    let by = |digest| Tally { client_digest: ClientDigest { digest }, ..Tally::default() };
     let (failed, sound) = (Tally { streak: 3, ..by(7) }, Tally { answered: 1, ..by(7) });
-    let seconded = Tally { is_seconded: true, ..failed };
-    for (case, finding, suspect, sibling, ejects) in [
+    let seconded = Tally { has_second_client: true, ..failed };
+    for (subject, result, target, sibling, ejects) in [
         ("the node's proof", dead, Tally { streak: 1, ..failed }, by(0), true),
-        ("a forged or barred client", Finding::Alive, seconded, sound, false),
+        ("a forged or barred client", ProbeResult::Alive, seconded, sound, false),
         ("an answer during the trial", dead, Tally { answered: 1, ..failed }, sound, false),
         ("two clients of a barred node", barred, seconded, sound, true),
         ("one client of a barred node", barred, failed, sound, false),
@@ -60,9 +60,9 @@ fn it_takes_the_nodes_own_proof_or_clients_that_cannot_be_wrong() {
         ("too short a streak", barred, Tally { streak: 2, ..seconded }, sound, false),
         ("one client that a sibling serves", alone, failed, sound, true),
         ("one client that none has served", alone, failed, Tally { answered: 1, ..by(8) }, false),
-        ("a node that could not try", Finding::Unknown, seconded, sound, false),
+        ("a node that could not try", ProbeResult::Unknown, seconded, sound, false),
     ] {
-        let verdict = finding.verdict([&Tally::default(), &suspect], [sibling].into_iter());
-        assert_eq!(verdict.is_some(), ejects, "{case}");
+        let verdict = result.verdict([&Tally::default(), &target], [sibling].into_iter());
+        assert_eq!(verdict.is_some(), ejects, "{subject}");
     }
 }

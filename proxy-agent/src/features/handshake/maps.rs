@@ -23,7 +23,7 @@ use crate::{
     model::ObjectName,
 };
 
-pub struct Ledger {
+pub struct HealthMaps {
     pins: Pins,
     tallies: Map<EndpointKey, Tally>,
     ejections: Map<EndpointKey, Ejection>,
@@ -32,7 +32,7 @@ pub struct Ledger {
 /// Names the backends that have failed a handshake, each at most once a second.
 pub struct Alarms(AsyncFd<RingBuf<MapData>>);
 
-impl Ledger {
+impl HealthMaps {
     pub fn open(pins: &Pins) -> Result<Self> {
         let (tallies, ejections) = (pins.map(&map::TALLIES)?, pins.map(&map::EJECTIONS)?);
         Ok(Self { pins: pins.clone(), tallies, ejections })
@@ -53,7 +53,7 @@ impl Ledger {
     }
 
     /// Ends a streak of failures, once the backend has answered the agent itself.
-    pub fn forgive(&self, key: &EndpointKey) -> io::Result<()> {
+    pub fn reset_streak(&self, key: &EndpointKey) -> io::Result<()> {
         let Some(mut tally) = self.tallies.get(key)? else { return Ok(()) };
         tally.end_streak();
         self.tallies.put(key, &tally)

@@ -3,7 +3,7 @@
 mod maps;
 
 use anyhow::Result;
-pub use maps::{Alarms, Ledger};
+pub use maps::{Alarms, HealthMaps};
 use proxy_common::features::handshake::Counting;
 
 use super::interface::Feature;
@@ -13,7 +13,7 @@ use crate::{
     options::Switch,
 };
 
-pub struct HandshakeCounting(Ledger);
+pub struct HandshakeCounting(HealthMaps);
 
 impl HandshakeCounting {
     pub fn start(config: &Config, pins: &Pins) -> Result<Self> {
@@ -25,7 +25,7 @@ impl HandshakeCounting {
             connected.scan(|cookie, _| cookies.push(cookie))?;
             cookies.iter().try_for_each(|cookie| connected.delete(cookie))?;
         }
-        Ok(Self(Ledger::open(pins)?))
+        Ok(Self(HealthMaps::open(pins)?))
     }
 }
 

@@ -38,14 +38,14 @@ pub fn start(pins: &Pins) -> Result<()> {
                 thread::sleep(REDIAL);
             }
             // First, or a late request for the old entry would make the new one look like it.
-            closes.iter().chain(&others).for_each(carry_out);
+            closes.iter().chain(&others).for_each(apply);
         }
     })?;
     Ok(())
 }
 
 /// After a failure the flow stays with the stack, or its entry expires within seconds.
-fn carry_out(EntryChange { tuple, change, .. }: &EntryChange) {
+fn apply(EntryChange { tuple, change, .. }: &EntryChange) {
     let outcome = match change {
         Change::BeLiberal => conntrack::make_liberal(tuple, &[]),
         Change::ForgetAcks => conntrack::make_liberal(tuple, &[TcpFlags::MAXACK_SET]),

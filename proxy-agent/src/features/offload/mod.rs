@@ -31,7 +31,7 @@ use crate::{
 pub struct Offload {
     hosted: Hosted,
     /// The last that was logged.
-    hindrance: Option<String>,
+    why_off: Option<String>,
 }
 
 impl Feature for Offload {
@@ -57,7 +57,7 @@ impl Feature for Offload {
 impl Offload {
     pub fn start(pins: &Pins, programs: &Programs) -> Result<Self> {
         entries::start(pins)?;
-        Ok(Self { hosted: Hosted::open(pins, programs)?, hindrance: None })
+        Ok(Self { hosted: Hosted::open(pins, programs)?, why_off: None })
     }
 
     fn configure(&mut self, config: &Config, dataplane: &mut Dataplane) -> Result<()> {
@@ -68,12 +68,12 @@ impl Offload {
         if config.dataplane.offload == OffloadMode::Off {
             return switch_off(dataplane);
         }
-        let found = dataplane.inventory().and_then(|it| hindrance(dataplane.symbols(), it));
-        if let Some(warning) = found.as_ref().filter(|_| found != self.hindrance) {
+        let found = dataplane.inventory().and_then(|it| why_off(dataplane.symbols(), it));
+        if let Some(warning) = found.as_ref().filter(|_| found != self.why_off) {
             tracing::warn!("{warning}");
         }
-        self.hindrance = found;
-        if self.hindrance.is_some() { switch_off(dataplane) } else { switch_on(dataplane) }
+        self.why_off = found;
+        if self.why_off.is_some() { switch_off(dataplane) } else { switch_on(dataplane) }
     }
 }
 
@@ -93,12 +93,12 @@ fn switch_on(dataplane: &mut Dataplane) -> Result<()> {
 /// The timeouts are cleared last, so that the next agent finishes what a crash has left.
 fn switch_off(Dataplane { settings, .. }: &mut Dataplane) -> Result<()> {
     settings.update(|it| it.offload.is_on = false)?;
-    hand_back(&settings.value.offload)?;
+    restore_timeouts(&settings.value.offload)?;
     Ok(settings.update(|it| it.offload = OffloadSettings::default())?)
 }
 
 /// Why this node offloads nothing.
-pub fn hindrance(symbols: &Symbols, inventory: &Inventory) -> Option<String> {
+pub fn why_off(symbols: &Symbols, inventory: &Inventory) -> Option<String> {
     let hooks = symbols.lack(Clsact).and(symbols.lack(Tcx));
     let cause = match symbols.lack(Packets).or(hooks) {
         Some(lack) => format!("the programs cannot see enough of this kernel ({lack})"),
@@ -109,7 +109,7 @@ pub fn hindrance(symbols: &Symbols, inventory: &Inventory) -> Option<String> {
 }
 
 /// For when no program corrects the timeouts of conntrack's entries any more.
-pub fn hand_back(settings: &OffloadSettings) -> Result<()> {
+pub fn restore_timeouts(settings: &OffloadSettings) -> Result<()> {
     if !settings.tolerates_gaps {
         return Ok(());
     }

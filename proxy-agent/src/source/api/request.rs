@@ -161,8 +161,8 @@ impl Objects {
     }
 
     /// The text around the objects.
-    pub fn envelope(&self) -> &[u8] {
-        self.splitter.envelope()
+    pub fn outer(&self) -> &[u8] {
+        self.splitter.outer()
     }
 }
 

@@ -15,7 +15,7 @@ pub struct Splitter {
     escaped: bool,
     /// The wanted object that is under way, if any.
     object: Vec<u8>,
-    envelope: Vec<u8>,
+    outer: Vec<u8>,
 }
 
 impl Splitter {
@@ -33,13 +33,13 @@ impl Splitter {
     pub fn next(&mut self, input: &mut &[u8]) -> Option<Vec<u8>> {
         while self.object.is_empty() {
             let &byte = input.split_off_first()?;
-            let in_array = self.envelope.last().is_none_or(|&last| last == b'[');
+            let in_array = self.outer.last().is_none_or(|&last| last == b'[');
             let between_objects = self.depth == self.outer_depth && in_array && !self.in_string;
             self.step(byte);
             match byte {
                 b'{' if between_objects => self.object.push(byte),
                 b',' | b' ' | b'\t' | b'\r' | b'\n' if between_objects => {}
-                _ => self.envelope.push(byte),
+                _ => self.outer.push(byte),
             }
         }
         let last = input.iter().position(|&byte| {
@@ -64,12 +64,12 @@ impl Splitter {
     }
 
     pub fn buffered(&self) -> usize {
-        self.object.len() + self.envelope.len()
+        self.object.len() + self.outer.len()
     }
 
     /// The text so far, without the objects.
-    pub fn envelope(&self) -> &[u8] {
-        &self.envelope
+    pub fn outer(&self) -> &[u8] {
+        &self.outer
     }
 }
 
@@ -88,7 +88,7 @@ mod tests {
                 found.extend(std::iter::from_fn(|| splitter.next(&mut chunk)));
             }
             assert_eq!(found, items.map(str::as_bytes), "chunks of {size}");
-            assert_eq!(splitter.envelope(), format!("{head}]}}").as_bytes());
+            assert_eq!(splitter.outer(), format!("{head}]}}").as_bytes());
         }
     }
 }

@@ -98,7 +98,7 @@ impl Watcher {
             }
             match change? {
                 Some(json) => self.pass_on_change(&json).await?,
-                None if changes.envelope().is_empty() => return Ok(started.elapsed()),
+                None if changes.outer().is_empty() => return Ok(started.elapsed()),
                 None => return Err(Failure::garbled("it is not a stream of JSON objects")),
             }
         }
@@ -112,7 +112,7 @@ impl Watcher {
             self.pass_on(decode(kind, parse::<&RawValue>(&json)?)).await;
         }
         // A list that was cut short fails here.
-        let list: List = parse(items.envelope())?;
+        let list: List = parse(items.outer())?;
         send(&self.events, Event::ListFinished(kind)).await;
         Ok(list.metadata.resource_version)
     }

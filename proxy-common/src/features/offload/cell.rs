@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// A flow with fewer packets in one direction would save less than its lease costs.
-pub(super) const YOUTH: u8 = 32;
+pub(super) const THRESHOLD: u8 = 32;
 /// This many witnesses in a row may come to nothing, as all do whose packets are for the node.
 pub(super) const PATIENCE: u8 = 64;
 /// For this many moments after a packet, its flow keeps a cell that has no lease yet. Otherwise two
@@ -26,12 +26,12 @@ layout! {
     ///
     /// Its lowest bit says which port is higher, as a client's nearly always is. So with NAT too
     /// the directions do not take one place from each other.
-    pub struct Place [8] {
+    pub struct FlowHash [8] {
         pub hash: u64,
     }
 }
 
-impl Place {
+impl FlowHash {
     pub fn of(key: &FlowKey) -> Self {
         Self::between((key.src, key.src_port), (key.dst, key.dst_port), key.protocol)
     }
@@ -65,9 +65,9 @@ impl Place {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     /// Its packets are only counted.
-    Young,
+    Counting,
     /// Each packet is a witness.
-    Ripe,
+    Sampling,
     /// The same, and the last could have had a lease. TCP gets one only in both directions.
     Approved,
     /// It is left alone for a term.
@@ -84,10 +84,10 @@ pub enum Stage {
 
 /// What becomes of a packet at ingress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum Handling {
     Stack,
     /// The stack too.
-    Witness,
+    Sample,
     Lease,
     /// The stack too, once the entry of the connection that had this tuple has gone.
     Reopen,
@@ -95,7 +95,7 @@ pub enum Way {
 
 /// What egress has learned from a witness.
 #[derive(Clone, Copy, Debug)]
-pub struct Finding {
+pub struct SampleResult {
     pub protocol: Protocol,
     /// Whether nothing stands in the way of a lease.
     pub is_clear: bool,
@@ -111,8 +111,8 @@ pub struct Cell {
 }
 
 impl Cell {
-    pub fn new(place: Place, stage: Stage) -> Self {
-        Self { word: u64::from(place.fingerprint()) << 32 | stage as u64 }
+    pub fn new(flow_hash: FlowHash, stage: Stage) -> Self {
+        Self { word: u64::from(flow_hash.fingerprint()) << 32 | stage as u64 }
     }
 
     pub fn until(self, end: Moment) -> Self {
@@ -128,12 +128,12 @@ impl Cell {
         self.word as u8 == stage as u8
     }
 
-    pub fn is_for(self, place: Place) -> bool {
-        (self.word >> 32) as u32 == place.fingerprint()
+    pub fn is_for(self, flow_hash: FlowHash) -> bool {
+        (self.word >> 32) as u32 == flow_hash.fingerprint()
     }
 
     pub fn is_leased(self, now: Moment) -> bool {
-        self.was_leased() && self.is_in_term(now)
+        self.was_leased() && self.is_unexpired(now)
     }
 
     fn was_leased(self) -> bool {
@@ -141,14 +141,14 @@ impl Cell {
     }
 
     fn is_declined(self, now: Moment) -> bool {
-        self.is(Stage::Declined) && self.is_in_term(now)
+        self.is(Stage::Declined) && self.is_unexpired(now)
     }
 
     fn end(self) -> Moment {
         Moment { units: self.word as u32 >> 16 }
     }
 
-    fn is_in_term(self, now: Moment) -> bool {
+    fn is_unexpired(self, now: Moment) -> bool {
         self.ends_within(Moment::MOST_LEFT, now)
     }
 
@@ -169,43 +169,46 @@ impl Cell {
     }
 
     /// Whether another flow keeps this cell, as it has a lease or is on its way to one.
-    pub fn is_taken(self, place: Place, now: Moment) -> bool {
-        !self.is_for(place) && (self.is_leased(now) || self.ends_within(HOLD, now))
+    pub fn is_taken(self, flow_hash: FlowHash, now: Moment) -> bool {
+        !self.is_for(flow_hash) && (self.is_leased(now) || self.ends_within(HOLD, now))
     }
 
     /// The way of a packet that arrives, and the cell after it.
-    pub fn admit(self, place: Place, signal: Signal, now: Moment) -> (Way, Self) {
-        let fresh = |stage| Self::new(place, stage).held(now);
+    pub fn admit(self, flow_hash: FlowHash, signal: Signal, now: Moment) -> (Handling, Self) {
+        let fresh = |stage| Self::new(flow_hash, stage).held(now);
         let counted = self.counted().held(now);
         let is_handshake = matches!(signal, Signal::Syn | Signal::SynAck);
-        if signal == Signal::Syn && self.is_for(place) && self.is(Stage::Reset) {
-            (Way::Reopen, fresh(Stage::Young))
-        } else if !self.is_for(place) || is_handshake {
+        if signal == Signal::Syn && self.is_for(flow_hash) && self.is(Stage::Reset) {
+            (Handling::Reopen, fresh(Stage::Counting))
+        } else if !self.is_for(flow_hash) || is_handshake {
             // TCP in mid-stream may have had a lease, and then conntrack needs its timeouts.
-            let (way, stage) = match is_handshake || signal == Signal::Datagram {
-                true => (Way::Stack, Stage::Young),
-                false => (Way::Witness, Stage::Ripe),
+            let (handling, stage) = match is_handshake || signal == Signal::Datagram {
+                true => (Handling::Stack, Stage::Counting),
+                false => (Handling::Sample, Stage::Sampling),
             };
             // Without a cell, each packet of a short connection would be a witness.
-            let is_kept = self.is_taken(place, now) && (self.was_leased() || !is_handshake);
-            (way, if is_kept { self } else { fresh(stage) })
+            let is_kept = self.is_taken(flow_hash, now) && (self.was_leased() || !is_handshake);
+            (handling, if is_kept { self } else { fresh(stage) })
         } else if self.was_leased() {
-            match self.is_in_term(now) && matches!(signal, Signal::Ack | Signal::Datagram) {
-                true => (Way::Lease, self),
-                false => (Way::Witness, fresh(Stage::Approved)),
+            match self.is_unexpired(now) && matches!(signal, Signal::Ack | Signal::Datagram) {
+                true => (Handling::Lease, self),
+                false => (Handling::Sample, fresh(Stage::Approved)),
             }
-        } else if self.is(Stage::Young) {
-            (Way::Stack, if self.count() < YOUTH { counted } else { fresh(Stage::Ripe) })
+        } else if self.is(Stage::Counting) {
+            (
+                Handling::Stack,
+                if self.count() < THRESHOLD { counted } else { fresh(Stage::Sampling) },
+            )
         } else if self.is(Stage::Declined) || self.is(Stage::Reset) {
-            if self.is_in_term(now) {
-                (Way::Stack, self)
+            if self.is_unexpired(now) {
+                (Handling::Stack, self)
             } else {
-                (Way::Witness, fresh(Stage::Ripe))
+                (Handling::Sample, fresh(Stage::Sampling))
             }
         } else if self.count() < PATIENCE {
-            (Way::Witness, counted)
+            (Handling::Sample, counted)
         } else {
-            (Way::Stack, fresh(Stage::Declined).until(now.plus_term()))
+            (Handling::Stack, fresh(Stage::Declined).until(now.plus_lease_time()))
         }
     }
 
@@ -213,61 +216,65 @@ impl Cell {
     /// other direction, if that has it.
     pub fn judge(
         self,
-        place: Place,
+        flow_hash: FlowHash,
         reverse: Option<Self>,
-        finding: Finding,
+        result: SampleResult,
         now: Moment,
     ) -> Option<Self> {
-        let Finding { protocol, is_clear, has_gap } = finding;
+        let SampleResult { protocol, is_clear, has_gap } = result;
         let reverse = reverse.filter(|_| protocol == Protocol::Tcp);
         let agrees = reverse.is_some_and(|it| it.is(Stage::Approved) || it.was_leased());
         if is_clear && (agrees || protocol != Protocol::Tcp) {
             return None;
         }
-        let stage = if is_clear { Stage::Approved } else { Stage::Ripe };
+        let stage = if is_clear { Stage::Approved } else { Stage::Sampling };
         Some(if has_gap || reverse.is_some_and(|it| it.is_leased(now)) {
-            Self::new(place, stage)
+            Self::new(flow_hash, stage)
         } else if let Some(reverse) = reverse.filter(|it| it.is_declined(now)) {
             // With terms that end apart, each direction would always find the other declined.
-            Self::new(place, Stage::Declined).until(reverse.end())
+            Self::new(flow_hash, Stage::Declined).until(reverse.end())
         } else if !is_clear {
-            Self::new(place, Stage::Declined).until(now.plus_term())
-        } else if self.is_for(place) {
+            Self::new(flow_hash, Stage::Declined).until(now.plus_lease_time())
+        } else if self.is_for(flow_hash) {
             self.at(stage)
         } else {
-            Self::new(place, stage)
+            Self::new(flow_hash, stage)
         })
     }
 
     /// For a flow whose lease waits for the agent to change its entry. Its witnesses are counted, so
     /// that it is declined if the agent is slow.
-    pub fn waiting(self, place: Place, finding: Finding) -> Self {
-        match finding.has_gap || !self.is_for(place) {
-            true => Self::new(place, Stage::Approved),
+    pub fn waiting(self, flow_hash: FlowHash, result: SampleResult) -> Self {
+        match result.has_gap || !self.is_for(flow_hash) {
+            true => Self::new(flow_hash, Stage::Approved),
             false => self.at(Stage::Approved),
         }
     }
 
     /// Remembers a reset, unless another flow has the cell.
-    pub fn reset(self, place: Place, now: Moment) -> Self {
-        if self.is_taken(place, now) {
+    pub fn reset(self, flow_hash: FlowHash, now: Moment) -> Self {
+        if self.is_taken(flow_hash, now) {
             self
         } else {
-            Self::new(place, Stage::Reset).until(now.plus_term())
+            Self::new(flow_hash, Stage::Reset).until(now.plus_lease_time())
         }
     }
 
     /// Has the next packet be a witness, if it would only be counted.
-    pub fn ripened(self, place: Place) -> Self {
-        if self.is_for(place) && self.is(Stage::Young) {
-            Self::new(place, Stage::Ripe).until(self.end())
+    pub fn start_sampling(self, flow_hash: FlowHash) -> Self {
+        if self.is_for(flow_hash) && self.is(Stage::Counting) {
+            Self::new(flow_hash, Stage::Sampling).until(self.end())
         } else {
             self
         }
     }
 
     /// Has the next packet take the stack, if it would not.
-    pub fn revoked(self, place: Place) -> Self {
-        if self.is_for(place) && self.was_leased() { Self::new(place, Stage::Ripe) } else { self }
+    pub fn revoked(self, flow_hash: FlowHash) -> Self {
+        if self.is_for(flow_hash) && self.was_leased() {
+            Self::new(flow_hash, Stage::Sampling)
+        } else {
+            self
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! What the stack did to one direction of a flow.
 
-use super::{LEASE_BYTES, Moment, Place};
+use super::{FlowHash, LEASE_BYTES, Moment};
 use crate::{
     base::net::IfIndex,
     flow::{FlowKey, Owner, Seq, Token},
@@ -63,7 +63,7 @@ layout! {
         pub arrival: Side,
         pub departure: Side,
         /// That of the answers to `to`.
-        pub reverse: Place,
+        pub reverse: FlowHash,
         pub service: ServiceId,
         /// Of each hook. A flow that the CNI masquerades may have a null binding on its way out.
         pub ingress_tracker: Tracker,

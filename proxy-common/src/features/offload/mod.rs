@@ -10,7 +10,7 @@ mod moment;
 #[cfg(test)]
 mod tests;
 
-pub use cell::{Cell, Finding, Place, Stage, Way};
+pub use cell::{Cell, FlowHash, Handling, SampleResult, Stage};
 pub use entry::{Change, EntryChange, LEASE_BYTES};
 pub use lease::{Lease, Side, Tracker};
 pub use moment::Moment;

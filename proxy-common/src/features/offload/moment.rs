@@ -11,15 +11,15 @@ layout! {
 
 impl Moment {
     /// 940 ms, which leaves the coarse clock room to lag within a second.
-    pub(super) const TERM: u32 = 56;
+    pub(super) const LEASE_TIME: u32 = 56;
     /// Another processor may have read the clock a little later.
-    pub(super) const MOST_LEFT: u32 = Self::TERM + 2;
+    pub(super) const MOST_LEFT: u32 = Self::LEASE_TIME + 2;
 
     pub fn from_nanoseconds(nanoseconds: u64) -> Self {
         Self { units: (nanoseconds >> 24) as u32 }
     }
 
-    pub fn plus_term(self) -> Self {
-        Self { units: self.units.wrapping_add(Self::TERM) }
+    pub fn plus_lease_time(self) -> Self {
+        Self { units: self.units.wrapping_add(Self::LEASE_TIME) }
     }
 }

@@ -8,12 +8,12 @@ use crate::{
 };
 
 /// Enough round trips for a lease.
-const LONG: u32 = YOUTH as u32 + 12;
+const LONG: u32 = THRESHOLD as u32 + 12;
 
 /// A flow's two directions, and the stack between the hooks.
 struct Model {
     protocol: Protocol,
-    places: [Place; 2],
+    places: [FlowHash; 2],
     cells: [Cell; 2],
     now: Moment,
     is_clear: [bool; 2],
@@ -28,7 +28,7 @@ impl Model {
         let key = FlowKey { src, dst, dst_port: Port::new(80), protocol, ..FlowKey::default() };
         let mut model = Self {
             protocol,
-            places: [Place::of(&key), Place::of_answer(&key)],
+            places: [FlowHash::of(&key), FlowHash::of_answer(&key)],
             cells: Default::default(),
             // The cells' short clock wraps around during each test.
             now: Moment { units: u32::MAX - 100 },
@@ -39,28 +39,28 @@ impl Model {
         if protocol == Protocol::Tcp {
             assert_eq!(
                 [model.send(0, Signal::Syn), model.send(1, Signal::SynAck)],
-                [Way::Stack; 2]
+                [Handling::Stack; 2]
             );
         }
         model
     }
 
-    fn send(&mut self, side: usize, signal: Signal) -> Way {
-        let (place, other, now) = (self.places[side], 1 - side, self.now);
-        let (way, cell) = self.cells[side].admit(place, signal, now);
+    fn send(&mut self, side: usize, signal: Signal) -> Handling {
+        let (flow_hash, other, now) = (self.places[side], 1 - side, self.now);
+        let (handling, cell) = self.cells[side].admit(flow_hash, signal, now);
         self.cells[side] = cell;
-        self.has_gap |= way == Way::Lease && self.protocol == Protocol::Tcp;
-        if way == Way::Witness && self.is_forwarded[side] {
+        self.has_gap |= handling == Handling::Lease && self.protocol == Protocol::Tcp;
+        if handling == Handling::Sample && self.is_forwarded[side] {
             let Self { protocol, has_gap, .. } = *self;
-            let finding = Finding { protocol, is_clear: self.is_clear[side], has_gap };
+            let result = SampleResult { protocol, is_clear: self.is_clear[side], has_gap };
             let reverse = Some(self.cells[other]).filter(|it| it.is_for(self.places[other]));
-            let lease = Cell::new(place, Stage::Leased).until(now.plus_term());
-            self.cells[side] = cell.judge(place, reverse, finding, now).unwrap_or(lease);
-            if finding.is_clear {
-                self.cells[other] = self.cells[other].ripened(self.places[other]);
+            let lease = Cell::new(flow_hash, Stage::Leased).until(now.plus_lease_time());
+            self.cells[side] = cell.judge(flow_hash, reverse, result, now).unwrap_or(lease);
+            if result.is_clear {
+                self.cells[other] = self.cells[other].start_sampling(self.places[other]);
             }
         }
-        way
+        handling
     }
 
     /// How many packets of some round trips go by the stack alone, as witnesses, and by a lease.
@@ -77,14 +77,14 @@ impl Model {
 }
 
 #[test]
-fn a_short_flow_is_only_counted_and_a_long_one_is_judged_once_a_term() {
+fn a_short_flow_is_only_counted_and_a_long_one_is_sampled_once_a_lease() {
     assert!(u64::from(Moment::MOST_LEFT) << 24 < 1_000_000_000);
     for protocol in [Protocol::Tcp, Protocol::Udp] {
         let mut flow = Model::open(protocol);
-        assert_eq!(flow.talk(YOUTH.into()), [2 * u32::from(YOUTH), 0, 0]);
+        assert_eq!(flow.talk(THRESHOLD.into()), [2 * u32::from(THRESHOLD), 0, 0]);
         flow.talk(4);
         for _ in 0..5 {
-            flow.wait(Moment::TERM - 1);
+            flow.wait(Moment::LEASE_TIME - 1);
             assert_eq!(flow.talk(100), [0, 0, 200]);
             flow.wait(1);
             assert_eq!(flow.talk(100), [0, 2, 198]);
@@ -97,7 +97,7 @@ fn only_data_and_acks_use_a_lease() {
     for signal in [Signal::Syn, Signal::SynAck, Signal::Fin, Signal::Reset, Signal::None] {
         let mut flow = Model::open(Protocol::Tcp);
         flow.talk(LONG);
-        assert_ne!(flow.send(0, signal), Way::Lease);
+        assert_ne!(flow.send(0, signal), Handling::Lease);
     }
 }
 
@@ -107,12 +107,12 @@ fn tcp_is_leased_in_both_directions_or_in_neither_and_tries_again() {
         let mut flow = Model::open(Protocol::Tcp);
         (flow.is_clear[side], flow.is_forwarded[side]) = (false, is_forwarded);
         for _ in 0..10 {
-            let [_, witnesses, leased] = flow.talk(500);
-            assert!(leased == 0 && witnesses <= 3 * u32::from(PATIENCE), "{witnesses} {leased}");
+            let [_, samples, leased] = flow.talk(500);
+            assert!(leased == 0 && samples <= 3 * u32::from(PATIENCE), "{samples} {leased}");
             flow.wait(17);
         }
         (flow.is_clear, flow.is_forwarded) = ([true; 2], [true; 2]);
-        for _ in 0..Moment::TERM {
+        for _ in 0..Moment::LEASE_TIME {
             flow.talk(5);
             flow.wait(1);
         }
@@ -122,16 +122,16 @@ fn tcp_is_leased_in_both_directions_or_in_neither_and_tries_again() {
 }
 
 #[test]
-fn every_packet_is_a_witness_once_conntrack_has_missed_any() {
+fn every_packet_is_sampled_once_conntrack_has_missed_any() {
     for is_clear in [[false, true], [true, false], [false, false]] {
         let mut flow = Model::open(Protocol::Tcp);
         flow.talk(LONG);
         flow.is_clear = is_clear;
         for _ in 0..2 {
-            flow.wait(Moment::TERM);
+            flow.wait(Moment::LEASE_TIME);
             assert_eq!(flow.talk(500)[0], 0);
         }
-        flow.wait(Moment::TERM);
+        flow.wait(Moment::LEASE_TIME);
         assert_eq!(flow.talk(500), [0, 1000, 0]);
     }
 }
@@ -140,17 +140,17 @@ fn every_packet_is_a_witness_once_conntrack_has_missed_any() {
 fn no_flow_takes_the_cell_of_a_live_lease() {
     let mut flow = Model::open(Protocol::Tcp);
     flow.talk(LONG);
-    let (cell, rival) = (flow.cells[0], Place { hash: !flow.places[0].hash });
-    assert_eq!(cell.admit(rival, Signal::Syn, flow.now), (Way::Stack, cell));
-    assert_eq!(cell.admit(rival, Signal::Ack, flow.now), (Way::Witness, cell));
-    assert!(cell.admit(rival, Signal::Syn, flow.now.plus_term()).1.is_for(rival));
+    let (cell, rival) = (flow.cells[0], FlowHash { hash: !flow.places[0].hash });
+    assert_eq!(cell.admit(rival, Signal::Syn, flow.now), (Handling::Stack, cell));
+    assert_eq!(cell.admit(rival, Signal::Ack, flow.now), (Handling::Sample, cell));
+    assert!(cell.admit(rival, Signal::Syn, flow.now.plus_lease_time()).1.is_for(rival));
 }
 
 #[test]
 fn one_of_two_busy_flows_gets_their_cell_and_then_the_other() {
     for (protocol, signal) in [(Protocol::Tcp, Signal::Ack), (Protocol::Udp, Signal::Datagram)] {
         let mut flow = Model::open(protocol);
-        let rivals = flow.places.map(|place| Place { hash: place.hash ^ 1 << 63 });
+        let rivals = flow.places.map(|flow_hash| FlowHash { hash: flow_hash.hash ^ 1 << 63 });
         let intrude = |flow: &mut Model| {
             flow.cells =
                 [0, 1].map(|side| flow.cells[side].admit(rivals[side], signal, flow.now).1);
@@ -161,7 +161,7 @@ fn one_of_two_busy_flows_gets_their_cell_and_then_the_other() {
             intrude(&mut flow);
         }
         assert_eq!(flow.talk(1), [0, 0, 2]);
-        flow.wait(Moment::TERM);
+        flow.wait(Moment::LEASE_TIME);
         intrude(&mut flow);
         assert!(flow.cells[0].is_for(rivals[0]));
     }
@@ -192,7 +192,7 @@ fn the_directions_of_a_translated_flow_have_two_places() {
         };
         for port in [80, 443, 30080] {
             let (request, answer) = (to(frontend, port), to(backend, 8080));
-            assert_ne!(Place::of(&request).lease(), Place::of_answer(&answer).lease());
+            assert_ne!(FlowHash::of(&request).lease(), FlowHash::of_answer(&answer).lease());
         }
     }
 }
@@ -202,9 +202,9 @@ fn a_syn_after_a_reset_ends_the_earlier_entry_once() {
     let mut flow = Model::open(Protocol::Tcp);
     flow.talk(LONG);
     flow.cells[0] = flow.cells[0].reset(flow.places[0], flow.now);
-    assert_eq!(flow.send(0, Signal::Ack), Way::Stack);
-    flow.wait(10 * Moment::TERM);
-    assert_eq!([(); 2].map(|()| flow.send(0, Signal::Syn)), [Way::Reopen, Way::Stack]);
+    assert_eq!(flow.send(0, Signal::Ack), Handling::Stack);
+    flow.wait(10 * Moment::LEASE_TIME);
+    assert_eq!([(); 2].map(|()| flow.send(0, Signal::Syn)), [Handling::Reopen, Handling::Stack]);
 }
 
 #[test]

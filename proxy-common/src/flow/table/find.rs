@@ -8,7 +8,7 @@ use crate::{
         platform::Shared,
     },
     flow::{
-        Flow, FlowKey, FlowKind, Hint, Hook, Masquerade, Owner, Step, Tenure, Token, TupleHash,
+        Flow, FlowKey, FlowKind, Hint, Hook, Masquerade, Owner, Step, Token, TupleHash, TupleState,
     },
 };
 
@@ -19,11 +19,11 @@ pub struct Translation {
     /// The new addresses and ports.
     pub to: FlowKey,
     /// Of a wrapped flow: the backend's node.
-    pub home: Addr,
+    pub backend_node: Addr,
     pub owner: Owner,
     pub origin: IfIndex,
     pub kind: FlowKind,
-    pub tenure: Tenure,
+    pub tuple_state: TupleState,
     pub fast: bool,
     pub step: Step,
     pub is_masqueraded: bool,
@@ -85,10 +85,10 @@ impl Translation {
             self.is_complete = self.step != Step::Snat || flow.masquerade == Masquerade::Bound;
             flow.apply(self.step, &mut self.to);
             (self.origin, self.kind) = (flow.origin, flow.kind);
-            (self.tenure, self.fast) = (flow.tenure, flow.fast);
+            (self.tuple_state, self.fast) = (flow.tuple_state, flow.fast);
             self.is_masqueraded = flow.masquerade != Masquerade::Never;
-            if flow.kind == FlowKind::Wrapped {
-                self.home = flow.snat.addr;
+            if flow.kind == FlowKind::Encapsulated {
+                self.backend_node = flow.snat.addr;
             }
             Some(())
         });

@@ -25,7 +25,7 @@ pub fn open<T: FlowTable>(
 ) -> Result<Opened, DropReason> {
     let flow = Locked::insert(table, draft)?;
     let replies = match draft.kind {
-        FlowKind::Wrapped => Ok(()),
+        FlowKind::Encapsulated => Ok(()),
         _ => search.run(table, node, flow, (Tuple::Reply, port)),
     };
     let outcome = replies.and_then(|()| match flow.link(table, Tuple::Original) {

@@ -6,7 +6,7 @@ use super::{FlowTable, InsertError, Locked, Record};
 use crate::{
     base::{drop::DropReason, platform::Shared},
     choice,
-    flow::{Flow, FlowKey, Hint, Hook, Owner, Phase, Pressure, Step, Tenure, Tuple, TupleHash},
+    flow::{Flow, FlowKey, Hint, Hook, Owner, Phase, Pressure, Step, Tuple, TupleHash, TupleState},
 };
 
 /// What a search for a port needs beside the table.
@@ -104,7 +104,7 @@ impl Search {
             };
             let port = range.pick(table.random());
             flow.0.write(|flow| {
-                flow.tenure = Tenure::New;
+                flow.tuple_state = TupleState::New;
                 match self.which {
                     Tuple::MasqueradedReply => flow.snat.port = port,
                     _ => flow.translated.src_port = port,
@@ -128,8 +128,8 @@ impl Search {
     ) -> Result<(), InsertError> {
         let tuple = &self.tuple;
         // An SNAT that keeps the DNAT's port keeps its tenure: both came from the same flow.
-        if vacate(table, tuple, need).ok_or(InsertError::Exists)? == Tenure::Reused {
-            flow.0.write(|flow| flow.tenure = Tenure::Reused);
+        if vacate(table, tuple, need).ok_or(InsertError::Exists)? == TupleState::Reused {
+            flow.0.write(|flow| flow.tuple_state = TupleState::Reused);
         }
         // Only a reply that ingress translates is addressed to the node, as a socket's are.
         if need != Need::SameClient && tuple.hook == Hook::Ingress && node.has_socket_for(tuple) {
@@ -140,14 +140,14 @@ impl Search {
 }
 
 /// Frees a tuple if it can. Returns whether a flow had it, or `None` if one still does.
-fn vacate(table: impl FlowTable, tuple: &FlowKey, need: Need) -> Option<Tenure> {
+fn vacate(table: impl FlowTable, tuple: &FlowKey, need: Need) -> Option<TupleState> {
     // The earlier layout first: an import inserts here before it deletes there.
     if table.is_inherited(tuple) {
         return None;
     }
     match holder(table, tuple) {
-        None => Some(Tenure::New),
-        Some(holder) => evict(table, holder, need).then_some(Tenure::Reused),
+        None => Some(TupleState::New),
+        Some(holder) => evict(table, holder, need).then_some(TupleState::Reused),
     }
 }
 

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     base::net::{Addr, Port, Seconds},
-    flow::{Close, FlowKind, Half, Hook, Masquerade, Progress, Step, Tenure},
+    flow::{Close, FlowKind, Half, Hook, Masquerade, Progress, Step, TupleState},
 };
 
 const SEEDS: u64 = 1500;
@@ -214,8 +214,9 @@ fn a_port_in_the_backends_time_wait_is_the_last_to_be_reused() {
         // Even the same client's next connection leaves the port reserved.
         succeed(cpu, 0);
         assert_eq!([0, 2].map(port), [free, waiting]);
-        let tenures: BTreeSet<_> = machine.borrow().flows().iter().map(|it| it.tenure).collect();
-        assert_eq!(tenures, [Tenure::Reused].into());
+        let tenures: BTreeSet<_> =
+            machine.borrow().flows().iter().map(|it| it.tuple_state).collect();
+        assert_eq!(tenures, [TupleState::Reused].into());
     }
 }
 

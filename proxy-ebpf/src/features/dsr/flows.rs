@@ -5,9 +5,9 @@ use proxy_common::{
         net::{Addr, Protocol},
         platform::Platform,
     },
-    choose::{Commitment, Crossing, Source, Tables, Target},
-    features::dsr::{Attendance, Peers, Way},
-    flow::{Flow, FlowKind, Signal, Tenure},
+    choose::{Commitment, NewFlow, Source, Tables, Target},
+    features::dsr::{DsrPath, PeerState, Peers},
+    flow::{Flow, FlowKind, Signal, TupleState},
     service::{Algorithm, Client, EndpointKey, FrontendKey, FrontendKind},
 };
 
@@ -15,7 +15,7 @@ use crate::{
     choose::{find_entry, find_way_back, is_ipsec_peer},
     flow::epoch,
     kernel::{Kernel, Lookup, RouteQuery, Single, Skb},
-    maps::{HOMES, PEERS, SETTINGS},
+    maps::{BACKEND_NODES, PEERS, SETTINGS},
     parse::{Content, Packet},
 };
 
@@ -27,18 +27,18 @@ pub fn is_on() -> bool {
 /// At the first node: makes a drafted flow one of direct return, if that applies.
 pub fn amend_draft(
     skb: Skb,
-    (target, crossing): (&Target, &mut Crossing),
+    (target, new_flow): (&Target, &mut NewFlow),
     draft: &mut Flow,
     is_resumed: bool,
 ) -> Option<()> {
-    let (Crossing { choice, client, route, source }, settings) = (crossing, SETTINGS.value()?);
+    let (NewFlow { choice, client, route, source }, settings) = (new_flow, SETTINGS.value()?);
     let way =
-        Way::of(Kernel, target, (choice, *client), &settings.view().node, &mut draft.snat.addr);
+        DsrPath::of(Kernel, target, (choice, *client), &settings.view().node, &mut draft.snat.addr);
     draft.kind = match way? {
-        Way::Wrapped => FlowKind::Wrapped,
-        Way::Unattended if is_resumed => FlowKind::Wrapped,
+        DsrPath::Encapsulated => FlowKind::Encapsulated,
+        DsrPath::NoAgent if is_resumed => FlowKind::Encapsulated,
         // A local backend's connection has a flow on this node already, so none can be resumed.
-        Way::Here if !is_resumed => FlowKind::Direct,
+        DsrPath::Here if !is_resumed => FlowKind::Direct,
         _ => return None,
     };
     find_entry(skb, route);
@@ -47,36 +47,36 @@ pub fn amend_draft(
 }
 
 /// Whether every first node chooses the same backend, so that any can take a connection over.
-pub fn is_resumable(Target { frontend, .. }: &Target, crossing: &Crossing) -> bool {
+pub fn is_resumable(Target { frontend, .. }: &Target, new_flow: &NewFlow) -> bool {
     let is_hashed = frontend.algorithm == Algorithm::Maglev && !frontend.has_affinity();
-    is_hashed && crossing.client == Client::Outside && frontend.kind != FrontendKind::ClusterIp
+    is_hashed && new_flow.client == Client::Outside && frontend.kind != FrontendKind::ClusterIp
 }
 
 /// At the backend's node: drafts a flow to the backend that the first node has named, if it is here.
-pub fn draft_unwrapped(
+pub fn draft_decapsulated(
     skb: Skb,
     packet: &Packet,
-    (target, crossing): (&mut Target, &mut Crossing),
+    (target, new_flow): (&mut Target, &mut NewFlow),
     draft: &mut Flow,
     query: &mut RouteQuery,
 ) -> Option<()> {
-    find_consignee(target, packet)?;
+    find_named_backend(target, packet)?;
     draft.reset(&packet.key, FlowKind::Direct, Kernel.now());
     (draft.translated.dst, draft.translated.dst_port) =
-        (packet.consignee.addr, packet.consignee.port);
+        (packet.named_backend.addr, packet.named_backend.port);
     (draft.service, draft.epoch) = (target.frontend.service, epoch());
     draft.origin = find_way_back(skb, &draft.translated, query).unwrap_or_default();
     if packet.segment.signal != Signal::Syn {
         // The backend's first answer will be no SYN-ACK, and is no sign of a collision.
-        draft.tenure = Tenure::Reused;
+        draft.tuple_state = TupleState::Reused;
     }
-    (crossing.choice.backend, crossing.source) = (packet.consignee, Source::Kept);
-    crossing.choice.commitment = Commitment::None;
+    (new_flow.choice.backend, new_flow.source) = (packet.named_backend, Source::Kept);
+    new_flow.choice.commitment = Commitment::None;
     Some(())
 }
 
 #[inline(never)]
-fn find_consignee(target: &mut Target, packet: &Packet) -> Option<()> {
+fn find_named_backend(target: &mut Target, packet: &Packet) -> Option<()> {
     let key = &packet.key;
     (packet.content == Content::Transport && key.protocol != Protocol::Sctp).then_some(())?;
     // Any address may be the first node's, with a NodePort.
@@ -86,13 +86,13 @@ fn find_consignee(target: &mut Target, packet: &Packet) -> Option<()> {
         Kernel.frontend(&target.key)
     })?;
     let service = target.frontend.service;
-    let state = Kernel.endpoint(&EndpointKey { service, backend: packet.consignee })?;
+    let state = Kernel.endpoint(&EndpointKey { service, backend: packet.named_backend })?;
     (state.local && target.frontend.kind != FrontendKind::ClusterIp).then_some(())
 }
 
 /// Whether the backend's node still takes a flow's packets.
-pub fn has_home(flow: &Flow) -> bool {
-    Kernel.attendance(&flow.snat.addr).is_some_and(|it| it != Attendance::Silent)
+pub fn is_node_up(flow: &Flow) -> bool {
+    Kernel.peer_state(&flow.snat.addr).is_some_and(|it| it != PeerState::Down)
 }
 
 /// The first node answers for the frontend, so only the backend is left to check.
@@ -102,12 +102,12 @@ pub fn has_backend(flow: &Flow) -> bool {
 }
 
 impl Peers for Kernel {
-    fn home(self, backend: &EndpointKey) -> Option<Addr> {
-        HOMES.copy_of(backend)
+    fn backend_node(self, backend: &EndpointKey) -> Option<Addr> {
+        BACKEND_NODES.copy_of(backend)
     }
 
-    fn attendance(self, node: &Addr) -> Option<Attendance> {
-        Some(PEERS.find(node)?.view().attendance)
+    fn peer_state(self, node: &Addr) -> Option<PeerState> {
+        Some(PEERS.find(node)?.view().peer_state)
     }
 
     fn is_ipsec_peer(self, addr: &Addr) -> bool {

@@ -44,7 +44,7 @@ global! {
 
 global! {
     /// For a SYN that comes before the agent has closed the entry of a connection that was reset.
-    pub(super) fn make_way(skb: Skb, syn: &Packet) {
+    pub(super) fn expire_for_redial(skb: Skb, syn: &Packet) {
         LOOKUP.with(|Lookup { query, entry }| {
             query.aim(&syn.key);
             query.renew(skb, entry, |entry| {

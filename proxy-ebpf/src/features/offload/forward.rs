@@ -2,7 +2,7 @@
 
 use proxy_common::{
     base::{drop::DropReason, net::Protocol, platform::Shared},
-    features::offload::{Lease, Place, Side, Stage, Tracker},
+    features::offload::{FlowHash, Lease, Side, Stage, Tracker},
     flow::FlowKey,
     node::nat::Path,
     service::ServiceId,
@@ -20,9 +20,9 @@ use crate::{
 
 /// A copy of what a packet needs of its lease, which another processor may grant anew meanwhile.
 #[repr(C)]
-pub struct Terms {
+pub struct LeaseCopy {
     to: FlowKey,
-    reverse: Place,
+    reverse: FlowHash,
     service: ServiceId,
     departure: Side,
     trackers: [Tracker; 2],
@@ -32,12 +32,12 @@ pub struct Terms {
     has_new_macs: bool,
 }
 
-scratch!(TERMS, "terms", Terms);
+scratch!(LEASE_COPY, "lease_copy", LeaseCopy);
 
 global! {
     /// Returns [`Verdict::Pass`], and changes nothing, if the lease does not cover the packet.
     pub fn forward_leased(skb: Skb, packet: &Packet, clock: &mut Clock, hash: u64) -> Verdict {
-        TERMS.with(|terms| forward(skb, packet, clock, Place { hash }, terms))
+        LEASE_COPY.with(|lease_copy| forward(skb, packet, clock, FlowHash { hash }, lease_copy))
     }
 }
 
@@ -45,28 +45,34 @@ fn forward(
     skb: Skb,
     packet: &Packet,
     clock: &mut Clock,
-    place: Place,
-    terms: &mut Terms,
+    flow_hash: FlowHash,
+    lease_copy: &mut LeaseCopy,
 ) -> Verdict {
-    if terms.copy(skb, packet, clock, place).is_none()
-        || (terms.needs_entry && !entry::still_translates(skb, packet, &terms.to))
-        || terms.trackers.iter().any(|it| it.exists() && !flow::follow(packet, it, clock))
+    if lease_copy.copy(skb, packet, clock, flow_hash).is_none()
+        || (lease_copy.needs_entry && !entry::still_translates(skb, packet, &lease_copy.to))
+        || lease_copy.trackers.iter().any(|it| it.exists() && !flow::follow(packet, it, clock))
     {
         return Verdict::Pass;
     }
-    terms.release_reverse(packet);
-    let is_direct = choose_lane(packet, place);
-    terms.carry_out(skb, packet, is_direct).unwrap_or_else(|reason| {
-        report::dropped(&packet.key, terms.service, Path::Packet, reason);
+    lease_copy.release_reverse(packet);
+    let is_direct = may_enter_pod(packet, flow_hash);
+    lease_copy.apply(skb, packet, is_direct).unwrap_or_else(|reason| {
+        report::dropped(&packet.key, lease_copy.service, Path::Packet, reason);
         Verdict::Drop
     })
 }
 
-impl Terms {
+impl LeaseCopy {
     #[inline(never)]
-    fn copy(&mut self, skb: Skb, packet: &Packet, clock: &mut Clock, place: Place) -> Option<()> {
+    fn copy(
+        &mut self,
+        skb: Skb,
+        packet: &Packet,
+        clock: &mut Clock,
+        flow_hash: FlowHash,
+    ) -> Option<()> {
         let (now, arrival) = (clock.moment(), side_of(skb, packet).filter(|_| !skb.is_marked())?);
-        let lease = LEASES.find(&place.lease())?;
+        let lease = LEASES.find(&flow_hash.lease())?;
         let token = lease.read(|lease| lease.token);
         lease.fence();
         let covers = lease.read(|lease: &Lease| {
@@ -102,7 +108,7 @@ impl Terms {
         Some(())
     }
 
-    fn carry_out(&self, skb: Skb, packet: &Packet, is_direct: bool) -> Result<Verdict, DropReason> {
+    fn apply(&self, skb: Skb, packet: &Packet, is_direct: bool) -> Result<Verdict, DropReason> {
         if self.translates {
             rewrite::tcp_or_udp(skb, packet, &self.to)?;
         }
@@ -125,10 +131,10 @@ impl Terms {
 }
 
 /// Notes the packet's numbers in its lease, and returns whether it may go straight into a pod.
-fn choose_lane(packet: &Packet, place: Place) -> bool {
-    let cell = CELLS.copy_of(&place.cell()).unwrap_or_default();
-    if let Some(lease) = LEASES.find(&place.lease()) {
+fn may_enter_pod(packet: &Packet, flow_hash: FlowHash) -> bool {
+    let cell = CELLS.copy_of(&flow_hash.cell()).unwrap_or_default();
+    if let Some(lease) = LEASES.find(&flow_hash.lease()) {
         lease.write(|it| (it.queued, it.acknowledged) = (packet.segment.next, packet.segment.ack));
     }
-    cell.is(Stage::Direct) && cell.is_for(place)
+    cell.is(Stage::Direct) && cell.is_for(flow_hash)
 }

@@ -8,15 +8,16 @@ use proxy_common::{
     choose::Tables,
     features::{
         conntrack::{Entry, Status, TcpState, Tracking},
-        offload::{Cell, Change, Finding, Lease, Moment, Obstacle, Place, Stage},
+        offload::{Cell, Change, FlowHash, Lease, Moment, Obstacle, SampleResult, Stage},
     },
     flow::{FlowKey, Hook, Signal, Token, table::Translation},
     node::shortcuts::Shortcut,
 };
 
 use super::{
-    entry, generation, side_of,
-    witness::{Witness, redeem, tracker_of},
+    entry, generation,
+    sample::{Sample, tracker_of, with_sample},
+    side_of,
 };
 use crate::{
     choose::{is_ipsec_peer, service_at},
@@ -31,9 +32,9 @@ use crate::{
 #[repr(C)]
 pub struct Grant {
     draft: Lease,
-    place: Place,
+    flow_hash: FlowHash,
     now: Moment,
-    finding: Finding,
+    result: SampleResult,
     /// Whether conntrack, if it has the flow, can do without its packets.
     is_spared: bool,
     /// What the agent must do to the entry first.
@@ -49,14 +50,14 @@ scratch!(GRANT, "grant", Grant);
 
 global! {
     /// Grants a lease for a witness that is about to leave, or says when to ask again.
-    pub fn judge_witness(skb: Skb, packet: &Packet, flow: Option<&Translation>, slot: u32, now: u32) {
-        redeem(skb, slot, |witness| {
-            if !GRANT.with(|grant| grant.begin(witness, packet, flow, Moment { units: now })) {
-                return vouch_for_reset(skb, packet);
+    pub fn check_sample(skb: Skb, packet: &Packet, flow: Option<&Translation>, slot: u32, now: u32) {
+        with_sample(skb, slot, |sample| {
+            if !GRANT.with(|grant| grant.begin(sample, packet, flow, Moment { units: now })) {
+                return confirm_reset(skb, packet);
             }
             consult_conntrack(skb, packet);
             if find_endpoint() {
-                examine_witness(skb, packet, witness, flow);
+                examine_sample(skb, packet, sample, flow);
             }
             GRANT.borrow(Grant::conclude);
         });
@@ -64,8 +65,8 @@ global! {
 }
 
 global! {
-    fn vouch_for_reset(skb: Skb, packet: &Packet) {
-        GRANT.borrow(|grant| grant.vouch_for_reset(skb, packet));
+    fn confirm_reset(skb: Skb, packet: &Packet) {
+        GRANT.borrow(|grant| grant.confirm_reset(skb, packet));
     }
 }
 
@@ -81,8 +82,8 @@ fn find_endpoint() -> bool {
 }
 
 global! {
-    fn examine_witness(skb: Skb, packet: &Packet, witness: &Witness, flow: Option<&Translation>) {
-        GRANT.borrow(|grant| grant.examine(skb, witness, packet, flow));
+    fn examine_sample(skb: Skb, packet: &Packet, sample: &Sample, flow: Option<&Translation>) {
+        GRANT.borrow(|grant| grant.examine(skb, sample, packet, flow));
     }
 }
 
@@ -90,26 +91,26 @@ impl Grant {
     /// Returns false for a packet that may end its connection.
     fn begin(
         &mut self,
-        witness: &Witness,
+        sample: &Sample,
         packet: &Packet,
         flow: Option<&Translation>,
         now: Moment,
     ) -> bool {
         let draft = &mut self.draft;
-        draft.key = witness.key;
+        draft.key = sample.key;
         match flow {
             Some(flow) if flow.step.rewrites() => draft.to = flow.to,
             _ => draft.to = packet.key,
         }
-        (self.place, draft.reverse) = (Place::of(&draft.key), Place::of_answer(&draft.to));
-        (self.now, self.finding.protocol, self.finding.is_clear) =
-            (now, packet.key.protocol, false);
+        (self.flow_hash, draft.reverse) =
+            (FlowHash::of(&draft.key), FlowHash::of_answer(&draft.to));
+        (self.now, self.result.protocol, self.result.is_clear) = (now, packet.key.protocol, false);
         let goes_on = matches!(packet.segment.signal, Signal::Ack | Signal::Datagram);
         if !goes_on {
             // Conntrack must see the answer too.
             self.change_reverse(Cell::revoked);
         } else if let Some(earlier) =
-            LEASES.find(&self.place.lease()).filter(|it| it.read(|it| it.is_for(&witness.key)))
+            LEASES.find(&self.flow_hash.lease()).filter(|it| it.read(|it| it.is_for(&sample.key)))
         {
             // A reset is checked against these, also once the flow gets no more leases.
             earlier.write(|it| {
@@ -122,7 +123,7 @@ impl Grant {
     /// Finds out whether conntrack minds a lease, and makes up for what it has missed in earlier ones.
     fn consult_conntrack(&mut self, skb: Skb, packet: &Packet) -> Option<()> {
         let is_tracked = skb.buffer().is_tracked();
-        (self.is_spared, self.finding.has_gap, self.change) = (!is_tracked, false, None);
+        (self.is_spared, self.result.has_gap, self.change) = (!is_tracked, false, None);
         let settings = SETTINGS.value().filter(|_| is_tracked)?;
         let is_reverse_leased = self.reverse().is_some_and(|it| it.is_leased(self.now));
         let (settings, segment) = (&settings.view().offload, &packet.segment);
@@ -139,13 +140,13 @@ impl Grant {
             let awaits_ack = segment.seq != segment.next && !is_reverse_leased;
             let timeout = settings.timeout(entry.state, awaits_ack);
             let timeout = timeout.filter(|_| is_tcp && entry.is_liberal() && !needs_all)?;
-            self.finding.has_gap = entry.last_followed != [segment.next, segment.ack];
-            (self.finding.has_gap || is_reverse_leased).then_some(timeout)
+            self.result.has_gap = entry.last_followed != [segment.next, segment.ack];
+            (self.result.has_gap || is_reverse_leased).then_some(timeout)
         })
     }
 
     /// After a gap conntrack believes no reset, and would keep the entry open.
-    fn vouch_for_reset(&mut self, skb: Skb, packet: &Packet) -> Option<()> {
+    fn confirm_reset(&mut self, skb: Skb, packet: &Packet) -> Option<()> {
         const CLOSE: Seconds = Seconds::new(10);
         (packet.segment.signal == Signal::Reset && skb.buffer().is_tracked()).then_some(())?;
         self.answer.set_to_answer(&self.draft.to);
@@ -155,7 +156,7 @@ impl Grant {
         let is_next = |it: &Lease| it.is_for(&self.draft.key) && it.queued == packet.segment.seq;
         let is_true =
             LEASES.find(&self.draft.reverse.lease()).is_some_and(|it| it.read(is_expected))
-                || LEASES.find(&self.place.lease()).is_some_and(|it| it.read(is_next));
+                || LEASES.find(&self.flow_hash.lease()).is_some_and(|it| it.read(is_next));
         self.answer.set_to_answer(&packet.key);
         self.query.aim(&self.answer);
         self.entry.state = TcpState::default();
@@ -165,22 +166,16 @@ impl Grant {
         if is_true {
             entry::request(&self.answer, Change::Close);
         }
-        for place in [self.place, self.draft.reverse] {
-            CELLS.find(&place.cell())?.write(|cell| *cell = cell.reset(place, self.now));
+        for flow_hash in [self.flow_hash, self.draft.reverse] {
+            CELLS.find(&flow_hash.cell())?.write(|cell| *cell = cell.reset(flow_hash, self.now));
         }
         Some(())
     }
 
     /// Drafts a lease, and finds what stands in its way.
-    fn examine(
-        &mut self,
-        skb: Skb,
-        witness: &Witness,
-        packet: &Packet,
-        flow: Option<&Translation>,
-    ) {
-        self.finding.is_clear =
-            self.draft(skb, witness, packet, flow).map_err(report::declined).is_ok();
+    fn examine(&mut self, skb: Skb, sample: &Sample, packet: &Packet, flow: Option<&Translation>) {
+        self.result.is_clear =
+            self.draft(skb, sample, packet, flow).map_err(report::declined).is_ok();
     }
 
     fn find_endpoint(&mut self) -> Option<()> {
@@ -194,35 +189,38 @@ impl Grant {
     fn draft(
         &mut self,
         skb: Skb,
-        witness: &Witness,
+        sample: &Sample,
         packet: &Packet,
         flow: Option<&Translation>,
     ) -> Result<(), Obstacle> {
         let refuse = |is_there: bool, obstacle| if is_there { Err(obstacle) } else { Ok(()) };
-        let (draft, buffer) = (&mut self.draft, witness.buffer);
-        draft.arrival = witness.side;
-        (draft.ingress_tracker, draft.egress_tracker) = (witness.tracker, tracker_of(flow));
+        let (draft, buffer) = (&mut self.draft, sample.buffer);
+        draft.arrival = sample.side;
+        (draft.ingress_tracker, draft.egress_tracker) = (sample.tracker, tracker_of(flow));
         draft.departure = side_of(skb, packet).ok_or(Obstacle::Mangled)?;
         let is_tcp = packet.key.protocol == Protocol::Tcp;
-        let is_alike = (witness.end, witness.traffic_class) == (packet.end, packet.traffic_class)
-            && (witness.seq == packet.segment.seq || !is_tcp)
-            && witness.side.hop_limit.wrapping_sub(packet.hop_limit) <= 1;
-        refuse(!witness.device.has_only_us(Hook::Ingress), Obstacle::Filter)?;
-        refuse(!Depth::here().follows(witness.depth), Obstacle::Queued)?;
-        refuse(witness.is_marked || skb.is_marked(), Obstacle::Marked)?;
-        refuse(witness.has_history || buffer.needs_route(), Obstacle::Tunnel)?;
+        let is_alike = (sample.end, sample.traffic_class) == (packet.end, packet.traffic_class)
+            && (sample.seq == packet.segment.seq || !is_tcp)
+            && sample.side.hop_limit.wrapping_sub(packet.hop_limit) <= 1;
+        refuse(!sample.device.has_only_us(Hook::Ingress), Obstacle::Filter)?;
+        refuse(!Depth::here().follows(sample.depth), Obstacle::Queued)?;
+        refuse(sample.is_marked || skb.is_marked(), Obstacle::Marked)?;
+        refuse(sample.has_history || buffer.needs_route(), Obstacle::Tunnel)?;
         refuse(is_ipsec_peer(&draft.to.dst) || is_ipsec_peer(&draft.key.src), Obstacle::Tunnel)?;
         refuse(!is_alike || !draft.departure.is_unicast(), Obstacle::Mangled)?;
-        let is_switched = witness.side.hop_limit == packet.hop_limit;
+        let is_switched = sample.side.hop_limit == packet.hop_limit;
         let shortcut = shortcut_for(buffer.tracking(), packet.family, is_switched);
         let shortcut = shortcut.filter(|_| self.is_spared).ok_or(Obstacle::Conntrack)?;
         draft.generation = generation();
         refuse(!Kernel.allows(shortcut), Obstacle::Observed)?;
         let is_held = |lease: &Lease| lease.is_live(self.now) && !lease.is_for(&draft.key);
-        let is_held = LEASES.find(&self.place.lease()).is_none_or(|lease| lease.read(is_held));
-        refuse(is_held || cell(self.place).is_taken(self.place, self.now), Obstacle::NoRoom)?;
+        let is_held = LEASES.find(&self.flow_hash.lease()).is_none_or(|lease| lease.read(is_held));
+        refuse(
+            is_held || cell(self.flow_hash).is_taken(self.flow_hash, self.now),
+            Obstacle::NoRoom,
+        )?;
 
-        (draft.until, draft.epoch) = (self.now.plus_term(), flow::epoch());
+        (draft.until, draft.epoch) = (self.now.plus_lease_time(), flow::epoch());
         (draft.queued, draft.acknowledged) = (packet.segment.next, packet.segment.ack);
         (draft.priority, draft.first) = (skb.priority(), packet.segment.seq);
         // Beside our own table, conntrack has other tuples than the lease.
@@ -242,29 +240,32 @@ impl Grant {
 
     /// Grants the lease if it is due, and otherwise says when to ask again.
     fn conclude(&mut self) -> Option<()> {
-        let (place, now) = (self.place, self.now);
-        let own = CELLS.find(&place.cell()).filter(|it| !it.read(|it| it.is_taken(place, now)))?;
-        let next = match (cell(place).judge(place, self.reverse(), self.finding, now), self.change)
-        {
-            (Some(next), _) => next,
-            (None, Some(change)) => {
-                entry::request(&self.answer, change);
-                cell(place).waiting(place, self.finding)
-            }
-            (None, None) => {
-                self.publish().map(|()| Cell::new(place, self.stage).until(self.draft.until))?
-            }
-        };
+        let (flow_hash, now) = (self.flow_hash, self.now);
+        let own = CELLS
+            .find(&flow_hash.cell())
+            .filter(|it| !it.read(|it| it.is_taken(flow_hash, now)))?;
+        let next =
+            match (cell(flow_hash).judge(flow_hash, self.reverse(), self.result, now), self.change)
+            {
+                (Some(next), _) => next,
+                (None, Some(change)) => {
+                    entry::request(&self.answer, change);
+                    cell(flow_hash).waiting(flow_hash, self.result)
+                }
+                (None, None) => self
+                    .publish()
+                    .map(|()| Cell::new(flow_hash, self.stage).until(self.draft.until))?,
+            };
         own.write(|own| *own = next);
-        if self.finding.is_clear {
-            self.change_reverse(Cell::ripened);
+        if self.result.is_clear {
+            self.change_reverse(Cell::start_sampling);
         }
         Some(())
     }
 
     #[inline(never)]
     fn publish(&mut self) -> Option<()> {
-        let lease = LEASES.find(&self.place.lease())?;
+        let lease = LEASES.find(&self.flow_hash.lease())?;
         let earlier = lease.read(|lease| lease.token).unlocked();
         self.draft.token = earlier.locked();
         lease.field(|lease| &lease.token).swap(earlier, earlier.locked()).then_some(())?;
@@ -279,10 +280,10 @@ impl Grant {
         Some(cell(self.draft.reverse)).filter(|cell| cell.is_for(self.draft.reverse))
     }
 
-    fn change_reverse(&self, change: impl FnOnce(Cell, Place) -> Cell) {
-        let (place, before) = (self.draft.reverse, cell(self.draft.reverse));
-        let after = change(before, place);
-        if let Some(cell) = CELLS.find(&place.cell()).filter(|_| after != before) {
+    fn change_reverse(&self, change: impl FnOnce(Cell, FlowHash) -> Cell) {
+        let (flow_hash, before) = (self.draft.reverse, cell(self.draft.reverse));
+        let after = change(before, flow_hash);
+        if let Some(cell) = CELLS.find(&flow_hash.cell()).filter(|_| after != before) {
             cell.write(|cell| *cell = after);
         }
     }
@@ -303,6 +304,6 @@ fn shortcut_for(tracking: Tracking, family: Family, is_switched: bool) -> Option
     }
 }
 
-fn cell(place: Place) -> Cell {
-    CELLS.copy_of(&place.cell()).unwrap_or_default()
+fn cell(flow_hash: FlowHash) -> Cell {
+    CELLS.copy_of(&flow_hash.cell()).unwrap_or_default()
 }

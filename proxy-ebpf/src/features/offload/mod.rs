@@ -3,15 +3,15 @@
 mod entry;
 mod forward;
 mod grant;
-mod witness;
+mod sample;
 
-pub use grant::judge_witness;
+pub use grant::check_sample;
 use proxy_common::{
     base::platform::Shared,
-    features::offload::{Cell, Place, Side, Stage, Way},
+    features::offload::{Cell, FlowHash, Handling, Side, Stage},
     node::{LOOPBACK, shortcuts::Generation},
 };
-pub use witness::note_witness;
+pub use sample::take_sample;
 
 use crate::{
     kernel::{Buffer, Clock, Frame, Lookup, Single, Skb, Verdict},
@@ -21,8 +21,8 @@ use crate::{
 
 pub enum Arrival {
     Stack,
-    /// If it is still on its way to the stack after the other stages, call [`note_witness`].
-    Witness,
+    /// If it is still on its way to the stack after the other stages, call [`take_sample`].
+    Sample,
     Forwarded(Verdict),
 }
 
@@ -32,25 +32,25 @@ pub fn arrive(skb: Skb, packet: &Packet, clock: &mut Clock) -> Arrival {
     if !is_on || !packet.is_plain || skb.device() == LOOPBACK {
         return Arrival::Stack;
     }
-    let (now, place) = (clock.moment(), Place::of(&packet.key));
-    let Some(cell) = CELLS.find(&place.cell()) else { return Arrival::Stack };
+    let (now, flow_hash) = (clock.moment(), FlowHash::of(&packet.key));
+    let Some(cell) = CELLS.find(&flow_hash.cell()) else { return Arrival::Stack };
     let before = cell.read(|cell| *cell);
-    let (way, after) = before.admit(place, packet.segment.signal, now);
+    let (handling, after) = before.admit(flow_hash, packet.segment.signal, now);
     if after != before {
         cell.write(|cell| *cell = after);
     }
-    match way {
-        Way::Stack => Arrival::Stack,
-        Way::Witness => Arrival::Witness,
-        Way::Reopen => {
-            entry::make_way(skb, packet);
+    match handling {
+        Handling::Stack => Arrival::Stack,
+        Handling::Sample => Arrival::Sample,
+        Handling::Reopen => {
+            entry::expire_for_redial(skb, packet);
             Arrival::Stack
         }
-        Way::Lease => match forward::forward_leased(skb, packet, clock, place.hash) {
+        Handling::Lease => match forward::forward_leased(skb, packet, clock, flow_hash.hash) {
             Verdict::Pass => {
                 // Later packets must not overtake this one.
-                cell.write(|cell| *cell = Cell::new(place, Stage::Approved));
-                Arrival::Witness
+                cell.write(|cell| *cell = Cell::new(flow_hash, Stage::Approved));
+                Arrival::Sample
             }
             verdict => Arrival::Forwarded(verdict),
         },

@@ -14,8 +14,8 @@ use proxy_common::{
         platform::Platform,
     },
     choose::{
-        Caller, Choice, Clearance, Target, is_frontend, is_rescued, needs_nat, refuses_in_socket,
-        socket_path,
+        Caller, Choice, SocketPolicy, Target, is_frontend, is_translated_without_programs,
+        needs_nat, refuses_in_socket, socket_path,
     },
     features::socket::Binding,
     flow::FlowKey,
@@ -93,22 +93,25 @@ impl Call {
 
     /// What kind of client the caller is, if its socket is to be translated, and on what grounds.
     #[inline(never)]
-    fn admit(&mut self, socket: Socket, settings: &NodeSettings) -> Option<(Client, Clearance)> {
+    fn admit(&mut self, socket: Socket, settings: &NodeSettings) -> Option<(Client, SocketPolicy)> {
         let (shortcuts, all) = SHORTCUTS.value().zip(SETTINGS.value())?;
         let (shortcuts, engine) = (shortcuts.view(), all.view().nat.engine);
-        let clearance = Clearance::of(shortcuts.permit(Shortcut::Socket), engine, is_agent_running);
+        let socket_policy =
+            SocketPolicy::of(shortcuts.permit(Shortcut::Socket), engine, is_agent_running);
         let (caller, frontend) =
             (Calling { socket, call: self, settings, shortcuts }, &self.target.frontend);
-        let path = socket_path(&caller, frontend, (settings, clearance));
+        let path = socket_path(&caller, frontend, (settings, socket_policy));
         if absence::has_successor() || self.target.is_assigned_to_node(Kernel) {
             None
-        } else if absence::is_stranded(socket) && is_rescued(&caller, frontend) {
+        } else if absence::lacks_packet_programs(socket)
+            && is_translated_without_programs(&caller, frontend)
+        {
             self.look_into_pod(socket);
-            Some((Client::Pod, Clearance::Forced))
+            Some((Client::Pod, SocketPolicy::Forced))
         } else {
             let client = path.ok()?;
-            let is_trusted = client == Client::Node || clearance == Clearance::Forced;
-            (is_trusted || self.look_into_pod(socket)).then_some((client, clearance))
+            let is_trusted = client == Client::Node || socket_policy == SocketPolicy::Forced;
+            (is_trusted || self.look_into_pod(socket)).then_some((client, socket_policy))
         }
     }
 
@@ -123,20 +126,21 @@ impl Call {
 
     /// Chooses a backend of the frontend that was found.
     fn choose(&mut self, socket: Socket, settings: &NodeSettings) -> Outcome {
-        let Some((client, clearance)) = self.admit(socket, settings) else {
+        let Some((client, socket_policy)) = self.admit(socket, settings) else {
             return Outcome::PacketPath;
         };
-        let is_wary = client == Client::Pod && clearance != Clearance::Forced;
+        let must_rule_out_nat = client == Client::Pod && socket_policy != SocketPolicy::Forced;
         match self.choose_for(client, settings) {
             Ok(())
                 if is_frontend(Kernel, &self.choice.backend, self.protocol)
-                    || (is_wary && needs_nat(Kernel, &self.target, &self.choice, settings)) =>
+                    || (must_rule_out_nat
+                        && needs_nat(Kernel, &self.target, &self.choice, settings)) =>
             {
                 self.target.unchoose(Kernel);
                 Outcome::PacketPath
             }
             Ok(()) => Outcome::Chosen,
-            Err(failure) if refuses_in_socket(self.protocol, failure, clearance) => {
+            Err(failure) if refuses_in_socket(self.protocol, failure, socket_policy) => {
                 self.report(|key| {
                     report::dropped(key, self.target.frontend.service, Path::Socket, failure);
                 });

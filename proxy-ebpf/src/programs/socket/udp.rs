@@ -19,7 +19,8 @@ use crate::{
 };
 
 pub(super) fn connect(socket: Socket) -> Outcome {
-    let is_translated = absence::is_stranded(socket) && translate(socket) == Outcome::Chosen;
+    let is_translated =
+        absence::lacks_packet_programs(socket) && translate(socket) == Outcome::Chosen;
     if !is_translated && let Some(state) = socket.stored(&UDP_SOCKETS) {
         state.write(|state| {
             release_backend(state, &socket.address());

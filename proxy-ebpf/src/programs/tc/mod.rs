@@ -50,8 +50,8 @@ pub fn ingress(skb: Skb, link: Link) -> Verdict {
     tag::remove(skb);
     parse(skb, Hook::Ingress, link, |locals| {
         let Locals { packet, clock, .. } = locals;
-        if dsr::is_wrapped(packet) {
-            match dsr::unwrap_packet(skb, packet) {
+        if dsr::is_encapsulated(packet) {
+            match dsr::decap_packet(skb, packet) {
                 Verdict::Pass => {}
                 verdict => return verdict,
             }
@@ -65,8 +65,8 @@ pub fn ingress(skb: Skb, link: Link) -> Verdict {
         let verdict = serve(skb, Hook::Ingress, locals);
         // A packet has room for one slot's number, and a pending choice comes first.
         let has_room = || Marks::of(skb).pending().is_none();
-        if matches!(arrival, Arrival::Witness) && verdict == Verdict::Pass && has_room() {
-            offload::note_witness(skb, &locals.packet, locals.table.flow());
+        if matches!(arrival, Arrival::Sample) && verdict == Verdict::Pass && has_room() {
+            offload::take_sample(skb, &locals.packet, locals.table.flow());
         }
         verdict
     })
@@ -96,8 +96,8 @@ pub fn egress(skb: Skb, link: Link) -> Verdict {
         let verdict = serve(skb, Hook::Egress, locals);
         let Locals { packet, clock, table, .. } = locals;
         let is_plain = verdict == Verdict::Pass && link == Link::Ethernet && packet.is_plain;
-        if let Some(slot) = marks.witness().filter(|_| is_plain) {
-            offload::judge_witness(skb, packet, table.flow(), slot, clock.moment().units);
+        if let Some(slot) = marks.sample().filter(|_| is_plain) {
+            offload::check_sample(skb, packet, table.flow(), slot, clock.moment().units);
         }
         verdict
     })

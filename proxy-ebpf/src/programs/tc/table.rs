@@ -6,7 +6,7 @@
 use proxy_common::{
     base::drop::DropReason,
     flow::{
-        FlowKind, Hook, Signal, Step, Tenure,
+        FlowKind, Hook, Signal, Step, TupleState,
         table::{SourcePort, Translation},
     },
     node::nat::Path,
@@ -88,7 +88,7 @@ impl Locals {
         // Nothing that was wrapped may reach the stack but as a request for a backend here.
         let Translation { kind, step, .. } = &self.translation;
         let is_request = || (*kind, *step) == (FlowKind::Direct, Step::Dnat);
-        if hook == Hook::Ingress && packet.was_wrapped && !(record.is_some() && is_request()) {
+        if hook == Hook::Ingress && packet.was_decapsulated && !(record.is_some() && is_request()) {
             let service = Default::default();
             return Err(report::dropped(
                 &packet.key,
@@ -99,8 +99,13 @@ impl Locals {
         }
         let Some(record) = record else { return Ok(Verdict::Pass) };
         self.has_flow = true;
-        if hook == Hook::Ingress && self.translation.kind == FlowKind::Wrapped {
-            return dsr::send_wrapped(skb, record, &self.translation, (packet, clock, refusals));
+        if hook == Hook::Ingress && self.translation.kind == FlowKind::Encapsulated {
+            return dsr::send_encapsulated(
+                skb,
+                record,
+                &self.translation,
+                (packet, clock, refusals),
+            );
         }
         translate(skb, hook, record, self, (packet, clock))
             .map_err(|reason| flow::dropped(record, reason))
@@ -115,7 +120,7 @@ fn translate(
     Locals { translation, route, quote, .. }: &mut Locals,
     (packet, clock): (&Packet, &mut Clock),
 ) -> Result<Verdict, DropReason> {
-    if translation.tenure == Tenure::Collided {
+    if translation.tuple_state == TupleState::Collided {
         // From the client, this is the reset that would end the backend's other connection.
         let is_reset = translation.step == Step::Dnat && !packet.is_icmp();
         return if is_reset { Err(DropReason::TupleInUse) } else { Ok(Verdict::Pass) };
@@ -163,7 +168,7 @@ fn translate(
         Hook::Ingress if translation.step == Step::PassReply && translation.origin.index != 0 => {
             deliver::to_gateway(skb, translation.origin)
         }
-        Hook::Ingress if packet.was_wrapped => {
+        Hook::Ingress if packet.was_decapsulated => {
             deliver::to_stack_at(skb, packet, translation.origin)
         }
         _ if translation.kind != FlowKind::FromNode => Ok(Verdict::Pass),

@@ -11,12 +11,12 @@ use proxy_common::{
     base::{drop::DropReason, net::Family},
     catalog::Link,
     features::dsr::overhead,
-    flow::{FlowKind, Hook, Step, Tenure, table::Translation},
+    flow::{FlowKind, Hook, Step, TupleState, table::Translation},
 };
 
 use crate::{
     choose::is_ipsec_peer,
-    features::{dsr::Envelope, handshake},
+    features::{dsr::OuterHeader, handshake},
     flow::{self, Record},
     kernel::{Action, Clock, Frame, Kernel, Xdp},
     maps::scratch,
@@ -33,7 +33,7 @@ struct Locals {
     packet: Packet,
     clock: Clock,
     translation: Translation,
-    envelope: Envelope,
+    outer: OuterHeader,
     hops: Hops,
 }
 
@@ -45,13 +45,13 @@ pub fn handle(frame: Xdp) -> Action {
 
 /// `None` leaves the frame as it came.
 fn serve(frame: Xdp, locals: &mut Locals) -> Option<Action> {
-    let Locals { packet, clock, translation, envelope, hops } = locals;
+    let Locals { packet, clock, translation, outer, hops } = locals;
     let record = find(frame, packet, translation)?;
-    let (is_wrapped, length) =
-        (translation.kind == FlowKind::Wrapped, packet.end - size::<Ethernet>());
-    let (key, length) = if is_wrapped {
-        envelope.address(translation)?;
-        (&envelope.key, length + overhead(packet.family))
+    let (is_encapsulated, length) =
+        (translation.kind == FlowKind::Encapsulated, packet.end - size::<Ethernet>());
+    let (key, length) = if is_encapsulated {
+        outer.address(translation)?;
+        (&outer.key, length + overhead(packet.family))
     } else {
         (translation.take_egress_step(record) == Ok(true)).then_some(())?;
         (!is_ipsec_peer(&translation.to.dst) && !is_ipsec_peer(&packet.key.src)).then_some(())?;
@@ -60,8 +60,8 @@ fn serve(frame: Xdp, locals: &mut Locals) -> Option<Action> {
     let hop = hops.find(frame, key, length.try_into().ok()?, clock.tick())?;
     handshake::observe(&packet.key, &packet.segment);
     flow::track_through(packet, record, translation, clock);
-    let changed = match is_wrapped {
-        true => envelope.seal(frame, size::<Ethernet>()..packet.end, packet, &translation.to),
+    let changed = match is_encapsulated {
+        true => outer.encapsulate(frame, size::<Ethernet>()..packet.end, packet, &translation.to),
         false => translate(frame, packet, translation),
     };
     Some(changed.and_then(|()| send(frame, hop, packet.family)).unwrap_or_else(|reason| {
@@ -78,10 +78,10 @@ fn find(frame: Xdp, packet: &mut Packet, flow: &mut Translation) -> Option<Recor
     // It ends beyond the first buffer if it has several.
     (is_plain && packet.end <= frame.len() && packet.hop_limit > 1).then_some(())?;
     let record = flow.find(Kernel, &packet.key)?;
-    let is_wrapped = flow.kind == FlowKind::Wrapped && flow.step == Step::Dnat;
-    let is_settled = flow.tenure != Tenure::Collided
+    let is_encapsulated = flow.kind == FlowKind::Encapsulated && flow.step == Step::Dnat;
+    let is_settled = flow.tuple_state != TupleState::Collided
         && !(packet.may_open_flow() && flow::may_be_outdated(packet, record, flow));
-    ((flow.fast || is_wrapped) && is_settled).then_some(record)
+    ((flow.fast || is_encapsulated) && is_settled).then_some(record)
 }
 
 fn translate(frame: Xdp, packet: &Packet, flow: &Translation) -> Result<(), DropReason> {

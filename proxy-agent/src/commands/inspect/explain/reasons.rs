@@ -2,9 +2,9 @@
 
 use proxy_common::{
     base::{drop::DropReason, net::Protocol},
-    choose::{NoFrontend, PacketPath, Passage, Source},
+    choose::{EngineChoice, NoFrontend, PacketPath, Source},
     features::{
-        dsr::Way,
+        dsr::DsrPath,
         handshake::{Cause, Ejection},
     },
     service::{Client, EndpointState, TrafficPolicy},
@@ -60,41 +60,43 @@ pub fn packet_path(obstacle: PacketPath) -> &'static str {
     }
 }
 
-pub fn passage(passage: Passage) -> &'static str {
-    match passage {
-        Passage::Conntrack => {
+pub fn engine_choice(engine_choice: EngineChoice) -> &'static str {
+    match engine_choice {
+        EngineChoice::Conntrack => {
             "netfilter translates the packets, and its rules apply as with kube-proxy"
         }
-        Passage::Setting => "the programs translate the packets before netfilter sees them",
-        Passage::Localhost => "netfilter could route a loopback source to no backend",
-        Passage::FastPath => "--fast-path takes the packets past netfilter",
-        Passage::Xdp => {
+        EngineChoice::Configured => "the programs translate the packets before netfilter sees them",
+        EngineChoice::Localhost => "netfilter could route a loopback source to no backend",
+        EngineChoice::FastPath => "--fast-path takes the packets past netfilter",
+        EngineChoice::Xdp => {
             "XDP forwards the packets after the first, and all of them bypass netfilter"
         }
-        Passage::DirectReturn => {
+        EngineChoice::DirectReturn => {
             "direct return: this node's netfilter sees no packet that it wraps"
         }
-        Passage::Switched => {
+        EngineChoice::Switched => {
             "the flow leaves by the switch that it came by, and netfilter would not carry it both ways"
         }
     }
 }
 
-pub fn way(way: Way) -> &'static str {
+pub fn way(way: DsrPath) -> &'static str {
     match way {
-        Way::Here => "direct return: it is on this node",
-        Way::Wrapped => "direct return: its node answers the client",
-        Way::Unattended => "masqueraded: direct return waits for an agent on its node",
-        Way::NoPodTest => "masqueraded: direct return needs a way to detect pods (--cluster-cidr)",
-        Way::Sctp => "masqueraded: direct return is for TCP and UDP",
-        Way::FromNode => "masqueraded: direct return is not for the cluster's nodes",
-        Way::NoHome => {
+        DsrPath::Here => "direct return: it is on this node",
+        DsrPath::Encapsulated => "direct return: its node answers the client",
+        DsrPath::NoAgent => "masqueraded: direct return waits for an agent on its node",
+        DsrPath::NoPodTest => {
+            "masqueraded: direct return needs a way to detect pods (--cluster-cidr)"
+        }
+        DsrPath::Sctp => "masqueraded: direct return is for TCP and UDP",
+        DsrPath::FromNode => "masqueraded: direct return is not for the cluster's nodes",
+        DsrPath::UnknownNode => {
             "masqueraded: direct return knows no Node for it with an address of this family"
         }
-        Way::Silent => {
+        DsrPath::NodeDown => {
             "masqueraded: its node takes no wrapped packets; it needs this release, direct return turned on, and UDP port 10267 open"
         }
-        Way::Ipsec => "masqueraded: direct return would bypass an IPsec policy",
+        DsrPath::Ipsec => "masqueraded: direct return would bypass an IPsec policy",
     }
 }
 

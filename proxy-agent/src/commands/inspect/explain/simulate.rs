@@ -13,9 +13,10 @@ use proxy_common::{
         net::{Addr, Family, IfIndex, Peer, Protocol},
     },
     choose::{
-        self, Choice, Clearance, Crossing, NoFrontend, PacketPath, Passage, Source, Tables, Target,
+        self, Choice, EngineChoice, NewFlow, NoFrontend, PacketPath, SocketPolicy, Source, Tables,
+        Target,
     },
-    features::dsr::Way,
+    features::dsr::DsrPath,
     node::{
         Device, LOOPBACK, NodeSettings,
         nat::{Engine, NatSettings, Path},
@@ -33,7 +34,7 @@ use crate::{
     bpf::clock::kernel_time,
     commands::inspect::view::{self, Backend, path_name},
     host::Route,
-    reader::{OffloadedFlow, PinnedTables, Reader, Standing},
+    reader::{BackendHealth, OffloadedFlow, PinnedTables, Reader},
 };
 
 /// What several questions share, read once.
@@ -43,12 +44,12 @@ pub struct Node {
     settings: NodeSettings,
     nat: NatSettings,
     offloads: bool,
-    clearance: Clearance,
+    socket_policy: SocketPolicy,
     offloaded: Vec<OffloadedFlow>,
     devices: BTreeMap<IfIndex, Device>,
     endpoints: HashMap<ServiceId, Vec<(Peer, EndpointState)>>,
     source_ranges: HashMap<SetId, Vec<IpNet>>,
-    standings: HashMap<EndpointKey, Standing>,
+    backend_health: HashMap<EndpointKey, BackendHealth>,
 }
 
 /// The client, as the programs see it.
@@ -112,12 +113,12 @@ impl Node {
             settings: reader.settings()?,
             nat,
             offloads: reader.offload()?.is_on,
-            clearance: reader.clearance()?,
+            socket_policy: reader.socket_policy()?,
             offloaded: reader.offloaded()?.into_values().collect(),
             devices: reader.devices()?,
             endpoints: reader.endpoints(|service| services.contains(&service))?,
             source_ranges: reader.source_ranges()?,
-            standings: reader.standings()?,
+            backend_health: reader.backend_health()?,
             reader,
             tables,
         })
@@ -226,8 +227,8 @@ impl Node {
 
         for &(address, state) in self.endpoints.get(&frontend.service).into_iter().flatten() {
             let key = EndpointKey { service: frontend.service, backend: address };
-            let Standing { tally, is_failing, ejection } =
-                self.standings.get(&key).copied().unwrap_or_default();
+            let BackendHealth { tally, is_failing, ejection } =
+                self.backend_health.get(&key).copied().unwrap_or_default();
             let excluded = if !members.contains(&address) {
                 Some(reasons::not_a_member(state, treatment.policy, ejection))
             } else if failure.is_some() {
@@ -239,7 +240,7 @@ impl Node {
                 let (address, streak) = (SocketAddr::from(address), tally.streak);
                 answer.warnings.push(format!("{address} has failed its last {streak} handshakes"));
             }
-            let (source, message, passage) = match excluded {
+            let (source, message, engine_choice) = match excluded {
                 Some(reason) => (None, reason, None),
                 None => self.reach(call, on_socket_path, address),
             };
@@ -248,8 +249,8 @@ impl Node {
                 probe: None,
                 source,
                 message,
-                engine: passage.map(|passage| passage.engine().name()),
-                engine_message: passage.map(reasons::passage),
+                engine: engine_choice.map(|engine_choice| engine_choice.engine().name()),
+                engine_message: engine_choice.map(reasons::engine_choice),
             });
         }
         Ok(())
@@ -297,16 +298,17 @@ impl Node {
         let needs_nat = |&(backend, _): &(Peer, _)| {
             choose::needs_nat(&self.tables, &call.target, &caller.choice(backend), &self.settings)
         };
-        match choose::socket_path(call, frontend, (&self.settings, self.clearance)) {
+        match choose::socket_path(call, frontend, (&self.settings, self.socket_policy)) {
             Err(obstacle) => packet(reasons::packet_path(obstacle)),
             Ok(Client::Pod)
-                if self.clearance != Clearance::Forced && backends.clone().any(needs_nat) =>
+                if self.socket_policy != SocketPolicy::Forced
+                    && backends.clone().any(needs_nat) =>
             {
                 packet(reasons::packet_path(PacketPath::NeedsNat))
             }
             Ok(_)
                 if failure.is_some_and(|it| {
-                    !choose::refuses_in_socket(question.protocol, it, self.clearance)
+                    !choose::refuses_in_socket(question.protocol, it, self.socket_policy)
                 }) =>
             {
                 packet("the socket path leaves this failure to it")
@@ -333,7 +335,7 @@ impl Node {
         call: &Call,
         on_socket_path: bool,
         backend: Peer,
-    ) -> (Option<IpAddr>, &'static str, Option<Passage>) {
+    ) -> (Option<IpAddr>, &'static str, Option<EngineChoice>) {
         let (Call { question, caller, target, .. }, tables) = (call, &self.tables);
         let Some(route) = Route::to(backend.addr.into()) else {
             return (None, "the node has no route to it, so connections to it fail", None);
@@ -354,21 +356,26 @@ impl Node {
                 .any(|(&index, it)| it.routed == caller.entry && tables.has_xdp(index)),
         };
         let (choice, client) = (caller.choice(backend), caller.kind);
-        let way = Way::of(tables, target, (&choice, client), &self.settings, &mut Addr::default());
-        if let Some(way @ (Way::Here | Way::Wrapped)) = way {
-            return (Some(caller.ip), reasons::way(way), Some(Passage::DirectReturn));
+        let way =
+            DsrPath::of(tables, target, (&choice, client), &self.settings, &mut Addr::default());
+        if let Some(way @ (DsrPath::Here | DsrPath::Encapsulated)) = way {
+            return (Some(caller.ip), reasons::way(way), Some(EngineChoice::DirectReturn));
         }
-        let mut crossing = Crossing { choice, route, client, source: Source::Kept };
-        let passage =
-            crossing.settle(tables, target, &question.to.ip().into(), (&self.settings, &self.nat));
-        let source = crossing.source;
+        let mut new_flow = NewFlow { choice, route, client, source: Source::Kept };
+        let engine_choice = new_flow.choose_engine(
+            tables,
+            target,
+            &question.to.ip().into(),
+            (&self.settings, &self.nat),
+        );
+        let source = new_flow.source;
         let seen = match source.is_masqueraded() {
             true => route.masquerade_address(tables, &backend.addr),
             false => Some(choice.client.addr),
         };
         let message =
             way.filter(|_| source.is_masqueraded()).map_or(reasons::source(source), reasons::way);
-        (seen.map(IpAddr::from), message, Some(passage))
+        (seen.map(IpAddr::from), message, Some(engine_choice))
     }
 }
 

@@ -24,7 +24,7 @@ struct Item {
 
 impl Migration<'_> {
     pub(super) async fn audit(&self, node: &str) -> Result<()> {
-        let findings = findings(&self.errands.check(node).await?)?;
+        let findings = findings(&self.node_pods.check(node).await?)?;
         let out = &mut io::stdout();
         if findings.is_empty() {
             writeln!(out, "{}: the audit finds nothing", Printable(node))?;

@@ -18,7 +18,7 @@ use crate::commands::install::{
     objects::{NAME, NAME_LABEL, Settings, image_of},
     placement::{LABEL, Reach, Scope},
     scheduling, tell,
-    uninstall::errand_template,
+    uninstall::pod_template,
 };
 
 pub struct Cluster<'a> {
@@ -56,7 +56,7 @@ impl<'a> Cluster<'a> {
         let settings = installs.then(|| existing.settings(&options.choices)).transpose()?;
         let agent = match &settings {
             Some(settings) if installed.is_none() => settings.agent_pod(),
-            _ => errand_template(installed, image),
+            _ => pod_template(installed, image),
         };
         let kube_proxy_image = match options.kube_proxy_image.clone() {
             None if is_swapped => kube_proxy::earlier_image(api, image).await?,

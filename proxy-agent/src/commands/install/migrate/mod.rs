@@ -20,7 +20,9 @@ use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
 use self::{cluster::Cluster, steps::Step};
-use super::{Target, adopt::Choices, block_on, errands::Errands, placement::Stage, status, tell};
+use super::{
+    Target, adopt::Choices, block_on, node_pods::NodePods, placement::Stage, status, tell,
+};
 use crate::util::{duration::GoDuration, printable::Printable};
 
 /// An audit changes nothing.
@@ -73,7 +75,7 @@ struct Move<'a> {
 struct Migration<'a> {
     options: &'a Migrate,
     cluster: &'a Cluster<'a>,
-    errands: Errands<'a>,
+    node_pods: NodePods<'a>,
 }
 
 impl Migrate {
@@ -87,9 +89,9 @@ impl Migrate {
             let api = &self.target.connect()?;
             let nodes = self.target.nodes(api).await?;
             let cluster = &Cluster::read(api, &self).await?;
-            let errands = Errands::new(api, cluster.agent.clone(), self.timeout.0);
-            let migration = Migration { options: &self, cluster, errands };
-            migration.errands.supervise(migration.run(&nodes)).await
+            let node_pods = NodePods::new(api, cluster.agent.clone(), self.timeout.0);
+            let migration = Migration { options: &self, cluster, node_pods };
+            migration.node_pods.supervise(migration.run(&nodes)).await
         })
     }
 }
@@ -111,7 +113,7 @@ impl Migration<'_> {
         // A batch always ends, so that a failure leaves no other node halfway.
         for batch in [first].into_iter().chain(rest.chunks(options.parallel.get())) {
             let outcomes = join_all(batch.iter().map(async |it| {
-                self.carry_out(it).await?;
+                self.apply(it).await?;
                 done.set(done.get() + 1);
                 tell(&format!("{}: done ({} of {})", it.node.name_any(), done.get(), moves.len()));
                 anyhow::Ok(())
@@ -131,7 +133,7 @@ impl Migration<'_> {
         Ok(())
     }
 
-    async fn carry_out(&self, Move { node, steps }: &Move<'_>) -> Result<()> {
+    async fn apply(&self, Move { node, steps }: &Move<'_>) -> Result<()> {
         let name = node.name_any();
         for step in *steps {
             tell(&format!("{name}: {step}"));

@@ -62,7 +62,7 @@ impl Migration<'_> {
     }
 
     pub(super) async fn take(&self, step: Step, node: &str) -> Result<()> {
-        let (api, errands) = (self.cluster.api, &self.errands);
+        let (api, node_pods) = (self.cluster.api, &self.node_pods);
         match step {
             StartAgent => {
                 set_stage(api, node, Some(Stage::Both)).await?;
@@ -79,7 +79,7 @@ impl Migration<'_> {
             StartKubeProxy => self.start_kube_proxy(node).await,
             RemoveAgent => self.remove_agent(node).await,
             Verify => {
-                errands.probe(node, self.cluster.service).await?;
+                node_pods.probe(node, self.cluster.service).await?;
                 if self.cluster.is_swapped {
                     Ok(())
                 } else {
@@ -94,7 +94,7 @@ impl Migration<'_> {
     }
 
     async fn ready_pod(&self, node: &str, is_wanted: impl Fn(&Pod) -> bool) -> Result<()> {
-        patiently(self.errands.patience, async || {
+        patiently(self.node_pods.patience, async || {
             let pod = self.pod(node, &is_wanted).await?;
             let pod = pod.context(
                 "it has no pod there; check its DaemonSet's nodeSelector and tolerations",
@@ -123,7 +123,7 @@ impl Migration<'_> {
             );
         }
         set_stage(api, node, Some(Stage::Switching)).await?;
-        patiently(self.errands.patience, async || {
+        patiently(self.node_pods.patience, async || {
             ensure!(
                 self.pod(node, kube_proxy::is_pod).await?.is_none(),
                 "its pod is still there. If an add-on manager has undone the change to the DaemonSet \
@@ -135,15 +135,15 @@ impl Migration<'_> {
     }
 
     async fn remove_rules(&self, node: &str) -> Result<()> {
-        let (cluster, errands) = (self.cluster, &self.errands);
+        let (cluster, node_pods) = (self.cluster, &self.node_pods);
         let ends = self.options.end_ipvs_connections.then_some("--end-ipvs-connections");
-        errands.step(node, &Vec::from_iter(["prepare"].into_iter().chain(ends))).await?;
+        node_pods.step(node, &Vec::from_iter(["prepare"].into_iter().chain(ends))).await?;
         let noted = cluster.api.global::<Node>().get(node).await?;
         let noted = noted.as_ref().and_then(|node| node.annotations().get(IMAGE_NOTE));
         let removal = match cluster.kube_proxy_image.as_ref().or(noted) {
             Some(image) => {
                 let remove =
-                    async || errands.remove_rules(node, image, cluster.kube_proxy.pod()).await;
+                    async || node_pods.remove_rules(node, image, cluster.kube_proxy.pod()).await;
                 // After IPVS mode the first attempt fails, over chains that it then stops using.
                 if remove().await.is_ok() { Ok(()) } else { remove().await }
             }
@@ -152,7 +152,7 @@ impl Migration<'_> {
             )),
         };
         // kube-proxy may fail over a mode that it never used, so only the result counts.
-        match (errands.step(node, &["finish"]).await, removal) {
+        match (node_pods.step(node, &["finish"]).await, removal) {
             (Err(left), Err(cause)) => Err(left.context(format!("{cause:#}"))),
             (outcome, _) => outcome,
         }
@@ -163,7 +163,7 @@ impl Migration<'_> {
         if self.cluster.kube_proxy.daemon_set().is_some() {
             self.ready_pod(node, kube_proxy::is_pod).await?;
         }
-        let rules = self.errands.step(node, &["await-rules"]).await;
+        let rules = self.node_pods.step(node, &["await-rules"]).await;
         match self.cluster.kube_proxy.daemon_set() {
             Some(_) => rules,
             None => rules.context("it has no DaemonSet, so start it on the node as it ran before"),
@@ -173,7 +173,7 @@ impl Migration<'_> {
     async fn remove_agent(&self, node: &str) -> Result<()> {
         let api = self.cluster.api;
         set_stage(api, node, Some(Stage::Leaving)).await?;
-        clean_node(api, &self.errands, node).await?;
+        clean_node(api, &self.node_pods, node).await?;
         // It tries a health-check port that was taken only at its next sync, which may be far off.
         if let Some(old) = self.pod(node, |pod| status::belongs_to(pod, KUBE_PROXY)).await? {
             api.local::<Pod>().delete(&old.name_any()).await?;

@@ -121,7 +121,7 @@ pub fn backend_of(key: &Key) -> Option<Peer> {
 /// Tells the rules that an agent runs, for the next few seconds. They drop the datagram.
 ///
 /// A transaction would do too, but wakes everyone who watches nftables.
-pub fn show_life() {
+pub fn renew_alive() {
     const DISCARD: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 9);
     if let Ok(socket) = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))
         && setsockopt(&socket, Priority, &(chains::HEARTBEAT as i32)).is_ok()

@@ -14,9 +14,9 @@ use crate::{
 
 choice! {
     /// Conntrack takes a flow, or else our own table does for one of these reasons.
-    pub enum Passage {
+    pub enum EngineChoice {
         /// The node's engine is `bpf`.
-        Setting,
+        Configured,
         Conntrack,
         /// Its packets are redirected past the stack.
         FastPath,
@@ -31,7 +31,7 @@ choice! {
     }
 }
 
-impl Passage {
+impl EngineChoice {
     pub fn engine(self) -> Engine {
         if self == Self::Conntrack { Engine::Conntrack } else { Engine::Bpf }
     }
@@ -40,59 +40,59 @@ impl Passage {
 /// A new flow, once it has its backend.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Crossing {
+pub struct NewFlow {
     pub choice: Choice,
     pub route: Route,
     pub client: Client,
     pub source: Source,
 }
 
-impl Crossing {
+impl NewFlow {
     /// Decides who carries the flow, and which source its backend sees.
-    pub fn settle(
+    pub fn choose_engine(
         &mut self,
         tables: impl Tables,
         target: &Target,
         frontend: &Addr,
         (settings, nat): (&NodeSettings, &NatSettings),
-    ) -> Passage {
+    ) -> EngineChoice {
         let client = (self.client, target.treatment(self.client, settings));
         self.source = Source::of(tables, &self.choice, frontend, &self.route, client);
-        let passage = self.passage(tables, target, settings, nat);
-        if passage == Passage::Conntrack && self.source == Source::Unreachable {
+        let engine_choice = self.engine_choice(tables, target, settings, nat);
+        if engine_choice == EngineChoice::Conntrack && self.source == Source::Unreachable {
             // The CNI's rules come after the translation, and see to it.
             self.source = Source::Kept;
-        } else if passage == Passage::Conntrack && self.is_answered_by_switch(nat) {
+        } else if engine_choice == EngineChoice::Conntrack && self.is_answered_by_switch(nat) {
             self.source = Source::Switched;
         }
-        passage
+        engine_choice
     }
 
-    fn passage(
+    fn engine_choice(
         &self,
         tables: impl Tables,
         target: &Target,
         settings: &NodeSettings,
         nat: &NatSettings,
-    ) -> Passage {
+    ) -> EngineChoice {
         let is_node = self.client == Client::Node;
         if nat.engine == Engine::Conntrack && target.is_assigned_to_node(tables) {
-            Passage::Conntrack
+            EngineChoice::Conntrack
         } else if !is_node && self.route.has_xdp && self.suits_xdp(tables, target) {
-            Passage::Xdp
+            EngineChoice::Xdp
         } else if !is_node && nat.fast_path && self.suits_fast_path(tables, target, settings) {
-            Passage::FastPath
+            EngineChoice::FastPath
         } else if nat.engine == Engine::Bpf {
-            Passage::Setting
+            EngineChoice::Configured
         } else if is_node && self.choice.client.addr.is_loopback() {
-            Passage::Localhost
+            EngineChoice::Localhost
         } else if !is_node
             && self.defeats_netfilter(tables, target, nat)
             && tables.allows(Shortcut::SwitchedFlow)
         {
-            Passage::Switched
+            EngineChoice::Switched
         } else {
-            Passage::Conntrack
+            EngineChoice::Conntrack
         }
     }
 

@@ -8,20 +8,20 @@ use std::{
 
 use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable, bytes_of};
-use proxy_common::features::dsr::{Label, PORT, Pass, Purpose};
+use proxy_common::features::dsr::{EncapHeader, EncapKey, MessageType, PORT};
 use tokio::io::ReadBuf;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Message {
-    pub label: Label,
+    pub header: EncapHeader,
     /// The pass that the greeter grants. Nobody else knows it, so nobody else can answer.
-    pub voucher: Pass,
+    pub nonce: EncapKey,
 }
 
 impl Message {
-    pub fn new(purpose: Purpose, pass: Pass, voucher: Pass) -> Self {
-        Self { label: Label { pass, purpose, port: [0; 2] }, voucher }
+    pub fn new(message_type: MessageType, encap_key: EncapKey, nonce: EncapKey) -> Self {
+        Self { header: EncapHeader { encap_key, message_type, port: [0; 2] }, nonce }
     }
 }
 
@@ -33,7 +33,7 @@ struct Pair {
     ip: IpAddr,
     listener: tokio::net::UdpSocket,
     /// From another port, or a pod that a CNI masquerades could greet, and be sent a pass.
-    welcomer: UdpSocket,
+    replier: UdpSocket,
 }
 
 impl Sockets {
@@ -58,8 +58,8 @@ impl Sockets {
             return;
         };
         let (bytes, to) = (bytes_of(message), SocketAddr::new(to, PORT.number));
-        let _ = match message.label.purpose {
-            Purpose::WELCOME => pair.welcomer.send_to(bytes, to),
+        let _ = match message.header.message_type {
+            MessageType::KEEPALIVE_REPLY => pair.replier.send_to(bytes, to),
             _ => socket2::SockRef::from(&pair.listener).send_to(bytes, &to.into()),
         };
     }
@@ -85,6 +85,6 @@ impl Pair {
     fn bind(ip: IpAddr) -> io::Result<Self> {
         let bind =
             |port| UdpSocket::bind((ip, port)).and_then(|it| it.set_nonblocking(true).map(|()| it));
-        Ok(Self { ip, listener: bind(PORT.number)?.try_into()?, welcomer: bind(0)? })
+        Ok(Self { ip, listener: bind(PORT.number)?.try_into()?, replier: bind(0)? })
     }
 }

@@ -15,8 +15,8 @@ use crate::host::probe;
 const SIBLINGS: usize = 2;
 const HEAD_START: Duration = Duration::from_millis(200);
 
-pub struct Trial {
-    pub suspect: SocketAddr,
+pub struct Probe {
+    pub target: SocketAddr,
     /// No NetworkPolicy keeps a node from its own pods.
     pub is_local: bool,
     /// Other backends on other nodes.
@@ -24,7 +24,7 @@ pub struct Trial {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Finding {
+pub enum ProbeResult {
     Alive,
     /// It fails a node that can reach the Service's backends.
     Dead(Cause),
@@ -37,16 +37,16 @@ pub enum Finding {
     Unknown,
 }
 
-impl Trial {
-    pub async fn run(mut self) -> Finding {
+impl Probe {
+    pub async fn run(mut self) -> ProbeResult {
         fastrand::shuffle(&mut self.remote_siblings);
         self.remote_siblings.truncate(if self.is_local { 0 } else { SIBLINGS });
-        let suspect = async {
-            match probe::handshake(self.suspect).await {
-                Ok(Outcome::Answered) => Err(Finding::Alive),
+        let target = async {
+            match probe::handshake(self.target).await {
+                Ok(Outcome::Answered) => Err(ProbeResult::Alive),
                 Ok(Outcome::Refused) => Ok(Cause::Refused),
                 Ok(_) => Ok(Cause::Unanswered),
-                Err(_) => Err(Finding::Unknown),
+                Err(_) => Err(ProbeResult::Unknown),
             }
         };
         let siblings = async {
@@ -54,17 +54,17 @@ impl Trial {
             let outcomes = join_all(self.remote_siblings.iter().map(|&it| probe::handshake(it)));
             Ok(outcomes.await.iter().any(|outcome| matches!(outcome, Ok(Outcome::Answered))))
         };
-        match try_join(suspect, siblings).await {
-            Err(finding) => finding,
-            Ok((cause, has_way)) if has_way || self.is_local => Finding::Dead(cause),
+        match try_join(target, siblings).await {
+            Err(result) => result,
+            Ok((cause, has_way)) if has_way || self.is_local => ProbeResult::Dead(cause),
             Ok((cause, _)) => {
-                Finding::Unproven { cause, is_barred: !self.remote_siblings.is_empty() }
+                ProbeResult::Unproven { cause, is_barred: !self.remote_siblings.is_empty() }
             }
         }
     }
 }
 
-impl Finding {
+impl ProbeResult {
     /// For a backend that the node may not dial.
     pub fn by_clients(tally: &Tally) -> Self {
         let cause =
@@ -86,9 +86,11 @@ impl Finding {
             // Then it takes clients: two that cannot be forged, or one that a sibling serves.
             Self::Unproven { cause, is_barred } if after.streak >= Tally::FAILING_STREAK => {
                 let mut sound = siblings.filter(|it| it.streak == 0 && it.answered > 0);
-                let testifies =
-                    |it: Tally| after.is_seconded || (!is_barred && it.asker == after.asker);
-                sound.any(testifies).then_some(cause)
+                let confirms = |it: Tally| {
+                    after.has_second_client
+                        || (!is_barred && it.client_digest == after.client_digest)
+                };
+                sound.any(confirms).then_some(cause)
             }
             _ => None,
         }

@@ -10,7 +10,7 @@ use proxy_common::{
         platform::Platform,
     },
     catalog::Link,
-    features::dsr::{self, Label, PORT, Purpose},
+    features::dsr::{self, EncapHeader, MessageType, PORT},
     flow::Hook,
     node::nat::Path,
 };
@@ -26,8 +26,8 @@ use crate::{
     report, rewrite,
 };
 
-/// Whether [`unwrap_packet`] need look at a packet.
-pub fn is_wrapped(packet: &Packet) -> bool {
+/// Whether [`decap_packet`] need look at a packet.
+pub fn is_encapsulated(packet: &Packet) -> bool {
     packet.key.dst_port == PORT
         && packet.content == Content::Transport
         && packet.key.protocol == Protocol::Udp
@@ -35,7 +35,7 @@ pub fn is_wrapped(packet: &Packet) -> bool {
 
 global! {
     /// Unwraps a packet if a peer has wrapped it. On [`Verdict::Pass`] it goes on to the other stages.
-    pub fn unwrap_packet(skb: Skb, packet: &mut Packet) -> Verdict {
+    pub fn decap_packet(skb: Skb, packet: &mut Packet) -> Verdict {
         open(skb, packet).unwrap_or_else(|reason| {
             report::dropped(&packet.key, Default::default(), Path::Packet, reason);
             Verdict::Drop
@@ -49,30 +49,31 @@ fn open(skb: Skb, packet: &mut Packet) -> Result<Verdict, DropReason> {
     let at = packet.transport + size::<Udp>();
     // Linux 6.1 takes no key from a global function's argument.
     let sender = black_box(packet.key.src);
-    let is_granted =
-        |label: &Label| PEERS.find(&sender).is_some_and(|it| it.view().granted == label.pass);
-    let Some(label) = skb.load(at).filter(|it| packet.is_simple() && is_granted(it)) else {
+    let has_key = |header: &EncapHeader| {
+        PEERS.find(&sender).is_some_and(|it| it.view().inbound_key == header.encap_key)
+    };
+    let Some(header) = skb.load(at).filter(|it| packet.is_simple() && has_key(it)) else {
         return Ok(Verdict::Pass);
     };
-    match label.purpose {
-        Purpose::PACKET => {}
-        Purpose::GREETING if has_no_agent() => return echo(skb, packet),
+    match header.message_type {
+        MessageType::PACKET => {}
+        MessageType::KEEPALIVE if has_no_agent() => return echo(skb, packet),
         _ => return Ok(Verdict::Pass),
     }
-    let (at, family) = (at + size::<Label>(), packet.family);
+    let (at, family) = (at + size::<EncapHeader>(), packet.family);
     let backend = match family {
         Family::V4 => skb.load(at).map(Addr::from_v4_word),
         Family::V6 => skb.load(at).map(Addr::from_words),
     };
-    packet.consignee.addr = backend.ok_or(DropReason::Malformed)?;
-    packet.consignee.port = Port::new(u16::from_be_bytes(label.port));
+    packet.named_backend.addr = backend.ok_or(DropReason::Malformed)?;
+    packet.named_backend.port = Port::new(u16::from_be_bytes(header.port));
     skb.remove_outer(dsr::overhead(family)).map_err(|_| DropReason::Malformed)?;
     let is_parsed = match packet.has_link_header() {
         true => packet.parse(skb, Hook::Ingress, Link::Ethernet, family),
         false => packet.parse(skb, Hook::Ingress, Link::Ip, family),
     };
-    packet.was_wrapped = true;
-    report::count(|counters| &mut counters.packets_unwrapped);
+    packet.was_decapsulated = true;
+    report::count(|counters| &mut counters.packets_decapsulated);
     if is_parsed { Ok(Verdict::Pass) } else { Err(DropReason::Malformed) }
 }
 
@@ -83,9 +84,12 @@ fn has_no_agent() -> bool {
 /// Tells the first node that its flows go on.
 #[inline(never)]
 fn echo(skb: Skb, packet: &Packet) -> Result<Verdict, DropReason> {
-    let [old, new] = [Purpose::GREETING, Purpose::ECHO].map(Purpose::octets);
-    rewrite::turn_round(skb, packet)?;
-    skb.store(packet.transport + size::<Udp>() + offset_of!(Label, purpose) as u32, &new)?;
+    let [old, new] = [MessageType::KEEPALIVE, MessageType::ECHO].map(MessageType::octets);
+    rewrite::swap_ends(skb, packet)?;
+    skb.store(
+        packet.transport + size::<Udp>() + offset_of!(EncapHeader, message_type) as u32,
+        &new,
+    )?;
     let (at, kind) = (
         packet.transport + wire::checksum_offset(Protocol::Udp),
         Checksum::Transport { is_optional: true },

@@ -24,7 +24,7 @@ use crate::{host::cni, options::Options, util::duration::GoDuration};
 const ERRAND: &str = "kube-ebpf-proxy-errand";
 const RUN_LABEL: &str = "kube-ebpf-proxy.io/run";
 
-pub struct Errands<'a> {
+pub struct NodePods<'a> {
     api: &'a Api,
     /// The spec of the agents' pods. Errands keep its image, how that is pulled, and its options.
     agent: PodSpec,
@@ -33,7 +33,7 @@ pub struct Errands<'a> {
     pub patience: Duration,
 }
 
-impl<'a> Errands<'a> {
+impl<'a> NodePods<'a> {
     pub fn new(api: &'a Api, agent: PodSpec, patience: Duration) -> Self {
         Self { api, agent, run: fastrand::u32(..).to_string(), patience }
     }
@@ -199,7 +199,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_errand_gets_the_agents_own_options() {
+    fn a_node_step_gets_the_agents_own_options() {
         let args = texts(&["--v=2", "--nat=bpf", "--fast-path", "--pin-dir", "/sys/fs/bpf/a"]);
         let variables =
             options_as_variables(&Container { args: Some(args), ..Container::default() });

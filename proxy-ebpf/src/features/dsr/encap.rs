@@ -7,7 +7,7 @@ use proxy_common::{
         drop::DropReason,
         net::{Family, Port, Protocol},
     },
-    features::dsr::{self, Label, PORT, Pass, Purpose},
+    features::dsr::{self, EncapHeader, EncapKey, MessageType, PORT},
     flow::{FlowKey, Step, table::Translation},
     node::LOOPBACK,
 };
@@ -28,29 +28,29 @@ use crate::{
 
 /// The datagram around a packet.
 #[repr(C)]
-pub struct Envelope {
+pub struct OuterHeader {
     pub key: FlowKey,
-    pass: Pass,
+    encap_key: EncapKey,
 }
 
-impl Envelope {
+impl OuterHeader {
     /// Fails if the backend's node has left the cluster.
     pub fn address(&mut self, flow: &Translation) -> Option<()> {
         let (settings, key) = (SETTINGS.value()?, &mut self.key);
-        key.src = if flow.home.family() == Family::V4 {
+        key.src = if flow.backend_node.family() == Family::V4 {
             settings.view().dsr.source_v4
         } else {
             settings.view().dsr.source_v6
         };
-        (key.dst, key.dst_port, key.protocol) = (flow.home, PORT, Protocol::Udp);
-        self.pass = PEERS.find(&key.dst)?.view().presented;
+        (key.dst, key.dst_port, key.protocol) = (flow.backend_node, PORT, Protocol::Udp);
+        self.encap_key = PEERS.find(&key.dst)?.view().outbound_key;
         // Routers and network cards spread flows by it.
         key.src_port = Port::new(0xc000 | (flow.owner.token.token >> 2) as u16);
         Some(())
     }
 
     /// Wraps the IP packet in this part of a frame, for the backend in `to`.
-    pub fn seal(
+    pub fn encapsulate(
         &self,
         frame: impl Frame,
         Range { start: network, end }: Range<u32>,
@@ -60,35 +60,38 @@ impl Envelope {
         // Without ECN, since a mark on the envelope would be lost with it.
         let (ends, class) = ((&self.key.src, &self.key.dst), packet.traffic_class & !3);
         let payload = |family| end - network + dsr::overhead(family) - wire::ip_header_len(family);
-        let label = |family| {
+        let header = |family| {
             // Without a checksum, as tunnels go. The packet inside has its own.
             let length = wire::length_field(payload(family));
             let udp = Udp { ports: Ports::of(&self.key), length, checksum: [0; 2] };
             let port = to.dst_port.number.to_be_bytes();
-            Both::new(udp, Label { pass: self.pass, purpose: Purpose::PACKET, port })
+            Both::new(
+                udp,
+                EncapHeader { encap_key: self.encap_key, message_type: MessageType::PACKET, port },
+            )
         };
         frame.make_room(dsr::overhead(packet.family), packet.family)?;
-        report::count(|counters| &mut counters.packets_wrapped);
+        report::count(|counters| &mut counters.packets_encapsulated);
         if packet.family == Family::V4 {
             let ip = Ipv4::new(ends, Protocol::Udp as u8, payload(Family::V4), class);
             frame.store_summed(network, &ip)?;
             frame.store_summed(
                 network + size::<Ipv4>(),
-                &Both::new(label(Family::V4), to.dst.words()[3]),
+                &Both::new(header(Family::V4), to.dst.words()[3]),
             )
         } else {
             let ip = Ipv6::new(ends, Protocol::Udp as u8, payload(Family::V6), class);
             frame.store_summed(network, &ip)?;
             frame.store_summed(
                 network + size::<Ipv6>(),
-                &Both::new(label(Family::V6), to.dst.words()),
+                &Both::new(header(Family::V6), to.dst.words()),
             )
         }
     }
 }
 
 /// Sends a request, or an ICMP error about a reply, to the backend's node as it is.
-pub fn send_wrapped(
+pub fn send_encapsulated(
     skb: Skb,
     record: Record,
     translation: &Translation,
@@ -101,7 +104,7 @@ pub fn send_wrapped(
         Content::IcmpRedirect => return Err(flow::dropped(record, DropReason::IcmpRedirect)),
         _ => return Err(flow::dropped(record, DropReason::Malformed)),
     }
-    match wrap_packet(skb, packet, translation).map_err(|reason| flow::dropped(record, reason)) {
+    match encap_packet(skb, packet, translation).map_err(|reason| flow::dropped(record, reason)) {
         Err(dropped) if dropped.reason() == DropReason::TooBig => {
             Ok(deliver::refuse_size(skb, packet, refusals, room(packet.family)))
         }
@@ -109,28 +112,28 @@ pub fn send_wrapped(
     }
 }
 
-scratch!(DISPATCH, "dispatch", Dispatch);
+scratch!(LOCALS, "encap_locals", Locals);
 
 global! {
     /// Wraps a packet, and sends it to the backend's node.
-    fn wrap_packet(skb: Skb, packet: &Packet, flow: &Translation) -> Result<Verdict, DropReason> {
-        DISPATCH.with(|dispatch| dispatch.send(skb, packet, flow))
+    fn encap_packet(skb: Skb, packet: &Packet, flow: &Translation) -> Result<Verdict, DropReason> {
+        LOCALS.with(|locals| locals.send(skb, packet, flow))
     }
 }
 
 /// After [`DropReason::TooBig`], the largest packet that can be wrapped.
 fn room(family: Family) -> u32 {
-    DISPATCH.borrow(|dispatch| dispatch.room(family)).unwrap_or(0)
+    LOCALS.borrow(|locals| locals.room(family)).unwrap_or(0)
 }
 
-/// The locals of [`wrap_packet`].
+/// The locals of [`encap_packet`].
 #[repr(C)]
-struct Dispatch {
-    envelope: Envelope,
+struct Locals {
+    outer: OuterHeader,
     route: RouteQuery,
 }
 
-impl Dispatch {
+impl Locals {
     fn room(&self, family: Family) -> u32 {
         self.route.mtu().saturating_sub(dsr::overhead(family))
     }
@@ -138,7 +141,7 @@ impl Dispatch {
     /// For a packet of `size` bytes before it is wrapped.
     fn find_route(&mut self, skb: Skb, family: Family, size: u16) -> Result<Exit, Routing> {
         let size = size.saturating_add(dsr::overhead(family) as u16);
-        Exit::find(skb, &mut self.route, &self.envelope.key, LOOPBACK, size)
+        Exit::find(skb, &mut self.route, &self.outer.key, LOOPBACK, size)
     }
 
     fn send(
@@ -147,7 +150,7 @@ impl Dispatch {
         packet: &Packet,
         flow: &Translation,
     ) -> Result<Verdict, DropReason> {
-        self.envelope.address(flow).ok_or(DropReason::Changing)?;
+        self.outer.address(flow).ok_or(DropReason::Changing)?;
         let (family, mut end) = (packet.family, packet.end);
         let size = packet.size_on_wire(skb.segment_size(), end - packet.network);
         let mut exit = self.find_route(skb, family, size);
@@ -157,7 +160,7 @@ impl Dispatch {
             exit = self.find_route(skb, family, HEAD_SIZE as u16);
         }
         let exit = exit.map_err(|_| DropReason::RewriteFailed)?.through_device();
-        self.envelope.seal(skb, packet.network..end, packet, &flow.to)?;
+        self.outer.encapsulate(skb, packet.network..end, packet, &flow.to)?;
         marks::set_translated(skb);
         exit.send(skb, packet, &self.route)
     }

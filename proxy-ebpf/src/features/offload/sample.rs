@@ -14,7 +14,7 @@ use crate::{
 };
 
 #[repr(C)]
-pub struct Witness {
+pub struct Sample {
     pub key: FlowKey,
     pub buffer: Buffer,
     pub device: NetDevice,
@@ -34,46 +34,46 @@ const SLOTS: usize = 32;
 
 /// A driver hands the stack a list of packets, and all of them meet ingress first.
 #[repr(C)]
-pub struct Witnesses {
-    ring: [Witness; SLOTS],
+pub struct Samples {
+    ring: [Sample; SLOTS],
     taken: u32,
 }
 
-scratch!(WITNESSES, "witnesses", Witnesses);
+scratch!(SAMPLES, "samples", Samples);
 
 global! {
     /// Notes a packet that is about to enter the stack, and its flow in our own table.
-    pub fn note_witness(skb: Skb, packet: &Packet, flow: Option<&Translation>) {
-        WITNESSES.borrow(|witnesses| witnesses.note(skb, packet, flow));
+    pub fn take_sample(skb: Skb, packet: &Packet, flow: Option<&Translation>) {
+        SAMPLES.borrow(|samples| samples.note(skb, packet, flow));
     }
 }
 
 /// Lends the witness in a slot, if this packet is that very one.
-pub fn redeem(skb: Skb, slot: u32, judge: impl FnOnce(&Witness)) {
-    WITNESSES.borrow(|witnesses| witnesses.redeem(skb, slot).map(judge));
+pub fn with_sample(skb: Skb, slot: u32, judge: impl FnOnce(&Sample)) {
+    SAMPLES.borrow(|samples| samples.with_sample(skb, slot).map(judge));
 }
 
-impl Witnesses {
+impl Samples {
     fn note(&mut self, skb: Skb, packet: &Packet, flow: Option<&Translation>) -> Option<()> {
         self.taken = self.taken.wrapping_add(1);
         let (slot, buffer) = (self.taken as usize % SLOTS, skb.buffer());
-        let witness = &mut self.ring[slot];
-        witness.side = side_of(skb, packet)?;
-        witness.key = packet.key;
-        (witness.buffer, witness.device, witness.depth) = (buffer, buffer.device(), Depth::here());
-        witness.tracker = tracker_of(flow);
-        (witness.seq, witness.end) = (packet.segment.seq, packet.end);
-        (witness.traffic_class, witness.is_marked) = (packet.traffic_class, skb.is_marked());
-        (witness.has_history, witness.is_awaited) = (buffer.has_history(), true);
-        marks::set_witness(skb, slot as u32);
+        let sample = &mut self.ring[slot];
+        sample.side = side_of(skb, packet)?;
+        sample.key = packet.key;
+        (sample.buffer, sample.device, sample.depth) = (buffer, buffer.device(), Depth::here());
+        sample.tracker = tracker_of(flow);
+        (sample.seq, sample.end) = (packet.segment.seq, packet.end);
+        (sample.traffic_class, sample.is_marked) = (packet.traffic_class, skb.is_marked());
+        (sample.has_history, sample.is_awaited) = (buffer.has_history(), true);
+        marks::set_sample(skb, slot as u32);
         Some(())
     }
 
     /// A switch that floods a frame sends the copies first, and so that frame gets no lease.
-    fn redeem(&mut self, skb: Skb, slot: u32) -> Option<&Witness> {
-        let witness = &mut self.ring[slot as usize % SLOTS];
-        let is_awaited = core::mem::take(&mut witness.is_awaited);
-        (is_awaited && witness.buffer == skb.buffer()).then_some(witness)
+    fn with_sample(&mut self, skb: Skb, slot: u32) -> Option<&Sample> {
+        let sample = &mut self.ring[slot as usize % SLOTS];
+        let is_awaited = core::mem::take(&mut sample.is_awaited);
+        (is_awaited && sample.buffer == skb.buffer()).then_some(sample)
     }
 }
 
