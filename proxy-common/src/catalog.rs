@@ -32,11 +32,12 @@ pub use crate::{
 /// What an upgrade does with a map whose version has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
-    /// The agent computes it from the cluster and the node, and fills a new one before it is used.
+    /// The agent computes the map from the cluster and the node, and fills a new one before it is
+    /// used.
     Derived,
-    /// It starts empty, and no connection notices.
+    /// The new map starts empty, and no connection notices.
     Disposable,
-    /// Connections depend on it, so it needs a migration.
+    /// Connections depend on the map, so it needs a migration.
     Live,
 }
 
@@ -166,7 +167,8 @@ pub enum Role {
     HookCounter,
 }
 
-/// Where the `handover` map has the earlier release's program for a hook, or else ours.
+/// The slot of the `handover` map that holds a hook's program: the earlier release's before the
+/// handover, and ours after it.
 pub fn handover_slot(hook: Hook, link: Link, is_handed_over: bool) -> u32 {
     u32::from(is_handed_over) << 2 | (link as u32) << 1 | hook as u32
 }

@@ -12,7 +12,7 @@ use crate::{
 };
 
 layout! {
-    /// Kept for each CPU.
+    /// The datapath's counters. Each CPU has its own.
     pub struct Counters [328] {
         /// By [`crate::base::drop::DropReason`], with room for more.
         pub drops: [u64; 16],
@@ -28,9 +28,9 @@ layout! {
         pub leases_granted: u64,
         /// By [`crate::features::offload::Obstacle`].
         pub leases_refused: [u64; 8],
-        /// By [`Outcome`]. Those of unknown outcome found no room.
+        /// By [`Outcome`]. A handshake's outcome is unknown if its bucket was full.
         pub handshakes: [u64; 4],
-        /// What the answered ones have taken together.
+        /// The total latency of the answered handshakes.
         pub handshake_micros: u64,
         pub packets_encapsulated: u64,
         pub packets_decapsulated: u64,
@@ -55,7 +55,7 @@ layout! {
         pub reason: DropReason,
         /// Whether extension headers hid the protocol and the ports.
         pub is_opaque: bool,
-        /// Of a backend choice on the packet path.
+        /// Set only for a backend choice on the packet path.
         pub engine: Engine,
         pub outcome: Outcome,
         pub waited: Micros,

@@ -4,7 +4,7 @@ use crate::choice;
 
 choice! {
     pub enum DropReason {
-        /// No node has a usable endpoint. The client is told so.
+        /// No node has a usable endpoint. The client is refused.
         NoEndpoints,
         /// The traffic policy asks for an endpoint on this node, and there is none.
         NoLocalEndpoints,
@@ -16,7 +16,7 @@ choice! {
         TupleInUse,
         /// The flow or its Service was being rewritten at that instant; a retry succeeds.
         Changing,
-        /// Its transport header is cut short, or hidden behind too many extension headers.
+        /// The packet's transport header is cut short, or hidden behind too many extension headers.
         Malformed,
         /// The kernel could not change the packet, or not send it on.
         RewriteFailed,
@@ -27,9 +27,9 @@ choice! {
         IcmpRedirect,
         /// Netfilter's table is at `nf_conntrack_max`. Conntrack drops and counts these itself.
         ConntrackFull,
-        /// It would not fit the route once it is wrapped. The client is told so.
+        /// The encapsulated packet would exceed the route's MTU. The client gets an ICMP error.
         TooBig,
-        /// Another node has wrapped it for a backend or a frontend that this one does not have.
+        /// Another node has encapsulated the packet for a backend or a frontend that is not here.
         Misdirected,
     }
 }

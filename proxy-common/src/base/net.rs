@@ -69,7 +69,7 @@ impl Addr {
     }
 }
 
-// By words: a derived comparison calls `memcmp`, a byte loop in BPF.
+// Compared by words: a derived comparison calls `memcmp`, a byte loop in BPF.
 impl PartialEq for Addr {
     fn eq(&self, other: &Self) -> bool {
         let [a, b]: [u64; 2] = bytemuck::cast(*self);

@@ -19,6 +19,6 @@ pub trait Platform: Copy {
 pub trait Shared<T>: Copy {
     fn read<R>(self, read: impl FnOnce(&T) -> R) -> R;
     fn write<R>(self, write: impl FnOnce(&mut T) -> R) -> R;
-    /// Keeps the processor from moving an access across it, as a check of a token needs.
+    /// A memory barrier. A reader needs one between copying a value and checking its token.
     fn fence(self) {}
 }

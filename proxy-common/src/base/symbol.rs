@@ -30,7 +30,7 @@ pub enum Feature {
     Packets,
     /// Reading a device's TC hooks, from Linux 6.6.
     Tcx,
-    /// The same before that.
+    /// Reading a device's TC hooks, before Linux 6.6.
     Clsact,
 }
 
@@ -131,7 +131,7 @@ symbols! {
 }
 
 impl Symbol {
-    /// The helper's number that stands in for it, far above any real one.
+    /// The helper number that stands in for the symbol, far above any real one.
     pub const fn placeholder(self) -> i32 {
         0x6b65_7000 + self as i32
     }

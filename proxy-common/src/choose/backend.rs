@@ -38,17 +38,18 @@ impl Choice {
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Commitment {
-    /// It counts at once.
+    /// The choice updates them at once.
     #[default]
     Final,
-    /// It counts once its [`Claims`] are committed.
+    /// The choice updates them once its [`Claims`] are committed.
     Tentative,
-    /// Nothing: it is for a later packet of a flow, in case conntrack has lost the entry.
+    /// The choice updates neither. It is for a later packet of a flow, in case conntrack has lost
+    /// the entry.
     None,
 }
 
 layout! {
-    /// What a tentative choice has yet to change.
+    /// The updates to affinity and round-robin that a tentative choice has yet to make.
     pub struct Claims [24] {
         pub service: ServiceId,
         pub turn: Turn,
@@ -127,7 +128,7 @@ impl Target {
         AffinityKey { service: self.frontend.service, client: choice.client.addr }
     }
 
-    /// Returns whether the backend is in the set that applies.
+    /// Puts `backend` into the choice, and returns whether it is in the set that applies.
     fn give(
         &self,
         tables: impl Tables,

@@ -1,4 +1,4 @@
-//! Who carries a flow of the packet path across the node.
+//! Which NAT engine translates a flow of the packet path.
 
 use super::{Choice, Route, Source, Tables, Target};
 use crate::{
@@ -13,20 +13,21 @@ use crate::{
 };
 
 choice! {
-    /// Conntrack takes a flow, or else our own table does for one of these reasons.
+    /// The engine of a new flow. Every variant but `Conntrack` is a reason to use our own table.
     pub enum EngineChoice {
         /// The node's engine is `bpf`.
         Configured,
         Conntrack,
-        /// Its packets are redirected past the stack.
+        /// The flow's packets are redirected past the stack.
         FastPath,
-        /// The same, and in the driver after the first.
+        /// The flow bypasses the stack, and XDP forwards its packets after the first.
         Xdp,
-        /// Its two directions take different ways.
+        /// The flow uses direct server return, so its two directions take different paths.
         DirectReturn,
-        /// It leaves by the switch that it came by, and netfilter would not carry it both ways.
+        /// The flow leaves by the switch that it came by, and netfilter would not carry it both
+        /// ways.
         Switched,
-        /// Its source is a loopback address, which the stack routes nowhere else.
+        /// The flow's source is a loopback address, which the stack routes nowhere else.
         Localhost,
     }
 }
@@ -48,7 +49,7 @@ pub struct NewFlow {
 }
 
 impl NewFlow {
-    /// Decides who carries the flow, and which source its backend sees.
+    /// Chooses the flow's engine, and the source address that its backend sees.
     pub fn choose_engine(
         &mut self,
         tables: impl Tables,
@@ -60,7 +61,8 @@ impl NewFlow {
         self.source = Source::of(tables, &self.choice, frontend, &self.route, client);
         let engine_choice = self.engine_choice(tables, target, settings, nat);
         if engine_choice == EngineChoice::Conntrack && self.source == Source::Unreachable {
-            // The CNI's rules come after the translation, and see to it.
+            // The CNI's rules come after netfilter's DNAT, and masquerade the flow if it needs
+            // that.
             self.source = Source::Kept;
         } else if engine_choice == EngineChoice::Conntrack && self.is_answered_by_switch(nat) {
             self.source = Source::Switched;
@@ -106,7 +108,7 @@ impl NewFlow {
             && (self.source.is_masqueraded() || self.keeps_source(tables, target, settings))
     }
 
-    /// Whether it only passes through, from outside to a backend elsewhere.
+    /// Whether the flow only passes through, from outside to a backend elsewhere.
     fn suits_xdp(&self, tables: impl Tables, target: &Target) -> bool {
         self.client == Client::Outside
             && self.source == Source::Policy
@@ -157,7 +159,7 @@ impl NewFlow {
     }
 }
 
-/// Within one /16, or one /48: the most that a cloud gives a network in one piece.
+/// Whether two addresses share a /16, or a /48: the most that a cloud gives a network in one piece.
 fn are_in_one_network(a: &Addr, b: &Addr) -> bool {
     let ([a0, a1, _, a3], [b0, b1, _, b3]) = (a.words(), b.words());
     match a.family() {

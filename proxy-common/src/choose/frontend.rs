@@ -20,16 +20,16 @@ pub struct Target {
 pub enum NoFrontend {
     /// No Service has this address, and it is not the node's.
     ForeignAddress,
-    /// It is a ClusterIP that is assigned to the node, which serves it itself.
+    /// The address is a ClusterIP that is assigned to the node, which serves it itself.
     AssignedToNode,
-    /// It is an address of the node that serves no NodePorts.
+    /// The address is the node's, but serves no NodePorts.
     ExcludedAddress,
-    /// It is an address of the node, and the port is no NodePort.
+    /// The address is the node's, and the port is no NodePort.
     NoNodePort,
 }
 
 impl Target {
-    /// Becomes the frontend at an address: one for that very address, or else a NodePort.
+    /// Loads the frontend at an address: one for that very address, or else a NodePort.
     ///
     /// A ClusterIP that is assigned to the node, as by a DNS cache, is a frontend only for
     /// conntrack. The cache's own rules then say which packets stay untranslated.
@@ -95,7 +95,7 @@ impl Target {
 /// Whether the packet path would balance a connection that a socket makes straight to `backend`.
 #[inline(never)]
 pub fn is_frontend(tables: impl Tables, backend: &Peer, protocol: Protocol) -> bool {
-    // As `Target::find` does, which would need too much of the stack.
+    // This repeats the logic of `Target::find`, which would need too much of the BPF stack.
     let exists = |addr| tables.frontend(&FrontendKey::new(addr, backend.port, protocol)).is_some();
     let serves_node_ports =
         || local_address(tables, &backend.addr).is_some_and(|it| it.serves_node_ports);

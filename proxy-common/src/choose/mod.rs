@@ -26,16 +26,16 @@ use crate::{
 
 /// The maps that a choice reads. Each answer is a copy, since the agent may change them at any time.
 pub trait Tables: Copy {
-    /// By [`LocalAddress::key`].
+    /// Looks up one of the node's addresses, by its [`LocalAddress::key`].
     fn address(self, key: &Addr) -> Option<LocalAddress>;
-    /// For an address that a route makes local, though no device has it.
+    /// Looks up an address that a route makes local, though no device has it.
     fn local_range(self, addr: &Addr) -> Option<LocalAddress>;
     fn device<R>(self, device: IfIndex, read: impl FnOnce(&Device) -> R) -> Option<R>;
     /// The node's own address on a device, in the subnet that holds `neighbour`.
     fn address_beside(self, device: IfIndex, neighbour: &Addr) -> Option<Addr>;
     fn frontend(self, key: &FrontendKey) -> Option<Frontend>;
     fn backend(self, key: &SlotKey) -> Option<Peer>;
-    /// These two are too large to copy in the kernel.
+    /// Shard directories and Maglev chunks are read in place: a copy would not fit the BPF stack.
     fn shards<R>(self, set: &SetId, read: impl FnOnce(&ShardDirectory) -> R) -> Option<R>;
     fn maglev<R>(self, chunk: &SlotKey, read: impl FnOnce(&MaglevChunk) -> R) -> Option<R>;
     fn endpoint(self, key: &EndpointKey) -> Option<EndpointState>;
@@ -53,7 +53,8 @@ pub trait Balancer: Tables + Platform {
     /// [`crate::service::Cursor::offer`] of the Service's cursor.
     fn offer_turn(self, service: ServiceId, client: &Addr) -> Turn;
     fn use_up_turn(self, service: ServiceId, turn: Turn);
-    /// The slot that a small Maglev set gives a flow: [`crate::service::maglev::best_ranked`] of its rankings.
+    /// The slot that a small Maglev set gives a flow: [`crate::service::maglev::best_ranked`] of
+    /// its rankings.
     fn best_ranked(self, set: SetId, flow_hash: u32) -> Option<u32>;
     fn set_affinity(self, key: &AffinityKey, backend: &Peer);
     fn offer_affinity(self, key: &AffinityKey, backend: &Peer);

@@ -10,29 +10,29 @@ use crate::{
     service::{Client, EndpointKey, Frontend, FrontendKind},
 };
 
-/// A socket call on this node. The questions come in the order of their cost.
+/// A socket call on this node. The methods come in the order of their cost.
 pub trait Caller {
     fn protocol(&self) -> Protocol;
     /// Whether the call is `connect`, and not `sendto` on an unconnected socket.
     fn connects(&self) -> bool;
     /// Whether the socket is tied to an address or a device.
     fn is_bound(&self) -> bool;
-    /// Whether it is in the node's network namespace, and not a pod's.
+    /// Whether the socket is in the node's network namespace, and not a pod's.
     fn is_on_node(&self) -> bool;
     fn is_multipath(&self) -> bool;
-    /// Whether netfilter has rules in its namespace.
+    /// Whether netfilter has rules in the socket's namespace.
     fn has_own_rules(&self) -> bool;
     fn has_sidecar(&self) -> bool;
 }
 
-/// How far the socket path may go on a node.
+/// Which sockets the socket path may translate on a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SocketPolicy {
     /// `--socket-lb` names the sockets, whatever the node's rules are.
     Forced,
     /// Netfilter translates nothing here, so its rules would see no frontend either way.
     OwnTable,
-    /// None of the node's rules could tell a pod's translated socket.
+    /// Only pods' sockets, since none of the node's rules would treat them differently.
     Pods,
     Withheld,
 }
@@ -66,7 +66,8 @@ pub enum PacketPath {
     Disabled,
     /// The node's own packets meet its rules before they are translated.
     NodeSocket,
-    /// Something on the node could tell, or no agent runs to see to that.
+    /// A rule on the node could treat a translated socket differently, or no agent watches the
+    /// rules.
     Observed,
     /// A pod's connection to an external frontend may need masquerading.
     ExternalFrontend,
@@ -135,9 +136,9 @@ pub fn needs_nat(
         || local_address(tables, &choice.backend.addr).is_some()
 }
 
-/// Whether the call of a pod that has no packet programs is translated after all, on a node where
-/// nothing else would serve it. It is not where a proxy in the pod may take it, which routes by the
-/// Service's address.
+/// Whether to translate the socket call of a pod that has no packet programs, on a node where
+/// nothing else would serve it. A call that a proxy in the pod may intercept is left alone, because
+/// such a proxy routes by the Service's address.
 pub fn is_translated_without_programs(caller: &impl Caller, frontend: &Frontend) -> bool {
     !frontend.packet_path_only
         && (caller.protocol() == Protocol::Udp || !(caller.has_own_rules() || caller.has_sidecar()))

@@ -16,9 +16,9 @@ pub struct Route {
     pub entry: IfIndex,
     /// Towards the backend: the loopback device for the node itself, and `entry` if nothing tells.
     pub exit: IfIndex,
-    /// Whether it arrived by a port of a switch.
+    /// Whether the flow arrived by a port of a switch.
     pub is_switched: bool,
-    /// Whether it arrived by a device that has the XDP program.
+    /// Whether the flow arrived by a device that has the XDP program.
     pub has_xdp: bool,
 }
 
@@ -55,7 +55,7 @@ pub enum Source {
     /// Masqueraded: a backend that reaches itself would answer itself, past the reverse translation.
     Hairpin,
     /// Masqueraded: routing gave the node's socket a source that suits only the frontend. The CNI
-    /// would mend that on the way into its tunnel, but has had its turn before we translate.
+    /// would mend that on the way into its tunnel, but its rules have run before we translate.
     Unreachable,
     /// Masqueraded: a switch would take the answers to the client, past netfilter.
     Switched,
@@ -85,8 +85,8 @@ impl Source {
         if stays { Self::BackendOnNode } else { source }
     }
 
-    /// For a flow that netfilter forwards, whose route does not matter. It masquerades nothing that
-    /// stays on the node.
+    /// For a flow that netfilter forwards, whose route does not matter. Netfilter masquerades
+    /// nothing that stays on the node.
     pub fn of_forwarded(choice: &Choice, treatment: Treatment) -> Self {
         match treatment.masquerade {
             true => Self::Policy,

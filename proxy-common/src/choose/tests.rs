@@ -26,7 +26,7 @@ const CLUSTER_IP: u8 = 10;
 const CLIENT: u8 = 100;
 const LOCAL_POD: u8 = 21;
 const UPLINK: IfIndex = IfIndex { index: 7 };
-/// Its second subnet has the addresses from 128 on.
+/// A device whose second subnet has the addresses from 128 on.
 const TWO_SUBNETS: IfIndex = IfIndex { index: 8 };
 
 fn addr(last: u8) -> Addr {
@@ -399,7 +399,7 @@ fn conntrack_takes_a_flow_unless_it_would_lose_it_and_no_rule_could_tell() {
         (node, 20, switched, fast, (Conntrack, Policy)),
         (pod, 20, away, conntrack, (Conntrack, Kept)),
         (pod, 20, away, fast, (FastPath, Kept)),
-        // The CNI may want to masquerade it.
+        // The CNI may want to masquerade this flow.
         (pod, 90, away, fast, (Conntrack, Kept)),
         (pod, 20, switched, conntrack, (Switched, Kept)),
         (pod, LOCAL_POD, switched, filtered, (Conntrack, Kept)),

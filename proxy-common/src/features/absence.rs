@@ -1,4 +1,4 @@
-//! How the programs know that no agent runs, and what they do otherwise then.
+//! How the programs know that no agent runs, and what they do differently then.
 
 use crate::{
     base::net::{Peer, Seconds},
@@ -21,7 +21,7 @@ layout! {
 }
 
 layout! {
-    /// An agent writes it every second, once it attaches to new devices.
+    /// An agent writes its heartbeat every second, once it attaches to new devices.
     pub struct Heartbeat [48] {
         /// When an agent last followed the cluster, in seconds since 1970. Only tools read it.
         pub informed_at: u64,
@@ -65,7 +65,7 @@ impl Successor {
         (self.after, self.looked_at, self.is_listening) = (after, now, is_listening);
     }
 
-    /// Whether new flows are its to serve.
+    /// Whether the other proxy is to serve new flows.
     pub fn is_in_charge(&self, heartbeat: &Heartbeat) -> bool {
         self.is_listening
             && self.after == heartbeat.beat

@@ -34,7 +34,7 @@ impl Status {
     pub const ASSURED: Self = Self(1 << 2);
     pub const CONFIRMED: Self = Self(1 << 3);
     pub const DNAT: Self = Self(1 << 5);
-    /// Of the source or the destination.
+    /// The source or the destination is translated.
     pub const NAT: Self = Self(1 << 4 | Self::DNAT.0);
     /// Netfilter shifts its sequence numbers.
     pub const SEQ_ADJUST: Self = Self(1 << 6);
@@ -67,9 +67,9 @@ impl TcpFlags {
 pub enum Tracking {
     Answered,
     Unanswered,
-    /// By a rule.
+    /// A `notrack` rule has matched the packet.
     Exempt,
-    /// It is invalid, or conntrack has not seen it.
+    /// The packet is invalid, or conntrack has not seen it.
     None,
 }
 
@@ -94,13 +94,13 @@ pub struct Entry {
     pub state: TcpState,
     /// The end and the acknowledgement of the last TCP segment that was within its window.
     pub last_followed: [Seq; 2],
-    /// Of the side that would send the tuple that was looked up, and of the other.
+    /// The flags of the side that would send the tuple that was looked up, and of the other.
     pub tcp_flags: [TcpFlags; 2],
-    /// The highest acknowledgement that conntrack has followed from the first of those.
+    /// The highest acknowledgement that conntrack has followed from the sender of that tuple.
     pub max_ack: Seq,
     /// Whether the tuple that was looked up is that of the replies.
     pub is_reply: bool,
-    /// Only their addresses and ports.
+    /// The entry's two tuples. Only their addresses and ports are set.
     pub original: FlowKey,
     pub reply: FlowKey,
 }

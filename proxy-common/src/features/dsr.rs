@@ -1,10 +1,11 @@
 //! Direct server return.
 //!
-//! The first node wraps a client's packet, unchanged, in a datagram for the backend's node. That
-//! unwraps and translates it, and sends the answers to the client from the frontend's address.
+//! The first node encapsulates a client's packet, unchanged, in a UDP datagram for the backend's
+//! node. That node decapsulates and translates it, and answers the client from the frontend's
+//! address.
 //!
 //! ```text
-//! IP, from node to node | UDP | Label | the backend's address | the client's IP packet
+//! IP, from node to node | UDP | EncapHeader | the backend's address | the client's IP packet
 //! ```
 
 use bytemuck::{Pod, Zeroable};
@@ -18,23 +19,24 @@ use crate::{
     service::{Client, EndpointKey, FrontendKind, TrafficPolicy},
 };
 
-/// The UDP port of wrapped packets, and of the agents' greetings.
+/// The UDP port of encapsulated packets, and of the agents' keepalives.
 pub const PORT: Port = Port::new(10267);
 
-/// How much longer wrapping makes a packet.
+/// How many bytes encapsulation adds to a packet.
 pub fn overhead(family: Family) -> u32 {
     let (ip, udp, address) = if family == Family::V4 { (20, 8, 4) } else { (40, 8, 16) };
     ip + udp + size_of::<EncapHeader>() as u32 + address
 }
 
-/// A secret between two nodes. Their addresses prove nothing: a CNI masquerades pods behind them.
+/// A secret key between two nodes. Their addresses prove nothing: a CNI masquerades pods behind
+/// them.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct EncapKey {
     pub words: [u32; 2],
 }
 
-// By words: a derived comparison calls `memcmp`, a byte loop in BPF.
+// Compared by words: a derived comparison calls `memcmp`, a byte loop in BPF.
 impl PartialEq for EncapKey {
     fn eq(&self, other: &Self) -> bool {
         (self.words[0] ^ other.words[0]) | (self.words[1] ^ other.words[1]) == 0
@@ -48,11 +50,12 @@ pub struct MessageType([u8; 2]);
 
 impl MessageType {
     pub const PACKET: Self = Self([0, 1]);
-    /// These three have the greeter's own pass behind their label, which vouches for an answer.
+    /// A keepalive and both kinds of reply have a nonce behind their header, which authenticates
+    /// the reply.
     pub const KEEPALIVE: Self = Self([0, 2]);
-    /// An agent's answer, with the pass to present.
+    /// An agent's reply, with the key that the keepalive's sender is to use.
     pub const KEEPALIVE_REPLY: Self = Self([0, 3]);
-    /// The programs' answer while no agent runs.
+    /// The programs' reply while no agent runs.
     pub const ECHO: Self = Self([0, 4]);
 
     pub fn octets(self) -> [u8; 2] {
@@ -65,15 +68,15 @@ impl MessageType {
 pub struct EncapHeader {
     pub encap_key: EncapKey,
     pub message_type: MessageType,
-    /// The backend's, in network byte order.
+    /// The backend's port, in network byte order.
     pub port: [u8; 2],
 }
 
 choice! {
-    /// How another node answers our greetings.
+    /// How another node answers our keepalives.
     pub enum PeerState {
         Down,
-        /// Its programs may go on with their flows, but know no new backend.
+        /// The node's programs still serve their flows, but learn of no new backend.
         NoAgent,
         Up,
     }
@@ -85,9 +88,9 @@ choice! {
     Clone, Copy, Debug, Default, PartialEq, bytemuck::NoUninit, bytemuck::CheckedBitPattern,
 )]
 pub struct PeerNode {
-    /// What its packets must bear.
+    /// The key that this peer's packets must carry.
     pub inbound_key: EncapKey,
-    /// What ours must.
+    /// The key that our packets to this peer must carry.
     pub outbound_key: EncapKey,
     pub peer_state: PeerState,
     pub _pad: [u8; 7],
@@ -112,23 +115,24 @@ pub trait Peers: Tables {
     fn is_ipsec_peer(self, addr: &Addr) -> bool;
 }
 
-/// What direct return makes of a new flow.
+/// Whether a new flow gets direct return, and why not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DsrPath {
     /// The backend is on this node, and keeps the client's address.
     Here,
     Encapsulated,
-    /// It would be wrapped, but the backend's node has no agent at this moment.
+    /// The flow would be encapsulated, but the backend's node has no agent at this moment.
     NoAgent,
-    // The others are masqueraded too.
+    // Flows of the remaining variants are masqueraded, as are those of `NoAgent`.
     /// A pod could be taken for a client outside, and would not get the answers.
     NoPodTest,
     Sctp,
-    /// A node drops packets from its own address, as its own would be after unwrapping.
+    /// The client is a node. After decapsulation it could see its own address as the source, and
+    /// would drop the packet.
     FromNode,
     UnknownNode,
     NodeDown,
-    /// Wrapping would take the packets past a policy.
+    /// Encapsulation would bypass an IPsec policy.
     Ipsec,
 }
 

@@ -1,6 +1,6 @@
 //! What becomes of TCP's handshakes with each backend.
 //!
-//! A SYN is filed under its sequence number, which no NAT changes. So whichever hook first sees
+//! A SYN is recorded under its sequence number, which no NAT changes. So whichever hook first sees
 //! the answer can find it, on any path.
 
 use crate::{
@@ -45,7 +45,7 @@ choice! {
 }
 
 layout! {
-    /// Says what one place of a [`Bucket`] holds: a SYN's sequence number, and when it was sent.
+    /// Says what one slot of a [`Bucket`] holds: a SYN's sequence number, and when it was sent.
     /// Whoever swaps it for [`Self::CONCLUDING`] counts the outcome.
     pub struct Syn [8] {
         pub word: u64,
@@ -74,7 +74,8 @@ impl Syn {
     }
 }
 
-/// By the upper bits, so that an answer which acknowledges a SYN's data nearly always finds it.
+/// A SYN's bucket goes by the upper bits of its sequence number, so that an answer which also
+/// acknowledges the SYN's data nearly always finds it.
 pub fn bucket_of(seq: Seq) -> u32 {
     seq.number >> (u32::BITS - BUCKETS.ilog2())
 }
@@ -88,7 +89,7 @@ layout! {
         /// The last sequence number of the SYN, which under TCP Fast Open has data.
         pub last: Seq,
         pub path: Path,
-        /// These two are of the packet path.
+        /// `engine` and `masquerade` are set only on the packet path.
         pub engine: Engine,
         pub masquerade: bool,
         pub _pad: u8,
@@ -96,7 +97,7 @@ layout! {
 }
 
 impl Handshake {
-    /// A digest of the source that the backend sees, and that a NetworkPolicy judges.
+    /// A digest of the source that the backend sees, and that a NetworkPolicy matches.
     pub fn client_digest(&self) -> ClientDigest {
         ClientDigest {
             digest: if self.masquerade { 1 } else { mix(self.client.addr.fold()) as u32 | 2 },
@@ -113,7 +114,7 @@ pub struct Bucket {
 layout! {
     pub struct Counting [2] {
         pub is_on: bool,
-        /// Whether a SYN may be waiting. While none is, the timer does not look.
+        /// Whether a SYN may be waiting. While none is, the timer skips its scan.
         pub is_busy: bool,
     }
 }
@@ -137,15 +138,16 @@ layout! {
         pub answered: u64,
         pub refused: u64,
         pub timed_out: u64,
-        /// What all answered handshakes have taken together, in microseconds.
+        /// The total latency of the answered handshakes, in microseconds.
         pub waited: u64,
         pub last_answer: Seconds,
         pub last_failure: Seconds,
         /// The failures since the last answer.
         pub streak: u32,
-        /// Of the last handshake.
+        /// The client of the last handshake.
         pub client_digest: ClientDigest,
-        /// The first translated socket of the streak. Unlike a packet, a socket cannot be forged.
+        /// The client of the first translated socket that failed in this streak. Unlike a packet, a
+        /// socket cannot be forged.
         pub first_socket: ClientDigest,
         /// Whether another client's socket has failed since.
         pub has_second_client: bool,
@@ -158,7 +160,8 @@ impl Tally {
     pub const FAILING_STREAK: u32 = 3;
     const MEMORY: Seconds = Seconds::new(300);
 
-    /// All but the sums, which take atomic additions. Two processors may lose an update here.
+    /// Records an outcome in every field but the sums, which take atomic additions. Two processors
+    /// may lose an update here.
     pub fn note(&mut self, handshake: &Handshake, outcome: Outcome, now: Seconds) {
         self.client_digest = handshake.client_digest();
         if outcome == Outcome::Answered {
@@ -188,7 +191,7 @@ choice! {
     pub enum Cause {
         Unanswered,
         Refused,
-        /// It fails its Service's active check.
+        /// The backend fails its Service's active check.
         Check,
     }
 }
@@ -198,9 +201,9 @@ layout! {
     /// agent leaves the backend out of its sets.
     pub struct Ejection [16] {
         pub since: Seconds,
-        /// When it is tried again.
+        /// When the backend is tried again.
         pub until: Seconds,
-        /// How many terms in a row it has had before this one.
+        /// How many ejections in a row the backend has had before this one.
         pub repeats: u32,
         pub cause: Cause,
         pub _pad: [u8; 3],
@@ -222,7 +225,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_second_clients_socket_seconds_a_streak_and_an_answer_ends_it() {
+    fn only_a_second_clients_socket_confirms_a_streak_and_an_answer_ends_it() {
         let mut tally = Tally::default();
         for (host, path, outcome, streak, has_second_client) in [
             (1, Path::Packet, TimedOut, 1, false),

@@ -39,7 +39,7 @@ layout! {
 }
 
 layout! {
-    /// A translated TCP socket, for `flows`. Tools cannot walk through what sockets store.
+    /// A translated TCP socket, for the `flows` command. Tools cannot iterate over socket storage.
     pub struct Connected [88] {
         pub client: Peer,
         pub frontend: Peer,
@@ -51,7 +51,7 @@ layout! {
 }
 
 layout! {
-    /// As the kernel's `tcp_states.h` numbers it.
+    /// A TCP state, as the kernel's `tcp_states.h` numbers it.
     pub struct SocketState [4] {
         pub number: u32,
     }

@@ -13,7 +13,8 @@ const ONE_WAY_UNDER_PRESSURE: Seconds = Seconds::new(30);
 const OPENING: Seconds = Seconds::new(60);
 /// Linux stays in TIME-WAIT for 60 s, on a coarse timer.
 const TIME_WAIT: Seconds = Seconds::new(65);
-/// These two are conntrack's. TCP pauses for at most 120 s between retransmissions.
+/// The timeouts for an unacknowledged FIN and for unacknowledged data are conntrack's. TCP pauses
+/// for at most 120 s between retransmissions.
 const UNACKNOWLEDGED_FIN: Seconds = Seconds::new(120);
 const UNACKNOWLEDGED_DATA: Seconds = Seconds::new(300);
 
@@ -32,7 +33,7 @@ pub enum Phase {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pressure {
     Low,
-    /// Flows that carry nothing are given up early. Established ones only if they are wrapped.
+    /// Flows that carry no data expire early. Established ones do so only if they are encapsulated.
     High,
 }
 
@@ -40,7 +41,7 @@ pub enum Pressure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Succession {
     Stays,
-    /// It stays as long as its backend serves.
+    /// The flow stays as long as its backend serves.
     StaysIfServed,
     Ends,
 }
@@ -65,7 +66,7 @@ impl Flow {
         }
     }
 
-    /// Of a closed flow: whether the backend is left in TIME-WAIT, and may challenge the next SYN.
+    /// Whether a closed flow leaves the backend in TIME-WAIT, where it may challenge the next SYN.
     pub fn leaves_time_wait(&self) -> bool {
         self.reply.close == Close::Active && !self.request.has_reset && !self.reply.has_reset
     }
@@ -75,11 +76,13 @@ impl Flow {
             (self.original.protocol == Protocol::Udp, pressure == Pressure::High);
         let is_one_way = self.kind == FlowKind::Encapsulated;
         let usual = match self.phase() {
-            // Two forged packets make such a flow, so it cannot claim its room for good.
+            // Two forged packets can establish a one-way flow, so it cannot claim its room for
+            // good.
             Phase::Established if is_one_way && is_pressed => return ONE_WAY_UNDER_PRESSURE,
             _ if is_one_way && is_pressed => return SHORTEST_TIMEOUT,
             Phase::Established if is_one_way && !is_udp => return timeouts.established,
-            // Nothing tells of the backend's FIN. While it sends, the client's ACKs keep the flow.
+            // This node never sees the backend's FIN. While the backend sends, the client's ACKs
+            // keep the flow.
             Phase::HalfClosed if is_one_way => return OPENING,
             Phase::Opening | Phase::Closed if is_pressed => return SHORTEST_TIMEOUT,
             Phase::Answered if is_pressed => return CLOSED.min(timeouts.udp),

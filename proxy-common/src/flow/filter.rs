@@ -28,7 +28,8 @@ pub enum Hint {
     Several,
 }
 
-/// The same for both directions, so that a reply's tuple also leads to its request's flow.
+/// A tuple's hash. It is the same for both directions, so that a reply's tuple also leads to its
+/// request's flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TupleHash(u32);
 

@@ -66,16 +66,17 @@ layout! {
 
 choice! {
     pub enum FlowKind {
-        /// It arrived for a frontend. Ingress does the DNAT, and egress any SNAT.
+        /// The flow arrived for a frontend. Ingress does the DNAT, and egress any SNAT.
         Forwarded,
-        /// The node itself sent it to a frontend. Egress does both, and routes it anew.
+        /// The node itself sent the flow to a frontend. Egress does both, and routes it anew.
         FromNode,
-        /// Not for a Service. It reserves its reply tuple, as conntrack's null binding does, and
-        /// gets another source port if a flow has that tuple already.
+        /// The flow is not for a Service. It reserves its reply tuple, as conntrack's null binding
+        /// does, and gets another source port if a flow has that tuple already.
         NullBinding,
-        /// Its requests are wrapped for the backend's node, and its replies never come here.
+        /// The flow's requests are encapsulated for the backend's node, and its replies never come
+        /// here.
         Encapsulated,
-        /// As `Forwarded` without SNAT, and its requests may also arrive wrapped.
+        /// As `Forwarded` without SNAT, and its requests may also arrive encapsulated.
         Direct,
     }
 }
@@ -93,9 +94,9 @@ choice! {
 choice! {
     /// What is known of the tuple that the backend sees.
     pub enum TupleState {
-        /// No flow had it. A connection that is none of ours may.
+        /// No flow had the tuple. A connection that is none of ours may.
         New,
-        /// It was taken from an ended flow, so the backend may still have it in TIME-WAIT.
+        /// The tuple was taken from an ended flow, so the backend may still have it in TIME-WAIT.
         Reused,
         /// The backend answered from a connection that is none of ours.
         Collided,
@@ -104,12 +105,12 @@ choice! {
 
 layout! {
     pub struct Flow [192] {
-        /// The client's packets as they come, and the hook at which they do.
+        /// The client's packets as they arrive, and the hook at which they do.
         pub original: FlowKey,
-        /// What that hook makes of them.
+        /// The client's packets after the DNAT at that hook.
         pub translated: FlowKey,
-        /// Their source after egress, once `masquerade` is bound. A `Encapsulated` flow has the
-        /// address of the backend's node here.
+        /// The requests' source after egress, once `masquerade` is bound. An `Encapsulated` flow
+        /// has the address of the backend's node here.
         pub snat: Peer,
         pub service: ServiceId,
         pub request: Half,
@@ -126,8 +127,8 @@ layout! {
         pub kind: FlowKind,
         pub masquerade: Masquerade,
         pub tuple_state: TupleState,
-        /// Whether it is redirected past the host's stack. That never changes, because conntrack
-        /// could make no sense of half a connection.
+        /// Whether the flow is redirected past the host's stack. That never changes, because
+        /// conntrack could make no sense of half a connection.
         pub fast: bool,
         /// A SYN that disagrees with the tracked handshake.
         pub rival: Syn,
@@ -160,7 +161,8 @@ impl Step {
 }
 
 impl Flow {
-    /// Becomes a flow that changes nothing, in place: a BPF program's stack has no room for a copy.
+    /// Resets this to a flow that translates nothing. It works in place, because a BPF program's
+    /// stack has no room for a copy.
     pub fn reset(&mut self, original: &FlowKey, kind: FlowKind, now: Seconds) {
         // The search for a free id starts from the last one.
         let id = self.id;

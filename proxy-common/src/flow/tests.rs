@@ -24,7 +24,7 @@ fn segment((_, signal, seq, next, ack): Sent) -> Segment {
     Segment { seq, ack, next, signal, _pad: [0; 3] }
 }
 
-/// On the way, it holds the short form of tracking against the full one.
+/// Tracks more packets, and checks for each that `track_usual` agrees with `track`.
 fn continued(mut flow: Flow, packets: &[Sent]) -> Flow {
     for &sent in packets {
         let (before, mut short) = (flow, flow);
@@ -243,7 +243,7 @@ fn pressure_shortens_no_established_flow() {
 
 #[test]
 fn an_encapsulated_flow_goes_by_the_client_alone_and_yields_to_pressure() {
-    let wrapped = Flow { kind: FlowKind::Encapsulated, ..Flow::default() };
+    let encapsulated = Flow { kind: FlowKind::Encapsulated, ..Flow::default() };
     let [syn, _, ack] = HANDSHAKE;
     for (packets, phase, seconds) in [
         (&[syn][..], Phase::Opening, [60, 2]),
@@ -255,7 +255,7 @@ fn an_encapsulated_flow_goes_by_the_client_alone_and_yields_to_pressure() {
         (&[syn, ack, (CLIENT, Reset, 101, 101, 0)], Phase::Closed, [10, 2]),
         (&[syn, ack, CLIENT_CLOSES[0]], Phase::HalfClosed, [60, 2]),
     ] {
-        let flow = continued(wrapped, packets);
+        let flow = continued(encapsulated, packets);
         let timeouts =
             [Pressure::Low, Pressure::High].map(|it| flow.timeout(&Timeouts::DEFAULT, it));
         assert_eq!((flow.phase(), timeouts.map(|it| it.seconds)), (phase, seconds), "{packets:?}");

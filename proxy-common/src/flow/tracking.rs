@@ -1,7 +1,7 @@
 //! The state machine: what a connection's packets say about it.
 //!
 //! Anyone can forge a packet, so a TCP segment counts only if its numbers fit what both ends have
-//! sent. One that does not is still translated: judging it is its receiver's job.
+//! sent. One that does not is still translated: validating it is its receiver's job.
 
 use super::{Flow, FlowKind, Step, TupleState};
 use crate::{
@@ -30,7 +30,7 @@ impl Seq {
         Self { number: self.number.wrapping_sub(count) }
     }
 
-    /// Both ends included.
+    /// Whether the number lies from `first` to `last`, both included.
     fn is_within(self, first: Self, last: Self) -> bool {
         self.number.wrapping_sub(first.number) <= last.number.wrapping_sub(first.number)
     }
@@ -64,7 +64,7 @@ layout! {
     pub struct Segment [16] {
         pub seq: Seq,
         pub ack: Seq,
-        /// What follows it.
+        /// The sequence number that follows the segment.
         pub next: Seq,
         pub signal: Signal,
         pub _pad: [u8; 3],
@@ -98,7 +98,8 @@ choice! {
     /// Whether one end has sent a FIN.
     pub enum Close {
         None,
-        /// Before it had acknowledged the other end's, so it will go through TIME-WAIT.
+        /// The end sent its FIN before it had acknowledged the other's, so it will go through
+        /// TIME-WAIT.
         Active,
         Passive,
     }
@@ -108,16 +109,17 @@ layout! {
     /// What one end of a connection has sent.
     pub struct Half [24] {
         pub last_seen: Seconds,
-        /// What follows the last byte that it sent. For SCTP, the tag of its packets.
+        /// The sequence number after the last byte that this end sent. For SCTP, the tag of its
+        /// packets.
         pub next: Seq,
-        /// What it has acknowledged. Until it does, the sequence number of the peer's SYN.
+        /// What this end has acknowledged. Until it does, the sequence number of the peer's SYN.
         pub ack: Seq,
-        /// Its SYN's sequence number, and once it has closed what follows its FIN.
+        /// The sequence number of this end's SYN, or once it has closed, the one after its FIN.
         pub mark: Seq,
         pub progress: Progress,
         pub close: Close,
         pub has_reset: bool,
-        /// Whether nothing has come back since it last sent data or a FIN.
+        /// Whether nothing has come back since this end last sent data or a FIN.
         pub awaits_answer: bool,
         /// Whether `next` may be too low, because an earlier layout did not keep it.
         pub is_loose: bool,
@@ -126,23 +128,23 @@ layout! {
 }
 
 impl Half {
-    /// Whether its FIN is acknowledged.
+    /// Whether this end's FIN is acknowledged.
     pub(super) fn has_finished(&self, peer: &Self) -> bool {
         self.close != Close::None && self.mark == peer.ack
     }
 
-    /// Whether it is retransmitting to a peer that says nothing.
+    /// Whether this end is retransmitting to a peer that says nothing.
     pub(super) fn is_unacknowledged(&self, peer: &Self) -> bool {
         self.awaits_answer && self.next != peer.ack
     }
 
-    /// Whether `ack` answers its SYN, with or without the data that came in it.
+    /// Whether `ack` answers this end's SYN, with or without the data that came in it.
     fn is_syn_acknowledged_by(&self, ack: Seq) -> bool {
         self.progress != Progress::Silent && ack.is_within(self.mark.plus(1), self.sent(false))
     }
 
-    /// How far it may have sent. We miss the tail of a fragmented segment, and now and then an
-    /// update that two processors make at once, so an end that `is_trusted` may know better.
+    /// How far this end may have sent. We miss the tail of a fragmented segment, and now and then
+    /// an update that two processors make at once, so an end that `is_trusted` may know better.
     fn sent(&self, is_trusted: bool) -> Seq {
         self.next.plus(if is_trusted || self.is_loose { UNSEEN } else { 0 })
     }
@@ -292,7 +294,8 @@ impl Flow {
         is_usual
     }
 
-    /// Only the client's numbers can be checked, and the backend is taken to agree with it.
+    /// Tracks a flow whose replies bypass this node. Only the client's numbers can be checked, and
+    /// the backend is taken to agree with them.
     fn track_one_way(&mut self, segment: &Segment, now: Seconds) {
         let Self { request, reply, .. } = self;
         (request.last_seen, reply.last_seen) = (now, now);

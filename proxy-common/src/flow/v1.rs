@@ -1,6 +1,6 @@
 //! Version 1 of the flow table, and how its flows become today's.
 //!
-//! It has an entry for each direction: "a packet with this key becomes that". A masqueraded
+//! Version 1 has an entry for each direction: "a packet with this key becomes that". A masqueraded
 //! connection is two such pairs, one for the DNAT and one for the SNAT.
 
 use super::{
@@ -55,7 +55,7 @@ layout! {
         /// What packets become. The other direction's key is `to.answer()`.
         pub to: FlowKey,
         pub service: ServiceId,
-        /// The same in both entries of a pair. Whoever swaps it for zero may delete them.
+        /// Both entries of a pair have the same token. Whoever swaps it for zero may delete them.
         pub token: Token,
         pub created: Seconds,
         pub last_seen: Seconds,
@@ -63,9 +63,10 @@ layout! {
         pub origin: IfIndex,
         /// What this direction last acknowledged. While it is opening, its SYN's sequence number.
         pub ack: Seq,
-        /// What follows the last segment that it sent, be that a retransmission.
+        /// The sequence number after this direction's last segment, even if that was a
+        /// retransmission.
         pub next: Seq,
-        /// Where its `ending` stands.
+        /// The sequence number of `ending`.
         pub end: Seq,
         pub kind: Kind,
         pub direction: Direction,
@@ -135,7 +136,7 @@ impl Entry {
 }
 
 impl Flow {
-    /// Becomes the flow of a DNAT pair, whose request has the key `self.original`.
+    /// Fills in the flow from a DNAT pair, whose request has the key `self.original`.
     pub fn import(&mut self, request: &Entry, reply: &Entry) {
         self.translated = request.to;
         (self.service, self.created) = (request.service, request.created);

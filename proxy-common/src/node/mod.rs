@@ -44,7 +44,7 @@ layout! {
         pub network: Addr,
         pub mask: Addr,
         pub by_source: bool,
-        /// By [`Device::leads_to_pods`].
+        /// Whether pods are recognised by [`Device::leads_to_pods`].
         pub by_device: bool,
         pub _pad: [u16; 3],
     }
@@ -76,7 +76,7 @@ layout! {
         pub epoch: Epoch,
         pub timeouts: Timeouts,
         pub snat_ports: PortRange,
-        /// Unused places hold zero.
+        /// Unused slots hold zero.
         pub mesh_ports: [Port; MESH_PORTS],
         pub translate_node_sockets: bool,
         pub translate_pod_sockets: bool,
@@ -132,7 +132,7 @@ impl Device {
 }
 
 layout! {
-    /// A device that has the XDP program, with those two fields of its [`Device`].
+    /// A device that has the XDP program, with copies of `routed` and `mac` from its [`Device`].
     pub struct XdpDevice [12] {
         pub routed: IfIndex,
         pub mac: Mac,

@@ -1,4 +1,4 @@
-//! Who records the packet path's flows, and what else on the node that depends on.
+//! The NAT engine of the packet path, and the facts about the node that it depends on.
 
 use crate::{
     base::net::{Family, Seconds},
@@ -18,14 +18,15 @@ choice! {
     pub enum Engine {
         /// Our own flow table.
         Bpf,
-        /// Netfilter's. Our programs only choose the backend, and tag the packet.
+        /// Netfilter's conntrack. Our programs only choose the backend, and tag the packet.
         Conntrack,
     }
 }
 
 layout! {
     pub struct NatSettings [24] {
-        /// Random. It proves that a packet's marks are ours, and seeds the digests of flows.
+        /// A random number that proves that a packet's marks are ours, and seeds the digests of
+        /// flows.
         pub secret: u64,
         /// The engine of new flows, unless one needs ours.
         pub engine: Engine,
@@ -46,7 +47,7 @@ layout! {
         /// Whether the node has a bridge, or Open vSwitch.
         pub has_switch: bool,
         pub _pad: [u8; 2],
-        /// Until then, conntrack may have UDP entries for backends that have gone.
+        /// Until this time, conntrack may have UDP entries for backends that have gone.
         pub has_stale_entries_until: Seconds,
     }
 }

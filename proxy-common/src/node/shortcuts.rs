@@ -1,4 +1,4 @@
-//! Which shortcuts the programs may take, because nothing on the node could tell.
+//! Which parts of netfilter the programs may bypass, because no rule on the node depends on them.
 
 use crate::{base::net::Family, choice, layout};
 
@@ -32,9 +32,10 @@ impl Shortcut {
 choice! {
     pub enum Permit {
         Withheld,
-        /// By an analysis of the rules, which holds only while an agent follows their changes.
+        /// Permitted by an analysis of the rules, which holds only while an agent follows their
+        /// changes.
         Granted,
-        /// By the operator's flag.
+        /// Permitted by the operator's flag.
         Forced,
     }
 }

@@ -9,14 +9,15 @@ use crate::{
 };
 
 layout! {
-    /// A position in the endless row of a Service's turns.
+    /// A position in a Service's round-robin sequence.
     pub struct Turn [8] {
         pub number: u64,
     }
 }
 
 layout! {
-    /// Two processors may lose an update here, which costs only evenness.
+    /// A Service's round-robin state. Two processors may lose an update here, which costs only
+    /// evenness.
     pub struct Cursor [16] {
         pub turn: Turn,
         /// A digest of the last client that was offered the turn and has not passed, or zero.

@@ -118,7 +118,8 @@ pub struct Treatment {
 }
 
 impl Frontend {
-    /// kube-proxy's rules. Without `detects_pods`, every pod counts as [`Client::Outside`].
+    /// Chooses the backend set and the masquerading as kube-proxy does. Without `detects_pods`,
+    /// every pod counts as [`Client::Outside`].
     pub fn treatment(&self, client: Client, detects_pods: bool, masquerade_all: bool) -> Treatment {
         let (policy, masquerade) = match (self.kind, self.policy, client) {
             (FrontendKind::ClusterIp, policy, client) => {
@@ -281,7 +282,7 @@ impl SourceRange {
     }
 }
 
-/// A key of that trie.
+/// A key of the trie of source ranges.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct SourceRangeKey {

@@ -1,4 +1,4 @@
-//! How far one direction of a flow has come on its way to a lease.
+//! The offload's state machine for one direction of a flow, from its first packet to a lease.
 //!
 //! A cell is one word, which any processor may overwrite at any time. It only saves work: the
 //! lease alone says what may be done to a packet.
@@ -15,17 +15,18 @@ use crate::{
 
 /// A flow with fewer packets in one direction would save less than its lease costs.
 pub(super) const THRESHOLD: u8 = 32;
-/// This many witnesses in a row may come to nothing, as all do whose packets are for the node.
+/// A flow is declined after this many samples in a row without a lease. That stops the sampling of
+/// flows for the node itself, whose packets never reach egress.
 pub(super) const PATIENCE: u8 = 64;
-/// For this many moments after a packet, its flow keeps a cell that has no lease yet. Otherwise two
-/// busy flows with one cell would take it from each other for ever.
+/// For this many clock units after a packet, its flow keeps a cell that has no lease yet. Otherwise
+/// two busy flows with one cell would take it from each other for ever.
 pub(super) const HOLD: u32 = 3;
 
 layout! {
-    /// The hash of a tuple. Without NAT, a flow's two directions have neighbouring places.
+    /// The hash of a tuple. Without NAT, a flow's two directions have neighbouring slots.
     ///
     /// Its lowest bit says which port is higher, as a client's nearly always is. So with NAT too
-    /// the directions do not take one place from each other.
+    /// the directions do not take one slot from each other.
     pub struct FlowHash [8] {
         pub hash: u64,
     }
@@ -64,21 +65,22 @@ impl FlowHash {
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// Its packets are only counted.
+    /// The flow's packets are only counted.
     Counting,
-    /// Each packet is a witness.
+    /// Each packet is sampled.
     Sampling,
-    /// The same, and the last could have had a lease. TCP gets one only in both directions.
+    /// Each packet is sampled, and the last sample qualified for a lease. TCP gets one only when
+    /// both directions qualify.
     Approved,
-    /// It is left alone for a term.
+    /// The flow is not sampled for one lease time.
     Declined,
-    /// The same, after a reset that conntrack may not have believed.
+    /// As `Declined`, after a reset that conntrack may have taken for invalid.
     Reset,
-    /// Its packets leave through the exit device.
+    /// The flow has a lease, and its packets leave through the exit device.
     Leased,
-    /// The same, until none can be overtaken in the queue behind that device.
+    /// As `Leased`, until the queue behind the exit device is empty and no packet can be overtaken.
     Queued,
-    /// They go straight into a pod.
+    /// The flow has a lease, and its packets go straight into a pod.
     Direct,
 }
 
@@ -86,14 +88,15 @@ pub enum Stage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Handling {
     Stack,
-    /// The stack too.
+    /// The packet goes to the stack as a sample.
     Sample,
     Lease,
-    /// The stack too, once the entry of the connection that had this tuple has gone.
+    /// The packet goes to the stack, once the conntrack entry of its tuple's last connection has
+    /// been expired.
     Reopen,
 }
 
-/// What egress has learned from a witness.
+/// What egress has learned from a sample.
 #[derive(Clone, Copy, Debug)]
 pub struct SampleResult {
     pub protocol: Protocol,
@@ -103,7 +106,7 @@ pub struct SampleResult {
     pub has_gap: bool,
 }
 
-/// From the lowest bit: the stage, a count of packets, the end of a term, and a fingerprint.
+/// From the lowest bit: the stage, a count of packets, an expiry time, and a fingerprint.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct Cell {
@@ -119,7 +122,7 @@ impl Cell {
         Self { word: self.word & !0xffff_0000 | u64::from(end.units as u16) << 16 }
     }
 
-    /// Keeps the count and the term.
+    /// Changes the stage, and keeps the count and the expiry time.
     pub fn at(self, stage: Stage) -> Self {
         Self { word: self.word & !0xff | stage as u64 }
     }
@@ -173,7 +176,7 @@ impl Cell {
         !self.is_for(flow_hash) && (self.is_leased(now) || self.ends_within(HOLD, now))
     }
 
-    /// The way of a packet that arrives, and the cell after it.
+    /// How to handle an arriving packet, and the cell's next value.
     pub fn admit(self, flow_hash: FlowHash, signal: Signal, now: Moment) -> (Handling, Self) {
         let fresh = |stage| Self::new(flow_hash, stage).held(now);
         let counted = self.counted().held(now);
@@ -186,7 +189,7 @@ impl Cell {
                 true => (Handling::Stack, Stage::Counting),
                 false => (Handling::Sample, Stage::Sampling),
             };
-            // Without a cell, each packet of a short connection would be a witness.
+            // Without a cell, each packet of a short connection would be sampled.
             let is_kept = self.is_taken(flow_hash, now) && (self.was_leased() || !is_handshake);
             (handling, if is_kept { self } else { fresh(stage) })
         } else if self.was_leased() {
@@ -212,8 +215,8 @@ impl Cell {
         }
     }
 
-    /// The cell after a witness has left, or `None` if a lease is due. `reverse` is the cell of the
-    /// other direction, if that has it.
+    /// The cell's next value after a sample has reached egress, or `None` if a lease is due.
+    /// `reverse` is the other direction's cell, unless another flow holds it.
     pub fn judge(
         self,
         flow_hash: FlowHash,
@@ -231,7 +234,7 @@ impl Cell {
         Some(if has_gap || reverse.is_some_and(|it| it.is_leased(now)) {
             Self::new(flow_hash, stage)
         } else if let Some(reverse) = reverse.filter(|it| it.is_declined(now)) {
-            // With terms that end apart, each direction would always find the other declined.
+            // With different expiry times, each direction would always find the other declined.
             Self::new(flow_hash, Stage::Declined).until(reverse.end())
         } else if !is_clear {
             Self::new(flow_hash, Stage::Declined).until(now.plus_lease_time())
@@ -242,8 +245,8 @@ impl Cell {
         })
     }
 
-    /// For a flow whose lease waits for the agent to change its entry. Its witnesses are counted, so
-    /// that it is declined if the agent is slow.
+    /// For a flow whose lease waits for the agent to change its conntrack entry. Its samples are
+    /// counted, so that it is declined if the agent is slow.
     pub fn waiting(self, flow_hash: FlowHash, result: SampleResult) -> Self {
         match result.has_gap || !self.is_for(flow_hash) {
             true => Self::new(flow_hash, Stage::Approved),
@@ -260,7 +263,7 @@ impl Cell {
         }
     }
 
-    /// Has the next packet be a witness, if it would only be counted.
+    /// Makes the next packet a sample, if it would only be counted.
     pub fn start_sampling(self, flow_hash: FlowHash) -> Self {
         if self.is_for(flow_hash) && self.is(Stage::Counting) {
             Self::new(flow_hash, Stage::Sampling).until(self.end())
@@ -269,7 +272,7 @@ impl Cell {
         }
     }
 
-    /// Has the next packet take the stack, if it would not.
+    /// Ends the flow's use of its lease, so that the next packet goes through the stack.
     pub fn revoked(self, flow_hash: FlowHash) -> Self {
         if self.is_for(flow_hash) && self.was_leased() {
             Self::new(flow_hash, Stage::Sampling)

@@ -16,10 +16,10 @@ choice! {
     pub enum Change {
         /// Accept segments beyond the window.
         BeLiberal,
-        /// That too, and stop checking resets: after 2 GiB a true one would look older than the
-        /// last acknowledgement that conntrack followed.
+        /// Be liberal, and also stop checking resets: after 2 GiB a valid one would look older than
+        /// the last acknowledgement that conntrack followed.
         ForgetAcks,
-        /// A true reset has passed, and conntrack could not tell.
+        /// Close the entry: a valid reset has passed, and conntrack could not tell.
         Close,
     }
 }
@@ -40,7 +40,7 @@ impl Change {
 
 layout! {
     pub struct EntryChange [48] {
-        /// Either of the entry's.
+        /// Either tuple of the entry.
         pub tuple: FlowKey,
         pub change: Change,
         pub _pad: [u8; 7],

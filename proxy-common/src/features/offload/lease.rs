@@ -1,4 +1,4 @@
-//! What the stack did to one direction of a flow.
+//! A lease: what the stack did to one direction of a flow, to be repeated for its next packets.
 
 use super::{FlowHash, LEASE_BYTES, Moment};
 use crate::{
@@ -15,7 +15,7 @@ layout! {
         pub device: IfIndex,
         /// The frame's destination and source.
         pub macs: [u32; 3],
-        /// On the wire.
+        /// The packet's size on the wire.
         pub size: u16,
         pub hop_limit: u8,
         pub dscp: u8,
@@ -62,28 +62,30 @@ layout! {
         pub to: FlowKey,
         pub arrival: Side,
         pub departure: Side,
-        /// That of the answers to `to`.
+        /// The hash of the answers to `to`.
         pub reverse: FlowHash,
         pub service: ServiceId,
-        /// Of each hook. A flow that the CNI masquerades may have a null binding on its way out.
+        /// Our table's flow at each hook. A flow that the CNI masquerades may have a null binding
+        /// on its way out.
         pub ingress_tracker: Tracker,
         pub egress_tracker: Tracker,
         /// Changes with every grant, and is locked during one.
         pub token: Token,
         pub until: Moment,
-        /// A UDP flow's backend is checked again in the next.
+        /// A UDP lease ends with this epoch, so that its backend is checked again.
         pub epoch: Epoch,
         pub priority: u32,
-        /// What follows the last byte that may still wait in a queue.
+        /// The sequence number after the last byte that may still wait in a queue.
         pub queued: Seq,
-        /// What the last packet acknowledged, and so the number of a true reset from the other end.
+        /// What the last packet acknowledged, and so the number of a valid reset from the other
+        /// end.
         pub acknowledged: Seq,
-        /// Where TCP's numbers were at the grant.
+        /// The TCP sequence number at the grant.
         pub first: Seq,
         /// Whether the packets go to the endpoint.
         pub is_request: bool,
         pub translates: bool,
-        /// Whether it holds only as long as conntrack has an entry from `key` to `to`.
+        /// Whether the lease holds only as long as conntrack has an entry from `key` to `to`.
         pub needs_entry: bool,
         pub generation: Generation,
     }
@@ -94,7 +96,7 @@ impl Lease {
         self.until.units.wrapping_sub(now.units).wrapping_sub(1) < Moment::MOST_LEFT
     }
 
-    /// Whether a TCP segment is near enough to the first.
+    /// Whether a TCP segment lies within [`LEASE_BYTES`] of the lease's first.
     pub fn reaches(&self, seq: Seq) -> bool {
         seq.number.wrapping_sub(self.first.number).wrapping_add(LEASE_BYTES) < 2 * LEASE_BYTES
     }

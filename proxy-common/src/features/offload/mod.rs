@@ -1,6 +1,7 @@
-//! The offload: once the stack has forwarded a packet, its successors get the same without it.
+//! The offload: once the stack has forwarded a packet, the flow's next packets get the same
+//! treatment without the stack.
 //!
-//! Ingress notes one packet of a flow as a *witness*. If egress sees it again, the difference is
+//! Ingress notes one packet of a flow as a *sample*. If egress sees it again, the difference is
 //! what the stack does to this flow, and becomes a *lease* that lasts for less than a second.
 
 mod cell;
@@ -51,17 +52,17 @@ choice! {
         #[strum(serialize = "tc_filter")]
         Filter,
         Marked,
-        /// It left the kernel on its way, as for `NFQUEUE`.
+        /// The sample left the kernel on its way, as for `NFQUEUE`.
         Queued,
-        /// It is protected by IPsec, or a tunnel takes its far end from the packet.
+        /// The flow is protected by IPsec, or a tunnel takes its far end from the packet.
         Tunnel,
         /// The stack changes more than addresses, ports and the hop limit.
         Mangled,
-        /// Its entry is closing or has a helper or a zone, or the packet is invalid.
+        /// The conntrack entry is closing or has a helper or a zone, or the packet is invalid.
         Conntrack,
-        /// Another flow holds its place.
+        /// Another flow holds the cell or the lease's slot.
         NoRoom,
-        /// Something on the node could tell, or no agent runs to see to that.
+        /// A rule on the node could depend on the bypassed packets, or no agent watches the rules.
         Observed,
     }
 }

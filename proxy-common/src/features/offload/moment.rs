@@ -12,7 +12,8 @@ layout! {
 impl Moment {
     /// 940 ms, which leaves the coarse clock room to lag within a second.
     pub(super) const LEASE_TIME: u32 = 56;
-    /// Another processor may have read the clock a little later.
+    /// The most time that a lease can have left. It exceeds the lease time, since the processor
+    /// that granted the lease may have read the clock a little later.
     pub(super) const MOST_LEFT: u32 = Self::LEASE_TIME + 2;
 
     pub fn from_nanoseconds(nanoseconds: u64) -> Self {

@@ -63,12 +63,12 @@ impl Model {
         handling
     }
 
-    /// How many packets of some round trips go by the stack alone, as witnesses, and by a lease.
+    /// How many packets of some round trips go by the stack alone, as samples, and by a lease.
     fn talk(&mut self, rounds: u32) -> [u32; 3] {
         let signal = if self.protocol == Protocol::Tcp { Signal::Ack } else { Signal::Datagram };
-        let mut ways = [0; 3];
-        (0..2 * rounds).for_each(|turn| ways[self.send(turn as usize % 2, signal) as usize] += 1);
-        ways
+        let mut counts = [0; 3];
+        (0..2 * rounds).for_each(|turn| counts[self.send(turn as usize % 2, signal) as usize] += 1);
+        counts
     }
 
     fn wait(&mut self, units: u32) {
@@ -179,7 +179,7 @@ fn an_entry_keeps_its_long_timeout_unless_data_awaits_its_ack() {
 }
 
 #[test]
-fn the_directions_of_a_translated_flow_have_two_places() {
+fn the_directions_of_a_translated_flow_have_two_slots() {
     let [client, frontend, backend] =
         ["10.0.0.1", "10.96.0.1", "10.0.0.2"].map(|ip| ip.parse::<IpAddr>().unwrap().into());
     for src_port in (32768..=u16::MAX).map(Port::new) {

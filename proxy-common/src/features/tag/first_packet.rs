@@ -26,7 +26,7 @@ layout! {
 }
 
 impl FlowDigest {
-    /// With a secret, so that no client can aim at another's slot.
+    /// The digest is seeded with a secret, so that no client can aim at another's slot.
     pub fn new(key: &FlowKey, syn: Seq, secret: u64) -> Self {
         let ports = u64::from(key.src_port.number) << 16 | u64::from(key.dst_port.number);
         let rest = (u64::from(syn.number) << 32 | ports).wrapping_add(key.protocol as u64);
@@ -59,7 +59,7 @@ impl FlowDigest {
 }
 
 layout! {
-    /// The choice for a packet that is in netfilter's hands.
+    /// The choice for a packet that is on its way through netfilter.
     pub struct Pending [104] {
         pub key: FlowKey,
         pub backend: Peer,
@@ -67,7 +67,7 @@ layout! {
         pub flow: FlowDigest,
         pub tag: Tag,
         pub masquerade: bool,
-        /// Until the choice counts.
+        /// True until the choice is committed.
         pub is_waiting: bool,
         pub _pad: [u8; 2],
     }
@@ -99,7 +99,7 @@ impl RecentFlows {
         is_recent
     }
 
-    /// Takes the flow's earlier place, or else that of the flow that has been silent longest.
+    /// Takes the flow's earlier slot, or else that of the flow that has been silent longest.
     pub fn add(&mut self, flow: FlowDigest, now: Seconds) {
         // A minimum by arithmetic, since the verifier would follow each outcome of a branch.
         let mut best = 1u64 << 41;

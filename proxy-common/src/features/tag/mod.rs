@@ -39,7 +39,7 @@ impl BackendNumber {
         Self { number: (self.number + 1) % Self::COUNT }
     }
 
-    /// As [`Tag::NUMBER_MASK`] leaves it.
+    /// The number's bits in a tag, under [`Tag::NUMBER_MASK`].
     pub fn bits(self) -> u32 {
         self.number << 4 & Tag::NUMBER_MASK
     }
@@ -64,7 +64,7 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    /// As [`Tag::VERDICT_MASK`] leaves it.
+    /// The verdict's bits in a tag, under [`Tag::VERDICT_MASK`].
     pub fn bits(self) -> u32 {
         (self as u32) << 26
     }
@@ -80,7 +80,7 @@ impl Tag {
     pub const MAGIC: u32 = 0xb000_0000;
     /// The magic of a tag that counts only if no other NAT chain takes the packet.
     pub const DEFERRED: u32 = 0xa000_0000;
-    /// What those two have in common.
+    /// The bits that [`Self::MAGIC`] and [`Self::DEFERRED`] have in common.
     pub const EITHER_MASK: u32 = 0xe000_0000;
     pub const MAGIC_MASK: u32 = 0xf000_0000;
     pub const VERDICT_MASK: u32 = 0x0c00_0000;

@@ -18,7 +18,7 @@ use crate::{
 pub struct Translation {
     /// The new addresses and ports.
     pub to: FlowKey,
-    /// Of a wrapped flow: the backend's node.
+    /// The backend's node, if the flow is encapsulated.
     pub backend_node: Addr,
     pub owner: Owner,
     pub origin: IfIndex,
@@ -32,7 +32,8 @@ pub struct Translation {
 }
 
 impl Translation {
-    /// Finds the flow of a packet, and becomes its translation. Most packets cost no call of ours.
+    /// Finds the flow of a packet, and copies its translation. For most packets this makes no
+    /// BPF-to-BPF call.
     pub fn find<T: FlowTable>(&mut self, table: T, packet: &FlowKey) -> Option<T::Record> {
         let hash = TupleHash::of(packet);
         let hinted = match hash.hint(table.cell(hash)) {
@@ -40,7 +41,7 @@ impl Translation {
             Hint::Only(flow) => table.record(flow).map(|record| (flow, record)),
             Hint::Several => None,
         };
-        // A locked flow may be one that loses the race to open, so only the index can vouch for it.
+        // A locked flow may be one that loses the race to open, so only the index can confirm it.
         let record = match hinted.map(|(flow, it)| (flow, it, it.read(|flow| flow.token))) {
             Some((flow, record, token)) if token.is_at_rest() => {
                 self.owner = Owner { flow, token };
@@ -51,7 +52,7 @@ impl Translation {
         self.take(record, |flow| flow.step_for(packet)).then_some(record)
     }
 
-    /// As [`Self::find`], for a rare packet.
+    /// As [`Self::find`] but not inlined, for rare packets.
     #[inline(never)]
     pub fn find_rarely<T: FlowTable>(&mut self, table: T, packet: &FlowKey) -> Option<T::Record> {
         self.find(table, packet)

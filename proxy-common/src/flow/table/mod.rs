@@ -122,12 +122,12 @@ pub trait FlowTable: Platform {
     /// Whether a flow of an earlier layout has this tuple, and has yet to be imported.
     fn is_inherited(self, tuple: &FlowKey) -> bool;
 
-    /// During a resize, these move an entry to the new map if it is in the old one.
+    /// During a resize, `move_record` and `move_tuple` move an entry from the old map to the new.
     fn move_record(self, flow: FlowId) -> Result<(), InsertError>;
     fn move_tuple(self, tuple: &FlowKey) -> Result<(), InsertError>;
 
     fn cell(self, hash: TupleHash) -> u64;
-    /// The sum wraps.
+    /// Adds to a cell of the filter, with wrapping arithmetic.
     fn add_to_cell(self, hash: TupleHash, amount: u64);
 
     /// Returns whether the id was free.

@@ -68,7 +68,7 @@ pub struct Machine {
     pub sockets: BTreeSet<u16>,
     pub seed: u64,
     pub census: Census,
-    /// Places in `memory`.
+    /// The values are indices into `memory`.
     pub records: Resizable<FlowId, usize>,
     pub tuples: Resizable<FlowKey, Owner>,
     pub memory: Vec<Flow>,
@@ -93,7 +93,7 @@ impl Machine {
         self.settings.resize.number += 1;
     }
 
-    /// Call it while no processor is at work.
+    /// Checks the table's invariants. No processor may be at work meanwhile.
     pub fn assert_consistent(&self) {
         let (mut tuples, mut cells) = (self.tuples.all(), self.cells.clone());
         for flow in self.flows() {
@@ -103,7 +103,7 @@ impl Machine {
                 flow.tuple(which, &mut tuple);
                 let has_it = tuples.get(&tuple) == Some(&flow.owner());
                 let should = match which {
-                    // One that only keeps its port reserved has given this up.
+                    // A flow that only keeps its port reserved has given up its original tuple.
                     Tuple::Original => has_it || !flow.leaves_time_wait(),
                     Tuple::Reply => true,
                     Tuple::MasqueradedReply => flow.masquerade == Masquerade::Bound,

@@ -38,7 +38,7 @@ pub fn open<T: FlowTable>(
         return outcome;
     }
     flow.remove(table);
-    // The winner may have taken the last port, or the last room.
+    // A processor that opened the same flow first may have taken the last port, or the last room.
     if table.owner(&draft.original).is_some() { Ok(Opened::Joined) } else { outcome }
 }
 

@@ -20,9 +20,9 @@ pub trait Node: Copy {
 choice! {
     /// What becomes of the source port that a flow comes with.
     pub enum SourcePort {
-        /// It is the client's, and is kept unless another flow has the tuple.
+        /// The port is the client's, and is kept unless another flow has the tuple.
         Kept,
-        /// It is one of ours, and as good as any other.
+        /// The port is one of ours, and as good as any other.
         Allocated,
         Replaced,
     }
@@ -31,11 +31,11 @@ choice! {
 /// Which flows give up a tuple that another wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Need {
-    /// Those that have expired, or have closed and left no TIME-WAIT behind.
+    /// Flows that have expired, or have closed and left no TIME-WAIT behind.
     Modest,
-    /// Any that has closed. The same client is back, and the backend accepts its SYN.
+    /// Any flow that has closed. The same client is back, and the backend accepts its SYN.
     SameClient,
-    /// Also those that have expired under pressure.
+    /// Any flow that has closed, or has expired by the short timeouts of high pressure.
     Urgent,
 }
 
@@ -53,7 +53,7 @@ pub struct Search {
     tuple: FlowKey,
     which: Tuple,
     port: SourcePort,
-    /// Why it has ended without a port.
+    /// Why the search has ended without a port.
     failure: Option<DropReason>,
 }
 
@@ -127,7 +127,7 @@ impl Search {
         need: Need,
     ) -> Result<(), InsertError> {
         let tuple = &self.tuple;
-        // An SNAT that keeps the DNAT's port keeps its tenure: both came from the same flow.
+        // An SNAT that keeps the DNAT's port keeps its tuple state: both came from the same flow.
         if vacate(table, tuple, need).ok_or(InsertError::Exists)? == TupleState::Reused {
             flow.0.write(|flow| flow.tuple_state = TupleState::Reused);
         }
@@ -151,7 +151,8 @@ fn vacate(table: impl FlowTable, tuple: &FlowKey, need: Need) -> Option<TupleSta
     }
 }
 
-/// Whether a flow would take the answers to a packet that belongs to none. One that is over goes.
+/// Whether a flow would take the answers to a packet that belongs to none. If that flow is over, it
+/// is evicted instead.
 pub fn loses_answers(table: impl FlowTable, packet: &FlowKey) -> bool {
     may_have_holder(table, packet) && is_answer_held(table, packet)
 }
@@ -160,7 +161,7 @@ pub fn loses_answers(table: impl FlowTable, packet: &FlowKey) -> bool {
 fn is_answer_held(table: impl FlowTable, packet: &FlowKey) -> bool {
     let answer = packet.answer();
     let Some(holder) = table.owner(&answer) else { return false };
-    // If the answer is a flow's original tuple, this packet is no stranger to it.
+    // If the answer is a flow's original tuple, this packet is itself a reply of that flow.
     let is_reply = |flow: &Flow| flow.step_for(&answer) != Some(Step::Dnat);
     table.record(holder.flow).is_some_and(|record| record.read(is_reply))
         && !evict(table, holder, Need::SameClient)

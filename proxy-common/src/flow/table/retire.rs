@@ -28,7 +28,7 @@ impl<R: Record> Locked<R> {
         }
         let mut is_locked = false;
         table.repeat(SPINS, |_| {
-            // Looked up every time, because a resize moves the record.
+            // The record is looked up every time, because a resize moves the record.
             let Some(record) = table.record(owner.flow) else { return ControlFlow::Break(()) };
             is_locked = record.swap_token(owner.token, owner.token.locked());
             let is_busy = !is_locked && record.read(Flow::owner) == owner;

@@ -22,7 +22,7 @@ fn ports(first: u16, last: u16) -> PortRange {
     PortRange { first: Port::new(first), last: Port::new(last) }
 }
 
-/// With few ids, so that they are soon reused.
+/// A machine with few ids, so that they are soon reused.
 fn machine(seed: u64, range: PortRange) -> Rc<RefCell<Machine>> {
     let settings = FlowSettings { ids: 64, capacity: 32, spare_ports: range, ..Default::default() };
     let now = Seconds::new(100);
@@ -214,9 +214,9 @@ fn a_port_in_the_backends_time_wait_is_the_last_to_be_reused() {
         // Even the same client's next connection leaves the port reserved.
         succeed(cpu, 0);
         assert_eq!([0, 2].map(port), [free, waiting]);
-        let tenures: BTreeSet<_> =
+        let states: BTreeSet<_> =
             machine.borrow().flows().iter().map(|it| it.tuple_state).collect();
-        assert_eq!(tenures, [TupleState::Reused].into());
+        assert_eq!(states, [TupleState::Reused].into());
     }
 }
 
