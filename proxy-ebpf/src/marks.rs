@@ -1,5 +1,6 @@
-//! The marks live in `tc_index`, which a pod can set too. So ingress believes them only on the
-//! loopback device, or beside the node's secret, and no packet leaves with that.
+//! Flags that one TC hook leaves on a packet for the next. They live in `tc_index`, which a pod can
+//! set too. So ingress trusts them only on the loopback device, or beside the node's secret, with
+//! which no packet leaves the node.
 
 use proxy_common::node::LOOPBACK;
 
@@ -12,7 +13,7 @@ const TRANSLATED: u32 = 1 << 15;
 const SAMPLE: u32 = 1 << 14;
 const TAIL: u32 = 1 << 13;
 const PENDING: u32 = 1 << 12;
-/// The slot of a witness, or of a pending choice.
+/// The slot of a sample, or of a pending choice.
 const SLOT: u32 = PENDING - 1;
 
 #[derive(Clone, Copy)]

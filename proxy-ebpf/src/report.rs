@@ -101,7 +101,7 @@ pub fn dropped(key: &FlowKey, service: ServiceId, path: Path, reason: DropReason
     Dropped(reason)
 }
 
-/// For a packet of which only the addresses are known.
+/// Reports the drop of a packet of which only the addresses are known.
 pub fn dropped_opaque(key: &FlowKey) -> Dropped {
     note_drop(key, ServiceId::default(), Path::Packet, DropReason::Malformed, true);
     Dropped(DropReason::Malformed)

@@ -1,5 +1,5 @@
-//! From an address to the Service whose endpoint it is, for those that flows here can have: the
-//! node's own endpoints, and those that it has chosen. An index of all would double the maps.
+//! Finds the Service that an endpoint's address belongs to. Only the node's own endpoints and those
+//! that it has chosen are indexed, since an index of all would double the maps.
 
 use proxy_common::{
     base::{

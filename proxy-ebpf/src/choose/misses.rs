@@ -1,7 +1,7 @@
-//! Remembers where there was no frontend.
+//! A negative cache: the destinations at which there was no frontend.
 //!
-//! Any packet could open a flow. Without this, each of a stream that is not for a Service would
-//! cost the same lookups again.
+//! Any packet could open a flow. Without this, each packet of a stream that is not for a Service
+//! would cost the same lookups again.
 
 use proxy_common::{
     base::{

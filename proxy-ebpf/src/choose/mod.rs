@@ -88,7 +88,7 @@ impl Tables for Kernel {
 impl Balancer for Kernel {
     fn next_turn(self, service: ServiceId) -> Turn {
         let Some(cursor) = cursor(service) else { return Turn::default() };
-        // Those who were dropped at the last turn say nothing about the next.
+        // Clients that were dropped at the last turn say nothing about the next backend.
         cursor.write(|it| (it.client, it.failures) = (0, 0));
         Turn { number: cursor.field(|it| &it.turn.number).fetch_add(1) }
     }

@@ -29,7 +29,8 @@ pub fn find_route(skb: Skb, request: &FlowKey, query: &mut RouteQuery, route: &m
     }
 }
 
-/// The same for a forwarded packet at egress. Marks may have routed it, so its own device is the exit.
+/// Completes the route for a forwarded packet at egress. Firewall marks may have routed the packet,
+/// so its own device is the exit.
 #[inline(never)]
 pub fn find_exit(skb: Skb, request: &FlowKey, query: &mut RouteQuery, route: &mut Route) {
     route.exit = route.entry;

@@ -1,4 +1,4 @@
-//! The way past the stack that the fast path, direct return and XDP share.
+//! The routing and redirecting past the stack that the fast path, direct return and XDP share.
 
 use proxy_common::{
     base::{drop::DropReason, net::IfIndex},
@@ -24,7 +24,8 @@ pub enum Exit {
 }
 
 impl Exit {
-    /// Routes a packet of this size that comes by `from`. The device and the link addresses stay in `route`.
+    /// Routes a packet of this size that arrives by `from`. The device and the link addresses stay
+    /// in `route`.
     pub fn find(
         frame: impl Frame,
         route: &mut RouteQuery,
@@ -42,7 +43,7 @@ impl Exit {
         })
     }
 
-    /// For a packet that must meet the device's egress hook.
+    /// The exit for a packet that must pass the device's egress hook.
     pub fn through_device(self) -> Self {
         if self == Self::IntoPod { Self::OutOfDevice } else { self }
     }

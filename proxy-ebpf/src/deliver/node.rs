@@ -33,7 +33,7 @@ pub fn to_backend(
     let routing = skb.route(route, to, LOOPBACK, size);
     let unrouted = routing == Routing::ForwardingOff && !is_local(&to.dst);
     if !routing.found_next_hop() && !unrouted {
-        // The stack delivers it locally, fragments it, or answers with an error.
+        // The stack delivers the packet locally, fragments it, or answers with an error.
         if skb.device() == LOOPBACK && !is_local(&to.dst) {
             // Unlike a redirect, this keeps the socket's consent to fragmenting. No "too big"
             // could help here, because the kernel learns no path MTU for its own addresses.
@@ -56,7 +56,7 @@ pub fn to_backend(
 /// Hands a packet to the stack on the one device on which a strict reverse-path filter expects its
 /// source. For a reply to the node, that is where the request first tried to leave.
 pub fn to_stack_at(skb: Skb, packet: &Packet, origin: IfIndex) -> Result<Verdict, DropReason> {
-    // A redirect also sheds the record of its decryption, which no policy for the frontend allows.
+    // A redirect also clears the packet's IPsec state, which no policy for the frontend allows.
     if skb.device() == origin && origin != LOOPBACK && !is_ipsec_peer(&packet.key.src) {
         return Ok(Verdict::Pass);
     }

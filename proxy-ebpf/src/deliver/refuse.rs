@@ -38,7 +38,8 @@ pub struct Refusals {
     errors: u32,
 }
 
-/// For a packet that has been counted as dropped, and is if it cannot be answered.
+/// Answers a packet with a reset, an abort or an ICMP error. The packet has been counted as
+/// dropped, and is dropped if it cannot be answered.
 #[inline(never)]
 pub fn refuse(skb: Skb, packet: &Packet, state: &mut Refusals) -> Verdict {
     let simple = packet.is_simple();
@@ -52,7 +53,7 @@ pub fn refuse(skb: Skb, packet: &Packet, state: &mut Refusals) -> Verdict {
     built.and_then(|()| send_back(skb, packet)).unwrap_or(Verdict::Drop)
 }
 
-/// The same for a packet that is larger than `mtu`.
+/// Answers a packet that is larger than `mtu` with an ICMP error, or else drops it.
 #[inline(never)]
 pub fn refuse_size(skb: Skb, packet: &Packet, state: &mut Refusals, mtu: u32) -> Verdict {
     if packet.is_icmp() || packet.fragment == Fragment::Later {
@@ -101,7 +102,7 @@ fn abort(skb: Skb, packet: &Packet) -> Result<(), DropReason> {
     store_ip_header(skb, packet, Protocol::Sctp as u8, size::<Sctp>())
 }
 
-/// "Too big" with an MTU, and "port unreachable" without.
+/// Turns the packet into an ICMP error: "too big" with an MTU, and "port unreachable" without.
 #[inline(never)]
 fn icmp_error(
     skb: Skb,

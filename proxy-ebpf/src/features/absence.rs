@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Whether a socket's pod has come after the agent went, so that only its socket can be served.
-/// Under conntrack's engine our rules serve it.
+/// With the conntrack engine, our nftables rules serve such a pod.
 #[inline(never)]
 pub fn lacks_packet_programs(socket: Socket) -> bool {
     let has_own_table = SETTINGS.value().is_some_and(|it| it.view().nat.engine == Engine::Bpf);

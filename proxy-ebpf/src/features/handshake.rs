@@ -1,4 +1,4 @@
-//! Files each SYN for a backend until it is answered, refused or too old, and counts which.
+//! Records each SYN for a backend until it is answered, refused or too old, and counts the outcome.
 
 use core::{hint::black_box, ops::ControlFlow, time::Duration};
 
@@ -27,7 +27,7 @@ pub fn is_counting() -> bool {
     COUNTING.value().is_some_and(|it| it.view().is_on)
 }
 
-/// Files a SYN that is about to leave. Until it has, nothing reads what `describe` writes.
+/// Records a SYN that is about to leave. Until it has, nothing reads what `describe` writes.
 pub fn begin(seq: Seq, describe: impl FnOnce(&mut Handshake)) -> Option<()> {
     let counting = COUNTING.value().filter(|it| it.read(|it| it.is_on))?;
     let bucket = HANDSHAKES.find(&bucket_of(seq))?;
@@ -36,7 +36,7 @@ pub fn begin(seq: Seq, describe: impl FnOnce(&mut Handshake)) -> Option<()> {
         return None;
     };
     bucket.write(|bucket| describe(&mut bucket.handshakes[black_box(place) % PLACES]));
-    // Read first, so that the processors can share the line.
+    // The flag is read first, so that the processors can share its cache line.
     if !counting.read(|it| it.is_busy) {
         counting.write(|it| it.is_busy = true);
     }
@@ -83,7 +83,7 @@ global! {
 }
 
 global! {
-    /// Counts an outcome and frees its place, unless another processor is quicker.
+    /// Counts an outcome and frees its slot, unless another processor is quicker.
     fn conclude(index: u32, place: u32, word: u64, outcome: u32) {
         let (place, syn) = (place as usize % PLACES, Syn { word });
         let Some(bucket) = HANDSHAKES.find(&index) else { return };
@@ -109,7 +109,8 @@ fn count(handshake: &Handshake, syn: Syn, outcome: Outcome) {
     } else {
         let is_refused = outcome == Outcome::Refused;
         tally.field(|it| if is_refused { &it.refused } else { &it.timed_out }).fetch_add(1);
-        // At most one a second. One that finds the ring full is repeated by the next failure.
+        // A backend raises at most one alarm a second. If the ring is full, its next failure raises
+        // another.
         if tally.read(|it| it.last_failure) != now {
             let _ = ALARMS.output(key, 0);
         }
@@ -127,7 +128,7 @@ pub fn start_expiry() -> Option<()> {
     Timer::start(&EXPIRY)
 }
 
-/// A timer, since a client that gives up early sends nothing that would tell.
+/// SYNs expire on a timer, since a client that gives up early sends nothing that would tell.
 impl Tick for Expiry {
     fn tick(&mut self) -> Duration {
         if let Some(counting) = COUNTING.value().filter(|it| it.read(|it| it.is_busy)) {
@@ -146,7 +147,9 @@ impl Tick for Expiry {
 
 global! {
     fn expire_handshakes(index: u32, micros: u32) {
-        let Some((bucket, counting)) = HANDSHAKES.find(&index).zip(COUNTING.value()) else { return };
+        let Some((bucket, counting)) = HANDSHAKES.find(&index).zip(COUNTING.value()) else {
+            return;
+        };
         for place in 0..PLACES {
             let syn = bucket.read(|bucket| bucket.syns[place]);
             if syn.is_waiting() && syn.age(Micros { micros }) > PATIENCE {

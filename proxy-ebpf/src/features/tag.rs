@@ -40,7 +40,8 @@ pub fn add(skb: Skb, tag: Tag) {
     skb.set_priority(tag.add_to(skb.priority()));
 }
 
-/// Our nftables table does this too. But it may be missing, and does not see a switched frame.
+/// Removes the tag. Our nftables table does so too, but it may be missing, and does not see a
+/// switched frame.
 pub fn remove(skb: Skb) {
     if Tag::is_in(skb.priority()) {
         skb.set_priority(Tag::remove_from(skb.priority()));
@@ -127,9 +128,11 @@ pub fn restore(skb: Skb, packet: &Packet) {
 }
 
 global! {
-    /// No hook sees a packet for the node itself pass. TCP's answer tells, and nothing else need.
+    /// Commits the choice for a packet to the node itself, which no egress hook will see. TCP is
+    /// left out, because its answer shows that it has passed.
     pub fn pass_if_unseen(slot: u32) {
-        let is_unseen = |it: &Pending| it.key.protocol != Protocol::Tcp && is_local(&it.backend.addr);
+        let is_unseen =
+            |it: &Pending| it.key.protocol != Protocol::Tcp && is_local(&it.backend.addr);
         if let Some(pending) = pending_in(slot).filter(|it| it.read(is_unseen)) {
             commit(pending, true);
         }
@@ -137,7 +140,8 @@ global! {
 }
 
 global! {
-    /// For a first packet that has passed netfilter. An older entry may have sent it elsewhere.
+    /// Commits the choice for a first packet that has passed netfilter. An older entry may have
+    /// sent it elsewhere.
     pub fn note_passed(packet: &Packet, slot: u32) {
         if let Some(pending) = pending_in(slot) {
             commit(pending, pending.read(|it| it.backend.is(&packet.key.destination())));
@@ -146,7 +150,7 @@ global! {
 }
 
 global! {
-    /// For the node's own answer to a SYN.
+    /// Commits the choice for a SYN that the node itself has answered.
     pub fn note_answered(answer: &Packet) {
         let syn = Seq { number: answer.segment.ack.number.wrapping_sub(1) };
         let flow = digest(&answer.key.answer(), syn);
@@ -158,11 +162,13 @@ global! {
 }
 
 global! {
-    /// For a packet of the node's own. If its socket had no tag, only this tells the backend.
+    /// Commits the choice for a packet that the node has sent. If its socket had no tag, only the
+    /// packet tells the backend.
     pub fn note_sent(skb: Skb, packet: &Packet) {
         let flow = digest_of_socket(skb.socket(), &Peer::default());
         let is_its = |it: &Pending| {
-            let key = || EndpointKey { service: it.claims.service, backend: packet.key.destination() };
+            let key =
+                || EndpointKey { service: it.claims.service, backend: packet.key.destination() };
             it.flow.has_socket_of(flow) && ENDPOINTS.find(&key()).is_some()
         };
         if let Some(pending) = pending_in(flow.slot()).filter(|it| it.read(is_its)) {

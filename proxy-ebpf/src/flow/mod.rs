@@ -65,7 +65,7 @@ pub fn track(packet: &Packet, record: Record, translation: &Translation, clock: 
     }
 }
 
-/// The same for a packet whose translation has the steps of both hooks.
+/// As [`track`], for a packet whose translation has the steps of both hooks.
 pub fn track_through(
     packet: &Packet,
     record: Record,
@@ -76,7 +76,8 @@ pub fn track_through(
     translation.update(record, |flow| note(flow, is_request, &packet.segment, now));
 }
 
-/// The same for a packet that skips the other stages. Returns false if its flow has ended.
+/// As [`track`], for an offloaded packet, which skips the other stages. Returns false if its flow
+/// has ended.
 pub fn follow(packet: &Packet, tracker: &Tracker, clock: &mut Clock) -> bool {
     let (Tracker { owner, sees_requests, .. }, now) = (*tracker, clock.now());
     Kernel.record(owner.flow).is_some_and(|record| {
@@ -90,7 +91,8 @@ pub fn follow(packet: &Packet, tracker: &Tracker, clock: &mut Clock) -> bool {
     })
 }
 
-/// Takes the egress hook's step too, for a packet that it will leave alone. Returns whether it could.
+/// Takes the egress hook's step too, for a packet that egress will leave alone. Returns whether it
+/// could.
 #[inline(never)]
 pub fn skip_egress(
     packet: &Packet,

@@ -17,8 +17,8 @@ use crate::{
 
 const MINUS_ONE: u64 = u64::MAX;
 
-/// A resize copies an entry to the new map before it deletes it from the old. So whoever looks in
-/// the old one first cannot miss it.
+/// A resize copies an entry to the new map before it deletes it from the old. So a lookup that
+/// tries the old one first cannot miss it.
 fn find<K, V>(table: Table<K, V>, key: &K) -> Option<Handle<V>> {
     table.previous().and_then(|old| old.find(key)).or_else(|| table.find(key))
 }

@@ -1,6 +1,7 @@
 //! Entries of netfilter's conntrack, through the kernel's functions for programs.
 //!
-//! Serving a Service needs none of this. A kernel without them has no entry for any tuple.
+//! Serving a Service needs none of this. A kernel without these functions has no entry for any
+//! tuple.
 
 use core::{ffi::c_void, ptr};
 
@@ -39,7 +40,7 @@ struct Options {
 }
 
 impl Query {
-    /// Asks about packets with these addresses and ports.
+    /// Sets the tuple that the next lookup asks about.
     #[inline(never)]
     pub fn aim(&mut self, key: &FlowKey) {
         const CURRENT_NETNS: i32 = -1;

@@ -19,7 +19,7 @@ pub enum Checksum {
     Ip,
     /// A transport checksum, for changed addresses. In an optional one, UDP's, zero means none.
     PseudoHeader { is_optional: bool },
-    /// The same for changed transport bytes, which a device would see by itself.
+    /// A transport checksum, for changed transport bytes, which a device would see by itself.
     Transport { is_optional: bool },
 }
 
@@ -44,7 +44,7 @@ unsafe impl<A: Pod, B: Pod> Pod for Both<A, B> {}
 pub trait Frame: Copy {
     fn len(self) -> u32;
 
-    /// Asks the routing table where a packet with this key and size, come by `from`, would go.
+    /// Asks the routing table where a packet with this key and size, arriving by `from`, would go.
     fn route(self, query: &mut RouteQuery, key: &FlowKey, from: IfIndex, size: u16) -> Routing;
 
     /// As [`Self::load`], without a call. It fails where a driver has left the bytes in a page of

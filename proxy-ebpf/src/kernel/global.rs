@@ -7,8 +7,8 @@ use core::ptr;
 
 use proxy_common::{base::drop::DropReason, choose::EngineChoice, flow::table::SourcePort};
 
-/// Declares a global function, and the plain one that calls it. It must use every argument, or the
-/// compiler passes none, and the verifier refuses the call.
+/// Declares a global function, and the plain one that calls it. The body must use every argument,
+/// or the compiler passes none, and the verifier refuses the call.
 macro_rules! global {
     ($(#[$meta:meta])* $visibility:vis fn $name:ident($($argument:ident: $type:ty),*)
         $(-> $result:ty)? $body:block) => {
@@ -46,7 +46,8 @@ pub trait Argument: Sized {
 }
 
 macro_rules! argument {
-    ([$($generic:ident)?] $type:ty => $raw:ty, |$this:ident| $into:expr, |$value:ident| $from:expr) => {
+    ([$($generic:ident)?] $type:ty => $raw:ty,
+     |$this:ident| $into:expr, |$value:ident| $from:expr) => {
         impl$(<$generic>)? Argument for $type {
             type Raw = $raw;
 
@@ -57,7 +58,7 @@ macro_rules! argument {
 
             unsafe fn from_raw($value: $raw) -> Option<Self> {
                 #[allow(unused_unsafe, reason = "a number needs none")]
-                // SAFETY: the caller vouches that it is what `into_raw` gave.
+                // SAFETY: the caller guarantees that the value is what `into_raw` gave.
                 unsafe {
                     $from
                 }
@@ -72,7 +73,8 @@ argument!([] u64 => u64, |it| it, |it| Some(it));
 argument!([] bool => u32, |it| it.into(), |it| Some(it != 0));
 argument!([T] &T => *const T, |it| it, |it| it.as_ref());
 argument!([T] &mut T => *mut T, |it| it, |it| it.as_mut());
-argument!([T] Option<&T> => *const T, |it| it.map_or(ptr::null(), ptr::from_ref), |it| Some(it.as_ref()));
+argument!([T] Option<&T> => *const T,
+    |it| it.map_or(ptr::null(), ptr::from_ref), |it| Some(it.as_ref()));
 
 /// What a function returns if it could not run. Each [`Code`] decodes it as its harmless value.
 pub const FAILURE: u32 = u32::MAX;

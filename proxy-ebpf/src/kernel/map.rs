@@ -37,7 +37,7 @@ pub(super) fn raw<T>(value: &T) -> *mut c_void {
 /// # Safety
 /// `map` must have keys `K` and values `V`.
 unsafe fn lookup<K, V>(map: *mut c_void, key: &K) -> Option<Handle<V>> {
-    // SAFETY: the caller vouches for the types.
+    // SAFETY: the caller guarantees the types.
     unsafe { Handle::new(bpf_map_lookup_elem(map, raw(key)).cast()) }
 }
 
@@ -73,7 +73,8 @@ impl<V, const N: usize> Lookup<u32, V> for Array<V, N> {
     }
 }
 
-/// Finds the longest prefix of a whole key. In words, since aya's packed key is copied by bytes.
+/// Finds the longest prefix of a whole key. The key is passed in words, since aya's packed key is
+/// copied by bytes.
 pub fn longest_match<P, V, const N: usize, const W: usize>(
     trie: &LpmTrie<P, V, N>,
     words: [u32; W],
@@ -93,7 +94,7 @@ impl<K, V> Lookup<K, V> for Table<K, V> {
 }
 
 pub trait Update<K, V> {
-    /// Never replaces an entry.
+    /// Inserts an entry, and never replaces one.
     fn add(&self, key: &K, value: &V) -> Result<(), InsertError>;
     /// Returns whether there was an entry.
     fn delete(&self, key: &K) -> bool;

@@ -39,7 +39,7 @@ impl Address {
         Self(self.0.wrapping_sub(constant(member)))
     }
 
-    /// The word here.
+    /// Reads the word at this address.
     pub(super) fn follow(self) -> Self {
         let mut word = 0usize;
         let (to, len) = ((&raw mut word).cast(), size_of::<usize>() as u32);

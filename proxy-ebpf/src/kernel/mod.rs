@@ -60,7 +60,8 @@ impl Platform for Kernel {
     }
 }
 
-/// The other readings are as old as the kernel's last tick, and cheaper.
+/// Reads the precise clock. The coarse clock, used elsewhere, is cheaper but as old as the kernel's
+/// last tick.
 pub fn precise_time() -> (Micros, Seconds) {
     // SAFETY: the helper takes no arguments.
     let now = unsafe { bpf_ktime_get_ns() };
@@ -123,7 +124,7 @@ impl Clock {
     }
 }
 
-/// Unlike an unrolled loop, this takes no stack.
+/// Sums words through a helper, which unlike an unrolled loop takes no stack.
 pub fn sum<const N: usize>(words: &[u32; N]) -> Sum {
     let (to, len) = (words.as_ptr().cast_mut(), size_of_val(words) as u32);
     // SAFETY: the helper only reads `len` bytes at `to`.

@@ -63,12 +63,12 @@ global! {
 }
 
 impl PodDevice {
-    /// Whether a `netdev` chain is on it.
+    /// Whether a `netdev` chain is on the device.
     pub fn has_rules(self) -> bool {
         !self.0.get(Symbol::DeviceHooks).is_null()
     }
 
-    /// The first of the widest scope.
+    /// Reads the device's first address, which has the widest scope.
     #[inline(never)]
     pub fn read_address(self, family: Family, address: &mut Addr) {
         if family == Family::V4 {

@@ -29,7 +29,7 @@ pub enum Permission {
 #[derive(Clone, Copy)]
 pub struct Socket {
     ctx: *mut bpf_sock_addr,
-    /// Of the call's address. An IPv6 call may carry a mapped IPv4 address.
+    /// The family of the call's address. An IPv6 call may carry a mapped IPv4 address.
     family: Family,
 }
 
@@ -102,7 +102,8 @@ impl Socket {
 
     /// The address that the socket is bound to, if any, for a call to `family`.
     pub fn source(self, family: Family) -> Addr {
-        // Both are read, or the compiler would share one load between them, which the verifier refuses.
+        // Both families' addresses are read, or the compiler would share one load between them,
+        // which the verifier refuses.
         let sock = self.sock();
         let v4 = Addr::from_v4_word(field!(sock, src_ip4));
         let v6 = Addr::from_words([
@@ -230,7 +231,7 @@ pub(super) fn with_tuple(
     read_found(src, dst, lookup, |_| ()).is_some()
 }
 
-/// The same, and reads from the socket.
+/// As [`with_tuple`], and reads from the socket that was found.
 pub(super) fn read_found<R>(
     src: &Peer,
     dst: &Peer,

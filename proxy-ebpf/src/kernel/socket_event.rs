@@ -25,7 +25,7 @@ use super::{
 pub struct SocketEvent(*mut bpf_sock_ops);
 
 pub enum Stage {
-    /// These two are of a client's socket, and have the sequence number of its SYN.
+    /// `Connecting` and `Connected` are of a client's socket, and have its SYN's sequence number.
     Connecting(Seq),
     Connected(Seq),
     /// Only after [`SocketEvent::announce_states`].
@@ -72,7 +72,8 @@ impl SocketEvent {
     }
 
     pub fn local(self, family: Family) -> Peer {
-        // Both are read, or the compiler would share one load between them, which the verifier refuses.
+        // Both families' addresses are read, or the compiler would share one load between them,
+        // which the verifier refuses.
         let v4 = Addr::from_v4_word(field!(self.0, local_ip4));
         let v6 = Addr::from_words([
             field!(self.0, local_ip6[0]),

@@ -10,7 +10,7 @@ use proxy_common::base::platform::Shared;
 
 use super::{Single, map::raw};
 
-/// The kernel finds it by this name in the map's type information.
+/// The kernel finds a timer by this name in the map's type information.
 #[repr(C)]
 struct bpf_timer {
     opaque: [u64; 2],
@@ -24,7 +24,7 @@ pub struct Timer<T> {
 
 /// What a timer does. It runs in a soft interrupt, and never twice at once.
 pub trait Tick {
-    /// Returns how long to wait before the next.
+    /// Returns how long to wait before the next tick.
     fn tick(&mut self) -> Duration;
 }
 

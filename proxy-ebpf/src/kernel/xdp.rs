@@ -26,7 +26,7 @@ pub enum Action {
     Redirect = 4,
 }
 
-/// Only its first buffer counts as the frame.
+/// An XDP context. Only its first buffer counts as the frame.
 #[derive(Clone, Copy)]
 pub struct Xdp(*mut xdp_md);
 

@@ -16,7 +16,7 @@ use crate::{
     report::Dropped,
 };
 
-/// Opens a flow for a packet that was wrapped, or for a connection that another first node has
+/// Opens a flow for a packet that was decapsulated, or for a connection that another first node has
 /// begun. Returns whether it has.
 pub(super) fn open(skb: Skb, packet: &Packet, port: SourcePort) -> Result<bool, Dropped> {
     let is_mid_stream = packet.key.protocol == Protocol::Tcp

@@ -1,7 +1,7 @@
 //! What becomes of a packet that our own table does not know.
 //!
-//! If it is for a frontend, it gets a backend. Conntrack's engine then tags it, and the other adds
-//! a flow to our table. Each step is a global function, and they share one [`Opening`].
+//! A packet for a frontend gets a backend. The conntrack engine then tags the packet, and the BPF
+//! engine adds a flow to our table. Each step is a global function, and they share one [`Opening`].
 
 mod direct;
 mod need;
@@ -42,7 +42,7 @@ use crate::{
     report::{self, Dropped},
 };
 
-/// Only `misses` lasts from one packet to the next.
+/// The locals of opening a flow. Only `misses` lasts from one packet to the next.
 #[repr(C)]
 struct Opening {
     target: Target,
@@ -61,10 +61,10 @@ struct Opening {
 scratch!(OPENING, "opening", Opening);
 
 pub enum Opened {
-    /// Netfilter is to translate, refuse or drop it.
+    /// Netfilter is to translate, refuse or drop the packet.
     Tagged,
     InTable,
-    /// It is not for a Service.
+    /// The packet is not for a Service.
     Nothing,
 }
 
@@ -80,7 +80,8 @@ pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<O
     let Settings { node: settings, nat, .. } = settings.view();
     let unknown = UnknownPacket { skb, hook, packet, settings, nat };
     let is_for_frontend = OPENING.with(|it| unknown.find_frontend(it));
-    // Every first packet looks, since those of the socket path are for no frontend.
+    // Every first packet looks for kube-proxy, since packets of the socket path are for no
+    // frontend.
     let has_successor =
         (is_for_frontend || packet.may_open_flow()) && absence::finds_successor(skb);
     let uses_tags = hook == Hook::Ingress && nat.engine == Engine::Conntrack;
@@ -112,7 +113,7 @@ pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<O
     Ok(Opened::Tagged)
 }
 
-/// Drafts a flow to the chosen backend, and says who is to carry it.
+/// Drafts a flow to the chosen backend, and chooses its engine.
 fn plan_flow(skb: Skb, packet: &Packet) -> Result<EngineChoice, DropReason> {
     table::draft_flow(packet);
     if dsr::is_on() && direct::plan_direct_return(skb, false) {
@@ -129,7 +130,11 @@ fn dropped(packet: &Packet, reason: DropReason) -> Dropped {
 global! {
     /// Gives the packet a backend of the frontend that was found. Returns [`EngineChoice::Conntrack`]
     /// where our table is sure not to take the flow, and `None` to leave the packet alone.
-    fn choose_backend(skb: Skb, packet: &Packet, uses_tags: bool) -> Result<Option<EngineChoice>, DropReason> {
+    fn choose_backend(
+        skb: Skb,
+        packet: &Packet,
+        uses_tags: bool
+    ) -> Result<Option<EngineChoice>, DropReason> {
         OPENING.with(|it| {
             let settings = SETTINGS.value().ok_or(DropReason::Changing)?;
             let Settings { node: settings, nat, .. } = settings.view();
@@ -137,9 +142,10 @@ global! {
                 return Err(DropReason::Malformed);
             }
             let commitment = if uses_tags { it.commitment(packet) } else { Commitment::Final };
-            let may_use_table = !uses_tags
-                || (commitment == Commitment::Tentative && it.may_avoid_netfilter(skb));
-            let is_held = may_use_table && nat.consults_conntrack && it.is_in_conntrack(skb, packet);
+            let may_use_table =
+                !uses_tags || (commitment == Commitment::Tentative && it.may_avoid_netfilter(skb));
+            let is_held =
+                may_use_table && nat.consults_conntrack && it.is_in_conntrack(skb, packet);
             if is_held && !uses_tags {
                 return Ok(None);
             }
@@ -164,13 +170,15 @@ global! {
 }
 
 global! {
-    /// Netfilter refuses or drops the packet, after the node's own rules, unless it has an entry.
+    /// Tags a packet that got no backend. Netfilter refuses or drops it after the node's own rules,
+    /// unless it has a conntrack entry.
     fn tag_failure(skb: Skb, packet: &Packet, reason: u32) {
         let reason = bytemuck::checked::try_cast(reason as u8).unwrap_or(DropReason::Changing);
         let is_lost = OPENING.with(|it| {
             it.add_tag(skb, packet, Tag::failure(reason));
             // A UDP flow's entry goes with its last backend.
-            let has_no_entry = packet.segment.signal == Signal::Datagram && reason == DropReason::NoEndpoints;
+            let has_no_entry =
+                packet.segment.signal == Signal::Datagram && reason == DropReason::NoEndpoints;
             has_no_entry || it.new_flow.choice.commitment == Commitment::Tentative
         });
         if is_lost {
@@ -251,7 +259,7 @@ impl Opening {
         }
     }
 
-    /// Files a SYN, so that its outcome is counted for its backend.
+    /// Records a SYN, so that its outcome is counted for its backend.
     fn await_answer(&self, Packet { key, segment, .. }: &Packet, engine: Engine) {
         if key.protocol == Protocol::Tcp && segment.signal == Signal::Syn {
             handshake::begin(segment.seq, |it| {

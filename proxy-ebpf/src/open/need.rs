@@ -86,8 +86,9 @@ impl UnknownPacket<'_> {
             })
     }
 
-    /// A flow may own its answers' tuple now. And since netfilter's masquerade and host sockets pick
-    /// ports with no regard for us, one may take it later, or they may look like a frontend's client.
+    /// A packet needs a null binding if a flow owns its reply tuple. Netfilter's masquerade and
+    /// host sockets pick ports with no regard for our table, so it also needs one if a flow could
+    /// take that tuple later, or if its replies could look like requests for a frontend.
     fn needs_null_binding(&self, port: SourcePort) -> Option<SourcePort> {
         let (Self { settings, nat, .. }, key) = (self, &self.packet.key);
         let is_from_frontend = || {
@@ -100,12 +101,13 @@ impl UnknownPacket<'_> {
         } else if self.hook == Hook::Ingress {
             false
         } else if flows::meets_fast_flow(Kernel, key) {
-            // It cannot keep its port, although no flow has its reply tuple.
+            // The packet cannot keep its port, although no flow has its reply tuple.
             return Some(SourcePort::Replaced);
         } else if !nat.masquerades_in_table() {
             false
         } else if is_from_frontend() {
-            // Conntrack tells its answers from a client's datagrams, and it may be one itself.
+            // Conntrack tells the replies from a client's requests, and this packet may itself be a
+            // reply.
             !nat.consults_conntrack
         } else {
             settings.snat_ports.contains(key.src_port) && is_local(&key.src)

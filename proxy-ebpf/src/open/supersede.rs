@@ -27,7 +27,10 @@ use crate::{
 global! {
     /// Ends the flow that was found if the packet should open another. Returns what becomes of the
     /// client's port then, or `None` if the flow stays.
-    pub fn supersede_flow(packet: &Packet, found: &Translation) -> Result<Option<SourcePort>, DropReason> {
+    pub fn supersede_flow(
+        packet: &Packet,
+        found: &Translation
+    ) -> Result<Option<SourcePort>, DropReason> {
         OPENING.with(|it| reconsider(packet, found, &mut it.target))
     }
 }

@@ -1,4 +1,4 @@
-//! Opens a flow in our own table, where that is to take it.
+//! Opens a flow in our own table, for the flows that conntrack does not take.
 
 use proxy_common::{
     base::{drop::DropReason, platform::Platform},
@@ -26,7 +26,11 @@ global! {
         OPENING.with(|Opening { target, new_flow, draft, .. }| {
             let is_node = new_flow.client == Client::Node;
             let (epoch, backend) = (draft.epoch, &new_flow.choice.backend);
-            draft.reset(&packet.key, if is_node { FlowKind::FromNode } else { FlowKind::Forwarded }, Kernel.now());
+            draft.reset(
+                &packet.key,
+                if is_node { FlowKind::FromNode } else { FlowKind::Forwarded },
+                Kernel.now(),
+            );
             (draft.translated.dst, draft.translated.dst_port) = (backend.addr, backend.port);
             (draft.service, draft.epoch) = (target.frontend.service, epoch);
         });
@@ -50,14 +54,15 @@ global! {
     /// Returns false if another processor was quicker with the same flow.
     fn insert_draft(skb: Skb, keeps_port: bool) -> Result<bool, DropReason> {
         OPENING.with(|Opening { new_flow, draft, search, .. }| {
-            // With SNAT or from the node, it would take over a direct connection to the backend
-            // that has the client's port, and the backend could not object.
+            // With SNAT or from the node, the flow would take over a direct connection to the
+            // backend that has the client's port, and the backend could not object.
             let may_keep_port = match draft.kind {
                 FlowKind::NullBinding | FlowKind::Encapsulated | FlowKind::Direct => true,
                 FlowKind::Forwarded => new_flow.source == Source::Kept,
                 FlowKind::FromNode => false,
             };
-            let port = if keeps_port && may_keep_port { SourcePort::Kept } else { SourcePort::Replaced };
+            let port =
+                if keeps_port && may_keep_port { SourcePort::Kept } else { SourcePort::Replaced };
             Ok(flows::open(Kernel, skb, draft, port, search)? == Opened::New)
         })
     }
@@ -67,13 +72,17 @@ global! {
     fn report_flow(packet: &Packet) {
         report::opened(Engine::Bpf);
         OPENING.with(|it| {
-            let (Opening { target, new_flow, draft, .. }, backend) = (&*it, &it.new_flow.choice.backend);
+            let (Opening { target, new_flow, draft, .. }, backend) =
+                (&*it, &it.new_flow.choice.backend);
             if draft.kind == FlowKind::NullBinding {
                 return;
             }
             target.claims(&new_flow.choice).commit(Kernel, &draft.original.src, backend);
             note_chosen(backend, draft.original.protocol, draft.service);
-            let how = Served::Packet { engine: Engine::Bpf, masquerade: new_flow.source.is_masqueraded() };
+            let how = Served::Packet {
+                engine: Engine::Bpf,
+                masquerade: new_flow.source.is_masqueraded(),
+            };
             report::served(&draft.original, draft.service, backend, how);
             if draft.kind != FlowKind::Encapsulated {
                 it.await_answer(packet, Engine::Bpf);
@@ -107,7 +116,7 @@ impl Opening {
             draft.origin = new_flow.route.entry;
         }
         if new_flow.source.is_masqueraded() && is_node {
-            // No later hook of ours could do it.
+            // The SNAT is done here, since the node's own packet meets no later hook of ours.
             let address = new_flow.route.masquerade_address(Kernel, &draft.translated.dst);
             draft.translated.src = address.ok_or(DropReason::Changing)?;
         } else if new_flow.source.is_masqueraded() {

@@ -20,9 +20,9 @@ use crate::kernel::Frame;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Content {
     Transport,
-    /// It has ports, but not the rest of its header.
+    /// The packet has ports, but not the rest of its header.
     Truncated,
-    /// It has more extension headers than IPv6 allows, and they hide its ports.
+    /// The packet has more extension headers than IPv6 allows, and they hide its ports.
     Opaque,
     IcmpError,
     IcmpRedirect,
@@ -41,7 +41,7 @@ pub struct Packet {
     /// An ICMP error has only the addresses and the hook.
     pub key: FlowKey,
     pub segment: Segment,
-    /// If it `was_decapsulated`, the backend that the first node has chosen.
+    /// The backend that the first node has chosen, if `was_decapsulated`.
     pub named_backend: Peer,
     /// The offsets of the IP header, of the transport header, of what that carries, and of the end.
     pub network: u32,
@@ -58,7 +58,8 @@ pub struct Packet {
     pub traffic_class: u8,
     /// False for UDP without one, and for SCTP whose CRC the device has yet to fill in.
     pub has_checksum: bool,
-    /// Whether it is whole TCP or UDP right behind the IP header, and [`Frame::peek`] reaches both.
+    /// Whether the packet is unfragmented TCP or UDP right behind the IP header, and
+    /// [`Frame::peek`] reaches both.
     pub is_plain: bool,
     pub was_decapsulated: bool,
 }
@@ -83,7 +84,7 @@ impl Packet {
         self.is_plain
     }
 
-    /// Whether it is no fragment, and has neither IP options nor extension headers.
+    /// Whether the packet is no fragment, and has neither IP options nor extension headers.
     pub fn is_simple(&self) -> bool {
         self.transport - self.network == wire::ip_header_len(self.family)
             && self.fragment == Fragment::Whole
@@ -109,7 +110,7 @@ impl Packet {
     /// bytes, each with all of its headers and their options.
     pub fn size_on_wire(&self, segment_size: Option<u32>, mtu_so_far: u32) -> u16 {
         let size = match segment_size {
-            // All fragments must take one way, or a reassembly on it waits for ever.
+            // All fragments must take one path, or a reassembly on it waits for ever.
             _ if self.fragment != Fragment::Whole => mtu_so_far,
             Some(segment) if !self.is_icmp() => self.payload - self.network + segment,
             _ => self.end - self.network,
@@ -117,7 +118,7 @@ impl Packet {
         size.min(u16::MAX.into()) as u16
     }
 
-    /// Nearly every packet is plain, and this way makes no call.
+    /// Nearly every packet is plain, and parsing those makes no BPF-to-BPF call.
     fn parse_plain(&mut self, frame: impl Frame, network: u32, family: Family) -> Option<()> {
         match family {
             Family::V4 => self.read_ipv4(frame, &frame.peek(network)?)?,
@@ -153,7 +154,8 @@ impl Packet {
             Protocol::Sctp => self.parse_sctp(frame),
         };
         if parsed.is_none() {
-            // It counts as opening a flow, so that it cannot slip past a frontend's source ranges.
+            // A truncated header counts as opening a flow, so that it cannot slip past a frontend's
+            // source ranges.
             frame.load::<Ports>(self.transport)?.write_to(&mut self.key);
             (self.content, self.segment.signal) = (Content::Truncated, Signal::Syn);
         } else if self.fragment == Fragment::First {

@@ -10,9 +10,10 @@ use crate::kernel::Frame;
 
 #[repr(C)]
 pub struct Quote {
-    /// It has no `segment`, because only eight transport bytes are certain to be quoted.
+    /// The quoted packet has no `segment`, because only eight transport bytes are certain to be
+    /// quoted.
     pub packet: Packet,
-    /// The tuple that an answer to it would have at this hook.
+    /// The tuple that an answer to the quoted packet would have at this hook.
     pub answer: FlowKey,
 }
 

@@ -125,7 +125,7 @@ impl Ipv6 {
     }
 }
 
-/// Zero for a GSO packet that is too long for it.
+/// A header's length field. It is zero for a GSO packet that is too long for the field.
 pub fn length_field(length: u32) -> Be16 {
     Be16::new(length.try_into().unwrap_or(0))
 }

@@ -33,9 +33,9 @@ proxy_common::for_each_program!(programs);
 /// `context` must be of the kind that the role's section gives it.
 #[allow(unsafe_code, reason = "a program gets its context as a pointer")]
 unsafe fn run(role: Role, context: *mut c_void) -> i32 {
-    // SAFETY: the caller vouches for the context, and each role uses only its own kind.
+    // SAFETY: the caller guarantees the context, and each role uses only its own kind.
     let (skb, call) = unsafe { (Skb::new(context), |family| Socket::new(context, family)) };
-    // SAFETY: the same.
+    // SAFETY: the caller guarantees the context, and each role uses only its own kind.
     let (event, frame) = unsafe { (SocketEvent::new(context), Xdp::new(context)) };
     match role {
         Role::Socket(PeerName, family) => socket::peer_name(call(family)) as i32,

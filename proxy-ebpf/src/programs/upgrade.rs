@@ -67,7 +67,7 @@ fn import_for_packet(
         Content::IcmpError if quote.parse(skb, packet).is_some() => &quote.answer,
         _ => return Ok(()),
     };
-    // Its flow may be known by its tuple or the reverse, and at either hook.
+    // The packet's flow may be known by its tuple or the reverse, and at either hook.
     let mut outcome = Ok(());
     Kernel.repeat(4, |variant| {
         if variant & 1 == 0 {

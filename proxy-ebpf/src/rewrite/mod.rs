@@ -70,7 +70,7 @@ fn plain(frame: impl Frame, packet: &Packet, to: &FlowKey) -> Result<bool, DropR
     .map(|()| true)
 }
 
-/// A call, because its headers would take too much of the stack that the deepest calls need.
+/// Not inlined, because its copies of the headers would take stack that the deepest calls need.
 #[inline(never)]
 fn of_family<I: IpHeader>(
     frame: impl Frame,
@@ -79,7 +79,7 @@ fn of_family<I: IpHeader>(
     addresses: Sum,
     change: Sum,
 ) -> Result<(), DropReason> {
-    // As a constant, which the verifier can follow.
+    // The offset is one of two constants, which the verifier can follow.
     let network = if packet.has_link_header() { size::<Ethernet>() } else { 0 };
     match packet.key.protocol {
         Protocol::Tcp => at_once::<I, Tcp>(frame, network, to, addresses, change),
@@ -105,7 +105,7 @@ fn at_once<I: IpHeader, T: TransportHeader>(
     let mut transport: T = frame.peek(start).ok_or(DropReason::RewriteFailed)?;
     let (ports, checksum) = transport.ports_and_checksum();
     // The helper takes a change from a finished checksum, but adds it to the seed of an offloaded
-    // one. That shows which this is, and a seed must not count the ports.
+    // one. The result shows which kind this packet has, and a seed must not count the ports.
     if (before + change - Sum::of_field(*checksum)).is_zero() {
         *checksum = (before + addresses).fold();
     }
@@ -158,7 +158,7 @@ fn port_change(old: Ports, new: Ports) -> Sum {
     Sum::of_words(&[new.word()]) - Sum::of_words(&[old.word()])
 }
 
-/// Its CRC leaves out the addresses.
+/// Rewrites an SCTP packet, whose CRC covers the ports but not the addresses.
 #[inline(never)]
 fn sctp(frame: impl Frame, packet: &Packet, to: &FlowKey) -> Result<(), DropReason> {
     addresses(frame, packet, to)?;

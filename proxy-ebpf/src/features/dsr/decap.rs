@@ -1,4 +1,4 @@
-//! At the backend's node.
+//! Direct return at the backend's node: decapsulation, keepalive replies and MSS clamping.
 
 use core::{hint::black_box, mem::offset_of};
 
@@ -34,7 +34,7 @@ pub fn is_encapsulated(packet: &Packet) -> bool {
 }
 
 global! {
-    /// Unwraps a packet if a peer has wrapped it. On [`Verdict::Pass`] it goes on to the other stages.
+    /// Decapsulates a packet from a peer. On [`Verdict::Pass`] it goes on to the other stages.
     pub fn decap_packet(skb: Skb, packet: &mut Packet) -> Verdict {
         open(skb, packet).unwrap_or_else(|reason| {
             report::dropped(&packet.key, Default::default(), Path::Packet, reason);
@@ -43,11 +43,11 @@ global! {
     }
 }
 
-/// Makes `packet` the one inside. Without a peer's pass it stays an ordinary datagram, which it may
-/// be: netfilter can give any flow this port.
+/// Replaces `packet` with the inner packet. Without a peer's key it stays an ordinary datagram,
+/// which it may be: netfilter can give any flow this port.
 fn open(skb: Skb, packet: &mut Packet) -> Result<Verdict, DropReason> {
     let at = packet.transport + size::<Udp>();
-    // Linux 6.1 takes no key from a global function's argument.
+    // Linux 6.1 takes no map key from a global function's argument, so the address is copied.
     let sender = black_box(packet.key.src);
     let has_key = |header: &EncapHeader| {
         PEERS.find(&sender).is_some_and(|it| it.view().inbound_key == header.encap_key)
@@ -81,7 +81,7 @@ fn has_no_agent() -> bool {
     HEARTBEAT.value().is_some_and(|heartbeat| heartbeat.view().has_stopped(Kernel.now()))
 }
 
-/// Tells the first node that its flows go on.
+/// Answers a keepalive while no agent runs, so that the first node keeps its flows.
 #[inline(never)]
 fn echo(skb: Skb, packet: &Packet) -> Result<Verdict, DropReason> {
     let [old, new] = [MessageType::KEEPALIVE, MessageType::ECHO].map(MessageType::octets);
@@ -99,7 +99,7 @@ fn echo(skb: Skb, packet: &Packet) -> Result<Verdict, DropReason> {
 }
 
 /// Lowers a SYN-ACK's maximum segment size, so that TCP needs no ICMP error to leave room for the
-/// envelope. Every common stack puts that option first.
+/// outer header. Every common stack puts that option first.
 #[inline(never)]
 pub fn limit_segments(skb: Skb, packet: &Packet) -> Option<()> {
     const MSS: u16 = 0x0204;

@@ -1,4 +1,4 @@
-//! At the first node.
+//! Direct return at the first node: encapsulation for the backend's node.
 
 use core::ops::Range;
 
@@ -26,7 +26,7 @@ use crate::{
     report::{self, Dropped},
 };
 
-/// The datagram around a packet.
+/// The addresses, ports and key of the datagram that encapsulates a packet.
 #[repr(C)]
 pub struct OuterHeader {
     pub key: FlowKey,
@@ -34,7 +34,7 @@ pub struct OuterHeader {
 }
 
 impl OuterHeader {
-    /// Fails if the backend's node has left the cluster.
+    /// Addresses the header to the backend's node. Fails if that node has left the cluster.
     pub fn address(&mut self, flow: &Translation) -> Option<()> {
         let (settings, key) = (SETTINGS.value()?, &mut self.key);
         key.src = if flow.backend_node.family() == Family::V4 {
@@ -44,12 +44,12 @@ impl OuterHeader {
         };
         (key.dst, key.dst_port, key.protocol) = (flow.backend_node, PORT, Protocol::Udp);
         self.encap_key = PEERS.find(&key.dst)?.view().outbound_key;
-        // Routers and network cards spread flows by it.
+        // The source port varies by flow, because ECMP and RSS hash it.
         key.src_port = Port::new(0xc000 | (flow.owner.token.token >> 2) as u16);
         Some(())
     }
 
-    /// Wraps the IP packet in this part of a frame, for the backend in `to`.
+    /// Encapsulates the IP packet in this part of a frame, for the backend in `to`.
     pub fn encapsulate(
         &self,
         frame: impl Frame,
@@ -57,11 +57,12 @@ impl OuterHeader {
         packet: &Packet,
         to: &FlowKey,
     ) -> Result<(), DropReason> {
-        // Without ECN, since a mark on the envelope would be lost with it.
+        // ECN is left off, since a mark on the outer header would be lost in decapsulation.
         let (ends, class) = ((&self.key.src, &self.key.dst), packet.traffic_class & !3);
         let payload = |family| end - network + dsr::overhead(family) - wire::ip_header_len(family);
         let header = |family| {
-            // Without a checksum, as tunnels go. The packet inside has its own.
+            // The outer UDP header has no checksum, as in other tunnels. The inner packet has its
+            // own.
             let length = wire::length_field(payload(family));
             let udp = Udp { ports: Ports::of(&self.key), length, checksum: [0; 2] };
             let port = to.dst_port.number.to_be_bytes();
@@ -115,13 +116,13 @@ pub fn send_encapsulated(
 scratch!(LOCALS, "encap_locals", Locals);
 
 global! {
-    /// Wraps a packet, and sends it to the backend's node.
+    /// Encapsulates a packet, and sends it to the backend's node.
     fn encap_packet(skb: Skb, packet: &Packet, flow: &Translation) -> Result<Verdict, DropReason> {
         LOCALS.with(|locals| locals.send(skb, packet, flow))
     }
 }
 
-/// After [`DropReason::TooBig`], the largest packet that can be wrapped.
+/// After [`DropReason::TooBig`], the largest packet that can be encapsulated.
 fn room(family: Family) -> u32 {
     LOCALS.borrow(|locals| locals.room(family)).unwrap_or(0)
 }
@@ -138,7 +139,7 @@ impl Locals {
         self.route.mtu().saturating_sub(dsr::overhead(family))
     }
 
-    /// For a packet of `size` bytes before it is wrapped.
+    /// Routes the outer header for an inner packet of `size` bytes.
     fn find_route(&mut self, skb: Skb, family: Family, size: u16) -> Result<Exit, Routing> {
         let size = size.saturating_add(dsr::overhead(family) as u16);
         Exit::find(skb, &mut self.route, &self.outer.key, LOOPBACK, size)

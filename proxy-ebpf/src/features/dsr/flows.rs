@@ -32,9 +32,9 @@ pub fn amend_draft(
     is_resumed: bool,
 ) -> Option<()> {
     let (NewFlow { choice, client, route, source }, settings) = (new_flow, SETTINGS.value()?);
-    let way =
+    let path =
         DsrPath::of(Kernel, target, (choice, *client), &settings.view().node, &mut draft.snat.addr);
-    draft.kind = match way? {
+    draft.kind = match path? {
         DsrPath::Encapsulated => FlowKind::Encapsulated,
         DsrPath::NoAgent if is_resumed => FlowKind::Encapsulated,
         // A local backend's connection has a flow on this node already, so none can be resumed.

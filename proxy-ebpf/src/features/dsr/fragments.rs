@@ -1,6 +1,6 @@
-//! Fragments an IPv4 packet that is too big to wrap, where its sender allows that.
+//! Fragments an IPv4 packet that is too big to encapsulate, where its sender allows that.
 //!
-//! The envelope cannot be fragmented instead, since no program can put it together again. A program
+//! The outer datagram cannot be fragmented instead, since no program can reassemble it. A program
 //! sees one packet, so a marked copy arrives anew for the tail. The head leaves at once: it has the
 //! ports, and the backend's node would drop a fragment that overtook it.
 
@@ -20,7 +20,8 @@ use crate::{
 const HEAD: u16 = 1024;
 pub(super) const HEAD_SIZE: u32 = size::<Ipv4>() + HEAD as u32;
 
-/// Cuts a packet of more than `room` bytes down to its head. Its steps share the stack in turn.
+/// Cuts a packet of more than `room` bytes down to its head. The steps are separate functions, to
+/// save BPF stack.
 pub(super) fn split(skb: Skb, packet: &Packet, room: u32) -> Result<(), DropReason> {
     (packet.end <= skb.len()).then_some(()).ok_or(DropReason::Malformed)?;
     (room >= HEAD_SIZE && may_split(skb, packet)).then_some(()).ok_or(DropReason::TooBig)?;
@@ -39,7 +40,7 @@ fn may_split(skb: Skb, packet: &Packet) -> bool {
             && ip.fragment.get() & Ipv4::DONT_FRAGMENT == 0
             && !packet.is_icmp()
             && skb.segment_size().is_none()
-            // A device would sum each part by itself.
+            // With checksum offload, a device would sum each fragment by itself.
             && !(packet.fragment == Fragment::Whole && is_offloaded(skb, checksum))
     })
 }

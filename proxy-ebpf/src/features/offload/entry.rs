@@ -23,7 +23,8 @@ struct Lookup {
 
 scratch!(LOOKUP, "entry_lookup", Lookup);
 
-/// Asks the agent. A request that finds the ring full is made again by a later packet.
+/// Asks the agent to change an entry. A request that finds the ring full is made again by a later
+/// packet.
 pub(super) fn request(tuple: &FlowKey, change: Change) {
     if let Some(mut slot) = ENTRY_CHANGES.reserve(0) {
         slot.write(EntryChange { tuple: *tuple, change, _pad: [0; 7] });
@@ -36,19 +37,23 @@ global! {
     pub(super) fn still_translates(skb: Skb, packet: &Packet, to: &FlowKey) -> bool {
         LOOKUP.with(|Lookup { query, entry }| {
             query.aim(&packet.key);
-            let answers = |tuple: &FlowKey| tuple.goes((&to.dst, to.dst_port), (&to.src, to.src_port));
-            query.read(skb, entry).is_some() && if entry.is_reply { answers(&entry.original) } else { answers(&entry.reply) }
+            let answers =
+                |tuple: &FlowKey| tuple.goes((&to.dst, to.dst_port), (&to.src, to.src_port));
+            query.read(skb, entry).is_some()
+                && if entry.is_reply { answers(&entry.original) } else { answers(&entry.reply) }
         })
     }
 }
 
 global! {
-    /// For a SYN that comes before the agent has closed the entry of a connection that was reset.
+    /// Expires the entry of a connection that was reset, for a SYN that comes before the agent has
+    /// closed it.
     pub(super) fn expire_for_redial(skb: Skb, syn: &Packet) {
         LOOKUP.with(|Lookup { query, entry }| {
             query.aim(&syn.key);
             query.renew(skb, entry, |entry| {
-                (entry.state == TcpState::ESTABLISHED && entry.is_liberal()).then_some(Seconds::new(0))
+                (entry.state == TcpState::ESTABLISHED && entry.is_liberal())
+                    .then_some(Seconds::new(0))
             });
         });
     }

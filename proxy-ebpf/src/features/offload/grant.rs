@@ -1,4 +1,4 @@
-//! Compares a witness with what the stack has made of it, and grants a lease.
+//! Compares a sample with what the stack has made of it, and grants a lease.
 
 use proxy_common::{
     base::{
@@ -28,7 +28,7 @@ use crate::{
     report,
 };
 
-/// The locals of judging a witness.
+/// The locals of checking a sample.
 #[repr(C)]
 pub struct Grant {
     draft: Lease,
@@ -39,7 +39,7 @@ pub struct Grant {
     is_spared: bool,
     /// What the agent must do to the entry first.
     change: Option<Change>,
-    /// The one that a lease would have.
+    /// The cell's stage if the lease is granted.
     stage: Stage,
     answer: FlowKey,
     entry: Entry,
@@ -49,8 +49,14 @@ pub struct Grant {
 scratch!(GRANT, "grant", Grant);
 
 global! {
-    /// Grants a lease for a witness that is about to leave, or says when to ask again.
-    pub fn check_sample(skb: Skb, packet: &Packet, flow: Option<&Translation>, slot: u32, now: u32) {
+    /// Grants a lease for a sample that is about to leave, or says when to ask again.
+    pub fn check_sample(
+        skb: Skb,
+        packet: &Packet,
+        flow: Option<&Translation>,
+        slot: u32,
+        now: u32
+    ) {
         with_sample(skb, slot, |sample| {
             if !GRANT.with(|grant| grant.begin(sample, packet, flow, Moment { units: now })) {
                 return confirm_reset(skb, packet);
@@ -112,7 +118,7 @@ impl Grant {
         } else if let Some(earlier) =
             LEASES.find(&self.flow_hash.lease()).filter(|it| it.read(|it| it.is_for(&sample.key)))
         {
-            // A reset is checked against these, also once the flow gets no more leases.
+            // A reset is checked against these numbers, even after the flow gets no more leases.
             earlier.write(|it| {
                 (it.queued, it.acknowledged) = (packet.segment.next, packet.segment.ack)
             });
@@ -120,7 +126,8 @@ impl Grant {
         goes_on
     }
 
-    /// Finds out whether conntrack minds a lease, and makes up for what it has missed in earlier ones.
+    /// Finds out whether the conntrack entry allows a lease, and makes up for what it has missed in
+    /// earlier ones.
     fn consult_conntrack(&mut self, skb: Skb, packet: &Packet) -> Option<()> {
         let is_tracked = skb.buffer().is_tracked();
         (self.is_spared, self.result.has_gap, self.change) = (!is_tracked, false, None);
@@ -145,25 +152,27 @@ impl Grant {
         })
     }
 
-    /// After a gap conntrack believes no reset, and would keep the entry open.
+    /// Closes the entry on a valid reset. After missed segments conntrack accepts no reset, and
+    /// would keep the entry open.
     fn confirm_reset(&mut self, skb: Skb, packet: &Packet) -> Option<()> {
         const CLOSE: Seconds = Seconds::new(10);
         (packet.segment.signal == Signal::Reset && skb.buffer().is_tracked()).then_some(())?;
         self.answer.set_to_answer(&self.draft.to);
-        // As for conntrack, it is true if the other end expects it, or if it follows the last data.
+        // As in conntrack, a reset is valid if the other end expects it, or if it follows the last
+        // data.
         let is_expected =
             |it: &Lease| it.is_for(&self.answer) && it.acknowledged == packet.segment.seq;
         let is_next = |it: &Lease| it.is_for(&self.draft.key) && it.queued == packet.segment.seq;
-        let is_true =
+        let is_valid =
             LEASES.find(&self.draft.reverse.lease()).is_some_and(|it| it.read(is_expected))
                 || LEASES.find(&self.flow_hash.lease()).is_some_and(|it| it.read(is_next));
         self.answer.set_to_answer(&packet.key);
         self.query.aim(&self.answer);
         self.entry.state = TcpState::default();
         let is_doubted = |entry: &Entry| entry.state == TcpState::ESTABLISHED && entry.is_liberal();
-        self.query.renew(skb, &mut self.entry, |it| (is_true && is_doubted(it)).then_some(CLOSE));
+        self.query.renew(skb, &mut self.entry, |it| (is_valid && is_doubted(it)).then_some(CLOSE));
         is_doubted(&self.entry).then_some(())?;
-        if is_true {
+        if is_valid {
             entry::request(&self.answer, Change::Close);
         }
         for flow_hash in [self.flow_hash, self.draft.reverse] {
@@ -289,7 +298,8 @@ impl Grant {
     }
 }
 
-/// Whose permit a packet needs. An invalid one has met other rules than its flow's valid ones will.
+/// The shortcut whose permit a packet needs. An invalid packet gets none: it has met other rules
+/// than its flow's valid packets will.
 #[inline(never)]
 fn shortcut_for(tracking: Tracking, family: Family, is_switched: bool) -> Option<Shortcut> {
     let (shortcuts, settings) = SHORTCUTS.value().zip(SETTINGS.value())?;

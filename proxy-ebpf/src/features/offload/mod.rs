@@ -1,4 +1,4 @@
-//! Takes a flow's packets past the stack, once that has shown what it does to them.
+//! Forwards a flow's packets past the stack, once a sample has shown what the stack does to them.
 
 mod entry;
 mod forward;
@@ -21,12 +21,12 @@ use crate::{
 
 pub enum Arrival {
     Stack,
-    /// If it is still on its way to the stack after the other stages, call [`take_sample`].
+    /// If the packet is still on its way to the stack after the other stages, call [`take_sample`].
     Sample,
     Forwarded(Verdict),
 }
 
-/// Forwards a frame at ingress if it has a lease. Most others cost no call.
+/// Forwards a frame at ingress if it has a lease. Most other frames cost no BPF-to-BPF call.
 pub fn arrive(skb: Skb, packet: &Packet, clock: &mut Clock) -> Arrival {
     let is_on = Buffer::is_readable() && SETTINGS.value().is_some_and(|it| it.view().offload.is_on);
     if !is_on || !packet.is_plain || skb.device() == LOOPBACK {

@@ -1,4 +1,4 @@
-//! A packet as it was before the stack had it.
+//! Samples: what a packet looked like at ingress, before the stack changed it.
 
 use proxy_common::{
     features::offload::{Side, Tracker},
@@ -26,13 +26,14 @@ pub struct Sample {
     pub traffic_class: u8,
     pub is_marked: bool,
     pub has_history: bool,
-    /// Until egress has seen it, or a copy of it.
+    /// True until egress has seen the packet, or a copy of it.
     is_awaited: bool,
 }
 
 const SLOTS: usize = 32;
 
-/// A driver hands the stack a list of packets, and all of them meet ingress first.
+/// A ring of samples, since a driver hands the stack a list of packets, and all of them meet
+/// ingress first.
 #[repr(C)]
 pub struct Samples {
     ring: [Sample; SLOTS],
@@ -48,9 +49,9 @@ global! {
     }
 }
 
-/// Lends the witness in a slot, if this packet is that very one.
-pub fn with_sample(skb: Skb, slot: u32, judge: impl FnOnce(&Sample)) {
-    SAMPLES.borrow(|samples| samples.with_sample(skb, slot).map(judge));
+/// Lends the sample in a slot, if it was taken of this very packet.
+pub fn with_sample(skb: Skb, slot: u32, check: impl FnOnce(&Sample)) {
+    SAMPLES.borrow(|samples| samples.with_sample(skb, slot).map(check));
 }
 
 impl Samples {

@@ -80,7 +80,7 @@ impl Frame for Skb {
             Family::V4 => BPF_F_ADJ_ROOM_ENCAP_L3_IPV4,
             Family::V6 => BPF_F_ADJ_ROOM_ENCAP_L3_IPV6,
         };
-        // These tell the device how to cut a GSO packet into segments.
+        // These flags tell the device how to cut a GSO packet into segments.
         let flags = ip | BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_FIXED_GSO;
         self.adjust_room(len as i32, BPF_ADJ_ROOM_MAC, flags)
     }

@@ -50,12 +50,13 @@ impl Buffer {
         NetDevice(self.0.get(Symbol::PacketDevice))
     }
 
-    /// Whether it has arrived with more than its bytes, as from IPsec or with a tunnel's header.
+    /// Whether the packet has arrived with more than its bytes, as from IPsec or with a tunnel's
+    /// header.
     pub fn has_history(self) -> bool {
         !self.route().is_null() || self.0.get(Symbol::PacketExtensions).0 as u8 != 0
     }
 
-    /// Whether its route tells a tunnel where to send it.
+    /// Whether the packet's route tells a tunnel where to send it.
     pub fn needs_route(self) -> bool {
         const METADATA: usize = 0x80;
         let route = self.route();
@@ -68,7 +69,7 @@ impl Buffer {
         Tracking::of(self.0.get(Symbol::PacketConntrack).0)
     }
 
-    /// Whether conntrack has an entry for it.
+    /// Whether conntrack has an entry for the packet.
     pub fn is_tracked(self) -> bool {
         !self.conntrack().is_null()
     }
@@ -123,7 +124,8 @@ impl NetDevice {
         self.0.get(Symbol::PossibleFeatures).0 & !self.0.get(Symbol::Features).0 & OFFLOADS != 0
     }
 
-    /// Whether it has a queueing discipline. The root of several queues takes no packet itself.
+    /// Whether the device has a queueing discipline. The root of several queues takes no packet
+    /// itself.
     pub fn has_queue(self) -> bool {
         let first = self.0.get(Symbol::TransmitQueues).get(Symbol::QueueQdisc);
         self.0.get(Symbol::RootQdisc).get(Symbol::QdiscHandle).0 as u32 != 0

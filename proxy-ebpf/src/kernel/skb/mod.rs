@@ -21,7 +21,8 @@ use proxy_common::{
 
 use super::{Argument, Code};
 
-/// As narrow as an error, or a `Result` has undefined bytes, which the verifier will not see moved.
+/// A TC verdict. It must be as narrow as an error: otherwise a `Result` has undefined bytes, and
+/// the verifier refuses to let them be moved.
 #[repr(i8)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
@@ -113,7 +114,7 @@ impl Skb {
         self.arrival().index == 0
     }
 
-    /// The socket that sent it. Zero if there is none.
+    /// The socket that sent the packet. Zero if there is none.
     pub fn socket(self) -> SocketCookie {
         // SAFETY: the context is valid while the program runs.
         SocketCookie { cookie: unsafe { bpf_get_socket_cookie(self.0.cast()) } }
@@ -149,7 +150,7 @@ impl Skb {
         }
     }
 
-    /// Whether it has a firewall mark or a VLAN tag, of which its bytes tell nothing.
+    /// Whether the packet has a firewall mark or a VLAN tag, of which its bytes tell nothing.
     pub fn is_marked(self) -> bool {
         field!(self, mark) | field!(self, vlan_present) != 0
     }

@@ -1,7 +1,8 @@
 //! The socket path: a call's address is translated once, and its packets need no rewriting.
 //!
-//! A socket is translated only if nobody can tell. Anything else goes on unchanged, and the packet
-//! path serves it. These programs can be preempted, so all of their locals are on the stack.
+//! A socket is translated only if no rule or proxy would notice the difference. Anything else goes
+//! on unchanged, and the packet path serves it. These programs can be preempted, so all of their
+//! locals are on the stack.
 
 mod node;
 mod tcp;

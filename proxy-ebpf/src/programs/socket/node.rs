@@ -34,7 +34,7 @@ fn meets_our_rules(socket: Socket, settings: &NodeSettings) -> bool {
         && !absence::has_successor()
 }
 
-/// A socket may connect again, to something else.
+/// Removes a socket's earlier tag, since a socket may connect again, to something else.
 pub fn untag_socket(socket: Socket) {
     let is_on_node =
         || SETTINGS.value().is_some_and(|it| socket.netns() == it.view().node.node_netns);
@@ -43,7 +43,8 @@ pub fn untag_socket(socket: Socket) {
     }
 }
 
-/// Without a tag, the rules choose among the frontend's fallback backends.
+/// Tags a socket of the node with its backend. Without a tag, the rules choose among the frontend's
+/// fallback backends.
 pub fn tag_socket(socket: Socket) {
     untag_socket(socket);
     on_node(socket, |call, settings| {
@@ -58,7 +59,8 @@ pub fn tag_socket(socket: Socket) {
     });
 }
 
-/// For a datagram that the socket path has left alone. A tag would land on the next one.
+/// Notes a datagram that the socket path has left alone. It gets no tag, which would land on the
+/// socket's next datagram.
 pub fn note_datagram(socket: Socket) {
     on_node(socket, |call, settings| {
         call.find_source(socket, |source| socket.send_from(source))?;

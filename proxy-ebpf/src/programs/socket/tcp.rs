@@ -47,7 +47,8 @@ pub fn peer_name(socket: Socket) -> Permission {
     Permission::Allow
 }
 
-/// The packet programs cannot do this, since a SYN for a dead neighbour never reaches a device.
+/// Follows a translated socket's handshake and state. The packet programs cannot, since a SYN for a
+/// dead neighbour never reaches a device.
 pub fn follow(event: SocketEvent) -> Option<()> {
     let binding = || event.stored(&TCP_SOCKETS).filter(|binding| binding.view().in_use);
     match event.stage()? {

@@ -24,7 +24,7 @@ pub(super) fn connect(socket: Socket) -> Outcome {
     if !is_translated && let Some(state) = socket.stored(&UDP_SOCKETS) {
         state.write(|state| {
             release_backend(state, &socket.address());
-            // From now on it takes answers only from its peer.
+            // From now on the socket takes answers only from its peer.
             state.uses_packet_path = true;
         });
     }

@@ -28,7 +28,8 @@ use crate::{
     parse::{Content, Packet, wire},
 };
 
-/// Each stage is lent its part. Only `clock` and `refusals` last from one packet to the next.
+/// The TC programs' locals, of which each stage borrows its part. Only `clock` and `refusals` last
+/// from one packet to the next.
 #[repr(C)]
 struct Locals {
     packet: Packet,
@@ -103,7 +104,8 @@ pub fn egress(skb: Skb, link: Link) -> Verdict {
     })
 }
 
-/// At the veth by which the node reaches a switch. The switch's port has done the rest.
+/// Restores the tag at the veth by which the node reaches a switch. The program on the switch's
+/// port has done the rest.
 pub fn gateway(skb: Skb) -> Verdict {
     parse(skb, Hook::Ingress, Link::Ethernet, |locals| {
         tag::restore(skb, &locals.packet);
@@ -111,7 +113,7 @@ pub fn gateway(skb: Skb) -> Verdict {
     })
 }
 
-/// Leaves alone whatever cannot belong to a flow.
+/// Parses a packet for `work`, and passes on whatever cannot belong to a flow.
 fn parse(skb: Skb, hook: Hook, link: Link, work: impl FnOnce(&mut Locals) -> Verdict) -> Verdict {
     let Some(family) = skb.family() else { return Verdict::Pass };
     LOCALS.with(|locals| match locals.packet.parse(skb, hook, link, family) {
@@ -155,7 +157,15 @@ global! {
         let (key, mut target) = (&packet.key, Target::default());
         packet.segment.signal == Signal::Syn
             && SETTINGS.value().is_some_and(|it| it.view().nat.engine == Engine::Conntrack)
-            && target.find(Kernel, &key.destination().addr, key.dst_port, key.protocol, Engine::Conntrack).is_ok()
+            && target
+                .find(
+                    Kernel,
+                    &key.destination().addr,
+                    key.dst_port,
+                    key.protocol,
+                    Engine::Conntrack,
+                )
+                .is_ok()
             && target.frontend.admit(|| true).is_err()
     }
 }

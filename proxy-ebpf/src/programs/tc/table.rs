@@ -26,9 +26,9 @@ use crate::{
 
 pub enum Found {
     Flow(Record),
-    /// It may need a flow, and this is what becomes of its source port in that.
+    /// The packet may need a new flow, which would treat its source port as this says.
     Unknown(SourcePort),
-    /// It has no flow, and can open none.
+    /// The packet has no flow, and can open none.
     Nothing,
 }
 
@@ -50,7 +50,8 @@ impl Locals {
         let Self { translation, quote, has_flow, .. } = self;
         *has_flow = false;
         let record = match packet.content {
-            // The stack would find its ports, and a listener on a frontend's address would answer.
+            // The stack would find the packet's ports, and a listener on a frontend's address would
+            // answer.
             Content::Opaque if is_local(&packet.key.dst) => {
                 return Err(report::dropped_opaque(&packet.key));
             }
@@ -85,7 +86,7 @@ impl Locals {
         record: Option<Record>,
         (packet, clock, refusals): (&Packet, &mut Clock, &mut Refusals),
     ) -> Result<Verdict, Dropped> {
-        // Nothing that was wrapped may reach the stack but as a request for a backend here.
+        // A decapsulated packet may reach the stack only as a request for a backend on this node.
         let Translation { kind, step, .. } = &self.translation;
         let is_request = || (*kind, *step) == (FlowKind::Direct, Step::Dnat);
         if hook == Hook::Ingress && packet.was_decapsulated && !(record.is_some() && is_request()) {
@@ -135,7 +136,8 @@ fn translate(
         } else if hook == Hook::Ingress && translation.fast {
             exit = fast_path::find_exit(skb, packet, &translation.to, route);
         }
-        // At egress its tuple could be that of another flow, which netfilter has translated.
+        // At egress the packet's tuple could be that of another flow, which netfilter has
+        // translated.
         if (needs_policy || exit.is_some())
             && flow::skip_egress(packet, record, translation, clock)?
         {

@@ -47,7 +47,8 @@ impl Hops {
             &mut known[mix(key.src.fold().wrapping_mul(3) ^ key.dst.fold()) as usize % PLACES];
         let is_fresh = hop.tick == tick && hop.entry == frame.device() && hop.size >= size;
         if !(is_fresh && hop.src == key.src && hop.dst == key.dst) {
-            // Without ports, or a flow would change its path with each packet that asks.
+            // The lookup has no ports, or a flow's ECMP path would depend on which packet asked
+            // last.
             *question = *key;
             (question.src_port, question.dst_port) = (Port::new(0), Port::new(0));
             hop.look_up(frame, question, query, size)?;

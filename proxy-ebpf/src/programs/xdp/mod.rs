@@ -1,8 +1,8 @@
-//! Forwards in the driver what the packet path would forward past the stack anyway: the packets
-//! of wrapped flows, and of those on the fast path.
+//! Forwards in the driver what the packet path would forward past the stack anyway: the packets of
+//! encapsulated flows, and of those on the fast path.
 //!
-//! It opens no flow, and passes on whatever needs more than a rewrite. Either program can so take
-//! any packet of a flow.
+//! The XDP program opens no flow, and leaves to TC whatever needs more than a rewrite. So either of
+//! them can take any packet of a flow.
 
 mod hops;
 
@@ -72,10 +72,10 @@ fn serve(frame: Xdp, locals: &mut Locals) -> Option<Action> {
 
 /// The flow of a packet that needs no more than this program does.
 fn find(frame: Xdp, packet: &mut Packet, flow: &mut Translation) -> Option<Record> {
-    // A VLAN's tag makes it another type.
+    // A VLAN frame has another EtherType, and so is left to TC.
     let family = Family::of_ether_type(frame.peek::<Ethernet>(0)?.ether_type.get())?;
     let is_plain = packet.parse_if_plain(frame, Hook::Ingress, Link::Ethernet, family);
-    // It ends beyond the first buffer if it has several.
+    // A packet with several buffers ends beyond the first, and so is left to TC.
     (is_plain && packet.end <= frame.len() && packet.hop_limit > 1).then_some(())?;
     let record = flow.find(Kernel, &packet.key)?;
     let is_encapsulated = flow.kind == FlowKind::Encapsulated && flow.step == Step::Dnat;
