@@ -78,7 +78,7 @@ fn a_drop_without_ports_of_its_own_is_counted_and_traced_as_what_it_is() {
         (redirect, "icmp_redirect", open.request.ends(), "TCP"),
         (opaque, "malformed", (portless(client), portless(node_port)), "unknown"),
     ]) {
-        // Its ports must not be taken for the next packet's.
+        // This datagram's ports must not be taken for the next packet's.
         rig.assert_untouched(
             &Packet::new(Protocol::Udp, pod(Family::V4), backend(Family::V4)).bytes(),
         );
@@ -115,7 +115,7 @@ fn overlapping_fragments_close_nothing() {
         };
         let first = port.forward_bytes(&piece(&open.request, ACK, 0));
         assert_eq!(first, piece(&open.served, ACK, 0));
-        // This overwrites the flags of the first. Only its IP header may change.
+        // This fragment overwrites the flags of the first. Only its IP header may change.
         let [sent, served] = [&open.request, &open.served].map(|it| piece(it, RST, 8));
         let header = sent.len() - 32;
         assert_eq!(port.forward_bytes(&sent), [&served[..header], &sent[header..]].concat());
@@ -148,7 +148,8 @@ fn broken_ip_headers_are_left_to_the_stack() {
     }
 }
 
-/// The stack would parse them all, and hand the packet to a listener on the frontend's address.
+/// The stack would parse all of the headers, and hand the packet to a listener on the frontend's
+/// address.
 #[test]
 fn a_chain_of_extension_headers_hides_no_packet_for_the_node() {
     let rig = Rig::take();
@@ -191,7 +192,8 @@ fn nothing_gets_past_source_ranges() {
             {
                 rig.expect(Verdict::Drop, Hook::Arriving, &packet);
             }
-            // These open no flow, and so keep an address at which no backend listens.
+            // The remaining packets open no flow, and so keep an address at which no backend
+            // listens.
             rig.assert_untouched(&denied.fragment(id, 8, 32));
             let back = (denied.src.ip(), frontend.ip());
             rig.assert_untouched(&icmp(PORT_UNREACHABLE, back, &denied.answer().bytes()));

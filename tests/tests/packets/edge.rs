@@ -1,4 +1,4 @@
-//! Wrapped packets and the XDP program, byte by byte and fuzzed.
+//! Encapsulated packets and the XDP program, byte by byte and fuzzed.
 
 use std::{collections::BTreeMap, net::SocketAddr, panic};
 
@@ -14,9 +14,9 @@ use crate::{
 
 const PORT: u16 = 10267;
 const PROTOCOLS: [Protocol; 2] = [Protocol::Tcp, Protocol::Udp];
-const LABEL: usize = 12;
+const ENCAP_HEADER: usize = 12;
 
-/// The length of the outer IP header, and of all that wrapping adds.
+/// The length of the outer IP header, and of all that encapsulation adds.
 fn lengths(packet: &[u8]) -> (usize, usize) {
     if is_v6(packet) { (40, 76) } else { (20, 44) }
 }
@@ -25,7 +25,7 @@ fn direct_backend(family: Family) -> SocketAddr {
     SocketAddr::new(backend(family).ip(), SERVICES.direct.ports[0].target_port)
 }
 
-/// Waits until the nodes have greeted each other.
+/// Waits until the nodes have exchanged keepalives.
 fn take_rig() -> Rig {
     let rig = Rig::take();
     for family in Family::BOTH {
@@ -41,76 +41,77 @@ fn take_rig() -> Rig {
     rig
 }
 
-/// The envelope must be a valid datagram between the two nodes, around the very same packet.
+/// Checks for a valid outer datagram between the two nodes, around the very same packet.
 #[track_caller]
-fn assert_wraps(rig: &Rig, wrapped: &[u8], packet: &[u8]) {
+fn assert_encapsulates(rig: &Rig, outer: &[u8], packet: &[u8]) {
     let ((ip, overhead), family) = (lengths(packet), Family::of(addresses(packet).0));
     let (src, dst) =
-        (rig.tuned.node.ips().at(family, word(wrapped, ip)), rig.node.ips().at(family, PORT));
+        (rig.tuned.node.ips().at(family, word(outer, ip)), rig.node.ips().at(family, PORT));
     let length = match word(packet, if is_v6(packet) { 4 } else { 2 }) {
         0 => packet.len(),
         length => usize::from(length) + if is_v6(packet) { ip } else { 0 },
     };
-    assert_eq!(wrapped[overhead..], *packet);
-    let mut payload = wrapped[ip + 8..].to_vec();
+    assert_eq!(outer[overhead..], *packet);
+    let mut payload = outer[ip + 8..].to_vec();
     payload.resize(overhead - ip - 8 + length, 0);
     let expected =
         Packet { payload, has_checksum: false, ..Packet::new(Protocol::Udp, src, dst) }.bytes();
     // The traffic class is the packet's, and so the checksum may differ too.
-    let [ours, theirs] = [wrapped, &expected].map(|it| {
+    let [ours, theirs] = [outer, &expected].map(|it| {
         if is_v6(it) { it[4..ip + 8].to_vec() } else { [&it[2..10], &it[12..ip + 8]].concat() }
     });
     assert_eq!(ours, theirs);
-    assert!(is_v6(wrapped) || checksum(&[&wrapped[..ip]]) == [0; 2]);
+    assert!(is_v6(outer) || checksum(&[&outer[..ip]]) == [0; 2]);
 }
 
-fn wrap(rig: &Rig, packet: &[u8]) -> Vec<u8> {
-    let wrapped = rig.tuned.expect(Verdict::Redirect, Hook::Arriving, packet);
-    assert_wraps(rig, &wrapped, packet);
-    wrapped
+fn encapsulate(rig: &Rig, packet: &[u8]) -> Vec<u8> {
+    let outer = rig.tuned.expect(Verdict::Redirect, Hook::Arriving, packet);
+    assert_encapsulates(rig, &outer, packet);
+    outer
 }
 
 #[test]
-fn a_request_is_unwrapped_only_with_the_pass_and_for_a_backend_of_its_service() {
+fn a_request_is_decapsulated_only_with_the_key_and_for_a_backend_of_its_service() {
     let rig = take_rig();
     for (family, protocol) in Family::BOTH.into_iter().flat_map(|it| PROTOCOLS.map(|p| (it, p))) {
         let frontend = rig.tuned.node_port(&SERVICES.direct, family);
         let request = Packet::new(protocol, outsider(family), frontend).carrying(30);
-        let wrapped = wrap(&rig, &request.bytes());
-        let (label, overhead) = (lengths(&wrapped).0 + 8, lengths(&wrapped).1);
+        let outer = encapsulate(&rig, &request.bytes());
+        let (header, overhead) = (lengths(&outer).0 + 8, lengths(&outer).1);
         let changed = |at: usize| {
-            let mut forged = wrapped.clone();
+            let mut forged = outer.clone();
             forged[at] ^= 0x40;
             forged
         };
         let source = if family == Family::V4 { 15 } else { 23 };
-        for forged in [source, label, label + 7].map(changed) {
+        for forged in [source, header, header + 7].map(changed) {
             assert_eq!(rig.expect(Verdict::Pass, Hook::Arriving, &forged), forged);
         }
         // Another port or address, a ClusterIP, and a Service whose backend is elsewhere.
-        let other =
-            |to| [&wrapped[..overhead], &request.between((request.src, to)).bytes()].concat();
+        let other = |to| [&outer[..overhead], &request.between((request.src, to)).bytes()].concat();
         let others = [
             SERVICES.direct.cluster_ip(family),
             SERVICES.web.load_balancer(family),
             direct_backend(family),
         ];
         rig.counting(&[("misdirected", 5)], || {
-            for forged in
-                [label + LABEL - 1, overhead - 1].map(changed).into_iter().chain(others.map(other))
+            for forged in [header + ENCAP_HEADER - 1, overhead - 1]
+                .map(changed)
+                .into_iter()
+                .chain(others.map(other))
             {
                 rig.expect(Verdict::Drop, Hook::Arriving, &forged);
             }
         });
 
-        let served = request.recognise(&rig.forward_bytes(&wrapped));
+        let served = request.recognise(&rig.forward_bytes(&outer));
         assert_eq!(served.ends(), (request.src, direct_backend(family)));
         assert_eq!(rig.forward(&served.answer()), request.answer());
 
         let error = |about: &Packet| {
             icmp(TOO_BIG, (LAN.nth(1).get(family), about.src.ip()), &about.bytes())
         };
-        let arrived = rig.forward_bytes(&wrap(&rig, &error(&request.answer())));
+        let arrived = rig.forward_bytes(&encapsulate(&rig, &error(&request.answer())));
         assert_eq!(addresses(&arrived).1, served.dst.ip());
         assert!(arrived.ends_with(&served.answer().bytes()));
     }
@@ -127,7 +128,7 @@ fn the_head_of_what_is_too_big_leaves_at_once_and_its_tail_follows() {
         let (id, before) = (fresh_port(), drops());
         let head =
             rig.tuned.expect(Verdict::Redirect, Hook::Arriving, &request.fragment(id, 0, 1480));
-        assert_wraps(&rig, &head, &request.fragment(id, 0, 1024));
+        assert_encapsulates(&rig, &head, &request.fragment(id, 0, 1024));
         // Only the tail is really sent, and means nothing to the backend's node without the head.
         wait_until("the tail to arrive", || drops() > before);
     }
@@ -138,10 +139,10 @@ fn the_driver_passes_on_vlans_several_buffers_and_frames_for_others() {
     let rig = take_rig();
     let request =
         Packet::new(Protocol::Udp, outsider(Family::V4), SERVICES.direct.load_balancer(Family::V4));
-    wrap(&rig, &request.bytes());
+    encapsulate(&rig, &request.bytes());
     let frame = rig.tuned.frame_ip(&request.bytes());
     wait_until("the driver to take the flow", || {
-        wrap(&rig, &request.bytes());
+        encapsulate(&rig, &request.bytes());
         rig.tuned.run_in_driver(&frame).0 == Verdict::Redirect
     });
     let tagged = rig.tuned.frame(0x8100, &[&[0, 7, 8, 0], &request.bytes()[..]].concat());
@@ -165,7 +166,7 @@ fn generate(rng: &mut Rng, flows: &[Packet]) -> Vec<u8> {
 }
 
 #[test]
-fn the_driver_does_what_tc_would_and_any_wrapped_packet_reaches_its_backend_or_nothing() {
+fn the_driver_does_what_tc_would_and_any_encapsulated_packet_reaches_its_backend_or_nothing() {
     let rig = take_rig();
     let mut flows = Vec::new();
     for (family, protocol) in Family::BOTH.into_iter().flat_map(|it| PROTOCOLS.map(|p| (it, p))) {
@@ -181,28 +182,28 @@ fn the_driver_does_what_tc_would_and_any_wrapped_packet_reaches_its_backend_or_n
         let frame = [&rig.tuned.frame_ip(&packet)[..ETHERNET], &mutate(&mut rng, packet)].concat();
         let (by_driver, by_tc) =
             (rig.tuned.run_in_driver(&frame), rig.tuned.run_frame(Hook::Arriving, &frame));
-        let is_wrapped = by_tc.0 == Verdict::Redirect
+        let is_encapsulated = by_tc.0 == Verdict::Redirect
             && by_tc.1.len() == frame.len() + lengths(&frame[ETHERNET..]).1;
         let outcome = if by_driver.0 == Verdict::Pass {
             assert_eq!(by_driver.1, frame);
             "passed on"
         } else {
             assert_eq!(by_driver, by_tc, "{frame:02x?}");
-            if is_wrapped { "wrapped in the driver" } else { "masqueraded in the driver" }
+            if is_encapsulated { "encapsulated in the driver" } else { "masqueraded in the driver" }
         };
         *outcomes.entry(outcome).or_default() += 1;
-        if !is_wrapped {
+        if !is_encapsulated {
             continue;
         }
-        assert_wraps(&rig, &by_tc.1[ETHERNET..], &frame[ETHERNET..]);
-        let wrapped = [
+        assert_encapsulates(&rig, &by_tc.1[ETHERNET..], &frame[ETHERNET..]);
+        let outer = [
             &rig.frame_ip(&by_tc.1[ETHERNET..])[..ETHERNET],
             &mutate(&mut rng, by_tc.1[ETHERNET..].to_vec()),
         ]
         .concat();
-        let (verdict, output) = rig.run_frame(Hook::Arriving, &wrapped);
-        let (before, after) = (&wrapped[ETHERNET..], &output[ETHERNET..]);
-        let outcome = panic::catch_unwind(|| judge_unwrapping(verdict, before, after));
+        let (verdict, output) = rig.run_frame(Hook::Arriving, &outer);
+        let (before, after) = (&outer[ETHERNET..], &output[ETHERNET..]);
+        let outcome = panic::catch_unwind(|| classify_decap(verdict, before, after));
         *outcomes
             .entry(outcome.unwrap_or_else(|_| panic!("{before:02x?}\n{after:02x?}")))
             .or_default() += 1;
@@ -211,7 +212,7 @@ fn the_driver_does_what_tc_would_and_any_wrapped_packet_reaches_its_backend_or_n
     assert_eq!(outcomes.len(), 6, "some outcome never came up: {outcomes:?}");
 }
 
-fn judge_unwrapping(verdict: Verdict, before: &[u8], after: &[u8]) -> &'static str {
+fn classify_decap(verdict: Verdict, before: &[u8], after: &[u8]) -> &'static str {
     if verdict == Verdict::Drop {
         return "dropped";
     }
@@ -221,5 +222,5 @@ fn judge_unwrapping(verdict: Verdict, before: &[u8], after: &[u8]) -> &'static s
     assert_faithful(&before[lengths(before).1..], after, false);
     let to = addresses(after).1;
     assert_eq!(to, direct_backend(Family::of(to)).ip());
-    "unwrapped"
+    "decapsulated"
 }

@@ -111,11 +111,11 @@ fn source_ports_run_out_and_are_reused_right_after_a_close() {
         assert_eq!(ports, (10000..10000 + FEW_PORTS).collect());
 
         let late = Packet::new(Protocol::Tcp, outsider(family), frontend);
-        let stranger = Packet { src: LAN.nth(101).at(family, 5000), ..late.clone() };
+        let other_client = Packet { src: LAN.nth(101).at(family, 5000), ..late.clone() };
         node.counting(&[("source_ports_exhausted", 2)], || {
             // The DNAT's ports run out for one client's address, and the SNAT's for all.
             node.expect(Verdict::Drop, Hook::Arriving, &late.bytes());
-            let routed = node.expect(Verdict::Redirect, Hook::Arriving, &stranger.bytes());
+            let routed = node.expect(Verdict::Redirect, Hook::Arriving, &other_client.bytes());
             node.expect(Verdict::Drop, Hook::Forwarded, &routed);
         });
         held.iter().for_each(Connection::assert_carries_on);

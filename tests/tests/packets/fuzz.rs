@@ -47,7 +47,7 @@ fn any_packet_is_left_alone_dropped_or_rewritten_faithfully() {
             let frame = [&frame[..ETHERNET], &mutate(&mut rng, packet)].concat();
             let (verdict, output) = rig.run_frame(hook, &frame);
             let (before, after) = (&frame[ETHERNET..], &output[ETHERNET..]);
-            let outcome = panic::catch_unwind(|| judge(verdict, before, after))
+            let outcome = panic::catch_unwind(|| classify(verdict, before, after))
                 .unwrap_or_else(|_| panic!("{hook:?}, {verdict:?}:\n{before:02x?}\n{after:02x?}"));
             *outcomes.entry(outcome).or_default() += 1;
             if verdict != Verdict::Pass || before[0] >> 4 != if frame[12] == 8 { 4 } else { 6 } {
@@ -111,7 +111,7 @@ pub fn mutate(rng: &mut Rng, mut packet: Vec<u8>) -> Vec<u8> {
     packet
 }
 
-fn judge(verdict: Verdict, before: &[u8], after: &[u8]) -> &'static str {
+fn classify(verdict: Verdict, before: &[u8], after: &[u8]) -> &'static str {
     if verdict == Verdict::Drop {
         return "dropped";
     }
@@ -167,7 +167,7 @@ pub fn assert_faithful(before: &[u8], after: &[u8], is_quote: bool) {
     let field = field..field + size;
     let is_set = |packet: &[u8]| packet.get(field.clone()).is_some_and(|it| it != &[0; 4][..size]);
     if layout.is_later_fragment {
-        // It has only addresses.
+        // A later fragment has only addresses.
     } else if layout.is_icmp() {
         assert_eq!(old[1], new[1], "the ICMP checksum");
         let quote = at + 8..end.min(before.len());

@@ -66,11 +66,11 @@ pub struct Services {
     pub hashed: Service,
     /// With a backend of its own, whose source ports can be used up.
     pub scarce: Service,
-    /// The same, for ports in the backend's TIME-WAIT.
+    /// With a backend of its own, for ports in the backend's TIME-WAIT.
     pub waiting: Service,
-    /// The same, for flows through XDP.
+    /// With a backend of its own, for flows through XDP.
     pub passing: Service,
-    /// The tuned node wraps its packets for the plain one.
+    /// Uses direct return: the tuned node encapsulates its packets for the plain node.
     pub direct: Service,
 }
 
@@ -92,7 +92,8 @@ fn start() -> Lab {
              ip address add {v4} dev tunnel
              ip address add {v6} dev tunnel nodad"
         ));
-        // One by one, since an emulated verifier takes much of the patience for a start.
+        // The agents start one by one, since under emulation the verifier takes much of the start
+        // timeout.
         node.start(&proxy);
     }
     lab
@@ -103,7 +104,7 @@ pub fn tunnel_ips() -> Dual<IpAddr> {
     SECOND_LAN.nth(1)
 }
 
-/// On a node that does not exist, so they lie behind the default route.
+/// The backends are on a node that does not exist, so they lie behind the default route.
 fn backend_ips(place: u32) -> Dual<IpAddr> {
     POD_RANGE.nth(0xf000 + place)
 }
@@ -226,7 +227,7 @@ impl Port {
         self.frame(if wire::is_v6(packet) { 0x86dd } else { 0x0800 }, packet)
     }
 
-    /// Leaves the thread in the node's network namespace.
+    /// Runs a TC program on a frame, and leaves the thread in the node's network namespace.
     #[track_caller]
     pub fn run_frame(&self, hook: Hook, frame: &[u8]) -> (Verdict, Vec<u8>) {
         setns(&self.netns, CloneFlags::CLONE_NEWNET).expect("entering the node");
@@ -242,7 +243,7 @@ impl Port {
             .unwrap_or_else(|error| panic!("{error}, for the frame {hook:?} {frame:02x?}"))
     }
 
-    /// The same for the XDP program.
+    /// As [`Self::run_frame`], for the XDP program.
     #[track_caller]
     pub fn run_in_driver(&self, frame: &[u8]) -> (Verdict, Vec<u8>) {
         setns(&self.netns, CloneFlags::CLONE_NEWNET).expect("entering the node");

@@ -58,7 +58,7 @@ pub fn run(
     Ok((named(verdict, verdicts), output))
 }
 
-/// The same for an XDP program, whose redirect is back out of the same device.
+/// Runs an XDP program once. Its redirect is back out of the same device.
 pub fn run_xdp(program: BorrowedFd, device: u32, frame: &[u8]) -> io::Result<(Verdict, Vec<u8>)> {
     let (verdict, output) = run_any(program, &[0, frame.len() as u32, 0, device, 0, 0], 0, frame)?;
     let verdicts = [(2, Verdict::Pass), (1, Verdict::Drop), (3, Verdict::Redirect)];

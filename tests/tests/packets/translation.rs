@@ -109,7 +109,7 @@ pub fn check_fragments(rig: &Rig, request: Packet) {
     for (sent, expected) in [(request.clone(), served.clone()), (served.answer(), request.answer())]
     {
         let id = fresh_port();
-        // Only the first must come first.
+        // Only the first fragment must arrive in order.
         for offset in [0, 2 * SIZE, SIZE] {
             let forwarded = rig.forward_bytes(&sent.fragment(id, offset, SIZE));
             assert_eq!(forwarded, expected.fragment(id, offset, SIZE), "at {offset}");
@@ -224,7 +224,7 @@ fn other_traffic_stays_byte_for_byte() {
                 rig.assert_untouched(&icmp(TOO_BIG, (to.ip(), client.ip()), &packet.bytes()));
             }
             rig.assert_untouched(&icmp(ECHO, (client.ip(), frontend.ip()), b"ping"));
-            // It may belong to a connection that netfilter translates.
+            // A segment in mid-stream may belong to a connection that netfilter translates.
             let midstream = Packet::new(Protocol::Tcp, client, frontend).segment(ACK, 7, 7);
             rig.assert_untouched(&midstream.bytes());
         }

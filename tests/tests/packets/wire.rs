@@ -74,17 +74,17 @@ impl Packet {
     }
 
     pub fn bytes(&self) -> Vec<u8> {
-        self.wrap(None, &self.transport())
+        self.in_ip(None, &self.transport())
     }
 
     /// The length of the IP header, with its options.
     pub fn header_length(&self) -> usize {
-        self.wrap(None, &[]).len()
+        self.in_ip(None, &[]).len()
     }
 
     /// The packet with only `length` bytes after its IP header, which says so.
     pub fn cut(&self, length: usize) -> Vec<u8> {
-        self.wrap(None, &self.transport()[..length])
+        self.in_ip(None, &self.transport()[..length])
     }
 
     /// The fragment that starts at `offset` and has at most `size` bytes.
@@ -92,7 +92,7 @@ impl Packet {
         let whole = self.transport();
         let end = whole.len().min(offset + size);
         let fragment = Fragment { id, offset: offset as u16, more: end < whole.len() };
-        self.wrap(Some(fragment), &whole[offset..end])
+        self.in_ip(Some(fragment), &whole[offset..end])
     }
 
     /// This packet with the addresses and ports of `bytes`, from which it may differ in no more.
@@ -113,7 +113,7 @@ impl Packet {
         }
     }
 
-    fn wrap(&self, fragment: Option<Fragment>, content: &[u8]) -> Vec<u8> {
+    fn in_ip(&self, fragment: Option<Fragment>, content: &[u8]) -> Vec<u8> {
         let Self { options, hop_limit, .. } = *self;
         let (ends, protocol) = ((self.src.ip(), self.dst.ip()), self.number());
         Ip { ends, protocol, options, hop_limit, fragment }.around(content)
