@@ -19,7 +19,7 @@ use crate::{
 
 pub struct Cluster {
     node: Option<(ObjectName, Arc<Node>)>,
-    /// Outlasts a Node that is deleted, or created again and not yet labelled.
+    /// The node's zone. It outlasts a Node that is deleted, or created again and not yet labelled.
     zone: Option<String>,
     peers: HashMap<ObjectName, Arc<[IpAddr]>>,
     services: HashMap<ObjectName, Arc<Service>>,
@@ -27,7 +27,7 @@ pub struct Cluster {
     slices_by_service: HashMap<ObjectName, Vec<Arc<EndpointSlice>>>,
     /// The backends that fail their Service's active check, sorted.
     down: HashMap<ObjectName, Vec<SocketAddr>>,
-    /// For each list under way, the known objects that it has not shown yet.
+    /// For each list under way, the known objects that have not appeared in it yet.
     unconfirmed: HashMap<Kind, HashSet<ObjectName>>,
     listed: HashSet<Kind>,
     partly_listed: bool,
@@ -49,7 +49,7 @@ pub struct Changes {
     pub service_changes: u64,
     /// How many times an EndpointSlice changed.
     pub endpoint_changes: u64,
-    /// When the causes of those slices' changes occurred, if after the agent's start.
+    /// When the pod or Service behind each slice's change was changed, if after the agent's start.
     pub trigger_times: Vec<SystemTime>,
 }
 
@@ -96,7 +96,7 @@ impl Cluster {
         self.is_listed() || self.partly_listed
     }
 
-    /// Whether it is known that this node has a Node, or that it has none.
+    /// Whether the source has told yet if this node has a Node object.
     pub fn is_node_listed(&self) -> bool {
         self.listed.contains(&Kind::Node) || self.partly_listed
     }
@@ -125,7 +125,7 @@ impl Cluster {
         }
     }
 
-    /// Takes the result of a backend's active check, as it would a kubelet's probe.
+    /// Records the result of a backend's active check. A backend that is down counts as not ready.
     pub fn set_down(&mut self, service: &ObjectName, backend: SocketAddr, is_down: bool) {
         let down = self.down.entry(service.clone()).or_default();
         match down.binary_search(&backend) {

@@ -1,4 +1,5 @@
-//! Kubernetes Events, with kube-proxy's reasons where it has any. They are a courtesy: a lost one is only logged.
+//! Kubernetes Events, with kube-proxy's reasons where it has any. An Event that cannot be recorded
+//! is only logged.
 
 use std::{sync::Arc, time::Duration};
 
@@ -71,7 +72,8 @@ impl Events {
         self.clone().record(service.clone(), about_service((service, uid), reason, note))
     }
 
-    /// For what every node would say. The Event has one name, so the API server keeps the first.
+    /// Records an Event that every node would send. It has one name, so the API server keeps only
+    /// the first.
     pub fn once_on_service(
         &self,
         (service, uid): (&ObjectName, Option<&str>),

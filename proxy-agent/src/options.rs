@@ -35,7 +35,7 @@ pub struct Options {
     #[arg(long, env = "KUBE_EBPF_PROXY_NAT", value_enum, default_value = "auto")]
     pub nat: NatMode,
 
-    /// Take a flow's later packets past the host's stack, which judges it again every second
+    /// Take a flow's later packets past the host's stack, which checks the flow again every second
     #[arg(long, env = "KUBE_EBPF_PROXY_OFFLOAD", value_enum, default_value = "auto")]
     pub offload: OffloadMode,
 
@@ -120,11 +120,11 @@ impl Options {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum SocketLb {
-    /// Those of which nothing on the node could tell
+    /// Sockets whose translation no rule on the node could notice
     Auto,
-    /// Those of pods and of the node, whatever the node's rules are
+    /// The sockets of pods and of the node, whatever the node's rules are
     All,
-    /// Only those in the node's network namespace
+    /// Only the sockets in the node's network namespace
     Host,
     /// None
     Off,
@@ -143,7 +143,7 @@ pub enum OffloadMode {
 pub enum ForwardingMode {
     /// Masqueraded, so that the answers come back through the first node
     Snat,
-    /// The same, unless the Service's annotation asks for direct server return
+    /// Masqueraded, unless the Service's annotation asks for direct server return
     Annotated,
     /// Direct server return, unless the Service's annotation says snat
     Dsr,
@@ -194,11 +194,11 @@ impl Default for PodDetector {
     }
 }
 
-/// Which of the node's addresses serve NodePorts. A family of which it says nothing accepts all.
+/// Which of the node's addresses serve NodePorts. In a family without a range, all do.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodePortAddresses {
     pub ranges: Vec<IpNet>,
-    /// Whether those of the Node do.
+    /// Whether the addresses in the Node object serve NodePorts.
     pub primary: bool,
 }
 

@@ -60,7 +60,7 @@ impl fmt::Display for Work {
             Self::Engine => "choosing the NAT engine",
             Self::Offload => "setting up the offload",
             Self::Flows => "looking after the flow table",
-            Self::Ejection => "judging failing backends",
+            Self::Ejection => "probing failing backends",
             Self::DirectReturn => "setting up direct return",
             Self::Xdp => "attaching the XDP program",
         })
@@ -76,7 +76,7 @@ impl Problems {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Reports a failure, or withdraws it. Returns whether this is news.
+    /// Reports a failure, or withdraws it. Returns whether anything changed.
     pub fn set(&self, work: Work, cause: Option<String>) -> bool {
         let old = match cause.clone() {
             Some(cause) => self.causes().insert(work, cause),
@@ -105,7 +105,7 @@ impl Problems {
         self.causes().keys().filter(|&work| <&str>::from(work) == label).count()
     }
 
-    /// Whether changes of the cluster may be passing the agent by.
+    /// Whether the agent may be missing changes of the cluster.
     pub fn has_failing_watch(&self) -> bool {
         self.causes().keys().any(|work| matches!(work, Work::Watch(_)))
     }

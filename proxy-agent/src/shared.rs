@@ -18,6 +18,6 @@ pub struct Shared {
     pub heartbeat_writer: HeartbeatWriter,
     pub metrics: Arc<Metrics>,
     pub events: Events,
-    /// Starts the watch of all Nodes.
+    /// A notification starts the watch of all Nodes, which only direct return needs.
     pub need_of_peers: Arc<Notify>,
 }

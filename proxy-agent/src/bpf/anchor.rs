@@ -1,9 +1,9 @@
-//! Keeps the dataplane where the BPF file system ends with the agent's container, as in kubeadm's
-//! DaemonSet.
+//! Keeps the dataplane alive when the BPF file system ends with the agent's container, as in
+//! kubeadm's DaemonSet.
 //!
 //! The programs are attached without links, so their hooks hold them. Each packet program holds
-//! every map, and one of those lists the pins. A successor asks the loopback device for its
-//! program, and pins everything again.
+//! every map, and the map `anchor` lists the pins. The next agent finds the program on the loopback
+//! device, and pins everything again.
 
 use std::{
     collections::BTreeMap,
@@ -28,7 +28,7 @@ use super::{
     table,
 };
 
-/// Brings the list up to date.
+/// Brings the anchor map's list of pins up to date.
 pub fn record(pins: &Pins) -> Result<()> {
     if !pins.is_anchored() {
         return Ok(());
@@ -59,7 +59,7 @@ pub fn record(pins: &Pins) -> Result<()> {
 pub fn take_over(pins: &Pins) -> Result<()> {
     let Some(anchor) = Anchor::find()? else { return Ok(()) };
     anchor.restore(pins)?;
-    // No lock is shared with another container.
+    // The lock on the pin directory is not shared with another container, but the heartbeat is.
     if heartbeat::is_beating(pins)? {
         pins.remove_all()?;
         bail!("another proxy-agent serves this node from a container of its own; stop it first");
@@ -84,7 +84,7 @@ pub fn find_pins(pin_dir: &Path) -> Result<Pins> {
 }
 
 struct Anchor {
-    /// It keeps the maps alive meanwhile.
+    /// Holding the program keeps its maps alive until they are pinned again.
     program: Program,
     list: BTreeMap<String, Pinned>,
 }

@@ -27,7 +27,7 @@ pub struct HeartbeatWriter(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
-    /// `None` until it is started.
+    /// `None` until [`HeartbeatWriter::start`].
     map: Option<Map<u32, Heartbeat>>,
     last: Heartbeat,
     is_informed: bool,
@@ -49,7 +49,8 @@ impl HeartbeatWriter {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Beats on a thread of its own, which no long sync holds up. Only the first call counts.
+    /// Writes the heartbeat from a thread of its own, so that no long sync delays it. Only the
+    /// first call has an effect.
     pub fn start(&self, pins: &Pins) -> Result<()> {
         let mut state = self.state();
         if state.map.is_some() || state.last.is_last {
@@ -59,7 +60,7 @@ impl HeartbeatWriter {
         (state.last.beat, state.last.informed_at) = (earlier.beat, earlier.informed_at);
         state.beat()?;
         let heartbeat_writer = self.clone();
-        thread::Builder::new().name("heart".into()).spawn(move || {
+        thread::Builder::new().name("heartbeat".into()).spawn(move || {
             loop {
                 thread::sleep(PERIOD);
                 let mut state = heartbeat_writer.state();
@@ -73,11 +74,11 @@ impl HeartbeatWriter {
         Ok(())
     }
 
-    /// Whether the agent hears of the cluster's changes.
+    /// Records whether the agent receives the cluster's changes.
     pub fn set_informed(&self, is_informed: bool) {
         let mut state = self.state();
         if std::mem::replace(&mut state.is_informed, is_informed) != is_informed {
-            // The next beat reports a failure.
+            // If this write fails, the next periodic one logs the error.
             let _ = state.beat();
         }
     }
@@ -86,11 +87,11 @@ impl HeartbeatWriter {
         self.state().is_informed
     }
 
-    /// Spares the programs the wait for a beat that will not come.
+    /// Tells the programs that the agent is exiting, so that they need not wait for a timeout.
     pub fn stop(&self) {
         let mut state = self.state();
         state.last.is_last = true;
-        // If this fails, they notice the silence.
+        // If this write fails, the programs notice that the heartbeat has stopped.
         let _ = state.beat();
     }
 }
@@ -107,7 +108,8 @@ impl State {
     }
 }
 
-/// Whether an agent beats for these maps. It takes a moment if one has only just died.
+/// Whether an agent is writing the heartbeat in these maps. The answer takes a few seconds if one
+/// has only just died.
 pub fn is_beating(pins: &Pins) -> Result<bool> {
     let map = pins.map(&map::HEARTBEAT)?;
     let first = map.read()?.beat;

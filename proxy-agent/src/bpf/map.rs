@@ -40,19 +40,20 @@ pub struct Spec {
     pub name: &'static str,
     pub class: Class,
     pub version: u32,
-    /// Where tools find it.
+    /// The folder in which tools find the map.
     pub folder: Folder,
     /// Whether programs reach it through a slot, so that it can be replaced with a larger one.
     pub is_table: bool,
 }
 
 impl Spec {
-    /// Its name in the programs: for a table, that of its slots.
+    /// The map's name in the programs. For a table, it is the name of the outer map with the slots.
     pub fn symbol(&self) -> String {
         format!("{}{}", self.name, if self.is_table { "_slots" } else { "" })
     }
 
-    /// Where this version is pinned. Two versions can so live side by side during an upgrade.
+    /// Where this version is pinned. Each version has its own path, so two can coexist during an
+    /// upgrade.
     pub fn pin(&self) -> (Folder, String) {
         match self.version {
             1 if !self.is_table => (self.folder, self.symbol()),
@@ -117,7 +118,7 @@ impl<K: Layout, V: Layout> Map<K, V> {
         Self { raw, types: PhantomData }
     }
 
-    /// Anyone privileged can write to a map. An entry that makes no sense reads as missing.
+    /// An invalid value reads as missing, since any privileged process can write to a map.
     pub fn get(&self, key: &K) -> io::Result<Option<V>> {
         Ok(self.raw.get(bytes_of(key))?.and_then(|value| try_pod_read_unaligned(&value).ok()))
     }
@@ -126,7 +127,7 @@ impl<K: Layout, V: Layout> Map<K, V> {
         self.raw.put(bytes_of(key), bytes_of(value))
     }
 
-    /// Leaves an entry that exists as it is.
+    /// Adds an entry, unless the key exists.
     pub fn put_if_absent(&self, key: &K, value: &V) -> io::Result<()> {
         self.raw.put_if_absent(bytes_of(key), bytes_of(value))
     }
@@ -195,7 +196,7 @@ pub fn source_range(key: &SourceRangeKey) -> (SetId, Option<IpNet>) {
     (set, range(key.range.source, SourceRange::BITS.saturating_sub(key.prefix_len)))
 }
 
-/// The range of a trie's key that leaves so many bits of an address open.
+/// The range of an LPM trie's key, whose last `host_bits` bits are not part of the prefix.
 pub fn range(octets: [u8; 16], host_bits: u32) -> Option<IpNet> {
     let network = IpAddr::from(Addr { octets });
     IpNet::new(network, IpNet::from(network).max_prefix_len().saturating_sub(host_bits as u8)).ok()

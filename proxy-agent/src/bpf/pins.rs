@@ -73,7 +73,7 @@ impl Pins {
         &self.root
     }
 
-    /// Who may read the event ring, whose events go to one listener only.
+    /// The token of the one `trace` that may read the event ring.
     pub fn listener(&self) -> Option<String> {
         read_note(&self.root.join(LISTENER))
     }
@@ -98,12 +98,12 @@ impl Pins {
         self.layout().is_some()
     }
 
-    /// Whether an agent has ever attached its programs. It pins them only then.
+    /// Whether an agent has ever attached its programs. Programs are pinned only once attached.
     pub fn has_attachments(&self) -> io::Result<bool> {
         Ok(!self.names(Folder::Programs)?.is_empty())
     }
 
-    /// Shuts out the releases that know only earlier layouts.
+    /// Records our layout version, so that releases which know only earlier layouts refuse to start.
     pub fn raise_layout(&self) -> io::Result<()> {
         self.replace_note(LAYOUT, &LAYOUT_VERSION.to_string())
     }
@@ -165,7 +165,7 @@ impl Pins {
         Ok(Map::new(schema, self.raw_map(folder, &name)?))
     }
 
-    /// The path of one version of a map. For a table that is its slots.
+    /// The path of one version of a map. For a table, it is the path of the outer map with the slots.
     pub fn path_of(&self, map: &Spec) -> PathBuf {
         let (folder, name) = map.pin();
         self.path(folder, &name)
@@ -186,7 +186,7 @@ impl Pins {
             .with_context(|| format!("cannot open the ring {}", map.name))
     }
 
-    /// Records how to undo a change. The first record of a name stands.
+    /// Records how to undo a change. A later record of the same name is ignored.
     pub fn note_undo(&self, name: &str, text: &str) -> io::Result<()> {
         match symlink(text, self.path(Folder::Undo, name)) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
@@ -202,7 +202,7 @@ impl Pins {
         read_note(&self.path(Folder::Undo, name))
     }
 
-    /// From now until the cleanup the programs hold the maps, wherever later agents have their pins.
+    /// Switches to the [`super::anchor`] until the cleanup, even if later agents have lasting pins.
     pub fn begin_anchor(&self) -> io::Result<()> {
         self.note_undo(ANCHOR, "programs")
     }

@@ -1,4 +1,4 @@
-//! What the node must offer, each lack with its remedy.
+//! Checks what the node must offer. Each error names its remedy.
 
 use std::{
     fs,
@@ -55,7 +55,7 @@ pub fn is_on_bpffs(pin_dir: &Path) -> bool {
     nearest.is_some_and(|stats| stats.filesystem_type() == BPF_FS_MAGIC)
 }
 
-/// Whether the agent would have to mount a BPF file system. It does so only in the usual place.
+/// Whether the agent would have to mount a BPF file system, which it does only at `/sys/fs/bpf`.
 pub fn must_mount_bpffs(pin_dir: &Path) -> Result<bool> {
     let missing = !is_on_bpffs(pin_dir);
     ensure!(
@@ -102,7 +102,8 @@ pub fn cgroup_root(chosen: Option<&Path>) -> Result<PathBuf> {
              or pass --socket-lb=off"
         );
     };
-    // Only the true root lacks `cgroup.type`. Any other that holds the agent itself is its own.
+    // Only the true root lacks `cgroup.type`. If another cgroup looks like the root to the agent,
+    // it is the container's own.
     let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     if root.join("cgroup.type").exists() && own.lines().any(|line| line == "0::/") {
         tracing::warn!(
@@ -123,7 +124,7 @@ fn cgroup2_mount(mounts: &str) -> Option<PathBuf> {
     })
 }
 
-/// What it means that the socket programs cannot read the kernel's structures.
+/// The warning for a kernel whose structures the socket programs cannot read.
 pub fn no_socket_path(cause: &str) -> String {
     format!(
         "no socket is translated, because the programs cannot see a pod's netfilter rules or MPTCP \

@@ -17,7 +17,7 @@ use super::{
 use crate::util::kill_point;
 
 const CURRENT: u32 = 0;
-/// The programs also read this slot of the flow table's maps.
+/// While the flow table is being resized, this slot holds the old map, which programs still read.
 const PREVIOUS: u32 = 1;
 
 pub struct Table {
@@ -103,8 +103,8 @@ impl Table {
         Ok(())
     }
 
-    /// Starts resizing a table that programs write. They add to a new map from now on, and still
-    /// read the old one until [`Self::finish_move`].
+    /// Starts resizing a table that programs write. From now on the programs add to a new map, and
+    /// still read the old one until [`Self::finish_move`].
     pub fn start_move(&mut self, capacity: u32) -> io::Result<()> {
         let next = self.map.sibling(capacity)?;
         self.slots.fill_slot(PREVIOUS, self.map.fd())?;
@@ -112,7 +112,7 @@ impl Table {
         self.switch_to(next)
     }
 
-    /// A resize that stopped before it switched is undone.
+    /// Whether a resize is under way. One that stopped before it switched maps is undone.
     pub fn is_moving(&self) -> io::Result<bool> {
         let Some(previous) = in_slot(&self.slots, PREVIOUS)? else { return Ok(false) };
         let has_switched = previous.id() != self.map.id();

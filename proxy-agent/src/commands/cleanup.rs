@@ -41,7 +41,7 @@ pub fn run(options: &Options, is_liberal: bool) -> Result<()> {
     } else {
         tracing::info!("nothing of the agent is left in the kernel");
     }
-    // In a swapped image, `kube-proxy --cleanup` is this command.
+    // If kube-proxy's DaemonSet runs our image, `kube-proxy --cleanup` runs this command instead.
     if Ruleset::read().is_ok_and(|rules| findings::leftovers(&rules.chains, &inventory).is_some()) {
         tracing::warn!("kube-proxy's rules stay on this node; only its own --cleanup removes them");
     }

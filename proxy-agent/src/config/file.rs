@@ -29,7 +29,7 @@ impl File {
         let document = Document::read(path, MAX_MIB)?;
         let mut file = Self { text: document.text().into(), ..Self::default() };
         let documents = match document.parse() {
-            // As in kube-proxy, a key that was added below its old self stops nothing.
+            // As in kube-proxy, a duplicate key is no error.
             Err(error) if error.is_duplicate_key() => {
                 file.warnings.push(format!("{error}; the last value counts"));
                 let last_wins = serde_saphyr::options! {

@@ -82,7 +82,6 @@ pub struct Flags {
 /// The ranges of one occurrence of a flag.
 type Ranges = Vec<IpNet>;
 
-/// What the flags ask for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
     WriteConfig(PathBuf),

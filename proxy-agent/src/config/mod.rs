@@ -54,7 +54,8 @@ pub struct Config {
     pub metrics_address: Option<SocketAddr>,
     pub exit_if_bind_fails: bool,
     pub sync_period: Duration,
-    /// Without what comes from the Node: its addresses, and under `uses_node_cidrs` its ranges.
+    /// The policy without what comes from the Node: its addresses, and under `uses_node_cidrs` its
+    /// ranges.
     pub node_policy: NodePolicy,
     pub uses_node_cidrs: bool,
     pub algorithm: Algorithm,
@@ -73,7 +74,7 @@ pub struct Config {
     settings: Settings,
     flags: Flags,
     file_text: String,
-    /// Kept until the log, which the configuration describes, has started.
+    /// Warnings wait here until logging, which the configuration sets up, has started.
     warnings: Vec<String>,
 }
 

@@ -27,7 +27,7 @@ pub struct Setting {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Use {
-    /// With its line in `--help`.
+    /// Honoured, with its line in `--help`.
     Honoured(&'static str),
     /// Honoured, but not in `--help`.
     Unlisted,
@@ -184,7 +184,7 @@ settings! {
 }
 
 impl Setting {
-    /// In a file, zero means "the default" everywhere else.
+    /// Whether zero in a file is a value. For every other setting it means the default.
     pub fn keeps_zero(&self) -> bool {
         self.field.starts_with("conntrack.")
             || self.field.ends_with(".masqueradeBit")

@@ -9,7 +9,7 @@ const PREFIX: &str = "KUBE_EBPF_PROXY_";
 /// A warning for each of `names` that has our prefix and is not `known`.
 pub fn unknown(names: impl Iterator<Item = impl AsRef<OsStr>>, known: &[String]) -> Vec<String> {
     let names = names.map(|name| name.as_ref().to_string_lossy().into_owned());
-    let strangers = names.filter(|name| {
+    let unknown = names.filter(|name| {
         name.to_uppercase().starts_with(PREFIX) && !known.contains(name) && !is_service_link(name)
     });
     let warning = |name: String| {
@@ -20,10 +20,10 @@ pub fn unknown(names: impl Iterator<Item = impl AsRef<OsStr>>, known: &[String])
         };
         format!("ignoring the unknown variable {}; {hint}", Printable(&name))
     };
-    strangers.map(warning).collect()
+    unknown.map(warning).collect()
 }
 
-/// The kubelet sets these for each Service whose name begins as ours does.
+/// The kubelet sets such variables for each Service whose name begins with ours.
 fn is_service_link(name: &str) -> bool {
     let has_port = |(_, rest): (_, &str)| rest.starts_with(|it: char| it.is_ascii_digit());
     name.contains("_SERVICE_")

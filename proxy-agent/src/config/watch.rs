@@ -47,7 +47,8 @@ impl Config {
         let path = std::path::absolute(path)?;
         watcher.watch(path.parent().unwrap_or(&path), RecursiveMode::NonRecursive)?;
         loop {
-            // The link's target, or a file that is mounted by itself. It may be absent just now.
+            // Also watch a link's target, or a file that is mounted by itself. It may be absent
+            // just now.
             if let Ok(target) = path.canonicalize() {
                 for watched in target.ancestors().take(2) {
                     let _ = watcher.watch(watched, RecursiveMode::NonRecursive);

@@ -32,7 +32,8 @@ use crate::{
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Wakeup {
-    /// Elements have had their time, or UDP flows have lost their entries.
+    /// Elements of removed backends are due for deletion, or UDP flows have lost their conntrack
+    /// entries.
     Announce,
     FollowFilters,
 }
@@ -41,18 +42,19 @@ impl Dataplane {
     /// Follows a change of netfilter's rules or of the IPsec policies.
     pub fn follow_filters(&mut self, inventory: &Inventory) -> Result<()> {
         let must_attach = self.nat.review(self.hooks.programs())?;
-        // No failure may hold up the other work.
+        // A failure to read the IPsec policies is returned last, so that it holds up no other work.
         let peers = self.node_maps.write_ipsec_peers();
         let has_ipsec = peers.as_ref().map_or(true, |&any| any);
         if self.engine() == Engine::Conntrack && self.hooks.must_tag_sockets_first() {
             self.hooks.shut_out_earlier_release()?;
-            // Only our programs read these settings, and without tags the rules know no affinity.
+            // The earlier release's programs do not read these settings. Sockets get tags before
+            // the table is written, because without tags its rules know no affinity.
             self.write_nat_settings(inventory, has_ipsec)?;
             self.hooks.attach_sockets(Engine::Conntrack)?;
             kill_point::reached("upgrade-sockets-attached");
         }
         let table = self.keep_table();
-        // The programs tag only once a table translates by that.
+        // The engine changes only once the nftables table is there to translate tagged packets.
         if table.is_ok() || self.settings.value.nat.engine == self.engine() {
             self.write_nat_settings(inventory, has_ipsec)?;
         }
@@ -73,7 +75,8 @@ impl Dataplane {
         }
         self.settings.update(|it| it.nat = new)?;
         if new.engine != old.engine {
-            // The engines differ on what is a frontend, and the programs remember what is none.
+            // The engines differ on what is a frontend. A new epoch makes the programs forget their
+            // cached misses.
             self.settings.update(|it| it.node.epoch = it.node.epoch.next())?;
         }
         Ok(())
@@ -90,7 +93,7 @@ impl Dataplane {
             return Ok(());
         }
         if self.hooks.awaits_maps() && table::exists()? {
-            // The earlier programs go on with their maps, and so with their elements.
+            // The earlier programs still use their own maps, so the table must keep their elements.
             return Ok(());
         }
         let addresses = self.node_port_addresses()?;
@@ -148,7 +151,8 @@ impl Dataplane {
         Ok(())
     }
 
-    /// Binds the clients that our rules have served without the programs to the backends that they got.
+    /// Records affinity for the clients that our nftables rules have served without the programs,
+    /// so that they keep their backends.
     fn adopt_affinity(&self) -> Result<()> {
         let mut is_needed = false;
         self.pins.map(&map::FRONTENDS)?.scan(|_, frontend| is_needed |= frontend.has_affinity())?;
@@ -176,12 +180,14 @@ impl Dataplane {
         })?)
     }
 
-    /// As the programs have them, so that this holds while the Node is unknown too.
+    /// Reads the NodePort addresses from the maps, so that they are right even while the Node is
+    /// unknown.
     fn node_port_addresses(&self) -> Result<Vec<IpNet>> {
         let mut ranges = Vec::new();
         self.pins.map(&map::ADDRESSES)?.scan(|addr: Addr, local: LocalAddress| {
             let range = match IpAddr::from(addr) {
-                // Each pod's veth brings one, which no client can name without its device.
+                // Each pod's veth brings a link-local address, which no client can name without its
+                // device.
                 IpAddr::V6(ip) if ip.is_unicast_link_local() => None,
                 ip @ IpAddr::V4(_) if ip.is_loopback() => {
                     IpNet::new(ip, 8).ok().map(|it| it.trunc())
@@ -197,8 +203,9 @@ impl Dataplane {
         Ok(ranges)
     }
 
-    /// Our own table translates the node's flows after netfilter. Where conntrack has not been
-    /// running, our rules would take the next datagram of one for a first, and choose anew.
+    /// Gives conntrack an entry for each of the node's UDP flows in our own table, which translates
+    /// them after netfilter. Without one, our nftables rules would take the next datagram for a new
+    /// flow, and choose another backend.
     fn add_entries_for_node_flows(&self) -> Result<()> {
         let mut flows = upgrade::inherited_node_flows(&self.pins)?;
         if self.flows.occupancy()?.used != 0 {
@@ -219,7 +226,7 @@ impl Dataplane {
         }
     }
 
-    /// Sends the elements that wait, and writes the table anew if that fails.
+    /// Sends the queued nftables elements, and writes the whole table anew if that fails.
     pub(super) fn flush_elements(&mut self) -> Result<()> {
         self.translations().send();
         let written = if self.translations().is_stale() { self.keep_table() } else { Ok(()) };
@@ -237,7 +244,7 @@ impl Dataplane {
         self.rules.borrow_and_update().has_changed() || self.services.maps().translations.is_stale()
     }
 
-    /// Ends a change of engine if it can.
+    /// Removes the nftables table after a change of engine, once conntrack has no flow that needs it.
     pub fn finish_draining(&mut self) -> Result<()> {
         if self.settings.value.nat.engine == Engine::Bpf {
             self.nat.finish_draining()?;
@@ -245,8 +252,8 @@ impl Dataplane {
         self.keep_table()
     }
 
-    /// Fails for as long as the firewall sees Service traffic otherwise than it would with
-    /// kube-proxy, or keeps it from being translated, and the operator has not chosen that.
+    /// Fails while the firewall keeps Service traffic from being translated, or sees it differently
+    /// than with kube-proxy, unless the operator has chosen that.
     pub fn check_engine(&self) -> Result<()> {
         if let Some(problem) =
             self.rules.borrow().as_ref().filter(|_| self.engine() == Engine::Conntrack)

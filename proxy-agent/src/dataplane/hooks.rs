@@ -27,7 +27,7 @@ pub struct Hooks {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Owner {
-    /// A derived map has a new version. The earlier programs go on with theirs until it is filled.
+    /// A derived map has a new version. The earlier programs stay attached until the new one is filled.
     EarlierUntilFilled,
     /// Whatever is attached is an earlier agent's.
     Earlier,
@@ -35,7 +35,7 @@ enum Owner {
 }
 
 impl Hooks {
-    /// It attaches nothing.
+    /// Finds the hooks, but attaches nothing.
     pub fn prepare(
         options: &Options,
         pins: &Pins,
@@ -107,10 +107,11 @@ impl Hooks {
         attached
     }
 
-    /// Compares every hook with what should be on it, and mends what differs.
+    /// Compares every hook with what should be on it, and repairs what differs.
     pub fn attach_all(&mut self, inventory: &Inventory, engine: Engine) -> Result<()> {
         let Self { pins, programs, sockets, devices, owner, heartbeat_writer } = self;
-        // Before, so that no program is attached without it, and again for what attaching notes.
+        // The anchor's list is written first, so that no program is attached without it. It is
+        // written again below, for the undo notes that attaching adds.
         anchor::record(pins)?;
         match owner {
             Owner::EarlierUntilFilled => return Ok(()),
@@ -132,7 +133,7 @@ impl Hooks {
     }
 }
 
-/// A device that refuses the programs holds up nothing else. The inner result names those that do.
+/// A device that refuses the programs holds up nothing else. The inner result names such devices.
 fn tolerate_refusals(outcome: Result<()>) -> Result<Result<()>> {
     match outcome {
         Err(error) if !error.is::<UnservedDevices>() => Err(error),

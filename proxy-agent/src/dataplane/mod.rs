@@ -45,9 +45,9 @@ use crate::{
     plan::ServicePlan,
 };
 
-/// Dropping it leaves everything in the kernel running.
+/// Dropping this value leaves everything in the kernel running.
 pub struct Dataplane {
-    /// A feature changes only its own part.
+    /// Each feature changes only its own part of the settings.
     pub settings: Cached<Settings>,
     options: Options,
     pins: Pins,
@@ -84,7 +84,8 @@ impl Dataplane {
         {
             tracing::warn!("{}", preflight::no_socket_path(cause));
         }
-        // Stopping would only leave an earlier agent's programs to go stale.
+        // Only a first start fails here. Later, exiting would leave an earlier agent's programs to
+        // go stale.
         if !pins.has_attachments()? {
             nat.verdict()?;
         }
@@ -140,7 +141,8 @@ impl Dataplane {
         self.hooks.attach_all(inventory, self.nat.engine())
     }
 
-    /// Whether every device has the programs, but for those of pods, which carry no other traffic.
+    /// Whether every device has the programs. Pods' devices do not count, since each serves one pod
+    /// only.
     pub fn serves_node_devices(&self) -> bool {
         self.node.as_ref().is_some_and(|(policy, inventory)| {
             self.hooks.are_ours()
@@ -172,11 +174,12 @@ impl Dataplane {
         let Some((policy, inventory)) = &self.node.clone() else { return Ok(()) };
         let mut settings = node::settings(&self.options, policy, sys::netns_cookie()?);
         let moved = self.node_maps.write(policy, inventory)?;
-        // A change of engine waits for its table.
+        // A change of engine is left to `follow_filters`, which writes the nftables table first.
         if self.settings.value.nat.engine == self.engine() {
             self.write_nat_settings(inventory, self.settings.value.nat.has_ipsec)?;
         }
-        // A socket is translated only if the programs can see that nothing could tell.
+        // A socket is translated only if the programs can check that no rule in its namespace would
+        // notice.
         let can_see = self.symbols().lack(Feature::Sockets).is_none();
         settings.translate_node_sockets &= can_see;
         settings.translate_pod_sockets &= can_see;
@@ -185,13 +188,14 @@ impl Dataplane {
         Ok(self.settings.update(|it| it.node = settings)?)
     }
 
-    /// Puts a plan in force; `None` removes a Service. One that fails is logged, and tried again by
-    /// [`Self::reconcile`]. Call [`Self::announce`] after a batch of them.
+    /// Puts a plan in force; `None` removes a Service. A plan that fails is logged, and tried again
+    /// by [`Self::reconcile`]. Call [`Self::announce`] after a batch of plans.
     pub fn apply(&mut self, name: &ObjectName, plan: Option<ServicePlan>) -> Outcome {
         self.services.apply(name, plan)
     }
 
-    /// Has UDP flows look at their backends again.
+    /// Completes a batch of changes: sends the nftables elements, makes UDP flows check their
+    /// backends again, and updates the status.
     pub fn announce(&mut self) {
         if let Err(error) = self.finish_sync() {
             tracing::error!(
@@ -212,7 +216,7 @@ impl Dataplane {
         self.hooks.symbols()
     }
 
-    /// As of the last [`Self::configure`].
+    /// The node's devices and addresses, as of the last [`Self::configure`].
     pub fn inventory(&self) -> Option<&Inventory> {
         self.node.as_ref().map(|(_, inventory)| inventory)
     }
@@ -257,7 +261,7 @@ impl Dataplane {
     }
 
     /// Resizes and repairs the flow table, and keeps its collector going. Call it every
-    /// [`FLOW_TICK`]. It never waits for the flows, however many there are.
+    /// [`FLOW_TICK`]. The call does not block, however many flows there are.
     pub fn maintain_flows(&mut self) -> Result<()> {
         if self.translations().is_in_use() {
             crate::dataplane::tag::table::renew_alive();

@@ -1,4 +1,4 @@
-//! Chooses the NAT engine, and keeps up what conntrack needs to be it.
+//! Chooses the NAT engine, and sets up what the conntrack engine needs.
 
 use std::io;
 
@@ -22,7 +22,7 @@ enum State {
     Bpf,
     /// New flows go to our table, and conntrack keeps those that it has.
     Draining,
-    /// Under `auto` it stays so: rules that are flushed tend to come back.
+    /// Under `auto` the engine never changes back, since rules that are flushed tend to return.
     Conntrack,
     /// Conntrack is wanted, and the kernel cannot do it, for this reason.
     Unable(String),
@@ -34,7 +34,7 @@ pub struct Nat {
 }
 
 impl Nat {
-    /// Finds the engine that the node calls for. It may load modules, and changes nothing else.
+    /// Finds the engine that the node calls for. This may load modules, and changes nothing else.
     pub fn assess(mode: NatMode) -> Result<(Self, Symbols)> {
         let mut nat = Self { mode, state: State::Bpf };
         let symbols = if nat.wants_conntrack()? { nat.try_conntrack() } else { Symbols::resolve() };
@@ -83,7 +83,7 @@ impl Nat {
         Ok(())
     }
 
-    /// Fails if conntrack is out of reach, and our own table is not what the operator may expect.
+    /// Fails if conntrack is wanted and unavailable, and our own table could surprise the operator.
     pub fn verdict(&self) -> Result<()> {
         let State::Unable(cause) = &self.state else { return Ok(()) };
         let consequence = if self.mode == NatMode::Conntrack {
@@ -148,7 +148,8 @@ impl Nat {
 const CANNOT_WRITE: &str = "cannot write the agent's nftables table";
 const CANNOT_LIST: &str = "cannot list conntrack's entries; the kernel needs CONFIG_NF_CT_NETLINK";
 
-/// Removes the table, unless connections would lose their translation. Returns whether it stays.
+/// Removes the nftables table, unless connections would lose their translation. Returns whether it
+/// stays.
 pub fn cleanup() -> io::Result<bool> {
     if !table::exists()? {
         return Ok(false);

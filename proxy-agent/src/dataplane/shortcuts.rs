@@ -1,7 +1,7 @@
-//! Tells the programs which shortcuts no rule could notice, and keeps that true.
+//! Tells the programs which shortcuts no netfilter rule could notice, and keeps that up to date.
 //!
-//! A thread of its own follows the rules, so that no sync holds it up. On a change it first
-//! withdraws the permits, and only then reads the rules.
+//! A separate thread follows the rules, so that no sync delays it. On a change it first withdraws
+//! the permits, and only then reads the rules.
 
 use std::{
     io,
@@ -38,13 +38,13 @@ use crate::{
 
 /// How often legacy iptables and the sysctls are looked at.
 const PERIOD: Duration = Duration::from_millis(500);
-/// So that rules which keep changing cost at most a tenth of a processor.
+/// The pause after an analysis keeps rules that change often to a tenth of a processor.
 const PAUSE_FACTOR: u32 = 9;
 
 /// What the operator's flags settle about a shortcut.
 pub enum FlagOverride {
     Forced,
-    /// By this flag.
+    /// The flag that turns the shortcut off.
     Off(&'static str),
 }
 
@@ -60,8 +60,8 @@ pub fn flag_override(options: &Options, shortcut: Shortcut) -> Option<FlagOverri
     }
 }
 
-/// Changes with everything of which the kernel sends no notice. It holds why packets lose their
-/// tags, if they do.
+/// Signals the changes for which the kernel sends no notice, such as those of legacy iptables. The
+/// value describes the rule that overwrites packets' tags, if there is one.
 pub type News = watch::Receiver<Option<String>>;
 
 pub fn start(options: &Options, pins: &Pins, programs: &mut Programs) -> Result<News> {
@@ -86,7 +86,8 @@ pub fn start(options: &Options, pins: &Pins, programs: &mut Programs) -> Result<
     Ok(receiver)
 }
 
-/// If no namespace can be made, every hook in a pod counts as a rule.
+/// Counts the netfilter hooks of a fresh network namespace, by family. If none can be made, every
+/// hook in a pod counts as a rule.
 fn count_initial_hooks(programs: &mut Programs) -> Result<[u8; 2]> {
     let counter = programs.get(Role::HookCounter)?;
     let count = || {
@@ -126,7 +127,7 @@ impl Polled {
     }
 }
 
-/// Looks on a thread of its own, so that no notice waits for that.
+/// Polls on a thread of its own, so that no nftables notice waits for a poll.
 struct Poller {
     changes: mpsc::Receiver<Polled>,
     /// Readable after each change.
@@ -154,7 +155,8 @@ impl Poller {
     }
 }
 
-/// On a busy node too, the thread must wake before the program that has changed a rule goes on.
+/// Sets real-time priority, so that even on a busy node the thread wakes before the process that
+/// changed a rule goes on.
 fn set_urgent(is_urgent: bool) {
     if let Err(error) = sys::set_thread_realtime(is_urgent) {
         tracing::debug!("cannot set the priority of the thread that follows the rules: {error}");
@@ -184,7 +186,7 @@ impl Follower {
         }
     }
 
-    /// Returns the weightiest notice that has come.
+    /// Returns the most significant notice that has come.
     fn wait(&mut self, until: Instant) -> Notice {
         let sockets = self.notices.iter().map(AsFd::as_fd).chain([self.poller.wakeups.as_fd()]);
         let mut sockets = Vec::from_iter(sockets.map(|it| PollFd::new(it, PollFlags::POLLIN)));
@@ -240,7 +242,8 @@ impl Follower {
         self.news.send_if_modified(|old| std::mem::replace(old, problem) != *old);
         self.next_analysis = Instant::now() + began.elapsed() * PAUSE_FACTOR;
         before_granting();
-        // What was read may be half of one rule set and half of the next.
+        // If the rules changed meanwhile, the analysis may have read half of each version, and is
+        // discarded.
         match self.wait(began) {
             Notice::Rules => self.withdraw(Notice::Rules),
             notice => {

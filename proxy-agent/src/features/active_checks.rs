@@ -32,16 +32,16 @@ use crate::{
     util::printable::Printable,
 };
 
-/// How many results in a row change a backend's state. Its very first does so alone.
+/// How many results in a row change a backend's state. The very first result sets it alone.
 const STREAK: u32 = 2;
 
-/// Checks under way.
+/// Limits how many checks run at once.
 static PERMITS: Semaphore = Semaphore::const_new(256);
 
 pub struct Checks {
     /// False in a cluster, where a tenant could otherwise make every node send requests.
     is_allowed: bool,
-    /// The Services that have been warned of that.
+    /// The Services that were warned that their check is ignored.
     ignored: HashSet<ObjectName>,
     health_maps: HealthMaps,
     services: HashMap<ObjectName, BTreeMap<SocketAddr, Checked>>,
@@ -54,7 +54,7 @@ pub struct Checks {
 struct Checked {
     task: Option<Task>,
     is_down: bool,
-    /// Where the ledger says that it is down: one key for each port that it serves.
+    /// The keys under which the health maps show the backend as down, one for each port that it serves.
     recorded: Vec<EndpointKey>,
 }
 
@@ -92,7 +92,7 @@ impl Feature for Checks {
 }
 
 impl Checks {
-    /// Backends that an earlier agent found down stay so until they pass.
+    /// Backends that an earlier agent found down stay down until they pass a check.
     pub fn adopt(config: &Config, pins: &Pins, cluster: &mut Cluster) -> Result<Self> {
         let (health_maps, is_allowed) = (HealthMaps::open(pins)?, config.manifests.is_some());
         let mut services = HashMap::<_, BTreeMap<_, Checked>>::new();
@@ -175,7 +175,8 @@ impl Checked {
     }
 }
 
-/// A backend of a UDP port is checked only at the check's own port, or as one of a TCP port.
+/// The backends to check. A UDP backend is checked only if the check names a port, or if the same
+/// address and port serve TCP too.
 fn targets(
     name: &ObjectName,
     plan: &ServicePlan,
@@ -210,7 +211,7 @@ async fn run(
             (passes, streak) = (Some(result.is_ok()), 0);
             let _ = changes.send(Change { service: service.clone(), backend, result });
         }
-        // Checks that began together drift apart.
+        // Jitter spreads out the checks that began together.
         sleep(check.interval.mul_f32(0.9 + 0.2 * fastrand::f32())).await;
     }
 }

@@ -11,7 +11,7 @@ use crate::{
 pub struct ConnectionCounts {
     pins: Pins,
     is_on: bool,
-    /// A look into the map takes a millisecond even if it is empty.
+    /// Avoids needless scans of the map, which take a millisecond even if it is empty.
     may_have_counts: bool,
 }
 

@@ -24,7 +24,7 @@ pub struct ConntrackTuning {
 }
 
 impl Feature for ConntrackTuning {
-    /// Once for each engine, since a change may have loaded conntrack's module.
+    /// Tunes once for each engine, since a change of engine may have loaded conntrack's module.
     fn update(&mut self, trigger: Trigger, Context { shared, dataplane, .. }: &mut Context) {
         let engine = dataplane.engine();
         if trigger == Trigger::Rules

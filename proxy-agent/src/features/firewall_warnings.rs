@@ -23,12 +23,12 @@ use crate::{
 pub struct FirewallWarnings {
     health_check_ports: BTreeMap<ObjectName, Port>,
     direct: BTreeSet<ObjectName>,
-    /// The engine at the last look, or `None` if anything else has changed since.
+    /// The engine at the last audit, or `None` if anything else has changed since.
     audited: Option<Engine>,
     requests: mpsc::Sender<Request>,
 }
 
-/// With the Node's addresses.
+/// What to audit for, and the Node's addresses.
 type Request = (Serving, Vec<IpAddr>);
 
 impl FirewallWarnings {
@@ -75,7 +75,7 @@ impl Feature for FirewallWarnings {
                     health_check_ports: Some(self.health_check_ports.values().copied().collect()),
                     direct: self.direct.first().map(ToString::to_string),
                 };
-                // The thread ends only with this value.
+                // Sending cannot fail, since the thread runs until this value is dropped.
                 let _ = self.requests.send((serving, node_policy.node_ips.clone()));
             }
             _ => {}
@@ -84,7 +84,7 @@ impl Feature for FirewallWarnings {
 }
 
 fn audit(requests: &mpsc::Receiver<Request>) {
-    /// So that rules which keep changing cost at most a hundredth of a processor.
+    /// The pause after an audit keeps rules that change often to a hundredth of a processor.
     const PAUSE_FACTOR: u32 = 100;
     let mut known = Vec::new();
     while let Ok(first) = requests.recv() {

@@ -28,10 +28,11 @@ pub trait Feature: Send {
     /// Sees a Service's new plan before it is applied, and may change it. A deleted Service has none.
     fn amend(&mut self, _: &ObjectName, _: Option<&mut ServicePlan>, _: &mut Context) {}
 
-    /// Hears what has become of the latest plan, until that is applied.
+    /// Receives the outcome of a Service's latest plan, and again after each full sync until it is
+    /// applied.
     fn note_outcome(&mut self, _: &ObjectName, _: Outcome) {}
 
-    /// Mends and prunes the feature's maps, in each sync period once all Services are known.
+    /// Repairs and prunes the feature's maps, in each sync period once all Services are known.
     fn repair(&mut self) -> Result<()> {
         Ok(())
     }

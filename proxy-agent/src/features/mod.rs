@@ -1,4 +1,4 @@
-//! All that the running proxy does beside serving Services. [`start`] is the one list of it.
+//! All that the running proxy does beside serving Services. [`start`] has the one list of features.
 
 mod active_checks;
 mod connection_counts;
@@ -20,7 +20,7 @@ use crate::{cluster::Cluster, dataplane::Dataplane, shared::Shared};
 
 pub type Features = Vec<Box<dyn Feature>>;
 
-/// Each adopts what an earlier agent left. They are called in this order.
+/// Each feature adopts what an earlier agent left. The sync loop calls them in this order.
 pub fn start(
     shared: &Shared,
     dataplane: &mut Dataplane,
@@ -34,7 +34,7 @@ pub fn start(
         Box::new(ejection::Ejector::adopt(config, pins)?),
         Box::new(dsr::DirectReturn::adopt(dataplane)?),
         Box::new(xdp::Xdp::default()),
-        // The offload reads the timeouts that this sets.
+        // The tuning comes before the offload, which reads the timeouts that it sets.
         Box::new(conntrack_tuning::ConntrackTuning::default()),
         Box::new(offload::Offload::start(pins, dataplane.programs())?),
         Box::new(health_check_ports::HealthChecks::new(shared)),

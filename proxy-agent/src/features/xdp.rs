@@ -19,7 +19,7 @@ const TAKEN: &str =
 
 #[derive(Default)]
 pub struct Xdp {
-    /// Those that have been warned of.
+    /// The devices whose drivers refused XDP, and for which a warning was logged.
     unable: BTreeSet<IfIndex>,
     /// Whether no device is named, and what an earlier agent attached has gone.
     is_idle: bool,
@@ -27,7 +27,8 @@ pub struct Xdp {
 
 impl Feature for Xdp {
     fn update(&mut self, trigger: Trigger, context: &mut interface::Context) {
-        // An earlier release's TC programs may not know the flows that ours would find.
+        // XDP waits for the takeover, since an earlier release's TC programs may not know the flows
+        // that it would find.
         if matches!(trigger, Trigger::Devices | Trigger::Synced(SyncKind::Full))
             && context.dataplane.has_taken_over()
             && !self.is_idle
@@ -39,7 +40,7 @@ impl Feature for Xdp {
 }
 
 impl Xdp {
-    /// A device that it fails for is left to TC.
+    /// A device to which XDP cannot be attached is left to the TC programs.
     fn attach(&mut self, options: &Options, dataplane: &mut Dataplane) -> Result<()> {
         let (pins, inventory) =
             (&dataplane.pins().clone(), &dataplane.inventory().cloned().unwrap_or_default());
@@ -85,7 +86,7 @@ impl Xdp {
     }
 }
 
-/// What can be told of a device without attaching to it.
+/// Checks a device as far as is possible without attaching to it.
 pub fn check(name: &str, inventory: &Inventory) -> Result<()> {
     let program = find(name, inventory)?.1.xdp_program.map(Program::with_id).transpose()?;
     ensure!(program.is_none_or(|it| it.name.starts_with("kep_")), TAKEN);

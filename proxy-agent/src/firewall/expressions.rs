@@ -23,9 +23,9 @@ use crate::host::{
 type SetName = (i32, String, String);
 
 pub(super) struct Sets {
-    /// The dumps of those read so far. Many rules may share a set.
+    /// The elements of the sets that were read so far. Many rules may share a set.
     elements: HashMap<SetName, Vec<Vec<u8>>>,
-    /// Those whose elements have a limit or a quota.
+    /// The sets whose elements have a limit or a quota.
     stateful: HashSet<SetName>,
 }
 
@@ -100,7 +100,7 @@ struct Loaded {
 enum Meaning {
     Field(Field),
     InputDevice,
-    /// By netfilter's numbers, or by Ethernet's.
+    /// The address family, by netfilter's numbers or by Ethernet's.
     Family,
     DestinationV4,
     Other,
@@ -112,7 +112,7 @@ impl Reader<'_> {
             self.rule.add(Effect::UsesConntrack);
         }
         if let Some((input, meaning)) = self.load(name, data) {
-            // A key of several fields means none of them.
+            // A key that concatenates several fields has the meaning of none of them.
             let meaning = if self.use_register() { Meaning::Other } else { meaning };
             let is_state = meaning == Meaning::Field(Field::State);
             let mask = if is_state { !(state::DNAT | state::SNAT) } else { u32::MAX };
@@ -133,7 +133,8 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// Notes what a register holds, if nothing has compared that. Returns whether it did.
+    /// Notes that the rule reads the register's field, if nothing has compared it. Returns whether
+    /// that was so.
     fn use_register(&mut self) -> bool {
         let unused = self.register.take().filter(|it| !it.is_used);
         unused.map(|it| self.rule.read(it.input)).is_some()
@@ -144,7 +145,7 @@ impl Reader<'_> {
         use {Input::*, Meaning::Other};
         const ADDRESS_TYPE: u32 = 3;
         const OF_DESTINATION: u32 = 2;
-        // A key, a header with an offset and a length, or a result with flags.
+        // The attributes hold a key, a header with an offset and a length, or a result with flags.
         let [key, offset, length] = [2, 3, 4].map(|kind| data.number(kind).unwrap_or_default());
         let has_target = data.bytes(1).is_some();
         Some(match name {
@@ -203,7 +204,7 @@ impl Reader<'_> {
                 (Packet, Meaning::Field(Field::TcpFlags))
             }
             (NFT_PAYLOAD_TRANSPORT_HEADER, _, (..4, _)) => (ends(0, 2).unwrap_or(Unknown), Other),
-            // The third is the payload behind the transport header.
+            // Header 3 is the payload behind the transport header.
             (NFT_PAYLOAD_TRANSPORT_HEADER | 3, ..) => (Packet, Other),
             _ => (Unknown, Other),
         }
@@ -268,7 +269,8 @@ impl Reader<'_> {
                 self.rule.require(Condition::Test(Test { field, mask, ranges, is_negated }));
                 self.register = None;
             }
-            // The other fields can have intervals, whose ends have no verdict.
+            // Only a map on the state is expanded. Other fields can have intervals, whose ends have
+            // no verdict.
             (Some(NFT_REG_VERDICT), Some((field @ Field::State, mask))) => {
                 for element in self.sets.elements(&set)? {
                     let mut branch =
@@ -365,7 +367,7 @@ fn meta(key: i32) -> (Input, Meaning) {
         NFT_META_NFPROTO | NFT_META_PROTOCOL => (Input::Flow, Meaning::Family),
         NFT_META_IIF | NFT_META_IIFNAME => (Input::Flow, Meaning::InputDevice),
         NFT_META_MARK => (Input::Mark, Meaning::Other),
-        // It holds our tag.
+        // The priority holds our tag.
         NFT_META_PRIORITY => (Input::Nat, Meaning::Other),
         NFT_META_LEN | NFT_META_CPU | NFT_META_PRANDOM => (Input::Packet, Meaning::Other),
         NFT_META_OIF..=NFT_META_CGROUP | SECPATH..=BRIDGE_PROTOCOL => (Input::Flow, Meaning::Other),
@@ -391,7 +393,7 @@ fn conntrack(key: i32) -> (Input, Meaning) {
     (input, Meaning::Other)
 }
 
-/// An IPv4 address alone, or with a port.
+/// Whether the value is an IPv4 loopback address, alone or with a port.
 fn holds_loopback(holder: Attributes) -> bool {
     holder.nested(2).bytes(VALUE).is_some_and(|it| matches!(it.len(), 4 | 8) && it[0] == 127)
 }

@@ -18,8 +18,8 @@ use crate::{
     util::printable::Printable,
 };
 
-/// Every mode that uses iptables has some of these. Other chains that start with `KUBE-` are
-/// kubelet's or a CNI's, or cannot be reached without these.
+/// Every mode of kube-proxy that uses iptables has some of these chains. Others that start with
+/// `KUBE-` are kubelet's or a CNI's, or cannot be reached without these.
 const KUBE_PROXY_CHAINS: [&str; 6] = [
     "KUBE-SERVICES",
     "KUBE-EXTERNAL-SERVICES",
@@ -108,7 +108,7 @@ pub fn firewall(serving: &Serving, inventory: &Inventory) -> Vec<Finding> {
     findings.extend(portmap_needs_kube_proxy());
     findings.extend(jumps_to_kube_proxy(&rules.chains));
     let leftovers = leftovers(&rules.chains, inventory);
-    // While kube-proxy's rules are here, the setting may be its own, which a reboot undoes.
+    // While kube-proxy's rules are here, it may have set `route_localnet` itself, which a reboot undoes.
     if leftovers.is_some() || !routes_localnet(inventory) {
         findings.extend(need_route_localnet(&rules));
     }
@@ -227,7 +227,7 @@ fn bypassed(rules: &Ruleset, serving: &Serving) -> Option<Finding> {
     Some(Finding { code: Code::BypassedChain, problem, remedy })
 }
 
-/// An annotation is enough for that, so the operator may not know.
+/// An annotation is enough to turn direct return on, so the operator may not know of it.
 fn bypassed_by_direct_return(rules: &Ruleset, serving: &Serving) -> Option<Finding> {
     let (service, chain) = (serving.direct.as_ref()?, rules.chain_that_relies_on_nat()?);
     Some(Finding {
@@ -240,7 +240,8 @@ fn bypassed_by_direct_return(rules: &Ruleset, serving: &Serving) -> Option<Findi
     })
 }
 
-/// The own table sends such packets through the stack again, as if they had arrived on `lo`.
+/// With the agent's own table, packets that IPsec protects go through the stack again, as if they
+/// had arrived on `lo`.
 fn closed_to_ipsec(rules: &Ruleset, engine: Engine) -> Vec<Finding> {
     if engine != Engine::Bpf
         || !ipsec::peers().is_ok_and(|peers| peers.values().any(|&protects| protects))
@@ -315,7 +316,7 @@ fn portmap_needs_kube_proxy() -> impl Iterator<Item = Finding> {
 fn jumps_to_kube_proxy(chains: &[Chain]) -> Vec<Finding> {
     let mut findings = BTreeMap::new();
     for chain in chains.iter().filter(|chain| !goes_with_kube_proxy(&chain.name)) {
-        // kube-proxy's own jumps from the built-in chains lead to others than this one.
+        // kube-proxy's own jumps from the built-in chains never lead to `KUBE-MARK-MASQ`.
         let is_borrowed = |target: &&str| match chain.is_base() {
             true => *target == MARK_FOR_MASQUERADE,
             false => goes_with_kube_proxy(target),
@@ -336,7 +337,8 @@ fn jumps_to_kube_proxy(chains: &[Chain]) -> Vec<Finding> {
     findings.into_values().collect()
 }
 
-/// The agent sets it on `lo`, which does nothing for packets from other devices.
+/// Whether `route_localnet` is set. `lo` does not count: the agent sets it there, which does
+/// nothing for packets from other devices.
 fn routes_localnet(inventory: &Inventory) -> bool {
     let devices = inventory.devices.values().map(|it| &*it.name).filter(|&name| name != "lo");
     devices.chain(["all"]).any(|name| {

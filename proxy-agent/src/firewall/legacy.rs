@@ -29,11 +29,11 @@ struct Dialect {
     level: i32,
     /// Where a rule holds the offsets of its target and of the next rule.
     offsets_at: usize,
-    /// Its addresses and devices come before this.
+    /// Where a rule holds its protocol. Its addresses and devices come before that.
     protocol_at: usize,
     /// The byte and the bit that make a jump a goto. The next byte says what is inverted.
     goto: (usize, u8),
-    /// The bit there that asks for IPv4's later fragments, or for IPv6's traffic class.
+    /// The bit in the goto's byte that matches IPv4's later fragments, or IPv6's traffic class.
     other_match: u8,
     matches_at: usize,
 }
@@ -92,7 +92,7 @@ struct ExtensionHeader {
 /// One rule of a table's block.
 struct Entry<'a> {
     offset: usize,
-    /// All but its target.
+    /// The rule without its target.
     head: &'a [u8],
     /// Empty for a verdict or a jump.
     target: String,

@@ -54,7 +54,8 @@ pub fn legacy_fingerprint() -> io::Result<u64> {
 
 impl Watchers {
     pub fn read() -> Self {
-        // A socket's protocol, and the groups that it has joined. Conntrack's are the first three.
+        // A line has a socket's protocol, and the groups that it has joined. Conntrack's are the
+        // first three.
         let is_monitor = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {
             [_, "12", _, groups, ..] => u32::from_str_radix(groups, 16).is_ok_and(|it| it & 7 != 0),
             _ => false,

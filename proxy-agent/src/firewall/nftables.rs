@@ -13,7 +13,7 @@ use crate::host::{
     nftables::*,
 };
 
-/// Without their rules.
+/// Lists the chains, without their rules.
 pub fn chains() -> io::Result<Vec<Chain>> {
     let bodies = dump(libc::NFT_MSG_GETCHAIN, libc::NFPROTO_UNSPEC, &[])?;
     Ok(bodies.iter().filter_map(|body| chain(body)).filter(|it| it.table != OUR_TABLE).collect())
@@ -79,7 +79,7 @@ pub fn read_rules(chains: &mut [Chain]) -> io::Result<()> {
 pub enum Notice {
     /// The end of a transaction.
     Nothing,
-    /// The analysis holds whatever a named set contains, but a flow's verdict may have changed.
+    /// Only a set's elements have changed. The analysis still holds, but a flow's verdict may differ.
     Elements,
     Rules,
 }

@@ -4,9 +4,9 @@ use std::ops::RangeInclusive;
 
 #[derive(Clone, Default)]
 pub(super) struct Rule {
-    /// Only nftables has these.
+    /// Only the rules of nftables have handles.
     pub handle: u64,
-    /// In order. A condition that fails ends the rule.
+    /// The steps run in order, and a condition that fails ends the rule.
     pub steps: Vec<Step>,
     pub verdict: Verdict,
 }
@@ -21,9 +21,9 @@ pub(super) enum Step {
 pub(super) enum Condition {
     Test(Test),
     FromLoopback,
-    /// For 169.254.0.0/16, where no frontend and no backend is.
+    /// The destination is in 169.254.0.0/16, where no frontend and no backend is.
     ToLinkLocal,
-    /// Only what it reads is known.
+    /// Only the condition's input is known.
     On(Input),
 }
 
@@ -84,20 +84,20 @@ pub(super) enum Input {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
-    /// It keeps conntrack running, and nothing more.
+    /// The rule keeps conntrack running, and does nothing more.
     UsesConntrack,
-    /// It changes a mark, a label, a zone, or a field that the offload compares.
+    /// The rule changes a mark, a label, a zone, or a field that the offload compares.
     Marks,
-    /// It logs or copies the packet, or counts it in a named object or a set.
+    /// The rule logs or copies the packet, or counts it in a named object or a set.
     Records,
-    /// It hands the packet to a process.
+    /// The rule hands the packet to a process.
     Queues,
     Translates,
     /// A DNAT to 127.0.0.0/8.
     TranslatesToLoopback,
     SetsHelper,
     Untracks,
-    /// It writes `skb->priority`.
+    /// The rule writes `skb->priority`.
     SetsPriority,
     Unknown,
 }
@@ -163,7 +163,7 @@ impl Input {
 }
 
 impl Verdict {
-    /// The chains that it may enter.
+    /// The chains that the verdict may enter.
     pub fn targets(&self) -> &[String] {
         match self {
             Self::Jump(name) | Self::Goto(name) => std::slice::from_ref(name),

@@ -60,7 +60,7 @@ pub enum Hook {
 }
 
 impl Hook {
-    /// Those of IP, in the kernel's order.
+    /// The hooks of IP, in the kernel's order.
     pub(super) const ALL: [Self; 5] =
         [Self::Prerouting, Self::Input, Self::Forward, Self::Output, Self::Postrouting];
 }
@@ -68,11 +68,11 @@ impl Hook {
 /// The first packet of a connection, from any client.
 #[derive(Clone, Copy)]
 pub enum Packet {
-    /// For any backend, by any protocol.
+    /// A packet for any backend, by any protocol.
     Service { has_dnat_status: bool },
-    /// One that the programs send through the stack again. Conntrack does not see it.
+    /// A packet that the programs send through the stack again. Conntrack does not see it.
     FromLoopback,
-    /// For the node itself.
+    /// A packet for this port of the node itself.
     Tcp(Port),
 }
 
@@ -117,7 +117,7 @@ impl Ruleset {
         })
     }
 
-    /// A chain that may judge a Service's packets otherwise if they come translated, and without
+    /// A chain that may treat a Service's packets differently if they come translated, and without
     /// conntrack's DNAT status.
     pub fn chain_that_relies_on_nat(&self) -> Option<&Chain> {
         let judges = self.judge(|base| {
@@ -170,7 +170,7 @@ impl Ruleset {
         self.bases().filter(move |(_, base)| base.hook == hook && !base.is_nat)
     }
 
-    /// The first of some base chains that has a rule, or drops by policy.
+    /// The first wanted base chain that has a rule, or drops by policy.
     fn judge(&self, is_wanted: impl Fn(Base) -> bool) -> Option<&Chain> {
         self.chains.iter().find(|chain| {
             chain.base.is_some_and(|base| {
@@ -290,7 +290,7 @@ impl Chain {
         self.rules.iter().any(|rule| rule.has(Effect::Untracks) && is_general(rule))
     }
 
-    /// Whether a jump from here enters the chains that translate for kube-proxy, if this is one for NAT.
+    /// Whether a jump from this NAT chain enters the chains that translate for kube-proxy.
     pub(super) fn leads_to_kube_proxy(&self, target: &str) -> bool {
         self.table == "kube-proxy" || (self.table == "nat" && target == "KUBE-SERVICES")
     }
@@ -299,12 +299,12 @@ impl Chain {
         self.base.is_some()
     }
 
-    /// The names of the chains that its rules may enter.
+    /// The names of the chains that this chain's rules may enter.
     pub fn targets(&self) -> impl Iterator<Item = &str> {
         self.rules.iter().flat_map(|rule| rule.verdict.targets()).map(String::as_str)
     }
 
-    /// Its table, as its tool names that.
+    /// The chain's table, as its tool names it.
     pub fn place(&self) -> String {
         let table = Printable(&self.table);
         match self.tool {
@@ -334,8 +334,8 @@ impl std::fmt::Display for Position<'_> {
 }
 
 impl Position<'_> {
-    /// The command that accepts some packets right before this denial, so that every other rule
-    /// keeps its say. The packets are named in the words of iptables, and in those of nft.
+    /// The command that accepts some packets right before this denial, so that all other rules
+    /// still apply. `iptables` and `nft` are the match for those packets in each syntax.
     pub fn remedy(&self, iptables: &str, nft: &str) -> String {
         let (table, name) = (Printable(&self.chain.table), Printable(&self.chain.name));
         match (self.chain.tool, self.rule) {

@@ -68,7 +68,8 @@ impl Rule {
                 bits.iter().filter(|(own, _)| states & own != 0).fold(0, |all, (_, it)| all | it);
             self.require(has_state(mask.into(), inverted & STATE != 0));
         }
-        // Its addresses and ports; its time left; its protocol, status and direction.
+        // The flags ask for the entry's addresses and ports; its time left; its protocol, status
+        // and direction.
         for (bits, input) in [(0x0f3c, Input::Nat), (0x0080, Input::Packet), (0x1042, Input::Flow)]
         {
             (asked & bits != 0).then(|| self.read(input));

@@ -49,14 +49,14 @@ pub struct Entry {
     pub has_zone: bool,
     status: Status,
     tcp: Option<TcpState>,
-    /// Of either side.
+    /// The flags that either direction has.
     tcp_flags: TcpFlags,
     expires_in: Seconds,
-    /// The start of a message about it.
+    /// The start of a netlink message about this entry.
     key: Vec<u8>,
 }
 
-/// Visits those that translate a destination.
+/// Visits the entries that translate a destination.
 pub fn scan(visit: impl FnMut(Entry) -> ControlFlow<()>) -> io::Result<()> {
     scan_with(Status::DNAT, visit)
 }
@@ -133,7 +133,7 @@ pub fn drops() -> io::Result<[(DropReason, u64); 2]> {
     let total = |kind| {
         processors.iter().filter_map(|it| attributes(it).number(kind)).map(u64::from).sum::<u64>()
     };
-    // A packet for which NAT has found no tuple of its own counts as both.
+    // A packet for which NAT has found no free tuple is in both counters.
     let (all, clashes) = (total(DROPPED), total(INSERT_FAILED));
     Ok([
         (DropReason::ConntrackFull, all.saturating_sub(clashes)),
@@ -162,7 +162,8 @@ pub fn make_liberal(key: &FlowKey, cleared: &[TcpFlags]) -> io::Result<()> {
     request(&key_of(key), UPDATE, &[flags(TcpFlags::BE_LIBERAL, cleared)])
 }
 
-/// Closes the liberal entry of an open connection. Any other belongs to a later one.
+/// Closes the entry of an open connection, if it is liberal. One that is not belongs to a later
+/// connection.
 pub fn close(key: &FlowKey) -> io::Result<()> {
     let entry = match netlink::get(libc::NETLINK_NETFILTER, GET, &key_of(key)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => None,
@@ -180,9 +181,10 @@ pub fn close(key: &FlowKey) -> io::Result<()> {
     )
 }
 
-/// Lets the entries that may have missed segments do without the programs: the liberal ones, or with
-/// `all` every open one. They take all data for acknowledged, believe any reset, and get the timeout of
-/// their state. One that has missed nothing checks resets again from its next segment on.
+/// Lets the entries that may have missed segments do without the programs: the liberal ones, or
+/// with `all` every open one. Each then treats all data as acknowledged, accepts any reset, and
+/// gets the timeout of its state. An entry that has missed nothing checks resets again from its
+/// next segment on.
 pub fn forget_gaps(all: bool, timeout: impl Fn(TcpState) -> Option<Seconds>) -> io::Result<()> {
     let change =
         flags(TcpFlags::BE_LIBERAL, &[TcpFlags::DATA_UNACKNOWLEDGED, TcpFlags::MAXACK_SET]);
@@ -214,7 +216,7 @@ pub fn setting(name: &str) -> Option<u32> {
     sysctl::read(&format!("netfilter/nf_conntrack_{name}"))
 }
 
-/// Of all entries, translated or not.
+/// How full conntrack's table is, counting untranslated entries too.
 pub fn occupancy() -> Option<Occupancy> {
     let used = setting("count")?;
     Some(Occupancy { used, limit: setting("max")? })
@@ -262,8 +264,8 @@ impl Entry {
         }
     }
 
-    /// Conntrack keeps no time of the last packet. This is how much has passed of the shortest
-    /// timeout that the entry can have had, and so never more than the truth.
+    /// A lower bound on the time since the last packet, which conntrack does not record. It is the
+    /// elapsed part of the shortest timeout that the entry can have had.
     pub fn idle(&self, timeout: &mut impl FnMut(&'static str) -> Option<u32>) -> Seconds {
         let of_state = match self.tcp {
             None if self.protocol == Protocol::Sctp => "sctp_timeout_established",

@@ -32,11 +32,11 @@ pub struct Device {
     pub mtu: u32,
     /// The device that this one is a port of.
     pub master: Option<IfIndex>,
-    /// Whether its master, such as a bond, shows all of its traffic again.
+    /// Whether the device's master, such as a bond, shows all of its traffic again.
     pub is_slave: bool,
     pub link: Link,
     pub addresses: Vec<Address>,
-    /// The id of its XDP program. The kernel announces no change of it.
+    /// The id of the device's XDP program. The kernel announces no change of it.
     pub xdp_program: Option<u32>,
     /// Changes if the device may have left and come back, which takes its programs off, or has got
     /// someone else's TC filter.
@@ -53,7 +53,7 @@ pub enum Link {
 }
 
 impl Device {
-    /// Whether it is a veth whose other end is in another network namespace.
+    /// Whether the device is a veth whose other end is in another network namespace.
     pub fn has_peer(&self) -> bool {
         self.kind == "veth" && self.link == Link::InOtherNamespace
     }
@@ -84,7 +84,7 @@ pub enum Framing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
     pub ip: IpAddr,
-    /// Its neighbours. On a point-to-point link, that is the other end.
+    /// The range of the address's neighbours. On a point-to-point link, it is the other end.
     pub subnet: IpNet,
     /// Whether the kernel would choose it as a source: global, primary and confirmed.
     pub is_source: bool,
@@ -125,7 +125,7 @@ impl Inventory {
         Ok(inventory)
     }
 
-    /// All of them, because their order matters and a notification does not tell it.
+    /// Reads all addresses again, because their order matters and a notification does not tell it.
     pub(super) fn read_addresses(&mut self) -> io::Result<()> {
         let bodies = dump::<AddressHeader>(libc::RTM_GETADDR)?;
         self.devices.values_mut().for_each(|device| device.addresses.clear());

@@ -32,7 +32,7 @@ struct Policy {
     destination: IpNet,
     /// False for a policy that exempts its traffic.
     protects: bool,
-    /// Whether it takes all traffic to its destination.
+    /// Whether the policy applies to all traffic to its destination.
     is_general: bool,
     /// The lowest wins.
     priority: u32,

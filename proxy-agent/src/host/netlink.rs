@@ -41,7 +41,7 @@ impl Subscription {
         let socket = socket(protocol)?;
         socket.set_nonblocking(true)?;
         if let Some(sender) = ignored {
-            // A filter loads words as big-endian.
+            // A socket filter loads words as big-endian.
             let (place, sender) = (offset_of!(Header, sender) as u32, sender.to_be());
             socket.attach_filter(&[
                 SockFilter::new((BPF_LD | BPF_W | BPF_ABS) as u16, 0, 0, place),
@@ -84,7 +84,7 @@ fn drain(socket: &mut Socket, mut visit: impl FnMut(Header, &[u8])) -> bool {
     }
 }
 
-/// The last may be cut short.
+/// Splits a datagram into messages, of which the last may be cut short.
 fn messages(mut rest: &[u8]) -> impl Iterator<Item = (Header, &[u8])> {
     iter::from_fn(move || {
         let (header, _) = split::<Header>(rest)?;
@@ -95,7 +95,8 @@ fn messages(mut rest: &[u8]) -> impl Iterator<Item = (Header, &[u8])> {
     })
 }
 
-/// Sends batches of [`message`]s. It stays open, since closing waits for the kernel's clean-up.
+/// Sends batches of [`message`]s. The socket stays open, since closing it waits for the kernel's
+/// clean-up.
 pub struct Batcher(Socket);
 
 impl Batcher {
@@ -108,12 +109,12 @@ impl Batcher {
         Ok(Self(socket))
     }
 
-    /// The sender in the notifications that its messages cause.
+    /// The sender's id in the notifications that this socket's messages cause.
     pub fn port_id(&self) -> io::Result<u32> {
         Ok(getsockname::<NetlinkAddr>(self.0.as_raw_fd())?.pid())
     }
 
-    /// The kernel has dealt with them when the call returns, and answers only those that fail.
+    /// The kernel has handled the messages when the call returns, and answers only those that fail.
     pub fn send(&mut self, messages: &[u8]) -> io::Result<()> {
         self.0.send(messages)?;
         let mut failure = None;

@@ -37,7 +37,7 @@ pub fn body(family: i32, attributes: &[Vec<u8>]) -> Vec<u8> {
     [vec![family as u8, 0, 0, 0], attributes.concat()].concat()
 }
 
-/// What has gone meanwhile is empty, and so is everything in a kernel without nf_tables.
+/// The dump is empty if the object has been deleted meanwhile, or if the kernel lacks nf_tables.
 pub fn dump(message: i32, family: i32, filter: &[Vec<u8>]) -> io::Result<Vec<Vec<u8>>> {
     match netlink::dump(libc::NETLINK_NETFILTER, kind(message), &body(family, filter)) {
         Err(error)
@@ -60,7 +60,8 @@ pub fn number_of(family: Family) -> i32 {
 /// The agent's own table, in the family `inet`.
 pub const OUR_TABLE: &str = "kube-ebpf-proxy";
 
-/// The process changes the table from one socket, so that it can ignore the notices.
+/// The process changes the table from one socket, so that it can filter out the notices of its own
+/// changes.
 static SENDER: Mutex<Option<Batcher>> = Mutex::new(None);
 
 pub fn with_sender<T>(work: impl FnOnce(&mut Batcher) -> io::Result<T>) -> io::Result<T> {
@@ -69,7 +70,7 @@ pub fn with_sender<T>(work: impl FnOnce(&mut Batcher) -> io::Result<T>) -> io::R
     work(sender.insert(open))
 }
 
-/// Of everyone else's changes of nftables.
+/// Subscribes to everyone else's changes of nftables.
 pub fn notices() -> io::Result<Subscription> {
     const GROUP: u32 = 1 << (libc::NFNLGRP_NFTABLES - 1);
     Subscription::open(libc::NETLINK_NETFILTER, GROUP, Some(with_sender(|it| it.port_id())?))

@@ -21,7 +21,7 @@ pub async fn handshake(backend: SocketAddr) -> std::io::Result<Outcome> {
             // Only a connection that was accepted can be reset.
             ConnectionReset => Ok(Outcome::Answered),
             ConnectionRefused => Ok(Outcome::Refused),
-            // The last two are what a prohibit and a blackhole route give.
+            // A prohibit route gives `PermissionDenied`, and a blackhole route `InvalidInput`.
             HostUnreachable | NetworkUnreachable | PermissionDenied | InvalidInput => {
                 Ok(Outcome::TimedOut)
             }

@@ -28,9 +28,9 @@ const RTA_VIA: u16 = 18;
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
     pub device: IfIndex,
-    /// The address that an unbound socket of the node gets.
+    /// The source address that an unbound socket of the node gets.
     pub source: Option<IpAddr>,
-    /// Unspecified if it is of the other family.
+    /// Unspecified if the gateway is of the other family.
     pub gateway: Option<IpAddr>,
 }
 

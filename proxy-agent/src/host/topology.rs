@@ -7,11 +7,11 @@ use super::{Device, Framing, Inventory, Link};
 const OPEN_VSWITCH: &str = "openvswitch";
 
 impl Inventory {
-    /// Whether packets enter or leave the node by a device. Each crosses one such on its way in and
-    /// one on its way out, however many others lie between.
+    /// Whether packets enter or leave the node by a device. A packet crosses one edge device on its
+    /// way in and one on its way out, however many others lie between.
     ///
-    /// So a switch's ports count and not the node's own device on it, because they see switched
-    /// replies too; but a bond does instead of its slaves. A VLAN device counts beside its parent,
+    /// A switch's ports count, and not the node's own device on it, because the ports see switched
+    /// replies too. A bond counts instead of its slaves. A VLAN device counts beside its parent,
     /// whose programs ignore tagged frames.
     pub fn is_edge(&self, device: &Device) -> bool {
         let is_inside = match &*device.kind {
@@ -49,7 +49,7 @@ impl Inventory {
         self.devices.values().any(|it| self.is_veth_gateway(it))
     }
 
-    /// Whether it is the node's own end of such a veth.
+    /// Whether a device is the node's own end of a veth into a switch.
     pub fn is_veth_gateway(&self, device: &Device) -> bool {
         self.other_end(device).is_some_and(|other| self.switch_of(other).is_some())
             && self.switch_of(device).is_none()
@@ -68,7 +68,7 @@ impl Inventory {
         matches!(&*master.kind, "bridge" | OPEN_VSWITCH).then_some((index, master))
     }
 
-    /// Of a veth that has both ends here.
+    /// The peer of a veth that has both ends in this namespace.
     fn other_end(&self, device: &Device) -> Option<&Device> {
         let Link::Here(index) = device.link else { return None };
         self.devices.get(&index).filter(|_| device.kind == "veth")

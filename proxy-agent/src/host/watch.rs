@@ -18,7 +18,7 @@ use super::{
 enum Stale {
     Nothing,
     Addresses,
-    /// Those, and the local ranges.
+    /// The addresses, and the local ranges.
     Routes,
     Everything,
 }
@@ -49,7 +49,7 @@ pub async fn watch_filters(changed: Sender<()>) {
         // A kernel without the protocol has nothing to change.
         let Ok(socket) = subscription.and_then(Subscription::into_async) else { return };
         loop {
-            // Only that something came matters, and lost notifications say as much.
+            // The content does not matter, and an error for lost notifications means a change too.
             let _ = socket.recv(&mut [0]).await;
             while recv(socket.as_raw_fd(), &mut [0], MsgFlags::empty()).is_ok() {}
             changed.send_replace(());
@@ -125,7 +125,8 @@ impl Watcher {
         let Some((index, device)) = inventory::device(body) else { return Stale::Nothing };
         let known = self.inventory.devices.remove(&index);
         if kind == libc::RTM_DELLINK {
-            // If it has moved to a pod, its other end is not told at once.
+            // If a veth has moved into a pod, the kernel does not announce the change of its peer
+            // at once.
             for device in self.inventory.devices.values_mut() {
                 if device.link == Link::Here(index) {
                     device.link = Link::InOtherNamespace;

@@ -25,7 +25,7 @@ struct State {
     pending_since: Option<Instant>,
     node_eligible: bool,
     waiting_for: Vec<&'static str>,
-    /// They change no status.
+    /// Problems appear in the reports, but change no status.
     problems: Problems,
 }
 

@@ -81,7 +81,7 @@ fn liveness(health: &Health, metrics: &Metrics, probe: Probe) -> Response {
     }
     let status = verdict(body.healthy && body.node_eligible != Some(false));
     if status.is_success() {
-        // Old probes judge by this field, and an idle proxy is not a stale one.
+        // Old probes go by this field, and must not take an idle proxy for a stale one.
         body.last_updated = body.current_time;
     }
     metrics.kube_proxy.count_probe(probe, status.as_u16());

@@ -19,7 +19,7 @@ use tokio::{
 };
 use tracing::{debug, info, warn};
 
-/// One more connection ends the oldest, so clients that dawdle never keep a probe out.
+/// One more connection ends the oldest, so slow clients never keep a probe out.
 const MAX_CONNECTIONS: usize = 128;
 const MAX_REQUEST_BYTES: usize = 32 * 1024;
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(30);
@@ -109,7 +109,7 @@ async fn answer(stream: TcpStream, routes: Router) {
         .title_case_headers(true)
         .max_buf_size(MAX_REQUEST_BYTES)
         .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
-    // What a client does wrong is its own affair, and no reason to fill the log.
+    // A client's mistakes are no reason to fill the log.
     let _ = time::timeout(CONNECTION_LIFETIME, connection).await;
 }
 

@@ -28,7 +28,7 @@ fn choose(server: &Uri, variable: impl Fn(&str) -> Option<String>) -> Result<Opt
     }
     let parse = |url: String| {
         let url = if url.contains("://") { url } else { format!("http://{url}") };
-        // The value may hold a password.
+        // The error leaves the value out, because it may hold a password.
         url.parse()
             .ok()
             .with_context(|| format!("{name} is not a URL; write it as http://HOST:PORT"))
@@ -47,7 +47,7 @@ impl Server {
         self.host == "localhost" || self.ip.is_some_and(|ip| ip.is_loopback())
     }
 
-    /// By one item of `NO_PROXY`.
+    /// Whether one item of `NO_PROXY` matches the server.
     fn matches(&self, item: &str) -> bool {
         if let Ok(range) = item.parse::<IpNet>() {
             return self.ip.is_some_and(|ip| range.contains(&ip));

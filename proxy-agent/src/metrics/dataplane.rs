@@ -62,12 +62,12 @@ impl Collector for Stats {
             ),
             (
                 "wrapped_packets",
-                "Packets wrapped for a backend's node.",
+                "Packets encapsulated for a backend's node.",
                 counters.packets_encapsulated,
             ),
             (
                 "unwrapped_packets",
-                "Packets unwrapped for a backend here.",
+                "Packets decapsulated for a backend here.",
                 counters.packets_decapsulated,
             ),
             ("xdp_packets", "Packets forwarded in a driver.", counters.packets_in_xdp),

@@ -52,7 +52,7 @@ pub struct KubeProxyMetrics {
     programming: Histograms,
     last_sync: Timestamps,
     last_queued: Timestamps,
-    /// Of Services, then of EndpointSlices.
+    /// The counts are of Services, then of EndpointSlices.
     changes: [Counter; 2],
     pending: [Gauge; 2],
     probes: [Labelled<Labels<1>, Counter>; 2],

@@ -40,12 +40,12 @@ pub enum Kind {
     Node,
     EndpointSlice,
     Service,
-    /// Any node's Node. Only direct return needs them.
+    /// The Node of any node, as opposed to our own. Only direct return needs peers.
     Peer,
 }
 
 impl Kind {
-    /// Those that every agent follows. Each comes after those that planning it needs.
+    /// The kinds that every agent follows. Each comes after those that planning it needs.
     pub const ALL: [Self; 3] = [Self::Node, Self::EndpointSlice, Self::Service];
 
     pub fn name(self) -> &'static str {
@@ -81,7 +81,7 @@ pub enum Object {
     Node(Arc<Node>),
     EndpointSlice(Arc<EndpointSlice>),
     Service(Arc<Service>),
-    /// Its addresses, as in [`Node::ips`].
+    /// A node's addresses, as in [`Node::ips`].
     Peer(Arc<[IpAddr]>),
 }
 
@@ -97,15 +97,15 @@ pub struct Service {
     pub affinity: Option<Seconds>,
     pub algorithm: Option<Algorithm>,
     pub forwarding: Option<Forwarding>,
-    /// If it has any, the sources that may use its NodePorts.
+    /// The sources that may use the Service's NodePorts, if it limits them.
     pub node_port_ranges: Option<Box<[IpNet]>>,
-    /// False if it has opted out of the socket path.
+    /// False if the Service has opted out of the socket path.
     pub socket_lb: bool,
     pub health_check_port: Option<Port>,
-    /// Whether to eject its failing backends, if it says.
+    /// Whether to eject failing backends, if the Service's annotation says.
     pub ejects: Option<bool>,
     pub check: Option<Arc<Check>>,
-    /// Sorted. They take precedence over a slice's.
+    /// The weights are sorted by address, and take precedence over a slice's.
     pub weights: Box<[(IpAddr, Weight)]>,
     /// `kubectl describe` finds Events by this.
     pub uid: Option<Box<str>>,
@@ -116,7 +116,7 @@ pub struct Service {
 pub enum Forwarding {
     /// Masqueraded, so that the answers come back through the first node.
     Snat,
-    /// Direct server return: wrapped for the backend's node, which answers the client itself.
+    /// Direct server return: encapsulated to the backend's node, which answers the client itself.
     Dsr,
 }
 
@@ -125,7 +125,7 @@ pub enum Forwarding {
 pub struct Check {
     /// What to ask for over HTTP. Without it, a TCP handshake passes.
     pub path: Option<PathAndQuery>,
-    /// Instead of the backend's own.
+    /// The port to check instead of the backend's own.
     pub port: Option<Port>,
     pub interval: Duration,
 }
@@ -168,7 +168,7 @@ pub struct EndpointSlice {
     pub ports: Box<[SlicePort]>,
     /// Sorted, so that a mere reordering is no change.
     pub endpoints: Box<[Endpoint]>,
-    /// Of each endpoint.
+    /// The weight of each of the slice's endpoints.
     pub weight: Weight,
     /// When the Pod or Service changed that led to this version.
     pub trigger_time: Option<SystemTime>,

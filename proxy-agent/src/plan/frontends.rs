@@ -11,7 +11,7 @@ use proxy_common::{
 use super::{FrontendPlan, Policy, Refusal};
 use crate::model::{Service, ServicePort};
 
-/// In order of kind, then of address.
+/// Returns the frontends in order of kind, then of address.
 pub(super) fn plan(
     service: &Service,
     port: &ServicePort,
@@ -84,7 +84,7 @@ fn node_port_ranges(service: &Service, family: Family, policy: &Policy) -> Box<[
     let mut lists = of_node.into_iter().chain(service.node_port_ranges.as_deref());
     let Some(first) = lists.next() else { return Box::default() };
     let second = lists.next().unwrap_or(first);
-    // Two ranges are apart, or one is within the other.
+    // Two CIDR ranges are disjoint, or one is within the other, so these make the intersection.
     let within = |inner: &[IpNet], outer: &[IpNet]| {
         Vec::from_iter(
             inner.iter().copied().filter(|it| outer.iter().any(|range| range.contains(it))),
@@ -93,7 +93,7 @@ fn node_port_ranges(service: &Service, family: Family, policy: &Policy) -> Box<[
     let mut ranges = IpNet::aggregate(&[within(first, second), within(second, first)].concat());
     ranges.retain(|range| Family::of(range.addr()) == family);
     if ranges.is_empty() {
-        // No client has this address.
+        // An empty list would admit everyone, so it gets an address that no client has.
         ranges.push(family.unspecified().into());
     }
     ranges.into()

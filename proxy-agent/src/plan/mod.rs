@@ -29,7 +29,7 @@ pub struct Policy {
     pub node_ips: Vec<IpAddr>,
     /// The families that this node serves.
     pub families: Vec<Family>,
-    /// These two are for Services that name none.
+    /// `algorithm` and `forwarding` are the defaults for Services that name none.
     pub algorithm: Algorithm,
     pub forwarding: Forwarding,
     /// Whether a Service may ask for direct return, which takes it past the node's firewall.

@@ -25,7 +25,7 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    /// The reason of its Event, and the note.
+    /// The reason and the note of the refusal's Event.
     pub fn words(self) -> (&'static str, &'static str) {
         match self {
             Self::DirectReturn => (
@@ -56,7 +56,7 @@ pub struct PortPlan {
     pub frontends: Box<[FrontendPlan]>,
     /// Every endpoint, usable or not, sorted by address and without duplicates.
     pub endpoints: Box<[EndpointPlan]>,
-    /// Where each of them runs, if clients outside are to be served by direct return. Otherwise empty.
+    /// Where each endpoint runs, if clients outside are to be served by direct return. Otherwise empty.
     pub backend_nodes: Box<[Arc<Placement>]>,
 }
 

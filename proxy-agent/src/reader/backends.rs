@@ -35,7 +35,7 @@ impl Reader {
         Ok(ejections)
     }
 
-    /// Of the backends that have had a handshake or are ejected.
+    /// The health of the backends that have had a handshake or are ejected.
     pub(crate) fn backend_health(&self) -> Result<HashMap<EndpointKey, BackendHealth>> {
         let (mut backend_health, now) = (HashMap::new(), kernel_time()?);
         self.pins.map(&map::TALLIES)?.scan(|key, tally| {
@@ -48,7 +48,7 @@ impl Reader {
         Ok(backend_health)
     }
 
-    /// The failing and the ejected, those with the most failures in a row first.
+    /// The failing and the ejected backends, those with the most failures in a row first.
     pub(crate) fn bad_backends(&self) -> Result<Vec<(EndpointKey, BackendHealth)>> {
         let (endpoints, mut bad) = (self.pins.map(&map::ENDPOINTS)?, Vec::new());
         for (key, health) in self.backend_health()? {

@@ -34,7 +34,7 @@ pub struct Listener {
     ring: RingBuf<MapData>,
     counters: Map<u32, Counters>,
     lost_before: u64,
-    /// Dropping it ends the renewals.
+    /// Dropping this sender ends the renewals.
     _listening: mpsc::Sender<()>,
     claim: Claim,
 }
@@ -57,7 +57,7 @@ impl Reader {
         let claim = Claim { pins: self.pins.clone(), token: fastrand::u64(..).to_string() };
         self.pins.set_listener(&claim.token).context("cannot take the event ring")?;
         let mut ring = self.pins.ring(&map::EVENTS)?;
-        // These were for an earlier listener.
+        // The events in the ring were for an earlier listener.
         while ring.next().is_some() {}
         let counters = self.pins.map(&map::COUNTERS)?;
         let lost_before = counters.total()?.events_lost;
@@ -65,7 +65,7 @@ impl Reader {
         let until = self.pins.map(&map::TRACE_UNTIL)?;
         let renew = move || until.write(&Seconds::new(kernel_time()?.seconds + LEASE.seconds));
         renew().context("cannot switch the events on")?;
-        // On a thread, so that what a blocked listener misses is counted as lost.
+        // A thread renews the lease, so that what a blocked listener misses is counted as lost.
         let (listening, ended) = mpsc::channel();
         let own = claim.clone();
         thread::Builder::new().spawn(move || {

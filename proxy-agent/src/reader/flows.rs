@@ -29,7 +29,7 @@ pub struct TrackedFlow {
     /// The client as the backend sees it.
     pub source: Peer,
     pub phase: Phase,
-    /// Conntrack keeps no times, so for its flows these two are lower bounds.
+    /// Conntrack keeps no times, so for its flows `age` and `idle` are lower bounds.
     pub age: Seconds,
     pub idle: Seconds,
 }
@@ -63,7 +63,7 @@ impl Reader {
         if self.nat()?.consults_conntrack { self.conntrack_flows(wanted, visit) } else { Ok(()) }
     }
 
-    /// An entry is known for ours only by its frontend.
+    /// Only its frontend shows that a conntrack entry is ours.
     fn conntrack_flows(
         &self,
         wanted: impl Fn(ServiceId) -> bool,

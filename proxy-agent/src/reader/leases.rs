@@ -48,7 +48,7 @@ impl Reader {
         Ok(self.pins.map(&map::SETTINGS)?.read()?.offload)
     }
 
-    /// By their protocol, client and destination.
+    /// The offloaded flows, by protocol, client and destination.
     pub(crate) fn offloaded(&self) -> Result<BTreeMap<(Protocol, Peer, Peer), OffloadedFlow>> {
         let mut flows = BTreeMap::new();
         if !self.offload()?.is_on {

@@ -37,18 +37,18 @@ pub struct Reader {
     pins: Pins,
 }
 
-/// Cheap to read, at any size.
+/// Figures that are cheap to read, at any size of the maps.
 #[derive(Clone, Debug, Default)]
 pub struct Stats {
     pub counters: Counters,
-    /// As the agent last recorded it, but for the flows, which the programs count.
+    /// The status as the agent last recorded it, but for the flows, which the programs count.
     pub status: Status,
     /// The engine of new flows.
     pub engine: Engine,
     /// For each shortcut, what keeps it off.
     pub observers: Vec<(Shortcut, Option<String>)>,
     pub offloads: bool,
-    /// Of the whole table, while it may hold flows of ours.
+    /// How full conntrack's whole table is, while it may hold flows of ours.
     pub conntrack: Option<Occupancy>,
     /// New connections for each Service port and family, under `--count-connections`.
     pub connections: Vec<(ServiceLabel, u64)>,
@@ -59,8 +59,8 @@ impl Reader {
         Self::new(Pins::at(pin_dir))
     }
 
-    /// Also finds the maps of an agent whose pins are its container's own. For that the process
-    /// must have one thread.
+    /// Also finds the maps of an agent whose pins are private to its container. That makes a mount
+    /// namespace, so the process must have one thread.
     pub fn find(pin_dir: &Path) -> Result<Self> {
         Self::new(anchor::find_pins(pin_dir)?)
     }

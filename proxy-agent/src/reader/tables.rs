@@ -62,7 +62,7 @@ impl Reader {
 }
 
 impl PinnedTables {
-    /// Fails if a lookup has, so that no answer rests on one.
+    /// Fails if any lookup has failed, so that no answer rests on a failed one.
     pub fn check(&self) -> Result<()> {
         self.failure.take().map_or(Ok(()), Err).context("cannot read the maps")
     }

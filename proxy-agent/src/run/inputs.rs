@@ -24,7 +24,7 @@ use crate::{
 /// How long start-up waits for a Node with addresses, as kube-proxy does.
 const NODE_PATIENCE: Duration = Duration::from_secs(30);
 
-/// A usual start is over by then.
+/// The wait before an earlier agent's dataplane is maintained. A usual start is over by then.
 const UPKEEP_DELAY: Duration = Duration::from_secs(2);
 
 const NODE_ADDRESSES: &str = "the Node's addresses";
@@ -61,7 +61,7 @@ impl Inputs {
         Self { cluster: Cluster::default(), node, shared, objects, inventory, filters }
     }
 
-    /// A copy, because a borrow would block the main thread for as long as the dataplane takes.
+    /// Returns a copy, because a borrow would block the main thread for as long as the dataplane takes.
     pub fn inventory(&self) -> Option<Inventory> {
         self.inventory.borrow().clone()
     }
@@ -136,8 +136,8 @@ impl Inputs {
         }
     }
 
-    /// The API server may stay away for long, while pods start and flows pile up.
-    /// Returns when to do it again.
+    /// Maintains the dataplane during the start: the API server may stay away for long, while pods
+    /// start and flows pile up. Returns the time until the next call.
     fn maintain(&self, dataplane: &mut Dataplane, new_devices: bool) -> Duration {
         let attached = match self.inventory().filter(|_| new_devices || dataplane.has_new_filters())
         {

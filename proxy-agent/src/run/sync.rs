@@ -24,7 +24,7 @@ use crate::{
     shared::Shared,
 };
 
-/// After so many Services, the programs and the health checks hear of them.
+/// The programs and the health checks are told of the changes after each batch of this many Services.
 const BATCH: usize = 256;
 /// The pause before failed work is tried again, unless the sync period is shorter.
 const RETRY: Duration = Duration::from_secs(5);
@@ -116,7 +116,7 @@ impl Syncer {
         Ok(())
     }
 
-    /// Waits until there is work. A feature's own, or the dataplane's, is done at once.
+    /// Waits until there is work. The work that a feature or the dataplane woke up for is done here.
     async fn wait(&mut self) -> Result<Option<News>> {
         let has_changes = !self.inputs.cluster.pending_changes().services.is_empty();
         let waits = select_all(self.features.iter_mut().map(|feature| feature.wait()));

@@ -60,7 +60,7 @@ async fn while_heard(events: &mpsc::Sender<Event>, source: impl Future) {
 }
 
 async fn send(events: &mpsc::Sender<Event>, event: Event) {
-    // It fails only without a receiver, and then `while_heard` ends the source.
+    // Sending fails only without a receiver, and then `while_heard` ends the source.
     if events.send(event).await.is_err() {
         std::future::pending().await
     }

@@ -14,7 +14,7 @@ const UNITS: [(&str, u128); 8] = [
     ("h", 3600 * SECOND),
 ];
 
-/// No setting may be negative, so neither can this.
+/// A duration that cannot be negative, since no setting may be.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct GoDuration(pub Duration);
 

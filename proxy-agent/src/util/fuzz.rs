@@ -22,7 +22,7 @@ const TOKENS: &str = "{|}|[|]|,|: |\"|'|\\|\n|\r|\t|  |- |? |#|\n---\n|\n...\n|&
     1.2.3.4/33|[::]:0|fe80::1%eth0|9223372036854775807ns|2562047h47m17s|.0000000000000000000001h|\
     -1s|9999-12-31T23:59:60Z|items|List";
 
-/// Feeds `parse` the examples, and then mutations of them. It returns whether it accepts an input.
+/// Feeds `parse` the examples, and then mutations of them. `parse` returns whether it accepts an input.
 pub fn run(examples: &[String], mut parse: impl FnMut(&[u8]) -> bool + Send + 'static) {
     let (inputs, queue) = mpsc::channel::<Vec<u8>>();
     let (report, results) = mpsc::channel();

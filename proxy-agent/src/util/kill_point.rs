@@ -4,7 +4,7 @@ use std::{env, sync::LazyLock};
 
 use nix::sys::signal::{Signal, raise};
 
-/// Names the point. It lacks the prefix of the agent's settings, because it is none.
+/// The variable that names the point. It is no setting, so it lacks the settings' prefix.
 const VARIABLE: &str = "LAB_KILL_AT";
 
 /// Dies as by `kill -9` if the environment names this point, in a build with the feature `kill-points`.

@@ -11,7 +11,7 @@ pub enum LogFormat {
     Json,
 }
 
-/// For a command that ends at once: no times.
+/// Logs without times, for a command that ends at once.
 pub fn start_for_people() {
     let lines = fmt().with_writer(io::stderr).log_internal_errors(false).with_target(false);
     let _ = lines.without_time().with_ansi(io::stderr().is_terminal()).try_init();
@@ -28,7 +28,7 @@ pub fn start(format: LogFormat, verbosity: u32) {
     let filter = Targets::new()
         .with_default(libraries)
         .with_target("proxy_agent", ours)
-        // It logs each failed request, which the source reports once and with its cause.
+        // kube logs each failed request, which our source reports once and with its cause.
         .with_target("kube_client::client::builder", (verbosity >= 6).then_some(libraries))
         // The kernel programs are silent unless `--bpf-log` is given.
         .with_target("proxy_ebpf", Level::TRACE);

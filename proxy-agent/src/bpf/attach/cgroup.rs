@@ -59,7 +59,7 @@ pub(super) fn anchored(pins: &Pins) -> io::Result<Option<File>> {
 }
 
 pub struct Sockets {
-    /// With `--socket-lb=off` the agent does without, if there is none.
+    /// The agent does without a cgroup only under `--socket-lb=off`.
     cgroup: Option<PathBuf>,
     socket_lb: SocketLb,
     count_handshakes: Switch,
@@ -85,7 +85,7 @@ impl Sockets {
 
     pub fn attach(&mut self, pins: &Pins, programs: &mut Programs, engine: Engine) -> Result<()> {
         let is_optional = self.socket_lb == SocketLb::Off;
-        // Conntrack's engine has them tag the node's sockets, though they translate none.
+        // With the conntrack engine the programs tag the node's sockets, even if they translate none.
         let wanted = self.cgroup.as_ref().filter(|_| !is_optional || engine == Engine::Conntrack);
         let Some(path) = wanted else { return keep_earlier_links(pins, programs) };
         match self.attach_to(path, pins, programs) {

@@ -47,7 +47,7 @@ fn note(device: IfIndex) -> String {
     format!("{NOTE_PREFIX}{}", device.index)
 }
 
-/// Returns whether that changed anything.
+/// Puts our filter first on the hook. Returns whether anything changed.
 pub fn attach(pins: &Pins, device: IfIndex, hook: Hook, program: &Loaded) -> io::Result<bool> {
     const TCA_BPF_FD: u16 = 6;
     const TCA_BPF_NAME: u16 = 7;
@@ -87,7 +87,7 @@ fn add_qdisc(pins: &Pins, device: IfIndex) -> io::Result<()> {
     let add = |flags| request(libc::RTM_NEWQDISC, flags, qdisc(device), b"clsact\0", &[]);
     match add(NLM_F_CREATE | NLM_F_EXCL) {
         Ok(()) => pins.note_undo(&note(device), "added"),
-        // A change that changes nothing fails if the discipline there is of another kind.
+        // An empty change of the existing qdisc fails if that qdisc is not `clsact`.
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => add(0).map_err(|_| {
             io::Error::other(
                 "its `ingress` qdisc has no egress hook; use `clsact`, or Linux 6.6 or later",
@@ -106,7 +106,7 @@ fn filters(device: IfIndex, hook: Hook) -> io::Result<Vec<(u32, Option<u32>)>> {
     let query = Header { handle: 0, info: 0, ..filter(device, hook) };
     let bodies = netlink::dump(NETLINK_ROUTE, libc::RTM_GETTFILTER, bytes_of(&query))?;
     let filters = bodies.iter().filter_map(|body| netlink::split::<Header>(body));
-    // Each priority has a heading without a handle.
+    // The dump has a heading without a handle for each priority.
     Ok(filters
         .filter(|(header, rest)| header.handle != 0 && is_in_first_chain(rest))
         .map(|(header, rest)| (header.handle, Attributes(rest).nested(TCA_OPTIONS).get(TCA_BPF_ID)))
@@ -118,7 +118,7 @@ pub fn program(device: IfIndex, hook: Hook) -> io::Result<Option<u32>> {
     Ok(filters(device, hook)?.into_iter().find_map(|(handle, id)| id.filter(|_| handle == HANDLE)))
 }
 
-/// Removes our filters, and the discipline if we added it and nobody else uses it.
+/// Removes our filters, and the qdisc if we added it and nobody else uses it.
 pub fn detach(pins: &Pins, device: IfIndex) -> io::Result<()> {
     let mut in_use = false;
     for hook in [Hook::Ingress, Hook::Egress] {
@@ -128,7 +128,7 @@ pub fn detach(pins: &Pins, device: IfIndex) -> io::Result<()> {
         in_use |= !filters(device, hook)?.is_empty();
     }
     if pins.undo_note(&note(device)).is_some() && !in_use {
-        // It fails only if someone has removed or replaced the discipline already.
+        // The request fails only if someone has removed or replaced the qdisc already.
         let _ = request(libc::RTM_DELQDISC, 0, qdisc(device), b"clsact\0", &[]);
     }
     forget(pins, device)

@@ -72,11 +72,11 @@ impl fmt::Display for UnservedDevices {
 impl std::error::Error for UnservedDevices {}
 
 pub struct Devices {
-    /// `None` stands for `clsact` filters.
+    /// `None` on a kernel without TCX, where the programs are `clsact` filters.
     method: Option<Method>,
     /// How each device was when its hooks were last compared.
     seen: BTreeMap<IfIndex, Seen>,
-    /// The devices that refused the programs then, each with its name and the cause.
+    /// The devices that refused the programs at the last attempt, each with its name and the cause.
     refusals: BTreeMap<IfIndex, String>,
 }
 
@@ -84,7 +84,7 @@ pub struct Devices {
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Seen {
     generation: u64,
-    /// `None` if it needs no programs.
+    /// `None` if the device needs no programs.
     place: Option<Place>,
 }
 
@@ -135,7 +135,7 @@ impl Devices {
         pins: &Pins,
         programs: &mut Programs,
     ) -> Result<()> {
-        // The newest first: they are the least likely to have an earlier agent's programs.
+        // New devices go first, since they are the least likely to have an earlier agent's programs.
         let devices = inventory.devices.iter().rev().map(|(&index, device)| (index, device));
         let changed =
             devices.filter(|(index, it)| self.seen.get(index) != Some(&Seen::of(it, inventory)));
@@ -173,7 +173,7 @@ impl Devices {
                 let program = match (Place::of(device, inventory), hook) {
                     (Some(Place::Edge(link)), _) => programs.for_device(hook, link)?,
                     (_, Hook::Ingress) => programs.get(Role::Gateway)?,
-                    // It may have been at the edge before its other end was plugged in.
+                    // A gateway veth may have been at the edge before its other end joined the bridge.
                     (_, Hook::Egress) => {
                         self.leave_edge(pins, index)?;
                         continue;
@@ -207,7 +207,7 @@ impl Devices {
         if was_edge { detach(pins, device, self.method) } else { Ok(()) }
     }
 
-    /// Returns whether that changed anything.
+    /// Returns whether the hook changed.
     fn attach_one(
         &self,
         pins: &Pins,

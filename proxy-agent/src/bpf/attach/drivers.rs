@@ -19,7 +19,7 @@ pub(super) fn link_name(device: IfIndex) -> String {
     format!("{LINK_PREFIX}{}", device.index)
 }
 
-/// Returns whether that changed anything.
+/// Returns whether the device's program changed.
 pub fn attach(pins: &Pins, device: IfIndex, program: &Loaded) -> io::Result<bool> {
     let target = (Target::Device(device.index), device.index.into());
     link::ensure(pins, &link_name(device), program, target, AttachType::BPF_XDP)

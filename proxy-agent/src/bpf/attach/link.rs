@@ -10,7 +10,7 @@ use crate::bpf::{
 };
 
 /// Makes the link pinned as `name` attach `program` to `target`, whose id is `target_id`. Returns
-/// whether that changed anything.
+/// whether anything changed.
 pub fn ensure(
     pins: &Pins,
     name: &str,
@@ -28,7 +28,8 @@ pub fn ensure(
             return Ok(is_outdated);
         }
     }
-    // Pinned under its own name at once: a link left under another would stay attached.
+    // The link gets its final name at once: after a crash, one under a temporary name would stay
+    // attached.
     let link = sys::create_link(program.fd(), target, hook)?;
     remove(pins, name)?;
     sys::pin(link.as_fd(), &pins.path(Folder::Links, name))?;

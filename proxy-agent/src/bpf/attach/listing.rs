@@ -68,7 +68,7 @@ pub fn list(pins: &Pins, inventory: &Inventory) -> io::Result<Vec<Attachment>> {
     Ok(attachments)
 }
 
-/// Any agent's programs on the one device that every node has.
+/// Finds any agent's programs on the loopback device, which every node has.
 pub fn on_loopback() -> io::Result<Vec<Program>> {
     let found = [Hook::Egress, Hook::Ingress].map(|hook| on_device(LOOPBACK, hook).transpose());
     found.into_iter().flatten().map(|found| Program::with_id(found?.1)).collect()

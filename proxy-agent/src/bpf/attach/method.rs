@@ -21,15 +21,16 @@ impl Method {
         if pins.is_anchored() { Self::Unlinked } else { Self::Link }
     }
 
-    /// `None` before Linux 6.6, where a device takes programs only as `clsact` filters.
+    /// Returns `None` before Linux 6.6, where a device takes programs only as `clsact` filters.
     pub fn for_devices(pins: &Pins, program: &Loaded) -> Option<Self> {
-        // No device has the index 0. A kernel with TCX says so, and one without rejects the hook.
+        // No device has the index 0. A kernel with TCX reports the missing device, and one without
+        // TCX rejects the hook.
         let probe = sys::create_link(program.fd(), Target::Device(0), AttachType::BPF_TCX_INGRESS);
         let lacks_tcx = probe.is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL));
         (!lacks_tcx).then(|| Self::of(pins))
     }
 
-    /// Returns whether that changed anything. `name` is that of the link's pin.
+    /// Returns whether the hook changed. `name` is the name of the link's pin.
     pub fn attach(
         self,
         (pins, name): (&Pins, &str),

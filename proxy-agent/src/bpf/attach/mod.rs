@@ -1,7 +1,7 @@
 //! Attaches the programs, replacing an earlier agent's atomically.
 //!
-//! Each hook is compared with what should be on it. So the same code
-//! attaches, adopts, upgrades and repairs.
+//! Each hook is compared with what should be on it, so the same code attaches, adopts, upgrades and
+//! repairs.
 
 mod cgroup;
 mod clsact;
@@ -25,7 +25,7 @@ use crate::host::Inventory;
 pub fn detach_all(pins: &Pins, inventory: &Inventory) -> io::Result<()> {
     pins.names(Folder::Links)?.iter().try_for_each(|name| link::remove(pins, name))?;
     if let Some(cgroup) = cgroup::anchored(pins)? {
-        // Those that make a translation go before those that hide it.
+        // The programs that translate a socket go before those that hide the backend from it.
         let mut hooks = cgroup::hooks().rev();
         hooks.try_for_each(|(.., hook)| unlinked::remove(Target::Cgroup(cgroup.as_fd()), hook))?;
     }

@@ -16,7 +16,7 @@ pub fn ours(target: Target, hook: AttachType) -> io::Result<Option<Program>> {
     }
 }
 
-/// Returns whether that changed anything.
+/// Returns whether the hook changed.
 pub fn ensure(program: &Loaded, target: Target, hook: AttachType) -> io::Result<bool> {
     let old = ours(target, hook)?;
     let is_outdated = old.as_ref().is_none_or(|old| old.id != program.id);

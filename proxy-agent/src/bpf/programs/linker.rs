@@ -20,7 +20,7 @@ use crate::bpf::{
 pub struct Linker {
     object: Object,
     btf: OwnedFd,
-    /// By symbol. The relocated instructions hold these descriptors' numbers.
+    /// The maps, by symbol. The relocated instructions hold these descriptors' numbers.
     pub maps: HashMap<String, OwnedFd>,
     pub symbols: Symbols,
 }

@@ -30,7 +30,7 @@ pub fn open(
         map.put(&0u32.to_ne_bytes(), definition.data())?;
     }
     if definition.section_kind() == EbpfSectionKind::Rodata {
-        // Its values then are constants to the verifier.
+        // The verifier treats the values of a frozen map as constants.
         map.freeze()?;
     }
     let fd = map.fd().try_clone_to_owned()?;

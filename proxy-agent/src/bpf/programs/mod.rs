@@ -48,11 +48,11 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("PROXY_EBPF_OBJECT"));
 pub struct Programs {
     linker: Linker,
     loaded: HashMap<Role, Loaded>,
-    /// Those that have yet to be pinned.
+    /// The loaded programs that have yet to be pinned.
     unpublished: Vec<Role>,
     /// Whether devices get the programs that hand over from an earlier release.
     pub is_handing_over: bool,
-    /// Whether they must keep every map alive.
+    /// Whether each program must keep every map alive, for the [`super::anchor`].
     is_anchor: bool,
 }
 
@@ -147,8 +147,8 @@ impl Programs {
         Ok(())
     }
 
-    /// Loads programs side by side. If the verifier refuses one, it does without what only the
-    /// shortcuts need of the kernel.
+    /// Loads programs in parallel. If the verifier refuses one, tries again without the kernel
+    /// features that only the shortcuts need.
     pub fn load(&mut self, is_wanted: impl Fn(Role) -> bool) -> Result<()> {
         let mut outcome = self.try_to_load(&is_wanted);
         for (feature, what) in

@@ -17,7 +17,7 @@ use proxy_common::base::symbol::{Definition, Feature, Symbol};
 use crate::bpf::sys::{self, Image};
 
 const FOLDER: &str = "/sys/kernel/btf";
-/// Each has a file of its own there once it is loaded, unless it is built in.
+/// Each module has its own BTF file once it is loaded, unless it is built in.
 const MODULES: [&str; 2] = ["nf_conntrack", "nf_nat"];
 
 const CALL: u8 = 0x85;
@@ -27,7 +27,8 @@ const MOVE: u8 = 0xb7;
 enum Value {
     Constant(u32),
     Helper(i32),
-    /// Its id in a BTF, and which that is: zero for the kernel's, or else one of `modules`.
+    /// A kernel function's BTF id. `module` is zero for the kernel's own BTF, and otherwise counts
+    /// into [`Symbols::modules`] from one.
     Function {
         id: u32,
         module: i16,
@@ -36,10 +37,10 @@ enum Value {
 
 #[derive(Default)]
 pub struct Symbols {
-    /// By placeholder.
+    /// The value of each symbol, by its placeholder.
     values: HashMap<i32, Value>,
     pub(super) modules: Vec<OwnedFd>,
-    /// The features that the kernel lacks, and what shows that.
+    /// The features that the kernel lacks, each with the reason.
     lacks: Vec<(Feature, String)>,
 }
 
@@ -108,7 +109,8 @@ impl Symbols {
     }
 }
 
-/// Parsing every type would take 30 MiB, and only Linux 6.16 can map the file itself.
+/// Memory-maps a copy of the BTF. Parsing every type would take 30 MiB, and kernels before 6.16
+/// cannot map the file itself.
 fn map_types(path: &Path) -> Result<Btf> {
     let mut copy = File::from(memfd_create("btf", MFdFlags::MFD_CLOEXEC)?);
     io::copy(&mut File::open(path)?, &mut copy)?;
@@ -181,7 +183,7 @@ fn offset(btf: &Btf, mut current: Type, path: &str) -> Option<u32> {
     Some(offset)
 }
 
-/// A member's offset and type. It may be within one that has no name.
+/// A member's offset and type. The member may be within an anonymous structure or union.
 fn member(btf: &Btf, of: &Type, name: &str) -> Option<(u32, Type)> {
     let (Type::Struct(of) | Type::Union(of)) = of else { return None };
     of.members.iter().find_map(|it| {
@@ -203,7 +205,8 @@ fn underlying(btf: &Btf, of: Type) -> Option<Type> {
     }
 }
 
-/// Lockdown's confidentiality mode withholds the helper, and nothing else tells that from a pod.
+/// Lockdown's confidentiality mode withholds `bpf_probe_read_kernel`. From a pod, only loading a
+/// program shows that.
 fn try_reading_memory() -> Result<()> {
     const COPY: u8 = 0xbf;
     const ADD: u8 = 0x07;

@@ -63,7 +63,7 @@ impl Target<'_> {
         attr.query.__bindgen_anon_2.count = MOST as u32;
         // SAFETY: the kernel writes at most `count` ids.
         unsafe { bpf(BPF_PROG_QUERY, &mut attr) }?;
-        // Another's program may have gone since.
+        // Another process's program may have been unloaded since the query.
         Ok(ids
             .into_iter()
             .filter(|&id| id != 0)
@@ -71,7 +71,7 @@ impl Target<'_> {
             .collect())
     }
 
-    /// Atomically in place of `old`, if there is one.
+    /// Attaches `program`, atomically in place of `old` if there is one.
     pub fn attach(
         self,
         hook: AttachType,

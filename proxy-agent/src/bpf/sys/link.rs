@@ -14,7 +14,7 @@ use super::{bpf, bpf_fd, info, raw, zeroed};
 #[derive(Clone, Copy)]
 pub enum Target<'a> {
     Cgroup(BorrowedFd<'a>),
-    /// Ahead of the device's other programs, which might end the chain.
+    /// The program goes ahead of the device's other programs, which might end the chain.
     Device(u32),
 }
 
@@ -24,7 +24,7 @@ pub fn create_link(program: BorrowedFd, target: Target, hook: AttachType) -> io:
     attr.link_create.attach_type = hook as u32;
     (attr.link_create.__bindgen_anon_2.target_fd, attr.link_create.flags) = match target {
         Target::Cgroup(fd) => (raw(fd), 0),
-        // The kernel's stand-in for a driver would be slower than TC.
+        // Only native XDP is used, because generic XDP would be slower than TC.
         Target::Device(index) if hook == AttachType::BPF_XDP => (index, XDP_FLAGS_DRV_MODE),
         Target::Device(index) => (index, BPF_F_BEFORE),
     };
@@ -64,7 +64,7 @@ pub fn link_info(link: BorrowedFd) -> io::Result<LinkInfo> {
         if info.type_ == CGROUP_LINK {
             details.cgroup.cgroup_id
         } else {
-            // An XDP link has it in the same place.
+            // An XDP link has its device index at the same offset.
             details.tcx.ifindex.into()
         }
     };

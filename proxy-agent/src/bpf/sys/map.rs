@@ -37,7 +37,7 @@ impl RawMap {
         Self::new(open_id(BPF_MAP_GET_FD_BY_ID, id)?)
     }
 
-    /// `inner` shows a map of maps what its slots are to hold.
+    /// For a map of maps, `inner` is the template of the maps in its slots.
     pub fn create(
         name: &str,
         definition: &Map,
@@ -62,7 +62,7 @@ impl RawMap {
         Self::new(unsafe { bpf_fd(BPF_MAP_CREATE, &mut attr) }?)
     }
 
-    /// Ends all writing to it.
+    /// Makes the map read-only for user space.
     pub fn freeze(&self) -> io::Result<()> {
         let mut attr = zeroed::<bpf_attr>();
         attr.__bindgen_anon_2.map_fd = raw(self.fd());
@@ -142,7 +142,7 @@ impl RawMap {
         }
     }
 
-    /// Leaves an entry that exists as it is.
+    /// Adds an entry, unless the key exists.
     pub fn put_if_absent(&self, key: &[u8], value: &[u8]) -> io::Result<()> {
         match self.element(BPF_MAP_UPDATE_ELEM, key, &mut value.to_vec(), BPF_NOEXIST) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
@@ -166,7 +166,7 @@ impl RawMap {
         (attr.batch.keys, attr.batch.values) = (keys as u64, values as u64);
         (attr.batch.in_batch, attr.batch.out_batch) = (cursors[0] as u64, cursors[1] as u64);
         attr.batch.count = count as u32;
-        // SAFETY: the caller vouches for the pointers, and `batch` is the member that was written.
+        // SAFETY: the caller guarantees the pointers, and `batch` is the member that was written.
         unsafe { (bpf(command, &mut attr), attr.batch.count as usize) }
     }
 
@@ -191,14 +191,14 @@ impl RawMap {
         }
     }
 
-    /// Puts a map or a program into an array of those. For maps it returns only once every program
-    /// that was running has ended.
+    /// Puts a map into an array of maps, or a program into an array of programs. For a map, the
+    /// call returns only once every program that was running has ended.
     pub fn fill_slot(&self, slot: u32, fd: BorrowedFd) -> io::Result<()> {
         let value = &mut fd.as_raw_fd().to_ne_bytes();
         self.element(BPF_MAP_UPDATE_ELEM, &slot.to_ne_bytes(), value, 0)
     }
 
-    /// Empties a slot of such an array, which has no batch deletion.
+    /// Empties a slot of an array of maps or programs, which has no batch deletion.
     pub fn clear_slot(&self, slot: u32) -> io::Result<()> {
         let (key, mut attr) = (slot.to_ne_bytes(), zeroed::<bpf_attr>());
         if self.count(&key, None)? != 1 {

@@ -37,7 +37,7 @@ fn zeroed<T: Copy>() -> T {
 /// # Safety
 /// Each pointer in `attr` must be valid for all that `command` reads or writes through it.
 unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<i32> {
-    // SAFETY: `attr` is valid for its size, and the caller vouches for its pointers.
+    // SAFETY: `attr` is valid for its size, and the caller guarantees its pointers.
     match unsafe {
         libc::syscall(libc::SYS_bpf, command, ptr::from_mut(attr), size_of::<bpf_attr>())
     } {
@@ -49,7 +49,7 @@ unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<i32> {
 /// # Safety
 /// As for [`bpf`], and `command` must return a new descriptor.
 unsafe fn bpf_fd(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<OwnedFd> {
-    // SAFETY: the caller vouches for both.
+    // SAFETY: the caller guarantees the pointers, and that the result is a new descriptor.
     unsafe { Ok(OwnedFd::from_raw_fd(bpf(command, attr)?)) }
 }
 

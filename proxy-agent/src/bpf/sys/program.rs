@@ -55,7 +55,7 @@ fn submit(image: &Image, log: &mut [u8]) -> io::Result<OwnedFd> {
     iter::zip(&mut load.prog_name[..15], image.name.bytes()).for_each(|(to, it)| *to = it as _);
     (load.prog_type, load.license) = (image.kind as u32, image.license.as_ptr() as u64);
     if image.kind == bpf_prog_type::BPF_PROG_TYPE_XDP {
-        // Without it, a driver refuses the program at an MTU that needs several buffers.
+        // Without this flag, a driver refuses the program at an MTU that needs several buffers.
         load.prog_flags = BPF_F_XDP_HAS_FRAGS;
     }
     load.expected_attach_type = image.hook.map_or(0, |hook| hook as u32);

@@ -1,4 +1,4 @@
-//! `backends`: how each has answered this node's handshakes, worst first.
+//! `backends`: how each backend has answered this node's handshakes, worst first.
 
 use std::{cmp::Reverse, io::Write, net::SocketAddr};
 
@@ -41,7 +41,7 @@ pub struct Item {
     refused: u64,
     timed_out: u64,
     failures_in_a_row: u32,
-    /// The mean of the answered ones.
+    /// The mean time of the answered handshakes.
     handshake_microseconds: Option<u64>,
     seconds_since_failure: Option<u32>,
     ejection: Option<Ejection>,
@@ -52,7 +52,7 @@ pub struct Item {
 enum State {
     Failing,
     Ejected,
-    /// It fails its active check.
+    /// The backend fails its active check.
     Down,
     NotReady,
     Ready,
@@ -78,7 +78,8 @@ pub fn run(Arguments { filter, failing, common }: &Arguments, out: &mut impl Wri
     let (backend_health, now, mut items) = (reader.backend_health()?, kernel_time()?, Vec::new());
     for (service, endpoints) in reader.endpoints(|service| ports.contains_key(&service))? {
         for (backend, state) in endpoints {
-            // A cluster has too many to list those that this node has never tried.
+            // Backends that this node has never tried are listed only for a named Service, since a
+            // cluster has too many.
             let health = backend_health.get(&EndpointKey { service, backend }).copied();
             let health = health.or(filter.names_a_service().then(BackendHealth::default));
             if let Some(health) = health.filter(|it| it.is_bad() || !failing)
@@ -136,7 +137,7 @@ impl Item {
         }
     }
 
-    /// By state, then by the share of failures, then by slowness.
+    /// Orders by state, then by the share of failures, then by slowness.
     pub fn rank(&self) -> impl Ord {
         let failed = self.refused.saturating_add(self.timed_out) as f64;
         let share = (1e9 * failed / (failed + self.answered as f64)) as u64;

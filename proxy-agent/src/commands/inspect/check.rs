@@ -43,9 +43,9 @@ enum Grade {
 struct Item {
     check: &'static str,
     result: Grade,
-    /// For a warning about the node's rules, forwarding or devices.
+    /// Only a warning about the node's rules, forwarding or devices has a code.
     code: Option<Code>,
-    /// For a problem, with its remedy.
+    /// The message of a problem includes its remedy.
     message: String,
 }
 
@@ -90,7 +90,7 @@ pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> R
     output.list(out, &items, ["CHECK", "RESULT", "MESSAGE"], |item| {
         [item.check.into(), format!("{:?}", item.result), item.message.clone()]
     })?;
-    // For its notice, if an agent has been here.
+    // Opening the maps prints the notice about their age, if an agent has run here.
     let _ = super::open(&options.pins);
     let failed = items.iter().filter(|item| item.result == Grade::Fail).map(|item| item.check);
     let failed: Vec<_> = failed.collect();
@@ -137,7 +137,7 @@ fn kernel(dry_run: DryRun) -> [Item; 6] {
     ]
 }
 
-/// Names what keeps each shortcut off. That costs time and nothing else, and so is no warning.
+/// Names what keeps each shortcut off. A shortcut that is off costs only speed, so it is no warning.
 fn shortcuts(options: &Options, engine: Engine) -> Vec<Item> {
     let line = |grade, message: String| item("shortcuts", Ok((grade, message)));
     let Ok(rules) = Ruleset::read() else {

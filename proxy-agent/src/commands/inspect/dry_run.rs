@@ -28,9 +28,9 @@ pub struct DryRun {
     pub engine: Option<Result<Engine>>,
     /// What the socket programs cannot see on this kernel.
     pub no_socket_path: Option<String>,
-    /// Why no flow would be offloaded, though that is asked for.
+    /// Why no flow would be offloaded, although the options ask for the offload.
     pub no_offload: Option<String>,
-    /// For each of `--xdp-devices`.
+    /// The result for each of `--xdp-devices`.
     pub xdp: Vec<Result<()>>,
 }
 

@@ -111,7 +111,7 @@ impl<'a> Item<'a> {
             client: flow.client.into(),
             frontend: flow.frontend.into(),
             backend: flow.backend.into(),
-            // Only a lease knows of a masquerade that the CNI adds.
+            // Only the offload's lease shows a masquerade that the CNI adds.
             source: lease.map_or(flow.source, |lease| lease.source).into(),
             state: state_name(flow.phase),
             age_seconds: flow.age.seconds,
@@ -144,7 +144,8 @@ impl<'a> Item<'a> {
         }
     }
 
-    /// One that another node has translated, or that needs no translation. Only its lease knows of it.
+    /// A flow that another node has translated, or that needs no translation. Only the offload's
+    /// lease records it.
     fn untracked(flow: &OffloadedFlow, service: Option<&'a ServicePort>) -> Self {
         Self {
             service,

@@ -15,7 +15,7 @@ use crate::reader::Reader;
 pub struct Name {
     pub namespace: Option<String>,
     pub name: String,
-    /// Its number or its name.
+    /// The port's number or name.
     pub port: Option<String>,
 }
 

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::output::{age, seconds_since};
 use crate::reader::Presence;
 
-/// An agent that follows the cluster says so every second.
+/// An agent that follows the cluster renews the time in the heartbeat every second.
 const FRESH_SECONDS: u64 = 5;
 
 pub fn of(presence: &Presence, now: Timestamp) -> Option<String> {

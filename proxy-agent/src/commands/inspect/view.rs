@@ -83,7 +83,7 @@ impl Frontend {
         }
     }
 
-    /// What sets it apart from a plain frontend.
+    /// The options in which the frontend differs from the defaults.
     pub fn options(&self) -> impl Iterator<Item = String> {
         let affinity = self.affinity_seconds.map(|seconds| format!("affinity={seconds}s"));
         let algorithm = (self.algorithm != "random").then(|| self.algorithm.to_owned());
@@ -105,9 +105,9 @@ pub struct Backend {
     pub serving: bool,
     pub terminating: bool,
     pub local: bool,
-    /// Whether it takes new connections.
+    /// Whether the backend takes new connections.
     pub eligible: bool,
-    /// The cause, if this node has taken it out.
+    /// The cause, if this node has ejected the backend.
     pub ejected: Option<&'static str>,
 }
 

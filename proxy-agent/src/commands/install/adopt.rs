@@ -75,7 +75,7 @@ impl Existing {
         })
     }
 
-    /// Its scope is the installed one, or else no node.
+    /// The settings to install. Their scope is the installed one, or else no node.
     pub fn settings(&self, choices: &Choices) -> Result<Settings> {
         ensure!(
             !self.daemon_set.as_ref().is_some_and(is_helms),
@@ -106,7 +106,8 @@ impl Existing {
                 (Some(url), _) => ("the installed DaemonSet", url.to_owned()),
                 (None, Some(url)) => ("kube-proxy's pod", url),
                 (None, None) => {
-                    // Usually a tunnel, or a port that is published for the administrator alone.
+                    // A loopback address is usually a tunnel, or a port that is published for the
+                    // administrator alone.
                     ensure!(
                         !self.url.parse().is_ok_and(|url: ServerUrl| url.is_loopback()),
                         "nodes may not reach the API server at {}; pass --api-server",
@@ -123,7 +124,7 @@ impl Existing {
 
     fn config(&self, choices: &Choices, kube_proxys: Result<Option<String>>) -> Result<String> {
         if let Some(path) = &choices.config {
-            // Checked here, since every agent would get it at once.
+            // The file is checked here, since every agent would get a bad one at once.
             let config = Config::load(&arguments::flags(&["--config", &path.to_string_lossy()])?)?;
             return with_our_kubeconfig(config.file_text());
         }

@@ -51,13 +51,13 @@ impl Api {
         Ok(Self { client: config.try_into().context("cannot set up the API client")?, url })
     }
 
-    /// With the credentials of this pod.
+    /// Connects with the credentials of the pod that this process runs in.
     pub fn inside(server: &ServerUrl) -> Result<Self> {
         let url = server.to_string();
         Ok(Self { client: source::api::client(None, Some(&url))?, url })
     }
 
-    /// Those of our namespace.
+    /// The objects in the agent's namespace.
     pub fn local<K: Object<Scope = NamespaceResourceScope>>(&self) -> Objects<'_, K> {
         self.within(NAMESPACE)
     }
@@ -107,7 +107,7 @@ impl<K: Object> Objects<'_, K> {
         Ok(())
     }
 
-    /// With a JSON merge patch, which also spares the fields that these types lack.
+    /// Applies a JSON merge patch, which also keeps the fields that our types lack.
     pub async fn change(&self, name: &str, patch: Value) -> Result<()> {
         let (options, patch) = (PatchParams::default(), Patch::Merge(patch));
         self.call("change", name, self.api.patch(name, &options, &patch)).await.map(drop)
@@ -124,7 +124,7 @@ impl<K: Object> Objects<'_, K> {
         self.call("delete", name, deleting).await
     }
 
-    /// Without waiting for a kubelet, which may be gone.
+    /// Deletes without waiting for a kubelet, which may be gone.
     pub async fn purge(&self, labels: &str, fields: &str) -> Result<()> {
         let at_once = DeleteParams::default().grace_period(0);
         let filter = ListParams::default().labels(labels).fields(fields);
@@ -155,7 +155,8 @@ impl Objects<'_, Pod> {
     }
 }
 
-/// Looks until it succeeds, or gives the last failure. So a wait outlasts a restart of the server.
+/// Repeats `look` until it succeeds, or returns its last failure. A wait thus outlasts a restart of
+/// the API server.
 pub async fn patiently<T>(patience: Duration, look: impl AsyncFn() -> Result<T>) -> Result<T> {
     let began = Instant::now();
     loop {

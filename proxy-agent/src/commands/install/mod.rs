@@ -101,7 +101,7 @@ impl Install {
                 Vec::new()
             };
             apply(&api, &settings).await?;
-            // The agent was removed from these, and is now asked for again.
+            // A selector brings the agent back to the nodes from which it was removed.
             for node in named
                 .iter()
                 .filter(|it| matches!(Stage::of(it), Some(Stage::Leaving | Stage::KubeProxy)))

@@ -26,7 +26,7 @@ const RUN_LABEL: &str = "kube-ebpf-proxy.io/run";
 
 pub struct NodePods<'a> {
     api: &'a Api,
-    /// The spec of the agents' pods. Errands keep its image, how that is pulled, and its options.
+    /// The spec of the agents' pods. The pods of node steps copy its image, pull settings and options.
     agent: PodSpec,
     /// Tells this process's pods from another's.
     run: String,
@@ -38,7 +38,8 @@ impl<'a> NodePods<'a> {
         Self { api, agent, run: fastrand::u32(..).to_string(), patience }
     }
 
-    /// Leaves no pod behind, even on Ctrl-C. One that started later could harm what came after it.
+    /// Runs `work` and leaves no pod behind, even on Ctrl-C. A pod that started late could undo
+    /// later steps.
     pub async fn supervise(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
@@ -51,7 +52,7 @@ impl<'a> NodePods<'a> {
         outcome.context("interrupted; the same command goes on from here")?.and(removal)
     }
 
-    /// The agent's binary, with the agent's privileges.
+    /// Runs the agent's binary, with the agent's privileges.
     pub async fn agent(&self, node: &str, arguments: &[&str]) -> Result<()> {
         succeeded(&self.start(node, self.agent_pod(arguments)?).await?)
     }
@@ -67,12 +68,12 @@ impl<'a> NodePods<'a> {
         log.with_context(|| status::account(&pod))
     }
 
-    /// One of the steps in [`crate::commands::node_step`].
+    /// Runs one of the steps in [`crate::commands::node_step`].
     pub async fn step(&self, node: &str, step: &[&str]) -> Result<()> {
         self.agent(node, &[&["errand", &self.timeout_flag()], step].concat()).await
     }
 
-    /// From an ordinary pod.
+    /// Connects to `service` from an ordinary pod on the node.
     pub async fn probe(&self, node: &str, service: SocketAddr) -> Result<()> {
         let container =
             self.container(&["errand", &self.timeout_flag(), "probe", &service.to_string()])?;
@@ -125,9 +126,9 @@ impl<'a> NodePods<'a> {
         })
     }
 
-    /// Returns the pod once it has ended. It stays until the node's next errand.
+    /// Returns the pod once it has ended. The pod stays until the node's next step.
     async fn start(&self, node: &str, spec: PodSpec) -> Result<Pod> {
-        // An errand may wait twice itself.
+        // A node step may itself wait for the timeout twice.
         let (pods, patience) = (self.api.local::<Pod>(), 3 * self.patience);
         pods.purge(&format!("{NAME_LABEL}={ERRAND}"), &format!("spec.nodeName={node}")).await?;
         let metadata = ObjectMeta {
@@ -141,7 +142,7 @@ impl<'a> NodePods<'a> {
             node_name: Some(node.into()),
             restart_policy: Some("Never".into()),
             automount_service_account_token: Some(false),
-            // In case this process is killed.
+            // The deadline ends the pod even if this process is killed.
             active_deadline_seconds: Some(
                 patience.as_secs().clamp(1, i32::MAX as u64).cast_signed(),
             ),
@@ -171,7 +172,7 @@ fn succeeded(pod: &Pod) -> Result<()> {
     Ok(())
 }
 
-/// Every command reads the variables, but not every one takes the flags.
+/// Passes the agent's options as variables, which every command reads. Not every one takes the flags.
 fn options_as_variables(agent: &Container) -> Vec<EnvVar> {
     let (known, mut words) = (Options::augment_args(clap::Command::new("")), words_of(agent));
     let mut variables = Vec::new();

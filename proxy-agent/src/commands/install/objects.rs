@@ -23,17 +23,17 @@ pub const NAMESPACE: &str = "kube-system";
 pub const IMAGE: &str = concat!("kube-ebpf-proxy:", env!("CARGO_PKG_VERSION"));
 pub const NAME_LABEL: &str = "app.kubernetes.io/name";
 
-/// kubeadm's names, so that its configuration file needs no change.
+/// The paths are kubeadm's, so that its configuration file needs no change.
 const CONFIG_FOLDER: &str = "/var/lib/kube-proxy";
 pub const CONFIG_KEY: &str = "config.conf";
 pub const KUBECONFIG_KEY: &str = "kubeconfig.conf";
 
 pub const MASTER_FLAG: &str = "--master=";
 pub const AGENT: &str = "/usr/local/bin/proxy-agent";
-/// The health port will not do for the probe: it is kube-proxy's for as long as that runs.
+/// The readiness probe has its own port, because kube-proxy holds the health port while it runs.
 const READYZ_PORT: u16 = 10266;
 
-/// It names the token's file, so the agent follows rotation. `--master` adds the address.
+/// The kubeconfig names the token's file, so the agent follows rotation. `--master` adds the address.
 const KUBECONFIG: &str = "\
 apiVersion: v1
 kind: Config
@@ -253,7 +253,8 @@ impl Mounted {
         let mut bpffs = Self::from_host("bpffs", "/sys/fs/bpf", Some("Directory"));
         // If the node has no BPF file system, the one that the agent mounts must outlive the pod.
         bpffs.1.mount_propagation = Some("Bidirectional".into());
-        // The node's own, whichever cgroup namespace the runtime gives the container.
+        // The node's own cgroups are mounted, since the runtime may give the container a cgroup
+        // namespace.
         [bpffs, Self::from_host("cgroup", "/sys/fs/cgroup", Some("Directory")).read_only()]
     }
 }

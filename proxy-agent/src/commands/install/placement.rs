@@ -41,7 +41,7 @@ fn stages(operator: &str, stages: &[Stage]) -> NodeSelectorRequirement {
     requirement(LABEL, operator, &Vec::from_iter(stages.iter().map(|stage| stage.name())))
 }
 
-/// These nodes get the agent whatever its scope is.
+/// Matches the nodes that get the agent whatever its scope is.
 fn migrated() -> NodeSelectorTerm {
     term(vec![stages("In", &[Both, Switching, Ebpf])])
 }
@@ -75,7 +75,7 @@ impl Scope {
         self.0.contains(&term(Vec::new()))
     }
 
-    /// It never shrinks, since a node that the agent leaves must be cleaned.
+    /// The scope never shrinks, since a node that the agent leaves must be cleaned.
     pub fn widen(&mut self, selector: &Selector) {
         let new = term(selector.requirements.clone());
         if !self.is_everywhere() && !self.0.contains(&new) {
@@ -119,7 +119,7 @@ pub fn affinity(required: Option<NodeSelector>) -> Affinity {
 pub enum Reach {
     Unchanged,
     UnlessMigrated,
-    /// So that a new node starts with the agent alone.
+    /// kube-proxy runs only where the label asks for it, so a new node starts with the agent alone.
     OnlyIfAsked,
 }
 

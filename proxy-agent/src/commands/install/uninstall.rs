@@ -88,7 +88,7 @@ pub struct CleanNodes {
     #[arg(long)]
     check: bool,
 
-    /// They reach the errands by way of this pod's spec.
+    /// The agent's arguments, which reach the cleaning pods by way of this pod's spec.
     #[arg(last = true)]
     agent_arguments: Vec<String>,
 }

@@ -38,7 +38,7 @@ enum Step {
         #[arg(long)]
         end_ipvs_connections: bool,
     },
-    /// Check that those rules are gone, and take over the node's UDP flows
+    /// Check that kube-proxy's rules are gone, and take over the node's UDP flows
     Finish,
     /// Wait until kube-proxy has written its rules
     AwaitRules,

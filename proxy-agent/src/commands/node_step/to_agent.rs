@@ -1,4 +1,4 @@
-//! Before and after kube-proxy's rules are removed.
+//! The node steps before and after kube-proxy's rules are removed.
 
 use std::{fs, io, ops::ControlFlow, path::Path, time::Duration};
 
@@ -18,7 +18,7 @@ use crate::{
 };
 
 pub fn prepare(pin_dir: &Path, patience: Duration, ends_ipvs_connections: bool) -> Result<()> {
-    // A swapped image has no readiness probe to tell this.
+    // The agent is checked here, because kube-proxy's DaemonSet with our image has no readiness probe.
     patiently(patience, || {
         let reader = Reader::find(pin_dir)?;
         ensure!(reader.presence()?.is_running, "no agent runs");
@@ -66,8 +66,8 @@ pub fn finish(pin_dir: &Path) -> Result<()> {
     if reader.stats()?.engine == Engine::Bpf { take_node_flows(&reader, &node) } else { Ok(()) }
 }
 
-/// Netfilter translates the node's UDP flows before our own table sees them, so they would never
-/// leave a backend.
+/// Deletes the conntrack entries of the node's UDP flows. Netfilter translates those before our own
+/// table sees them, so they would never leave their backend.
 fn take_node_flows(reader: &Reader, node: &Inventory) -> Result<()> {
     let (tables, mut flows) = (reader.tables()?, Vec::new());
     conntrack::scan(|entry| {

@@ -1,4 +1,4 @@
-//! Before the agent leaves a node to kube-proxy.
+//! The node step before the agent leaves a node to kube-proxy.
 
 use std::{collections::BTreeSet, net::IpAddr, path::Path, time::Duration};
 
@@ -19,7 +19,7 @@ use crate::{
 pub fn await_rules(pin_dir: &Path, patience: Duration) -> Result<()> {
     let reader = match Reader::find(pin_dir) {
         Ok(reader) => reader,
-        // The way back must be open from an agent that never started.
+        // Going back must also work if the agent never started.
         Err(error) => {
             tracing::warn!("not waiting, since no agent serves this node: {error:#}");
             return Ok(());
@@ -31,7 +31,8 @@ pub fn await_rules(pin_dir: &Path, patience: Duration) -> Result<()> {
         let families = BTreeSet::from_iter(node.source_addresses().map(Family::of));
         let ipvs = node.devices.values().filter(|device| device.name == KUBE_PROXY_DEVICE);
         let in_ipvs = BTreeSet::from_iter(ipvs.flat_map(|it| &it.addresses).map(|it| it.ip));
-        // The other modes write all of a family in one transaction.
+        // The iptables and nftables modes write a whole family in one transaction, so one chain is
+        // enough.
         let in_rules = Vec::from_iter(families.iter().filter(|&&family| {
             rules.chains.iter().any(|chain| is_of_a_service(chain) && chain.tool.serves(family))
         }));

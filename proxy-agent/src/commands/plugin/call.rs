@@ -14,7 +14,7 @@ use crate::commands::inspect::{
 pub struct Call {
     pub node: Option<String>,
     pub output: Output,
-    /// Without the output's format.
+    /// The agent's arguments, without the output's format.
     words: Vec<String>,
 }
 

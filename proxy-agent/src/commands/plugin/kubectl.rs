@@ -53,8 +53,7 @@ impl Kubectl {
         Ok(names.split_whitespace().map(Into::into).collect())
     }
 
-    /// By the names of their nodes. Under an image swap they are kube-proxy's pods, with an image of
-    /// another name.
+    /// The agents, sorted by node. If kube-proxy's DaemonSet runs our image, its pods count too.
     pub fn agents(&self, node: Option<&str>) -> Result<Vec<Agent>> {
         const COLUMNS: &str = r#"--output=jsonpath={range .items[*]}{.spec.nodeName} {.metadata.name} {.metadata.ownerReferences[0].kind} {.spec.containers[0].image}{"\n"}{end}"#;
         let on_node = node.map(|node| format!(",spec.nodeName={node}")).unwrap_or_default();
@@ -77,7 +76,7 @@ impl Kubectl {
         Ok(pods.into_iter().map(|(node, pod)| Agent { node, pod }).collect())
     }
 
-    /// What an agent prints, and its remarks.
+    /// Returns an agent's JSON answer, and its standard error.
     pub fn ask<T: DeserializeOwned>(&self, agent: &Agent, words: &[&str]) -> Result<(T, String)> {
         let (json, remarks) = self.output(&agent.exec(&["--request-timeout=30s"], words))?;
         Ok((
@@ -87,7 +86,7 @@ impl Kubectl {
         ))
     }
 
-    /// Becomes the command, with its output and its exit status.
+    /// Replaces this process with `kubectl exec`, whose output and exit status become ours.
     pub fn hand_over(&self, agent: &Agent, words: &[&str]) -> Result<()> {
         Err(self.command(&agent.exec(&[], words)).exec()).context(MISSING)
     }

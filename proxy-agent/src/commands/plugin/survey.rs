@@ -108,7 +108,7 @@ pub fn backends(
 
 type Answers<'a, T> = BTreeMap<&'a str, Result<T>>;
 
-/// Passes on each agent's remarks and errors.
+/// Asks every agent, and prints each one's standard error and failure.
 fn ask_all<'a, T: DeserializeOwned + Send>(
     kubectl: &Kubectl,
     agents: &'a [Agent],

@@ -1,7 +1,8 @@
 //! Fits the flow table to the agent's memory limit.
 //!
-//! The kernel charges a map's entries to the cgroup that created it. They do not show in the
-//! agent's RSS, and it cannot reclaim them: at the limit it kills the agent, and each successor.
+//! The kernel charges a map's entries to the cgroup that created it. The entries do not show in the
+//! agent's RSS and cannot be reclaimed: at the limit the kernel kills the agent, and each restarted
+//! one.
 
 use std::{fs, path::Path};
 

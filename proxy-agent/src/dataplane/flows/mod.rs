@@ -30,13 +30,14 @@ use crate::{
     util::kill_point,
 };
 
-/// How often [`Flows::maintain`] wants to be called. It makes two system calls, unless a resize is on.
+/// How often to call [`Flows::maintain`], which makes two system calls unless a resize is under way.
 pub const FLOW_TICK: Duration = Duration::from_secs(1);
 /// How often the table's slots are checked, and its collector is started again.
 const REPAIR_PERIOD: Duration = Duration::from_secs(30);
 
 const DEFAULT_FLOWS: u32 = 524_288;
-/// For the few that conntrack leaves to us. A table reserves memory for every flow that it can hold.
+/// The table starts smaller if conntrack has most flows, because it reserves memory for every flow
+/// that it can hold.
 const FLOWS_BESIDE_CONNTRACK: u32 = DEFAULT_FLOWS / 8;
 
 pub struct Flows {
@@ -46,11 +47,11 @@ pub struct Flows {
     census: Map<u32, Census>,
     settings_map: Map<u32, FlowSettings>,
     settings: FlowSettings,
-    /// In records.
+    /// The capacity that the table should have now, in flows.
     wanted: u32,
-    /// What that becomes once a quarter of it is in use.
+    /// The capacity to grow to, once a quarter of `wanted` is in use.
     most: u32,
-    /// Whether it is to grow without waiting for that.
+    /// Whether to grow to `most` at once.
     pub expects_many: bool,
     size: Size,
     repaired: Option<Instant>,
@@ -59,11 +60,11 @@ pub struct Flows {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Size {
-    /// As an earlier agent left it, perhaps in the middle of a resize.
+    /// The table is as an earlier agent left it, perhaps in the middle of a resize.
     Unknown,
     /// The collector is moving the flows out of the old maps.
     Moving,
-    /// It is to shrink, but holds too many flows for that.
+    /// The table should shrink, but holds too many flows.
     TooFull,
     Settled,
 }

@@ -46,7 +46,7 @@ fn pod_test(detector: &PodDetector, family: Family) -> PodTest {
 }
 
 pub fn devices(policy: &NodePolicy, inventory: &Inventory) -> BTreeMap<IfIndex, Device> {
-    // For devices without an address, such as the host side of a routed pod.
+    // A device without an address, such as the host side of a routed pod, uses the node's.
     let fallback = Family::ALL.map(|family| source(inventory.devices.values(), family, policy));
     let describe = |(&index, device): (&IfIndex, &host::Device)| {
         // Open vSwitch does not say which of its bridges a port is on. Where the node has several
@@ -85,8 +85,8 @@ pub fn devices(policy: &NodePolicy, inventory: &Inventory) -> BTreeMap<IfIndex, 
     inventory.devices.iter().map(describe).collect()
 }
 
-/// Whether a device is the node's end of a pod's link. A node in a container has such a device as
-/// its uplink, which its own address gives away.
+/// Whether a device is the node's end of a pod's link. The uplink of a node in a container is a
+/// veth too, but has the Node's address.
 pub fn leads_to_one_pod(index: IfIndex, policy: &NodePolicy, inventory: &Inventory) -> bool {
     inventory.devices.get(&index).is_none_or(|device| {
         let master = device.master.and_then(|master| inventory.devices.get(&master));
@@ -96,7 +96,7 @@ pub fn leads_to_one_pod(index: IfIndex, policy: &NodePolicy, inventory: &Invento
     })
 }
 
-/// The Node's own address if these devices have it: any other may be a virtual one, and move away.
+/// Prefers the Node's own address, because any other may be a virtual one, and move away.
 fn source<'a>(
     devices: impl IntoIterator<Item = &'a host::Device>,
     family: Family,
@@ -124,7 +124,7 @@ pub fn addresses(policy: &NodePolicy, inventory: &Inventory) -> BTreeMap<Addr, L
     addresses
 }
 
-/// Like kube-proxy, they serve NodePorts only where `nodePortAddresses` sets no limit.
+/// As with kube-proxy, local ranges serve NodePorts only where `nodePortAddresses` sets no limit.
 pub fn local_ranges(
     policy: &NodePolicy,
     inventory: &Inventory,

@@ -49,7 +49,7 @@ impl NodeMaps {
             .context("cannot write the node's addresses")
     }
 
-    /// Changes nothing that an earlier agent has said of a device.
+    /// Adds new devices, and keeps what an earlier agent wrote of the others.
     pub fn add_devices(&mut self, policy: &NodePolicy, inventory: &Inventory) -> Result<()> {
         let mut devices = describe::devices(policy, inventory);
         self.pins.map(&map::DEVICES)?.scan(|index, known| {
@@ -69,7 +69,7 @@ impl NodeMaps {
         Ok(())
     }
 
-    /// Returns whether there are any.
+    /// Returns whether there are any IPsec peers.
     pub fn write_ipsec_peers(&self) -> Result<bool> {
         let peers = ipsec::peers().context("cannot read the IPsec policies")?;
         let rows = peers.iter().map(|(range, &protects)| (describe::range_key(range), protects));

@@ -2,7 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-/// Cryptographic, so that no tenant can craft a Service that takes another's identifier.
+/// The hash is cryptographic, so that no tenant can craft a Service that takes another's identifier.
 pub fn digest(parts: &[&[u8]]) -> u64 {
     let mut hasher = Sha256::new();
     for part in parts {

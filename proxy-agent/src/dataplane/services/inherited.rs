@@ -1,7 +1,7 @@
 //! The Services that an earlier agent wrote, and that no plan has named yet.
 //!
-//! They go on serving untouched until the whole cluster is known. A set's id depends on its
-//! Service's, so they share no row with a planned Service.
+//! These Services are served unchanged until the whole cluster is known. A set's id depends on its
+//! Service's id, so they share no row with a planned Service.
 
 use std::collections::HashSet;
 
@@ -35,7 +35,7 @@ impl Inherited {
         self.0.remove(service);
     }
 
-    /// A test for the rows that these Services need.
+    /// Returns a test for the rows that the inherited Services need.
     pub fn rows<M: RawMaps>(
         &self,
         store: &Store<M>,

@@ -11,7 +11,7 @@ use proxy_common::{
 
 use super::digest::digest;
 
-/// Both prime. A table keeps its size as backends come and go, or every flow would move.
+/// Both table sizes are prime. A table keeps its size as backends come and go, or every flow would move.
 const SMALL: usize = maglev::TABLE_SIZE as usize;
 const LARGE: usize = 65521;
 
@@ -39,12 +39,12 @@ impl Lookup {
         table(backends, 0..backends.len()).map(Self::Table)
     }
 
-    /// For backends that take these turns, by their indices.
+    /// A table in which the backends take `turns`, each an index into `backends`.
     pub fn weighted(backends: &[Peer], turns: &[u32]) -> Option<Self> {
         table(backends, turns.iter().map(|&turn| turn as usize)).map(Self::Table)
     }
 
-    /// Zero without a table.
+    /// Zero for rankings, which need no table.
     pub fn table_size(&self) -> u32 {
         match self {
             Self::Rankings(_) => 0,
@@ -52,7 +52,7 @@ impl Lookup {
         }
     }
 
-    /// Gives the backends of a table other slots than their positions.
+    /// Replaces each backend's index in the table with its entry in `slots`.
     pub fn renumber(&mut self, slots: &[u32]) {
         if let Self::Table(table) = self {
             table.iter_mut().for_each(|entry| *entry = slots[usize::from(*entry)] as u16);

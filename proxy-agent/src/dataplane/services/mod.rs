@@ -34,11 +34,11 @@ use crate::{model::ObjectName, plan::ServicePlan, util::kill_point};
 /// What has become of a Service's latest plan. Each reconciliation tries a failed one again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// The kernel serves it.
+    /// The kernel serves the plan.
     Applied,
-    /// Its sets could not be written, so the earlier plan stays in force.
+    /// The plan's sets could not be written, so the earlier plan stays in force.
     Deferred,
-    /// Its sets are written, but a frontend is missing or still has its earlier value.
+    /// The plan's sets are written, but a frontend is missing or still has its earlier value.
     Incomplete,
 }
 
@@ -84,8 +84,8 @@ impl<M: RawMaps> Services<M> {
         self.incomplete.len() + only_deferred.count()
     }
 
-    /// Whether an earlier agent's rows may still steer the traffic of an applied Service, which
-    /// [`Self::reconcile`] ends.
+    /// Whether an earlier agent's rows may still steer the traffic of an applied Service.
+    /// [`Self::reconcile`] removes them.
     pub fn has_stale_rows(&self) -> bool {
         self.state == State::Adopted
     }
@@ -128,8 +128,8 @@ impl<M: RawMaps> Services<M> {
     fn write_sets(&mut self, new: &ServiceRows, diff: &Diff) -> Result<(), MapError> {
         let is_inherited = new.labels.keys().any(|service| self.inherited.contains(service));
         let written = self.store.put(diff.new_rows()).inspect_err(|_| {
-            // Half a Service would take room from those that fit. But a frontend that is not as
-            // planned may be using these very sets.
+            // A half-written Service would take room from those that fit, so its rows are deleted,
+            // unless a frontend that differs from its plan may be using them.
             if self.state.is_in_sync() && !is_inherited {
                 // Whatever is left, the next reconciliation removes.
                 let _ = self.store.delete(&diff.created);
@@ -195,8 +195,8 @@ impl<M: RawMaps> Services<M> {
     }
 
     fn delete_old_rows(&mut self, name: &ObjectName, diff: &Diff) {
-        // No frontend depends on an endpoint's row, which would keep clients with affinity and UDP
-        // flows at a backend that is gone.
+        // Endpoint rows are always deleted. No frontend refers to one, and a stale one would keep
+        // UDP flows and clients with affinity at a backend that is gone.
         let is_unused = |row: &&Row| self.state.is_in_sync() || row.kind() == Kind::Endpoints;
         if let Err(error) = self.store.delete(diff.deleted.iter().filter(is_unused)) {
             self.state = self.state.step(Event::WriteFailed);

@@ -65,7 +65,7 @@ impl<M: RawMaps> Services<M> {
         }
         let is_inherited = self.inherited.rows(&self.store)?;
         repairs += self.store.sweep(is_inherited)?;
-        // All other frontends are right by now, and the sweep may have made room for these.
+        // The sweep may have made room for the frontends that found none. All others are right by now.
         self.incomplete.clear();
         for key in without_room {
             repairs += self.write_frontend(&key).unwrap_or(0);

@@ -1,6 +1,6 @@
 //! From a Service's plan to its map entries, and from two plans to their difference.
 //!
-//! Every identifier is a digest of what it names. So entries depend on the plan alone: there is no
+//! Every identifier is a digest of what it names, so entries depend on the plan alone: there is no
 //! allocator to recover after a crash, and any history ends in the maps that a fresh start gives.
 
 use std::collections::BTreeMap;
@@ -19,7 +19,8 @@ use crate::{
     plan::{PortPlan, ServicePlan},
 };
 
-/// Kernel clients of NFS and SMB reconnect to the address that a connect hook gave them.
+/// NFS and SMB take the packet path, because their kernel clients reconnect to the address that a
+/// connect hook gave them.
 const STORAGE_PORTS: [u16; 2] = [2049, 445];
 
 #[derive(Default)]
@@ -62,7 +63,7 @@ impl ServiceRows {
     pub fn of(name: &ObjectName, plan: Option<&ServicePlan>) -> Self {
         let mut rows = Self::default();
         plan.into_iter().flat_map(|plan| &plan.ports).for_each(|port| rows.add_port(name, port));
-        // Each port's are in order already, which this sort makes use of.
+        // Each port's endpoints are in order already, which a stable sort makes use of.
         rows.endpoints.sort_by_key(|(key, _)| *key);
         rows.endpoints.dedup_by_key(|(key, _)| *key);
         rows
@@ -90,7 +91,7 @@ impl ServiceRows {
         diff
     }
 
-    /// The sets and labels that `other` lacks. Their ids say so, without a look at their rows.
+    /// The rows of the sets and labels that `other` lacks. Comparing their ids is enough.
     fn immutable_rows_without(&self, other: &Self) -> Vec<Row> {
         let labels = self.labels.iter().filter(|(id, _)| !other.labels.contains_key(id));
         let labels = labels.map(|(&id, &label)| Row::Service(id, label.into()));

@@ -43,12 +43,13 @@ impl Sets {
             Some(turns) => Lookup::weighted(backends, turns),
             None => Lookup::of(backends),
         };
-        // Without a table to weigh them, a backend has a slot for each of its turns.
+        // Without a Maglev table to apply the weights, a backend gets a slot for each of its turns.
         let repeated = turns.as_ref().filter(|_| maglev.is_none());
         let repeated =
             repeated.map(|it| Vec::from_iter(it.iter().map(|&at| backends[at as usize])));
         let backends = repeated.as_deref().unwrap_or(backends);
-        // With Maglev's rows it is another set, so that a change of algorithm is one switch too.
+        // Maglev's rows are part of the set's id, so that a change of algorithm is one atomic
+        // switch too.
         let id = |content: &[u8], has_maglev: bool| {
             let table = turns.as_deref().map_or(&b"maglev"[..], cast_slice);
             let parts = [bytes_of(&service), content, table];

@@ -51,7 +51,7 @@ impl Maps {
             None => rows.remove(key),
         };
         self.writes += 1;
-        // Only these can break a set.
+        // Only a frontend's write or a deletion can break a set.
         if kind == Kind::Frontends || value.is_none() {
             self.assert_sets_are_whole();
         }

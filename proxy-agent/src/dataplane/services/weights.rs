@@ -19,7 +19,7 @@ pub fn turns(weights: &[Weight]) -> Option<Vec<u32>> {
     let mut turns = Vec::with_capacity(length);
     for (backend, weight) in (0..).zip(weights) {
         let count = ((weight.get() / unit * length + total / 2) / total).max(1);
-        // Each is in the middle of its part of the round.
+        // Each turn is in the middle of its part of the round.
         turns.extend((0..count).map(|turn| (((2 * turn + 1) << 16) / count, backend)));
     }
     turns.sort_unstable();

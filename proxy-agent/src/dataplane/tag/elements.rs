@@ -18,7 +18,7 @@ use super::table::{Fact, Key, SPREAD_MASK};
 /// What the elements depend on, beside their frontend.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeFacts {
-    /// By family.
+    /// Whether pods are detected, by family.
     detects_pods: [bool; 2],
     masquerade_all: bool,
     /// Whether the node's TCP sockets get tags.
@@ -39,7 +39,7 @@ impl NodeFacts {
 pub struct Served {
     pub key: FrontendKey,
     pub frontend: Frontend,
-    /// A backend is there once for each of its slots.
+    /// A backend appears once for each of its slots.
     pub cluster: Vec<Peer>,
     pub local: Vec<Peer>,
     pub source_ranges: Vec<IpNet>,

@@ -1,8 +1,8 @@
 //! Keeps the elements of our nftables table equal to the Service maps.
 //!
-//! They are derived from the maps and not from the cluster, so they can be repaired while the API
-//! server is away. A backend's element is there before a frontend leads to it, and for a moment
-//! after, since a packet that was tagged for it may be on its way.
+//! The elements are derived from the maps and not from the cluster, so they can be repaired while
+//! the API server is away. A backend's element exists before a frontend leads to it, and for a
+//! moment after, since a packet that was tagged for it may be on its way.
 
 mod elements;
 mod stale;
@@ -49,7 +49,7 @@ pub struct Translations {
     is_stale: bool,
     numbers: Table,
     unsent: Changes,
-    /// The elements of backends that have gone, each with the time at which it goes too.
+    /// The elements of removed backends, each with the time at which to delete it.
     retiring: BTreeMap<Key, Instant>,
     node_port_addresses: BTreeSet<IpNet>,
     /// How many frontends have a backend on each TCP port.
@@ -74,7 +74,7 @@ impl Translations {
         })
     }
 
-    /// Whether [`Self::switch`] wants to hear of each frontend.
+    /// Whether [`Self::switch`] must be called for each change of a frontend.
     pub fn is_in_use(&self) -> bool {
         self.table.is_some()
     }
@@ -83,7 +83,7 @@ impl Translations {
         self.is_stale
     }
 
-    /// For when the maps have been wrong, and the elements may be too.
+    /// Marks the table stale, because the maps were wrong and the elements may be too.
     pub fn distrust(&mut self) {
         self.is_stale = self.is_in_use();
     }
@@ -157,8 +157,8 @@ impl Translations {
         self.send();
     }
 
-    /// Call it before the programs see a frontend's new value. The elements of one that is
-    /// altogether new wait for [`Self::send`], and its packets stay untranslated until then.
+    /// Call it before the programs see a frontend's new value. The elements of a new frontend wait
+    /// for [`Self::send`], and its packets stay untranslated until then.
     pub fn switch(&mut self, old: Option<&Served>, new: Option<&Served>) -> io::Result<()> {
         let (Some(Served { key: frontend, .. }), Some((_, setup))) = (new.or(old), &self.table)
         else {
@@ -224,7 +224,7 @@ impl Translations {
         }
     }
 
-    /// A failure leaves the table stale, which [`Self::write`] mends.
+    /// Sends the queued changes. A failure leaves the table stale, which [`Self::write`] repairs.
     pub fn send(&mut self) {
         let changes = mem::take(&mut self.unsent);
         if let Some((table, _)) =
@@ -245,8 +245,9 @@ impl Translations {
         }
     }
 
-    /// Sends what waits, deletes the elements whose time has come, and has the cleaner look for the
-    /// entries that it returns. `has_helpers` says whether the programs can end entries too.
+    /// Sends the queued changes, deletes the elements that are due, and starts the cleaner. Returns
+    /// the kinds of conntrack entries that it looks for. `has_helpers` says whether the programs
+    /// can delete entries too.
     pub fn maintain(&mut self, has_helpers: bool) -> StaleKinds {
         let (now, mut udp) = (Instant::now(), false);
         for (key, _) in self.retiring.extract_if(.., |_, due| *due <= now) {
@@ -254,7 +255,7 @@ impl Translations {
             udp |= matches!(key, Key::Backend(frontend, _) if frontend.protocol == Protocol::Udp);
         }
         self.send();
-        // A socket of the node keeps its tag, and may have made a new entry for that backend.
+        // A socket of the node keeps its tag, and may have made a new entry for a removed UDP backend.
         self.cleaner.stale_kinds(StaleKinds { udp, ..StaleKinds::default() });
         self.cleaner.look(has_helpers)
     }

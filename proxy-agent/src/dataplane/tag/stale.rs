@@ -1,7 +1,7 @@
 //! Deletes the conntrack entries that would keep a flow from its Service.
 //!
-//! Those are UDP flows whose backend or frontend has gone, connections whose SYN is still being sent
-//! to such a backend, and flows that began before anything translated them.
+//! Such entries belong to UDP flows whose backend or frontend has gone, to connections whose SYN is
+//! still being sent to such a backend, and to flows that began before anything translated them.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -37,7 +37,7 @@ use crate::{
 /// How long the programs get to end a UDP entry themselves, which loses no answer.
 pub const PATIENCE: Duration = Duration::from_secs(1);
 
-/// By family.
+/// The deleted UDP entries, by family.
 static DELETED: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 
 /// How many UDP entries this process has deleted.
@@ -55,9 +55,10 @@ pub struct StaleKinds {
 #[derive(Default)]
 struct Request {
     stale_kinds: StaleKinds,
-    /// An entry for one of these can no longer be told from anyone else's.
+    /// Once a frontend has left the maps, only this list shows that its entries were ours.
     deleted_frontends: HashSet<FrontendKey>,
-    /// A handshake with any other stranger is the work of someone else's rule.
+    /// An unanswered handshake is stale only with one of these backends. Any other unknown
+    /// destination comes from someone else's DNAT rule.
     departed_backends: HashSet<Peer>,
     has_helpers: bool,
 }
@@ -78,7 +79,7 @@ impl Request {
     }
 }
 
-/// A large table takes a while to read, so the work has a thread of its own.
+/// Deletes stale entries on a thread of its own, since a large conntrack table takes a while to read.
 pub struct Cleaner {
     next: Request,
     /// How many frontends each UDP port of a Service has.
@@ -89,7 +90,7 @@ pub struct Cleaner {
 
 impl Cleaner {
     pub fn start(pins: Pins) -> io::Result<Self> {
-        /// So that changes which keep coming cost at most a fifth of a processor.
+        /// The pause after a scan keeps frequent changes to a fifth of a processor.
         const PAUSE_FACTOR: u32 = 4;
         let ((requests, queue), deleted) = (mpsc::channel::<Request>(), Arc::new(Notify::new()));
         let notify = deleted.clone();
@@ -116,7 +117,7 @@ impl Cleaner {
         self.udp_services.clear();
     }
 
-    /// Notes whose a frontend was, and whose it is now.
+    /// Notes the Service that a frontend belonged to, and the one that it belongs to now.
     pub(super) fn note_frontend(&mut self, key: &FrontendKey, [old, new]: [Option<ServiceId>; 2]) {
         if old == new {
             return;
@@ -137,7 +138,7 @@ impl Cleaner {
         }
     }
 
-    /// Notes an endpoint that may keep no flow any longer.
+    /// Notes an endpoint whose flows must end.
     pub fn note_departure(&mut self, endpoint: &EndpointKey) {
         let udp = self.udp_services.contains_key(&endpoint.service);
         self.stale_kinds(StaleKinds { udp, unanswered: !udp });
@@ -148,11 +149,11 @@ impl Cleaner {
         self.next.add(stale_kinds);
     }
 
-    /// Call it once the maps and the table have the changes.
+    /// Starts a scan for what was noted. Call it once the maps and the nftables table have the changes.
     pub(super) fn look(&mut self, has_helpers: bool) -> StaleKinds {
         let stale_kinds = self.next.stale_kinds;
         if stale_kinds != StaleKinds::default() {
-            // The thread ends only with this value.
+            // Sending cannot fail, since the thread runs until this value is dropped.
             let _ = self.requests.send(Request { has_helpers, ..mem::take(&mut self.next) });
         }
         stale_kinds
@@ -163,7 +164,7 @@ impl Cleaner {
     }
 }
 
-/// All requests that wait, as one. It makes one up when a spared entry's time has come.
+/// Merges all queued requests. Without any, it returns a new one once a spared entry is due.
 fn next_request(
     queue: &mpsc::Receiver<Request>,
     spared: &Spared,
@@ -257,7 +258,7 @@ impl Judge<'_> {
             && local_address(&self.tables, &entry.client.ip().into()).is_none()
     }
 
-    /// Whether it is a flow of the node that our own table translates, after netfilter.
+    /// Whether the entry belongs to a flow of the node that our own table translates, after netfilter.
     fn is_in_table(&self, entry: &Entry, serves: impl Fn(Peer) -> bool) -> bool {
         let (Peer { addr: src, port: src_port, .. }, Peer { addr: dst, port: dst_port, .. }) =
             (entry.client.into(), entry.frontend.into());

@@ -1,7 +1,7 @@
 //! Takes over from a release with earlier versions of some maps.
 //!
-//! Each step can be repeated, and traffic goes on between any two. What has been done is read off
-//! the pins, so a successor finishes what a killed agent began.
+//! Each step can be repeated, and traffic goes on between any two. The pins show what has been
+//! done, so the next agent finishes what a killed one began.
 
 pub mod sysctls;
 
@@ -98,7 +98,8 @@ fn inherited_table(pins: &Pins) -> Result<Option<RawMap>> {
     pins.path_of(&map::V1_FLOWS).exists().then(|| pins.open(&map::V1_FLOWS)).transpose()
 }
 
-/// Such a release would leave our rules to go stale, so it must not come back once they are written.
+/// Whether the earlier release knew no tags. Such a release would leave our nftables rules to go
+/// stale, so it must not come back once they are written.
 pub fn is_from_release_without_tags(pins: &Pins) -> bool {
     pins.has_earlier_version(&map::CURSORS)
 }
@@ -126,7 +127,8 @@ pub fn migrate(
     for &(role, name) in programs::CATALOG {
         let Role::Packet(hook, link) = role else { continue };
         slots.fill_slot(handover_slot(hook, link, true), programs.get(role)?.fd())?;
-        // Ours are pinned only after the hand-over. The earlier release loaded some only on demand.
+        // Until the hand-over, the pinned programs are the earlier release's. Some may be missing,
+        // because it loaded them only on demand.
         if !is_handed_over.read()?
             && let Ok(earlier) = sys::open_pin(&pins.path(Folder::Programs, name))
         {
@@ -148,7 +150,7 @@ pub fn migrate(
 
     let maps = table::contents(&inherited)?;
     if let Some(current) = maps.first() {
-        // This waits for the earlier programs that are still opening flows.
+        // Rewriting the slot waits for the earlier programs that are still opening flows.
         inherited.fill_slot(0, current.fd())?;
     }
     let mut count = 0;
@@ -160,7 +162,7 @@ pub fn migrate(
     Ok(())
 }
 
-/// Returns how many flows were left for it. Those with traffic have imported themselves.
+/// Returns how many flows were left to import. The programs have imported those that had traffic.
 fn import(entries: &Map<FlowKey, v1::Entry>, importer: &Loaded) -> Result<usize> {
     /// The kernel's allocator may fail a burst, and then refills its caches.
     const PASSES: usize = 20;
@@ -187,7 +189,7 @@ fn import(entries: &Map<FlowKey, v1::Entry>, importer: &Loaded) -> Result<usize>
 /// Drops the earlier versions, once no attached program needs them.
 pub fn finish(pins: &Pins) -> Result<()> {
     if let Some(inherited) = inherited_table(pins)? {
-        // Our programs keep the slots alive, and so would keep what is in them.
+        // Our programs keep the outer map alive, so its slots are emptied to free the old table.
         (0..inherited.capacity()).try_for_each(|slot| inherited.clear_slot(slot))?;
     }
     for map in map::ALL {

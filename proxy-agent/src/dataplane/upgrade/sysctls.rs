@@ -1,6 +1,6 @@
-//! Puts back the two sysctls that the release of layout 2 set for the whole node.
+//! Restores the two sysctls that the release of layout 2 set for the whole node.
 //!
-//! It kept no record of their values, so they get the kernel's default.
+//! That release kept no record of their values, so they get the kernel's default.
 
 use std::fs;
 
@@ -12,7 +12,7 @@ use crate::{bpf::pins::Pins, dataplane::tag::table, host::conntrack};
 const BE_LIBERAL: &str = "nf_conntrack_tcp_be_liberal";
 const IGNORE_INVALID_RST: &str = "nf_conntrack_tcp_ignore_invalid_rst";
 
-/// Notes which of them that release has set, while its pins still show it.
+/// Notes which sysctls the release of layout 2 has set, while its pins still show that.
 pub fn note(pins: &Pins, offload: &OffloadSettings) -> Result<()> {
     if pins.check_layout().ok() != Some(2) {
         return Ok(());
@@ -26,7 +26,8 @@ pub fn note(pins: &Pins, offload: &OffloadSettings) -> Result<()> {
     Ok(())
 }
 
-/// Call it once that release's programs are gone. Every open connection first gets what the sysctls gave it.
+/// Call it once the programs of layout 2 are gone. Each open connection's entry first gets the
+/// flags that replace the sysctls.
 pub fn restore(pins: &Pins, settings: &OffloadSettings, keeps_liberal: bool) -> Result<()> {
     let noted = [IGNORE_INVALID_RST, BE_LIBERAL].map(|name| Some((name, pins.undo_note(name)?)));
     if noted.iter().any(Option::is_some) {

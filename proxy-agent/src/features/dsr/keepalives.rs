@@ -1,4 +1,4 @@
-//! The datagrams by which agents find out who unwraps packets, and exchange passes.
+//! The keepalives by which agents find out which nodes decapsulate packets, and exchange keys.
 
 use std::{
     future, io,
@@ -15,7 +15,8 @@ use tokio::io::ReadBuf;
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Message {
     pub header: EncapHeader,
-    /// The pass that the greeter grants. Nobody else knows it, so nobody else can answer.
+    /// The key that the keepalive's sender has issued to the receiver. Nobody else knows it, so
+    /// nobody else can answer.
     pub nonce: EncapKey,
 }
 
@@ -25,19 +26,20 @@ impl Message {
     }
 }
 
-/// One for each of the node's addresses.
+/// The sockets for keepalives, a pair for each of the node's addresses.
 #[derive(Default)]
 pub struct Sockets(Vec<Pair>);
 
 struct Pair {
     ip: IpAddr,
     listener: tokio::net::UdpSocket,
-    /// From another port, or a pod that a CNI masquerades could greet, and be sent a pass.
+    /// Replies come from another port. Otherwise a pod that the CNI masquerades could send a
+    /// keepalive, and receive a key.
     replier: UdpSocket,
 }
 
 impl Sockets {
-    /// Keeps those whose address stays.
+    /// Binds the sockets for `ips`, and keeps those that are bound already.
     pub fn bind(&mut self, ips: &[IpAddr]) -> Result<()> {
         self.0.retain(|pair| ips.contains(&pair.ip));
         let missing =
@@ -52,7 +54,7 @@ impl Sockets {
         Vec::from_iter(missing.into_iter().map(bind)).into_iter().collect()
     }
 
-    /// A datagram that is lost is made up for by the next.
+    /// Errors are ignored, since the next keepalive makes up for a lost one.
     pub fn send(&self, to: IpAddr, message: &Message) {
         let Some(pair) = self.0.iter().find(|pair| pair.ip.is_ipv4() == to.is_ipv4()) else {
             return;
@@ -64,7 +66,7 @@ impl Sockets {
         };
     }
 
-    /// `None` for a datagram that is no message. Nothing is lost if the future is dropped.
+    /// Returns `None` for a malformed datagram. Nothing is lost if the future is dropped.
     pub async fn receive(&self) -> Option<(IpAddr, Message)> {
         future::poll_fn(|context| {
             let mut bytes = [0; size_of::<Message>() + 1];

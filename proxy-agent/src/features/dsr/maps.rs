@@ -46,7 +46,8 @@ impl DsrMaps {
             .update(|it| it.dsr = DsrSettings { source_v4, source_v6, is_on: true, ..it.dsr })
     }
 
-    /// Forgets the peers too, unless flows still need them. Returns whether it has.
+    /// Forgets the backends' nodes. Unless flows still need direct return, also forgets the peers
+    /// and switches it off, and then returns true.
     pub fn switch_off(&mut self, dataplane: &mut Dataplane) -> Result<bool> {
         self.set_backend_nodes(&BTreeMap::new())?;
         let mut has_flows = false;
@@ -88,11 +89,9 @@ impl DsrMaps {
         new: &BTreeMap<EndpointKey, Addr>,
     ) -> io::Result<()> {
         let (mut keys, mut values) = (Vec::new(), Vec::new());
-        for (key, backend_node) in
-            new.iter().filter(|&(key, backend_node)| old.get(key) != Some(backend_node))
-        {
+        for (key, node) in new.iter().filter(|&(key, node)| old.get(key) != Some(node)) {
             keys.extend_from_slice(bytes_of(key));
-            values.extend_from_slice(bytes_of(backend_node));
+            values.extend_from_slice(bytes_of(node));
         }
         self.backend_nodes.put(&keys, &values, u32::MAX)?;
         let gone = old.keys().filter(|key| !new.contains_key(key));

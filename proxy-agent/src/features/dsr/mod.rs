@@ -1,6 +1,6 @@
-//! Direct server return: tells the programs on which node each backend is, and which nodes unwrap.
+//! Direct server return: tells the programs on which node each backend is, and which nodes decapsulate.
 //!
-//! Until a Service wants it, nothing here runs, no port is open and no other Node is watched.
+//! Until a Service wants direct return, nothing here runs, no port is open and no other Node is watched.
 
 mod keepalives;
 mod maps;
@@ -39,11 +39,11 @@ pub struct DirectReturn {
     /// Whether [`Self::maintain`] has yet to write something.
     is_behind: bool,
     next_round: Instant,
-    /// What has woken it.
+    /// The event that ended [`Feature::wait`], until [`Feature::update`] handles it.
     event: Option<Event>,
 }
 
-/// Something to attend to.
+/// A datagram from another node, or the time for a round of keepalives.
 enum Event {
     Message(Option<(IpAddr, Message)>),
     Round,
@@ -112,7 +112,7 @@ impl DirectReturn {
         mem::take(&mut self.peers.has_lost_one)
     }
 
-    /// Takes a Service's new plan. Call it before that is applied.
+    /// Notes a Service's new plan. Call it before the plan is applied.
     fn follow(&mut self, name: &ObjectName, plan: Option<&ServicePlan>) {
         let mut new = Backends::new();
         for port in
@@ -127,7 +127,7 @@ impl DirectReturn {
         if self.nodes.is_some() {
             let [old, new] = [&old, &new].map(|backends| self.backend_nodes(backends));
             self.is_behind |= self.maps.replace_backend_nodes(&old, &new).is_err();
-            new.into_values().for_each(|backend_node| self.peers.add_if_new(backend_node));
+            new.into_values().for_each(|node| self.peers.add_if_new(node));
         } else {
             self.is_behind |= !new.is_empty();
         }
@@ -141,7 +141,7 @@ impl DirectReturn {
         let Context { shared, cluster, dataplane, plan_policy: policy, .. } = context;
         self.is_behind = false;
         if !self.services.is_empty() {
-            // Conntrack can hold no flow of direct return.
+            // Conntrack can hold no flow of direct return, so all of them go into the agent's own table.
             dataplane.expect_many_flows();
         }
         let is_on = dataplane.settings.value.dsr.is_on;
@@ -177,7 +177,8 @@ impl DirectReturn {
         backends.into_iter().map(|backend| (backend.0, self.node_of(backend))).collect()
     }
 
-    /// Unspecified unless another node has the backend, and an address of its family.
+    /// The address of the backend's node, in the backend's family. It is unspecified if the backend
+    /// is on this node, or if no such address is known.
     fn node_of(&self, (key, placement): &(EndpointKey, Arc<Placement>)) -> Addr {
         let ips = self
             .nodes

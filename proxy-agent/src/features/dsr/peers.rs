@@ -1,4 +1,4 @@
-//! The other nodes: their passes, and whether they answer.
+//! The other nodes: their keys, and whether they answer keepalives.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,21 +19,21 @@ use super::{
     maps::DsrMaps,
 };
 
-/// After so many unanswered greetings a node gets no new flows, and then loses its UDP flows too.
+/// After so many unanswered keepalives a node gets no new flows, and then loses its UDP flows too.
 const UNTIL_NO_AGENT: u32 = 2;
 const UNTIL_DOWN: u32 = 5;
 
 pub struct Peers {
     pub sockets: Sockets,
     known: BTreeMap<Addr, PeerNode>,
-    /// How many greetings each has left unanswered.
+    /// How many keepalives in a row each node has left unanswered.
     unanswered: BTreeMap<Addr, u32>,
-    /// Whether one has fallen silent since this was last taken.
+    /// Whether a node has gone down since this flag was last cleared.
     pub has_lost_one: bool,
 }
 
 impl Peers {
-    /// An earlier agent's passes stay valid.
+    /// An earlier agent's keys stay valid.
     pub fn adopt(maps: &DsrMaps) -> Result<Self> {
         Ok(Self {
             sockets: Sockets::default(),
@@ -47,7 +47,7 @@ impl Peers {
         self.known.retain(|address, _| addresses.contains(address));
         for address in addresses {
             if !self.known.contains_key(address) {
-                let words = bytemuck::cast(getrandom::u64().context("cannot draw a pass")?);
+                let words = bytemuck::cast(getrandom::u64().context("cannot generate a key")?);
                 self.known.insert(
                     *address,
                     PeerNode { inbound_key: EncapKey { words }, ..PeerNode::default() },
@@ -57,7 +57,7 @@ impl Peers {
         Ok(maps.set_peers(&self.known)?)
     }
 
-    /// Two seconds, or longer where that would take over 100 greetings in one.
+    /// The time between rounds: two seconds, or longer if that would mean over 100 keepalives a second.
     pub fn interval(&self) -> Duration {
         Duration::from_secs(2).max(Duration::from_millis(10) * self.unanswered.len() as u32)
     }
@@ -68,7 +68,8 @@ impl Peers {
         }
     }
 
-    /// Judges the last round. Then greets the nodes that have backends, or may still have flows.
+    /// Updates each node's state from the last round. Then sends a keepalive to the nodes that have
+    /// backends, or may still have flows.
     pub fn send_keepalives(
         &mut self,
         backend_nodes: &BTreeSet<Addr>,
@@ -119,7 +120,7 @@ impl Peers {
         };
         self.unanswered.entry(from.into()).and_modify(|missed| *missed = 0);
         if peer_state == PeerState::Up && peer.peer_state != peer_state {
-            info!("the node {from} takes wrapped packets");
+            info!("the node {from} takes encapsulated packets");
         }
         self.update(
             from.into(),

@@ -6,12 +6,12 @@ use proxy_common::service::{EndpointState, FrontendKind, TrafficPolicy};
 
 use crate::plan::{FrontendPlan, PortPlan};
 
-/// It never takes more than half of the backends, or the last of a set. So a fault of the node
-/// itself, which makes all of them look dead, does limited harm.
+/// The limit never ejects more than half of the backends, or the last of a set. So a fault of the
+/// node itself, which makes all backends look dead, does limited harm.
 pub struct Limit<'a> {
     port: &'a mut PortPlan,
     allowance: usize,
-    /// How many the cluster's and the local set have left.
+    /// How many backends are left in the cluster's set, and in the local set.
     sizes: [usize; 2],
 }
 
@@ -26,7 +26,7 @@ impl<'a> Limit<'a> {
             (it.kind, it.policy) == (FrontendKind::ClusterIp, TrafficPolicy::Local)
         };
         if !port.frontends.is_empty() && port.frontends.iter().all(is_node_local) {
-            // Leaving a set that no client uses would be an ejection in name only.
+            // No client uses the cluster's set, so leaving only that set must not count as an ejection.
             sizes[0] = 0;
         }
         Self { port, allowance, sizes }

@@ -1,7 +1,7 @@
 //! Routes around backends that are Ready but dead.
 //!
-//! The programs raise an alarm for a failed handshake, a [`trial`] decides, and the backend is left
-//! out of its Service's plan for a term. While all is well, nothing here runs.
+//! The programs raise an alarm for a failed handshake, a [`probe`] confirms it, and the backend is
+//! left out of its Service's plan for an ejection time. While all is well, nothing here runs.
 
 mod decision;
 mod limit;
@@ -42,18 +42,19 @@ use crate::{
     plan::{Policy, PortPlan, ServicePlan},
 };
 
-/// In seconds. The last is repeated, and brings a backend back within a minute of its recovery.
+/// The ejection times, in seconds. The last is repeated, and brings a backend back within a minute
+/// of its recovery.
 const DURATIONS: [u32; 4] = [5, 10, 20, 40];
-/// One that fails again within this time of its return goes on with the next term.
+/// A backend that fails again within this time of its return gets the next, longer ejection time.
 const BACKOFF_RESET: Seconds = Seconds::new(120);
-/// Each takes up to three sockets.
+/// Each probe takes up to three sockets.
 const MAX_PROBES: usize = 128;
 
 pub struct Ejector {
-    /// For Services that do not say.
+    /// Whether to eject the backends of Services that have no annotation.
     by_default: bool,
-    /// The addresses that the node may dial, unless that is any. An annotation alone must not make it
-    /// dial a host that the Service's clients may not reach.
+    /// The ranges that the node may probe, or `None` for any address. An annotation alone must not
+    /// make the node connect to a host that the Service's clients may not reach.
     pod_ranges: Option<Vec<IpNet>>,
     health_maps: HealthMaps,
     alarms: Alarms,
@@ -62,18 +63,17 @@ pub struct Ejector {
     recently_restored: HashMap<EndpointKey, Ejection>,
     being_probed: HashSet<EndpointKey>,
     probes: JoinSet<(Subject, ProbeResult)>,
-    /// What has woken it.
+    /// The event that ended [`Feature::wait`], until [`Feature::update`] handles it.
     event: Option<Event>,
 }
 
 struct Subject {
     name: ObjectName,
     key: EndpointKey,
-    /// As the trial began.
+    /// The backend's handshake counts when the probe began.
     tally: Tally,
 }
 
-/// Something to attend to.
 enum Event {
     Alarms(BTreeSet<EndpointKey>),
     Tried(Subject, ProbeResult),
@@ -96,7 +96,8 @@ impl Feature for Ejector {
         }
     }
 
-    /// Leaves the ejected out of a new plan. Those that may no longer be left out are released.
+    /// Leaves the ejected backends out of a new plan, and restores those that the limit no longer
+    /// allows to be left out.
     fn amend(&mut self, name: &ObjectName, plan: Option<&mut ServicePlan>, context: &mut Context) {
         let Some(ejected) = self.ejected.get(name) else { return };
         let mut released: HashSet<_> = ejected.keys().copied().collect();
@@ -112,7 +113,7 @@ impl Feature for Ejector {
 }
 
 impl Ejector {
-    /// An earlier agent's ejections run their terms.
+    /// An earlier agent's ejections last until their ejection time ends.
     pub fn adopt(config: &Config, pins: &Pins) -> Result<Self> {
         let health_maps = HealthMaps::open(pins)?;
         let by_default = config.eject_failing_backends;
@@ -149,7 +150,7 @@ impl Ejector {
         }
     }
 
-    /// Marks the Service of a ruling in the cluster, to be planned again.
+    /// Returns the decision, if there is one, and marks its Service to be planned again.
     fn handle(
         &mut self,
         event: Event,
@@ -186,7 +187,8 @@ impl Ejector {
         }
     }
 
-    /// The longest ejected go first. Returns those that the limit allows.
+    /// Takes the ejected backends out of a port, the oldest ejection first. Returns those that the
+    /// limit allows.
     fn leave_out(
         &self,
         name: &ObjectName,
@@ -207,14 +209,15 @@ impl Ejector {
         self.ejected.get(name)?.get(key).copied()
     }
 
-    /// The ejected that are not on trial.
+    /// The ejected backends that are not being probed.
     fn waiting(&self) -> impl Iterator<Item = (&ObjectName, &EndpointKey, &Ejection)> {
         let all = self.ejected.iter();
         let all = all.flat_map(|(name, keys)| keys.iter().map(move |(key, it)| (name, key, it)));
         all.filter(|(_, key, _)| !self.being_probed.contains(key))
     }
 
-    /// The backend's port without it and the other ejected, if it may be left out.
+    /// Plans the backend's port without it and the other ejected backends. Returns `None` if the
+    /// backend may not be ejected.
     fn without(
         &self,
         name: &ObjectName,
@@ -300,7 +303,8 @@ impl Ejector {
         Ok(Some(subject.decision(Some(cause), repeats == 0)))
     }
 
-    /// Where the node cannot tell, clients have to try the backend again.
+    /// Extends or ends an ejection after its probe. If the probe proves nothing, the ejection ends,
+    /// so that clients try the backend again.
     fn review(
         &mut self,
         subject: Subject,

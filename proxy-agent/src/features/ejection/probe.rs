@@ -1,7 +1,8 @@
 //! Whether a backend that has failed a client is dead.
 //!
-//! A failure alone proves nothing: the client may be forged, or barred by a NetworkPolicy. So the
-//! node tries the backend itself. A policy may bar the node too, so it also tries the siblings.
+//! A failure alone proves nothing: the client may be spoofed, or blocked by a NetworkPolicy. So the
+//! node probes the backend itself. A policy may block the node too, so the node also probes the
+//! Service's other backends, the siblings.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -11,13 +12,13 @@ use tokio::time::sleep;
 
 use crate::host::probe;
 
-/// How many siblings are tried, and how long the suspect has to make that needless.
+/// How many siblings are probed, and how long the target has to answer before they are.
 const SIBLINGS: usize = 2;
 const HEAD_START: Duration = Duration::from_millis(200);
 
 pub struct Probe {
     pub target: SocketAddr,
-    /// No NetworkPolicy keeps a node from its own pods.
+    /// A local target needs no siblings, since no NetworkPolicy keeps a node from its own pods.
     pub is_local: bool,
     /// Other backends on other nodes.
     pub remote_siblings: Vec<SocketAddr>,
@@ -26,9 +27,10 @@ pub struct Probe {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProbeResult {
     Alive,
-    /// It fails a node that can reach the Service's backends.
+    /// The target fails, although the node can reach the Service's backends.
     Dead(Cause),
-    /// It fails a node that may be barred from them all. `is_barred` if siblings fail it too.
+    /// The target fails, but a policy may block the node from all backends. `is_barred` says that
+    /// the siblings fail too.
     Unproven {
         cause: Cause,
         is_barred: bool,
@@ -65,14 +67,15 @@ impl Probe {
 }
 
 impl ProbeResult {
-    /// For a backend that the node may not dial.
+    /// The result for a backend that the node may not probe, which only clients' failures can eject.
     pub fn by_clients(tally: &Tally) -> Self {
         let cause =
             if tally.refused > tally.timed_out { Cause::Refused } else { Cause::Unanswered };
         Self::Unproven { cause, is_barred: true }
     }
 
-    /// Why to eject the suspect, given its tallies from before and after the trial, and its siblings'.
+    /// Why to eject the target, given its counts from before and after the probe, and its siblings'
+    /// counts.
     pub fn verdict(
         self,
         [before, after]: [&Tally; 2],
@@ -83,7 +86,8 @@ impl ProbeResult {
         }
         match self {
             Self::Dead(cause) => Some(cause),
-            // Then it takes clients: two that cannot be forged, or one that a sibling serves.
+            // An unproven failure needs evidence from clients: two that cannot be spoofed, or one
+            // that a sibling serves.
             Self::Unproven { cause, is_barred } if after.streak >= Tally::FAILING_STREAK => {
                 let mut sound = siblings.filter(|it| it.streak == 0 && it.answered > 0);
                 let confirms = |it: Tally| {

@@ -1,4 +1,4 @@
-//! The maps about backends' health: the programs' tallies and alarms, and the agent's ejections.
+//! The health maps: the programs' handshake counts and alarms, and the agent's ejections.
 
 use std::{collections::BTreeSet, io, net::SocketAddr};
 
@@ -59,12 +59,12 @@ impl HealthMaps {
         self.tallies.put(key, &tally)
     }
 
-    /// By the clock of the records.
+    /// The time, by the clock that the maps use.
     pub fn now(&self) -> Seconds {
         kernel_time().unwrap_or_default()
     }
 
-    /// Those of the `wanted` causes, each with its Service's name.
+    /// The ejections with a `wanted` cause, each with its Service's name.
     pub fn ejections(
         &self,
         wanted: impl Fn(Cause) -> bool,
@@ -77,7 +77,7 @@ impl HealthMaps {
         Ok(named)
     }
 
-    /// An ejection holds without its record.
+    /// A failure only warns, because the plan and not this record keeps the backend out.
     pub fn record(&self, key: &EndpointKey, ejection: &Ejection) {
         if let Err(error) = self.ejections.put(key, ejection) {
             let backend = SocketAddr::from(key.backend);

@@ -15,8 +15,8 @@ use crate::{
     host::conntrack,
 };
 
-/// A client that dials again right after a reset has its new entry by then. No later request can
-/// have made that liberal, so it is told from the old one.
+/// The delay before an entry is closed. A client that reconnects right after a reset has its new
+/// entry by then. That entry is not liberal yet, which tells it from the old one.
 const REDIAL: Duration = Duration::from_millis(20);
 
 pub fn start(pins: &Pins) -> Result<()> {
@@ -29,7 +29,8 @@ pub fn start(pins: &Pins) -> Result<()> {
             while let Some(bytes) = ring.next() {
                 requests.extend(try_pod_read_unaligned::<EntryChange>(&bytes).ok());
             }
-            // Each packet asks until the change is made, and the two directions take turns.
+            // Requests repeat, since each packet asks until the change is made. The two directions
+            // alternate, so copies are not adjacent.
             let mut seen = HashSet::new();
             requests.retain(|it| seen.insert(bytes_of(it).to_vec()));
             let (closes, others): (Vec<_>, Vec<_>) =
@@ -37,7 +38,8 @@ pub fn start(pins: &Pins) -> Result<()> {
             if !closes.is_empty() {
                 thread::sleep(REDIAL);
             }
-            // First, or a late request for the old entry would make the new one look like it.
+            // Closing comes first, or a late request for the old entry would make the new one
+            // liberal too.
             closes.iter().chain(&others).for_each(apply);
         }
     })?;

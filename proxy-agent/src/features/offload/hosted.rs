@@ -1,4 +1,4 @@
-//! The endpoints on this node, by address. Their flows may have been balanced on any node.
+//! The endpoints on this node, by address. Any node may have chosen them for a flow.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -32,7 +32,7 @@ impl Hosted {
         Ok(Self { table, services: BTreeMap::new(), by_name: HashMap::new() })
     }
 
-    /// What cannot be written waits for [`Self::repair`].
+    /// Rows that cannot be written wait for [`Self::repair`].
     pub fn apply(&mut self, name: &ObjectName, plan: Option<&ServicePlan>) -> io::Result<()> {
         let ports = plan.into_iter().flat_map(|plan| &plan.ports);
         let new: BTreeSet<_> = ports.flat_map(|port| local_endpoints(name, port)).collect();

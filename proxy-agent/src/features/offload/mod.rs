@@ -30,7 +30,7 @@ use crate::{
 
 pub struct Offload {
     hosted: Hosted,
-    /// The last that was logged.
+    /// The last warning that was logged.
     why_off: Option<String>,
 }
 
@@ -108,7 +108,7 @@ pub fn why_off(symbols: &Symbols, inventory: &Inventory) -> Option<String> {
     Some(format!("no flow is offloaded, because {cause}; --offload=off ends this warning"))
 }
 
-/// For when no program corrects the timeouts of conntrack's entries any more.
+/// Gives conntrack's entries their full timeouts, once no program corrects them any more.
 pub fn restore_timeouts(settings: &OffloadSettings) -> Result<()> {
     if !settings.tolerates_gaps {
         return Ok(());

@@ -1,9 +1,9 @@
-//! Whether anything on the node could tell that a flow has taken a shortcut.
+//! Whether anything on the node could notice that a flow has taken a shortcut.
 //!
-//! It follows the shortcut's packets through the rules twice over: as they would come the plain way,
-//! and as they do come. A rule tells if it may do something to them, and may do it otherwise in the
-//! two cases. What is not known to be harmless counts. Each chain is walked once from each side of
-//! the NAT, and without recursion.
+//! The analysis follows the flow's packets through the rules in two forms: without the shortcut,
+//! and with it. A rule is an observer if it may act on the packets, and may act differently in the
+//! two cases. Whatever is not known to be harmless counts as an observer. Each chain is walked once
+//! from each side of the NAT, and without recursion.
 
 #[cfg(test)]
 mod tests;
@@ -46,7 +46,7 @@ impl fmt::Display for Observer<'_> {
     }
 }
 
-/// What a chain may do to the packets, given that it cannot tell.
+/// What a chain that cannot notice the shortcut may do to the packets.
 #[derive(Clone, Copy, Default)]
 struct Summary {
     acts: bool,
@@ -60,7 +60,7 @@ type Summaries = HashMap<(View, usize), Summary>;
 struct Frame {
     place: usize,
     rule: usize,
-    /// How many of that rule's targets have their summaries.
+    /// How many of the rule's target chains have been summarised.
     target: usize,
     summary: Summary,
 }
@@ -93,7 +93,7 @@ impl Ruleset {
         })
     }
 
-    /// Fails with the first rule that could tell.
+    /// Fails with the first rule that could notice the shortcut.
     fn summarise(
         &self,
         start: usize,
@@ -146,7 +146,7 @@ impl Ruleset {
     }
 }
 
-/// Whether packets get to the rule's verdict, or `None` if it could tell before that.
+/// Whether packets get to the rule's verdict, or `None` if an earlier step could notice the shortcut.
 fn follow_steps(rule: &Rule, view: View, summary: &mut Summary) -> Option<Truth> {
     let mut truth = Truth::Yes;
     for step in &rule.steps {
@@ -161,8 +161,8 @@ fn follow_steps(rule: &Rule, view: View, summary: &mut Summary) -> Option<Truth>
     Some(truth)
 }
 
-/// Whether packets may get to the next rule, or `None` if the verdict could tell. `entered` is the
-/// summary of the chain that it enters.
+/// Whether packets may get to the next rule, or `None` if the verdict could notice the shortcut.
+/// `entered` is the summary of the chain that the verdict enters.
 fn follow_verdict(
     verdict: &Verdict,
     (truth, entered): (Truth, Summary),

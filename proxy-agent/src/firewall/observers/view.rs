@@ -1,4 +1,4 @@
-//! How a shortcut's packets look to one chain, the plain way and by the shortcut.
+//! How a flow's packets look to one chain, with a shortcut and without it.
 
 use libc::{NF_IP_PRI_NAT_DST, NF_IP_PRI_NAT_SRC};
 use proxy_common::{features::conntrack::Status, node::shortcuts::Shortcut};
@@ -12,9 +12,9 @@ use crate::firewall::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Truth {
     Yes,
-    /// For some flows, and the same with the shortcut.
+    /// The condition holds for some flows, and the shortcut does not change which.
     Maybe,
-    /// It may be otherwise with the shortcut.
+    /// The shortcut may change whether the condition holds.
     Differs,
     No,
 }
@@ -29,13 +29,13 @@ pub(super) struct View {
 enum Side {
     /// The chain sees one packet of the flow in a second.
     Sampled,
-    /// It sees the backend in place of the frontend, as a request's destination.
+    /// The chain sees the backend in place of the frontend, as a request's destination.
     BeforeDnat,
-    /// It sees the same addresses either way.
+    /// The chain sees the same addresses with and without the shortcut.
     Translated,
-    /// It sees the backend in place of the frontend, as an answer's source.
+    /// The chain sees the backend in place of the frontend, as an answer's source.
     AfterSnat,
-    /// It sees the packets only one way, or on another route.
+    /// The chain sees the packets only with the shortcut or only without it, or on another route.
     OneSided,
 }
 
@@ -72,11 +72,11 @@ impl View {
         self.side == Side::OneSided
     }
 
-    /// Whether an effect tells, even if it applies to the same flows either way.
+    /// Whether an effect makes its rule an observer, even if it applies to the same flows either way.
     pub fn is_told_by(self, effect: Effect) -> bool {
         match (effect, self.side) {
             (Effect::Unknown, _) | (_, Side::OneSided) => true,
-            // A witness shows whether its flow is queued.
+            // Queueing needs no analysis, because the sampled packet shows whether its flow is queued.
             (_, Side::Sampled) => effect == Effect::Records,
             (_, Side::Translated) => false,
             (Effect::Marks | Effect::SetsPriority, _) => false,
@@ -99,7 +99,8 @@ impl View {
             (Input::Unknown, _) => true,
             (_, Side::Sampled) => input == Input::Packet,
             (Input::Nat, _) => true,
-            // The plain way marks what it masquerades, and nothing on the socket path would be.
+            // Without the shortcut, masqueraded packets get a mark. The socket path takes no flow
+            // that would be masqueraded.
             (Input::Mark, _) => self.shortcut != Shortcut::Socket,
             (Input::Destination | Input::BothEnds, Side::BeforeDnat) => true,
             (Input::Source | Input::BothEnds, Side::AfterSnat) => true,
@@ -178,7 +179,7 @@ impl View {
     }
 }
 
-/// What a field may hold in a packet the plain way, and what the chain sees in its place.
+/// Pairs of what a field may hold without the shortcut, and what the chain sees with it.
 type Values = Vec<[u32; 2]>;
 
 fn same(values: impl IntoIterator<Item = u32>) -> Values {

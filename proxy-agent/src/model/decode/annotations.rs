@@ -67,7 +67,7 @@ pub fn algorithm_name(algorithm: Algorithm) -> &'static str {
 
 #[derive(Default)]
 pub struct Annotations {
-    /// Without their prefix, and trimmed.
+    /// Our annotations, without their prefix, and with trimmed values.
     ours: BTreeMap<String, String>,
     trigger_time: Option<Timestamp>,
 }
@@ -112,7 +112,7 @@ impl Annotations {
         self.read(WEIGHTS, skipped, weights).unwrap_or_default()
     }
 
-    /// A bad port or path leaves no check, since a check of something else could fail them all.
+    /// A bad port or path leaves no check, since checking something else could fail every backend.
     pub fn check(&self, ports: &[ServicePort], skipped: &mut Vec<Flaw>) -> Option<Check> {
         let interval = self.read(CHECK_INTERVAL, skipped, interval).unwrap_or(DEFAULT_INTERVAL);
         let flaws = skipped.len();
@@ -139,7 +139,7 @@ impl Annotations {
         None
     }
 
-    /// Reports those with our prefix that mean nothing on this kind of object.
+    /// Reports the annotations with our prefix that mean nothing on this kind of object.
     pub fn report_strays(&self, kind: Kind, skipped: &mut Vec<Flaw>) {
         let known: &[&str] = if kind == Kind::Service { &OF_SERVICES } else { &[WEIGHT] };
         for name in self.ours.keys().filter(|name| !known.contains(&name.as_str())) {

@@ -33,7 +33,7 @@ pub struct Decoded {
 }
 
 impl Decoded {
-    /// Of a Node. Its flaws are for its own agent to report.
+    /// Reduces a Node to its addresses. Its flaws are for its own agent to report.
     pub fn into_peer(self) -> Self {
         let id = self.id.map(|id| ObjectId { kind: Kind::Peer, ..id });
         let object = self.object.map(|object| match object {
@@ -102,7 +102,7 @@ fn decode_as<'de, W: Wire>(kind: Kind, json: impl Deserializer<'de> + Copy) -> D
     Decoded { id, resource_version, object, skipped }
 }
 
-/// Tracking the path is slow, so only a second attempt does it.
+/// Tracking the path of an error is slow, so only a second attempt does it.
 fn parse<'de, T: Deserialize<'de>>(json: impl Deserializer<'de> + Copy) -> Result<T, Flaw> {
     T::deserialize(json).or_else(|_| serde_path_to_error::deserialize(json)).map_err(|error| {
         let cause = error.inner().to_string().replace("expected u16", "expected a port number");

@@ -29,7 +29,7 @@ pub struct EndpointSlice {
 struct SlicePort {
     name: Option<String>,
     protocol: Option<String>,
-    /// The API server does not check its range.
+    /// The API server does not check the port's range.
     port: Option<i32>,
 }
 

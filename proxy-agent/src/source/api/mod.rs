@@ -29,7 +29,7 @@ pub async fn run(client: kube::Client, node_name: Arc<str>, events: mpsc::Sender
     while_heard(&events, join_all(watchers)).await;
 }
 
-/// The same for the Nodes of all nodes.
+/// Sends every node's Node and then their changes, until `events` is closed.
 pub async fn run_peers(client: kube::Client, events: mpsc::Sender<Event>) {
     let watcher = Watcher::new(Resource::new(client, Kind::Peer, ""), events.clone());
     while_heard(&events, watcher.run()).await;

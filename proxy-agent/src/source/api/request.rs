@@ -20,11 +20,11 @@ use crate::{
 
 /// The server is asked to end a watch after this long, or up to half as long again.
 const WATCH_LENGTH: Duration = Duration::from_secs(400);
-/// HTTP/1 has no pings, so only this tells a quiet cluster from a connection that was cut.
+/// HTTP/1 has no pings, so only a short watch tells a quiet cluster from a connection that was cut.
 const WATCH_LENGTH_WITHOUT_PINGS: Duration = Duration::from_secs(40);
 /// How long the server may take over a list, by its own default.
 const LIST_LENGTH: Duration = Duration::from_secs(60);
-/// How long after those we still wait.
+/// How long we still wait after a watch or a list should have ended.
 const GRACE: Duration = Duration::from_secs(10);
 /// A server accepts a watch at once, but may first keep it in a queue for 15 s.
 const WATCH_ANSWER: Duration = Duration::from_secs(20);
@@ -47,7 +47,7 @@ pub struct Resource {
     client: Client,
     pub kind: Kind,
     url: String,
-    /// Of the last response.
+    /// The HTTP version of the last response.
     version: Version,
 }
 

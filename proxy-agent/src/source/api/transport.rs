@@ -1,6 +1,6 @@
 //! HTTP/2 to the API server, which kube's own client does not speak.
 //!
-//! Its pings tell a quiet cluster from a connection that was cut, without any request.
+//! HTTP/2's pings tell a quiet cluster from a connection that was cut, without any request.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use kube::{
 use tower::{BoxError, ServiceBuilder, util::BoxService};
 use tower_http::decompression::DecompressionLayer;
 
-/// These two are kube-proxy's.
+/// The ping's interval and timeout are kube-proxy's.
 const PING_AFTER: Duration = Duration::from_secs(30);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -43,7 +43,7 @@ pub fn builder(config: Config) -> Result<ClientBuilder<Stack>> {
     let client = Client::builder(TokioExecutor::new())
         .timer(TokioTimer::new())
         .pool_timer(TokioTimer::new())
-        // The pool takes a connection that only has watches for idle.
+        // The pool would close a connection that carries only watches as idle.
         .pool_idle_timeout(None)
         .http2_keep_alive_interval(PING_AFTER)
         .http2_keep_alive_timeout(PING_TIMEOUT)

@@ -210,7 +210,7 @@ impl Gathered<'_> {
             id.kind == Kind::Node && !id.name.name.eq_ignore_ascii_case(self.node_name)
         };
         if decoded.id.as_ref().is_some_and(is_peer) {
-            // A fault in another node's Node is none of this file's.
+            // A fault in another node's Node does not make this file fail.
             let Decoded { id, object, .. } = decoded.into_peer();
             return self.objects.extend(id.map(|id| (id, object.ok().flatten())));
         }

@@ -27,7 +27,7 @@ const FINISHED: Flags = Flags::IN_CLOSE_WRITE.union(Flags::IN_MOVE).union(Flags:
 
 pub struct Notifier {
     path: PathBuf,
-    /// With a copy of its descriptor, which the runtime awaits as it would a pipe.
+    /// The inotify instance, and a copy of its descriptor, which the runtime awaits as it would a pipe.
     inotify: Option<(Inotify, Receiver)>,
     folders: HashMap<WatchDescriptor, PathBuf>,
     /// The files that were written to and not closed since, with the time of the last write.

@@ -31,7 +31,7 @@ pub struct Store {
     /// What was in force before this scan, for the objects that it has touched.
     before: BTreeMap<ObjectId, Option<Object>>,
     failures: BTreeMap<Arc<Path>, Error>,
-    /// The warnings about slices that hold now.
+    /// The current warnings about slices that serve no Service.
     strays: BTreeSet<String>,
     events: Vec<Event>,
     settled: bool,
@@ -42,8 +42,8 @@ pub struct Store {
 struct File {
     stamp: Option<Stamp>,
     objects: Vec<ObjectId>,
-    /// Whether it was ever read without an error. Until then, what an earlier agent programmed
-    /// from it is unknown.
+    /// Whether the file was ever read without an error. Until then, what an earlier agent
+    /// programmed from it is unknown.
     known: bool,
 }
 

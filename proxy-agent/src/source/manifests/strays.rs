@@ -1,4 +1,4 @@
-//! Slices that serve nobody. Only hand-written ones can, since no controller checks them.
+//! Finds the slices that serve no Service. Hand-written ones may, since no controller checks them.
 
 use crate::model::{Kind, Object, ObjectId, ObjectName};
 

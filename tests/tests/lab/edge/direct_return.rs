@@ -77,7 +77,7 @@ fn a_backend_that_cannot_be_reached_so_is_masqueraded_and_flows_outlast_every_ch
 
     let dsr = with_dsr(Proxy::agent());
     a.start(&dsr);
-    hold(&web, "its node takes no wrapped packets", false);
+    hold(&web, "its node takes no encapsulated packets", false);
     hold(&foreign, "knows no Node for it", false);
     b.start(&dsr);
     hold(&web, "direct return: its node answers", true);
@@ -131,7 +131,7 @@ fn the_backends_node_judges_the_client_and_unwraps_for_nodes_alone() {
     b.sh(&format!("iptables -I FORWARD -s {} -p tcp --dport 9000 -j DROP", client.ip(family)));
     assert_eq!(client.probe(Tcp, barred.load_balancer(family), SILENCE), Outcome::Dropped);
 
-    // The CNI gives the pod its node's address. It may even get the agent's port, but no pass.
+    // The CNI gives the pod its node's address. The pod may get the agent's port, but no key.
     let before = packets(b, "unwrapped");
     for host in [&*intruder, client] {
         let socket = UdpSocket::from(host.bound_socket(Udp, family, 10267));

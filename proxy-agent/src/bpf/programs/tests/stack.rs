@@ -21,7 +21,7 @@ type Place = (SectionIndex, u64);
 struct Function {
     name: String,
     frame: u64,
-    /// With the callbacks that it hands to helpers.
+    /// Includes the callbacks that the function hands to helpers.
     callees: Vec<Place>,
 }
 

@@ -47,7 +47,7 @@ pub struct Offload {
     /// Whether the connection can be offloaded on this node, if it lasts.
     pub possible: bool,
     pub message: String,
-    /// How many of this client's flows to the Service are at this moment.
+    /// How many of this client's flows to the Service are offloaded at this moment.
     pub flows: usize,
 }
 
@@ -58,9 +58,9 @@ pub struct Candidate {
     pub backend: Backend,
     /// The client as this backend sees it, if it is eligible and has a route.
     pub source: Option<IpAddr>,
-    /// Why it sees that source, or why it is not eligible.
+    /// Why the backend sees that source, or why it is not eligible.
     pub message: &'static str,
-    /// Who would record the flow, and why. On the socket path nobody does.
+    /// The NAT engine that would record the flow, and why. The socket path uses none.
     pub engine: Option<&'static str>,
     pub engine_message: Option<&'static str>,
     pub probe: Option<Probe>,

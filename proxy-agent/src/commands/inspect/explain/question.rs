@@ -61,7 +61,7 @@ enum ProtocolName {
 }
 
 impl Questions {
-    /// What can be said without the maps.
+    /// Makes the checks that need no maps.
     pub fn check(&self) -> Result<()> {
         let is_udp = self.protocol() == Some(Protocol::Udp);
         ensure!(is_udp || !self.unconnected, "--unconnected needs --protocol udp");
@@ -76,7 +76,7 @@ impl Questions {
         Ok(())
     }
 
-    /// A name stands for each of its ports' ClusterIPs that the client can ask for.
+    /// A Service's name stands for the ClusterIP of each port, in each family that the client has.
     pub fn resolve(&self, reader: &Reader) -> Result<Vec<Question>> {
         let mut questions = Vec::new();
         for to in &self.to {
@@ -101,7 +101,7 @@ impl Questions {
         Ok(questions)
     }
 
-    /// `None` if the client has no address of that family.
+    /// Returns `None` if the client has no address in the family of `to`.
     fn about(&self, to: SocketAddr, protocol: Protocol) -> Option<Question> {
         let from =
             self.from.iter().map(IpAddr::to_canonical).find(|it| it.is_ipv4() == to.is_ipv4());

@@ -72,7 +72,7 @@ pub fn engine_choice(engine_choice: EngineChoice) -> &'static str {
             "XDP forwards the packets after the first, and all of them bypass netfilter"
         }
         EngineChoice::DirectReturn => {
-            "direct return: this node's netfilter sees no packet that it wraps"
+            "direct return: this node's netfilter sees no packet that it encapsulates"
         }
         EngineChoice::Switched => {
             "the flow leaves by the switch that it came by, and netfilter would not carry it both ways"
@@ -94,7 +94,7 @@ pub fn way(way: DsrPath) -> &'static str {
             "masqueraded: direct return knows no Node for it with an address of this family"
         }
         DsrPath::NodeDown => {
-            "masqueraded: its node takes no wrapped packets; it needs this release, direct return turned on, and UDP port 10267 open"
+            "masqueraded: its node takes no encapsulated packets; it needs this release, direct return turned on, and UDP port 10267 open"
         }
         DsrPath::Ipsec => "masqueraded: direct return would bypass an IPsec policy",
     }

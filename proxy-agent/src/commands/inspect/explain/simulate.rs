@@ -57,9 +57,10 @@ struct Caller {
     kind: Client,
     /// Unspecified for a node that has no route to the frontend.
     ip: IpAddr,
-    /// Whether it sits right behind a veth device of the node, as its pods do.
+    /// Whether the client sits right behind a veth device of the node, as the node's pods do.
     is_adjacent: bool,
-    /// Where its packets arrive, or where the node's first try to leave.
+    /// The device by which the client's packets arrive. For the node itself, the one by which they
+    /// would leave untranslated.
     entry: IfIndex,
 }
 
@@ -71,7 +72,8 @@ struct Call<'a> {
     treatment: Treatment,
 }
 
-/// A question cannot tell whether the socket is bound or its pod has rules, so the answer names those.
+/// `explain` cannot tell whether the socket is bound or its pod has rules. It assumes neither, and
+/// the answer says so.
 impl choose::Caller for Call<'_> {
     fn protocol(&self) -> Protocol {
         self.question.protocol
@@ -181,7 +183,7 @@ impl Node {
         if choose::local_address(&self.tables, &ip.into()).is_some() {
             return node(ip);
         }
-        // Its packets are taken to arrive by the device that leads back to it.
+        // Assume that the client's packets arrive by the device that leads back to it.
         let route = Route::to(ip);
         let device = route.and_then(|route| self.devices.get(&route.device));
         let kind =
@@ -249,7 +251,7 @@ impl Node {
                 probe: None,
                 source,
                 message,
-                engine: engine_choice.map(|engine_choice| engine_choice.engine().name()),
+                engine: engine_choice.map(|it| it.engine().name()),
                 engine_message: engine_choice.map(reasons::engine_choice),
             });
         }
@@ -275,7 +277,8 @@ impl Node {
         Ok(Offload { possible, message, flows: self.offloaded.iter().filter(is_clients).count() })
     }
 
-    /// The path, and why. It is `None` if it hangs on whether the client is a pod, and nothing tells.
+    /// The path, and why. The path is `None` if it depends on whether the client is a pod, and that
+    /// is unknown.
     fn path(&self, call: &Call, failure: Option<DropReason>) -> (Option<Path>, &'static str) {
         let Call { question, caller, target: Target { frontend, .. }, .. } = call;
         let is_node = caller.kind == Client::Node;
@@ -329,7 +332,7 @@ impl Node {
         choose::is_frontend(&self.tables, backend, call.question.protocol)
     }
 
-    /// The address that a backend sees and why, and who would carry a flow to it.
+    /// The source address that a backend sees, the reason, and the engine that would carry the flow.
     fn reach(
         &self,
         call: &Call,

@@ -23,7 +23,7 @@ use super::{
 };
 
 const HEADINGS: [&str; 6] = ["TIME", "PATH", "SERVICE", "CLIENT", "FRONTEND", "RESULT"];
-/// A stream cannot be measured first. These fit IPv4.
+/// The columns of a stream cannot be measured in advance. These widths fit IPv4.
 const WIDTHS: [usize; 6] = [12, 6, 28, 21, 23, 0];
 
 #[derive(Debug, clap::Args)]
@@ -56,11 +56,11 @@ struct Item<'a> {
     backend: Option<SocketAddr>,
     masquerade: bool,
     drop_reason: Option<&'static str>,
-    /// Only a flow of the packet path has one.
+    /// Only a flow of the packet path has an engine.
     engine: Option<&'static str>,
-    /// Of a TCP handshake.
+    /// The outcome of the TCP handshake.
     outcome: Option<&'static str>,
-    /// Until its answer or refusal.
+    /// The time until the handshake was answered or refused.
     handshake_microseconds: Option<u32>,
 }
 
@@ -73,7 +73,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     if !json {
         output::line(out, &HEADINGS.map(String::from), WIDTHS)?;
     }
-    // An id is a digest of the name, so it never comes to mean another.
+    // Names can be cached, because an id is a digest of the name and never comes to mean another.
     let mut ports = HashMap::new();
     let mut left = arguments.count.unwrap_or(u64::MAX);
     while left > 0 {

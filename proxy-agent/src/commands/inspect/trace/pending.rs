@@ -1,4 +1,4 @@
-//! Makes one event of a TCP connection's two: the choice of its backend, and its handshake's outcome.
+//! Merges a TCP connection's two events: the choice of its backend, and its handshake's outcome.
 
 use std::{
     collections::{HashMap, VecDeque},

@@ -10,7 +10,8 @@ pub fn flags(container: &Container) -> Vec<String> {
     if let Some([_, script]) = words.windows(2).find(|pair| is_shell_switch(&pair[0])) {
         words = shlex::split(script).unwrap_or_default();
     }
-    // What comes before it is a wrapper's, such as go-runner's. An entry point needs no name.
+    // The words before kube-proxy's name belong to a launcher, such as go-runner. With an entry
+    // point, the name may be missing.
     let is_program =
         |word: &String| !word.starts_with('-') && word.rsplit('/').next() == Some(KUBE_PROXY);
     let first = words.iter().position(is_program).map_or(0, |place| place + 1);
@@ -29,13 +30,13 @@ pub fn flags(container: &Container) -> Vec<String> {
     flags
 }
 
-/// As in `sh -c` and `bash -ec`.
+/// Matches the switch in `sh -c` and `bash -ec`.
 fn is_shell_switch(word: &str) -> bool {
     word.strip_prefix('-')
         .is_some_and(|it| it.ends_with('c') && it.chars().all(|it| "ceux".contains(it)))
 }
 
-/// As the kubelet does, for the variables whose values the pod states.
+/// Expands `$(NAME)` as the kubelet does, for the variables whose values the pod states.
 fn expand(word: &str, container: &Container) -> String {
     let stated =
         container.env.iter().flatten().filter_map(|it| Some((&it.name, it.value.as_ref()?)));

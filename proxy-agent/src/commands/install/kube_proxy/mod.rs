@@ -19,21 +19,21 @@ use super::{
 };
 
 pub const KUBE_PROXY: &str = "kube-proxy";
-/// Of kubeadm, EKS and kops, and of AKS, GKE and RKE2.
+/// kube-proxy has the first label in kubeadm, EKS and kops, and the second in AKS, GKE and RKE2.
 const LABELS: [&str; 2] = ["k8s-app=kube-proxy", "component=kube-proxy"];
 
 pub enum KubeProxy {
     DaemonSet(Box<DaemonSet>),
-    /// The spec of one of them.
+    /// The spec of one of the static pods.
     StaticPods(Box<PodSpec>),
-    /// Or it is a process that the API server does not know.
+    /// There is no kube-proxy, or it is a process that the API server does not know.
     Absent,
 }
 
 impl KubeProxy {
     pub async fn find(api: &Api) -> Result<Self> {
         if let Some(set) = api.local::<DaemonSet>().get(KUBE_PROXY).await? {
-            // GKE has one that is for no node, beside its static pods.
+            // GKE has a DaemonSet that matches no node, beside its static pods.
             let is_idle = set.status.as_ref().is_none_or(|it| it.desired_number_scheduled == 0);
             let is_ours = Reach::of(&set) != Reach::Unchanged;
             let instead = if is_idle && !is_ours { Self::static_pods(api).await? } else { None };
@@ -64,7 +64,7 @@ impl KubeProxy {
         }
     }
 
-    /// Whether its DaemonSet runs the agent. `ours` is an image of ours under any name.
+    /// Whether kube-proxy's DaemonSet runs the agent. `ours` is an image of ours under any name.
     pub fn is_swapped(&self, ours: Option<&str>) -> bool {
         self.daemon_set().and_then(pod_of).and_then(image_of).is_some_and(|it| is_agent(it, ours))
     }
@@ -74,7 +74,7 @@ fn is_agent(image: &str, ours: Option<&str>) -> bool {
     image.contains(NAME) || Some(image) == ours
 }
 
-/// The image that its DaemonSet had before the agent's.
+/// The image that kube-proxy's DaemonSet had before the agent's.
 pub async fn earlier_image(api: &Api, ours: Option<&str>) -> Result<Option<String>> {
     let revisions = api.local::<ControllerRevision>().list("", "").await?;
     let images = revisions.into_iter().filter_map(|revision| {

@@ -51,7 +51,8 @@ impl Adopted {
                 .with_context(|| format!("it reads {path:?}, which is in no ConfigMap"))?,
             None => serde_saphyr::to_string(&Config::load(&flags)?.for_any_node())?,
         };
-        // One node's static pod does not tell which of the others have an API server of their own.
+        // A loopback address in one node's static pod is ignored, since other nodes may have no API
+        // server of their own.
         let is_for_all = |url: &String| {
             self.pod.node_name.is_none() || !url.parse().is_ok_and(|it: ServerUrl| it.is_loopback())
         };
@@ -103,13 +104,13 @@ fn sources(volume: &Volume) -> impl Iterator<Item = (&str, Option<&Vec<KeyToPath
     whole.chain(parts.map(|it| (&*it.name, it.items.as_ref())))
 }
 
-/// Those that choose an HTTP proxy, and the sources that may hold some.
+/// The variables that choose an HTTP proxy, and the `envFrom` sources that may hold more.
 pub fn proxy_variables(container: &Container) -> Variables {
     let listed = container.env.iter().flatten().filter(|it| PROXY_VARIABLES.contains(&&*it.name));
     Variables { listed: listed.cloned().collect(), sources: container.env_from.clone() }
 }
 
-/// As lenient as kube-proxy.
+/// Parses a configuration as leniently as kube-proxy does.
 pub fn parse(text: &str) -> Result<Value> {
     let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins };
     let documents: Vec<Value> = serde_saphyr::from_str_multiple_with_options(text, options)

@@ -17,7 +17,7 @@ struct Report {
 struct Item {
     check: String,
     result: String,
-    /// A warning has one if some Service traffic would suffer.
+    /// A warning has a code if some Service traffic would suffer.
     code: Option<Code>,
     message: String,
 }

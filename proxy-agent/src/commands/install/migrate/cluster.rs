@@ -85,7 +85,7 @@ impl<'a> Cluster<'a> {
         self.served.contains(&node.name_any())
     }
 
-    /// Its DaemonSet, if that has yet to follow the nodes' label.
+    /// kube-proxy's DaemonSet, if its affinity has yet to follow the nodes' label.
     fn unplaced_kube_proxy(&self) -> Option<&DaemonSet> {
         let is_needed = !self.is_swapped && !self.options.back;
         self.kube_proxy.daemon_set().filter(|set| is_needed && Reach::of(set) == Reach::Unchanged)
@@ -120,7 +120,7 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    /// Once the whole cluster has moved, new nodes start with the same proxy.
+    /// Once the whole cluster has moved, makes new nodes start with the same proxy as the others.
     pub async fn conclude(&self) -> Result<()> {
         let agent = self.api.local::<DaemonSet>().get(NAME).await?;
         let Some(agent) =

@@ -1,7 +1,7 @@
 //! `migrate`: from kube-proxy to the agent, or back.
 //!
-//! All that it has done is in the nodes' labels, and each step can be repeated. So it can be
-//! interrupted anywhere, and the same command goes on.
+//! The progress is kept in the nodes' labels, and each step can be repeated. So a migration can be
+//! interrupted anywhere, and the same command resumes it.
 
 mod audit;
 mod cluster;
@@ -25,7 +25,7 @@ use super::{
 };
 use crate::util::{duration::GoDuration, printable::Printable};
 
-/// An audit changes nothing.
+/// Many audits can run at once, because an audit changes nothing.
 const AUDITS_AT_ONCE: usize = 20;
 
 #[derive(Debug, clap::Args)]
@@ -110,7 +110,7 @@ impl Migration<'_> {
         cluster.prepare().await?;
         let (first, rest) = moves.split_at(moves.len().min(1));
         let done = Cell::new(0);
-        // A batch always ends, so that a failure leaves no other node halfway.
+        // A batch always runs to its end, so that a failure leaves no other node halfway.
         for batch in [first].into_iter().chain(rest.chunks(options.parallel.get())) {
             let outcomes = join_all(batch.iter().map(async |it| {
                 self.apply(it).await?;
@@ -122,7 +122,7 @@ impl Migration<'_> {
             if let Some(first) = failures.next() {
                 failures.for_each(|other| tell(&format!("{other:#}")));
                 tell(
-                    "stopping. Mend the cause and run the same command, or undo this node with --back and --selector",
+                    "stopping. Fix the cause and run the same command, or undo this node with --back and --selector",
                 );
                 return Err(first);
             }
@@ -144,7 +144,8 @@ impl Migration<'_> {
         Ok(())
     }
 
-    /// Before anything changes, so that a cluster is not left half moved for a cause that was known.
+    /// Audits every node before anything changes, so that a cause which could be known does not
+    /// leave the cluster half moved.
     async fn audit_all(&self, moves: &[Move<'_>]) -> Result<()> {
         let verdict = async |Move { node, steps }: &Move<'_>| {
             let name = node.name_any();
@@ -162,7 +163,7 @@ impl Migration<'_> {
             stream::iter(moves).map(verdict).buffered(AUDITS_AT_ONCE).collect().await;
         ensure!(
             unfit.is_empty(),
-            "nothing was changed; mend these nodes, or leave them out with --selector:{unfit}"
+            "nothing was changed; fix these nodes, or leave them out with --selector:{unfit}"
         );
         Ok(())
     }

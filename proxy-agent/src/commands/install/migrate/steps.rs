@@ -174,7 +174,8 @@ impl Migration<'_> {
         let api = self.cluster.api;
         set_stage(api, node, Some(Stage::Leaving)).await?;
         clean_node(api, &self.node_pods, node).await?;
-        // It tries a health-check port that was taken only at its next sync, which may be far off.
+        // kube-proxy is restarted, because it retries a health-check port that was taken only at
+        // its next sync, which may be far off.
         if let Some(old) = self.pod(node, |pod| status::belongs_to(pod, KUBE_PROXY)).await? {
             api.local::<Pod>().delete(&old.name_any()).await?;
             self.ready_pod(node, |pod| kube_proxy::is_pod(pod) && pod.uid() != old.uid()).await?;

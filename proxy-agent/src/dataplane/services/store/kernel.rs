@@ -32,16 +32,16 @@ use crate::{
 
 pub struct KernelMaps {
     maps: Maps,
-    /// It follows every change of a frontend.
+    /// The nftables elements, which follow every change of a frontend.
     pub translations: Translations,
 }
 
 struct Maps {
     /// Each kind but the source ranges, with its limit.
     tables: Vec<(Kind, Table, u32)>,
-    /// A trie reserves no memory, and so need not grow.
+    /// The source ranges are a trie, which reserves no memory and so need not grow.
     source_ranges: RawMap,
-    /// What that holds, since a trie cannot list one set.
+    /// A copy of `source_ranges` by set, since a trie cannot list one set.
     ranges: HashMap<SetId, BTreeSet<IpNet>>,
 }
 

@@ -73,7 +73,7 @@ impl Checksum {
 pub struct Store<M> {
     pub maps: M,
     hasher: RandomState,
-    /// Of what each map should hold.
+    /// The checksum of what each map should hold.
     desired: [Checksum; Kind::ALL.len()],
     /// The rows that were in the maps at the last snapshot, and have been neither put nor deleted
     /// since: the hash of each key, and that of the whole row.

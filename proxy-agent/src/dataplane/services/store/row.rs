@@ -24,7 +24,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Each comes before those that it refers to, which is the order in which it is safe to delete.
+    /// Each map comes before those that it refers to, which is the order in which it is safe to delete.
     pub const ALL: [Self; 7] = [
         Self::Frontends,
         Self::Shards,

@@ -25,7 +25,7 @@ use crate::{
     host::nftables::INET_INGRESS,
 };
 
-/// The priority of the datagram by which the agent renews [`Set::Alive`]. No tag is like it.
+/// The `skb->priority` of the datagram by which the agent renews [`Set::Alive`]. No tag has this value.
 pub const HEARTBEAT: u32 = Tag::MAGIC | Tag::VERDICT_MASK | Tag::NUMBER_MASK;
 
 /// TCP's flags.
@@ -36,7 +36,7 @@ const FIN_SYN_RST: u8 = 0x07;
 /// What the operator decides about the rules.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Masquerading {
-    /// The bit of a packet's mark that asks for it, as kube-proxy's `masqueradeBit` does.
+    /// The bit of a packet's mark that asks for masquerading, as kube-proxy's `masqueradeBit` does.
     pub bit: u8,
     pub ports: Option<PortRange>,
     /// `masqueradeAll`.
@@ -77,7 +77,8 @@ fn deferred() -> Rule {
     rule().meta(Meta::Priority, Tag::MAGIC_MASK, Is, Tag::DEFERRED)
 }
 
-/// A kube-proxy in iptables mode refuses by leaving a packet untranslated, so stale elements must too.
+/// Leaves a packet untranslated once kube-proxy has taken over. Its iptables mode refuses a
+/// connection that way, and our stale elements must not serve it instead.
 fn superseded() -> Rule {
     rule().member(Is, Set::Successor).member(IsNot, Set::Handover).accept()
 }
@@ -108,7 +109,7 @@ pub fn keep_nat() -> Chain {
     chain("keep-nat", [uses_conntrack]).at("nat", NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST)
 }
 
-/// One step before other NAT chains, so that kube-proxy's leftovers never win.
+/// Just before other NAT chains, so that kube-proxy's leftover rules never win.
 const FIRST: i32 = NF_IP_PRI_NAT_DST - 1;
 
 /// After other NAT chains, so that a kube-proxy that has come back wins.
@@ -154,8 +155,8 @@ fn forwarded(mark: u32) -> Vec<Chain> {
             sctp.into_iter()
                 .chain([rule().protocol(Protocol::Tcp).reject_with_reset(), rule().reject()]),
         ),
-        // For what the programs send through the stack in one direction only. On the loopback
-        // device alone, because a chain in prerouting would slow every packet.
+        // Conntrack must skip what the programs send through the stack in one direction only. The
+        // chain is on the loopback device alone, because one in prerouting would slow every packet.
         chain("one-way", [rule().source_mac(&UNTRACKED_MAC).notrack()]).at(
             "filter",
             INET_INGRESS,
@@ -169,7 +170,7 @@ fn left_over(mark: Option<u32>) -> Vec<Chain> {
     let first = [
         superseded(),
         deferred().set_meta(Meta::Priority, !Tag::MAGIC_MASK, Tag::MAGIC).goto("tagged-or-drop"),
-        // It may be a flow of the agent's own table.
+        // A segment without SYN may belong to a flow of the agent's own table.
         rule().tcp_without(SYN).accept(),
         rule().in_loopback_range(Field::Destination(Family::V4)).accept(),
     ];
@@ -213,7 +214,8 @@ fn invalid() -> Chain {
     let segment = || rule().conntrack(libc::NFT_CT_STATE, INVALID).tcp_without(FIN_SYN_RST);
     let rules = [
         segment().meta(Meta::Priority, Tag::MAGIC_MASK, Is, Tag::MAGIC).drop(),
-        // It may be for one of the node's own sockets. If not, `untag` drops the node's reset.
+        // A segment for a local address may be for one of the node's own sockets. If it is not,
+        // `untag` drops the node's reset.
         segment().member(Is, Set::BackendPorts).local_destination(IsNot).drop(),
     ];
     chain("out-of-window", rules).at("filter", NF_INET_PRE_ROUTING, FIRST)
@@ -226,15 +228,15 @@ fn from_node(mark: u32) -> Vec<Chain> {
     // Without an agent the elements go stale, and a kube-proxy that has come back must win.
     let last = [superseded(), rule().member(IsNot, Set::Alive).goto("node-or-drop")];
     let exempt = [
-        // The stack would route it to no backend.
+        // The stack would not route a packet with a loopback source to any backend.
         rule().in_loopback_range(Field::Source(Family::V4)).accept(),
-        // It may be a flow of the agent's own table.
+        // A segment without SYN may belong to a flow of the agent's own table.
         tagged(IsNot).tcp_without(SYN).accept(),
     ];
     let dispatch =
         Scope::all().map(|scope| is_for(Fact::Frontends, scope).goto(&scope.name("serve")));
     let chains = [
-        // Before any rule can drop it, or exempt it from NAT.
+        // The heartbeat is taken before any other rule can drop it, or exempt it from NAT.
         chain("heartbeat", [heartbeat]).at("filter", NF_INET_LOCAL_OUT, NF_IP_PRI_RAW - 100),
         chain("output-unattended", last).at("nat", NF_INET_LOCAL_OUT, LAST),
         chain("node", exempt.into_iter().chain(dispatch)),
@@ -276,7 +278,8 @@ fn leaving(mark: u32, ports: Option<PortRange>) -> Vec<Chain> {
             Tag::EARLIER_MASK,
             0,
         ),
-        // Another chain's SNAT has won. With the mark, a tunnel's outer packet would be masqueraded.
+        // The mark is left if another chain's SNAT has won. It is cleared, or a tunnel's outer
+        // packet would be masqueraded.
         (rule().meta(Meta::Mark, mark, IsNot, 0))
             .conntrack(libc::NFT_CT_STATE, NEW)
             .conntrack(libc::NFT_CT_STATUS, Status::DNAT.0)
@@ -290,7 +293,8 @@ fn leaving(mark: u32, ports: Option<PortRange>) -> Vec<Chain> {
             .drop(),
     ];
     vec![
-        // Where kube-proxy's is. The newest chain of a priority runs first, so an appended SNAT loses.
+        // Masquerading has the priority of kube-proxy's. The newest chain of a priority runs first,
+        // so an appended SNAT loses.
         chain("postrouting", masquerade).at("nat", NF_INET_POST_ROUTING, NF_IP_PRI_NAT_SRC),
         chain("untag", untag).at("filter", NF_INET_POST_ROUTING, NF_IP_PRI_NAT_SRC + 2),
     ]

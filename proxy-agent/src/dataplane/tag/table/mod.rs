@@ -25,7 +25,7 @@ use crate::host::{
 /// Changes of elements, for one transaction. Its deletions come before its additions.
 #[derive(Default)]
 pub struct Changes {
-    /// By whether they are added, and by set. Each list fits into one message.
+    /// The encoded elements, by whether they are added and by set. Each list fits into one message.
     lists: BTreeMap<(bool, Set), Vec<Vec<u8>>>,
     pub count: usize,
 }
@@ -92,13 +92,13 @@ impl Table {
         transact(true, |messages| changes.append_to(messages))
     }
 
-    /// Whether nobody else has touched it since [`Self::write`].
+    /// Whether nobody else has touched the table since [`Self::write`].
     pub fn is_intact(&mut self) -> io::Result<bool> {
         let mut is_touched = false;
         self.notices.drain(|_, body| {
             is_touched |= attributes(body).text(TABLE).is_some_and(|it| it == OUR_TABLE)
         });
-        // Notices can be lost, and the rules are few enough to read. The elements are not.
+        // Notices can be lost, so the rules are compared too. The elements are too many for that.
         if is_touched || self.written != Some(describe()?) {
             self.written = None;
         }
@@ -118,7 +118,7 @@ pub fn backend_of(key: &Key) -> Option<Peer> {
     sets::decode_backend(attributes(&found.ok()?).nested(3).nested(1).nested(2).bytes(VALUE)?)
 }
 
-/// Tells the rules that an agent runs, for the next few seconds. They drop the datagram.
+/// Tells the rules that an agent runs, for the next few seconds, by a datagram that they drop.
 ///
 /// A transaction would do too, but wakes everyone who watches nftables.
 pub fn renew_alive() {
@@ -136,7 +136,7 @@ fn describe() -> io::Result<Vec<Vec<u8>>> {
     if !bodies.is_empty() {
         bodies.extend(dump(libc::NFT_MSG_GETRULE, NFPROTO_INET, &[text(TABLE, OUR_TABLE)])?);
     }
-    // The header has the generation of the whole rule set.
+    // The header is left out, because it has the generation of the whole rule set.
     Ok(bodies.iter().map(|body| attributes(body).0.to_vec()).collect())
 }
 
@@ -163,7 +163,7 @@ fn message(message: i32, flags: i32, attributes: &[Vec<u8>]) -> Vec<u8> {
     netlink::message(kind(message), flags, &body(NFPROTO_INET, &attributes))
 }
 
-/// Only a table that exists can be deleted.
+/// Creates the table and then deletes it, because deleting a missing table fails.
 fn removal() -> Vec<u8> {
     [message(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE, &[]), message(libc::NFT_MSG_DELTABLE, 0, &[])]
         .concat()
@@ -198,7 +198,7 @@ fn transact_once(commits: bool, messages: Vec<u8>) -> io::Result<()> {
     transact(commits, |all| all.extend(messages))
 }
 
-/// The kernel undoes a batch that has no end.
+/// Without `commits` the batch has no end marker, and the kernel checks it and then undoes it.
 fn transact(commits: bool, fill: impl FnOnce(&mut Vec<u8>)) -> io::Result<()> {
     let [high, low] = (libc::NFNL_SUBSYS_NFTABLES as u16).to_be_bytes();
     let mark = |kind: i32| netlink::message(kind as u16, 0, &[0, 0, high, low]);

@@ -30,7 +30,7 @@ pub enum Test {
 #[derive(Clone, Default)]
 pub struct Rule {
     pub expressions: Vec<Vec<u8>>,
-    /// The one that it has tested for.
+    /// The family that the rule has tested for.
     family: Option<Family>,
 }
 
@@ -131,7 +131,7 @@ impl Rule {
         self.load_payload(REGISTER, libc::NFT_PAYLOAD_LL_HEADER, 6, 6).compare(Test::Is, mac)
     }
 
-    /// For an IPv4 address.
+    /// Matches if an IPv4 address is in 127.0.0.0/8.
     pub fn in_loopback_range(self, address: Field) -> Self {
         let network =
             self.family(Family::V4).load(REGISTER, address).and(REGISTER, &[0xff, 0, 0, 0]);
@@ -168,7 +168,7 @@ impl Rule {
         self.load_key(set).look_up(test, set)
     }
 
-    /// For a set whose key is one field like this one.
+    /// Matches if `field` is in a set whose key is one field of the same type.
     pub fn field_in(self, field: Field, set: Set) -> Self {
         self.load(REGISTER, field).look_up(Test::Is, set)
     }

@@ -19,21 +19,21 @@ pub const SPREAD_MASK: u16 = 0x1e;
 pub enum Fact {
     /// The backend that each number stands for.
     Backends,
-    /// That it is one. The rest is read only for the node's own flows.
+    /// The frontend exists. The facts below are read only for the node's own or untagged flows.
     Frontends,
     /// The backend of a flow without a tag.
     Fallback,
-    /// Another for some source ports.
+    /// Another backend than the fallback, for some source ports.
     Spread,
-    /// It has no endpoints.
+    /// The frontend has no endpoints.
     Refused,
-    /// It has source ranges.
+    /// The frontend has source ranges.
     Guarded,
     Sources,
     Unmasqueraded,
-    /// It is an address, and no ClusterIP.
+    /// The frontend is an external IP or a load balancer's address.
     External,
-    /// Its `externalTrafficPolicy` is `Local`.
+    /// The frontend's `externalTrafficPolicy` is `Local`.
     Local,
 }
 
@@ -41,7 +41,7 @@ pub enum Fact {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Scope {
     pub family: Family,
-    /// By its port alone.
+    /// A NodePort is matched by its port alone.
     pub is_node_port: bool,
 }
 
@@ -51,11 +51,11 @@ pub enum Set {
     NodePortAddresses(Family),
     /// The TCP ports of all backends.
     BackendPorts,
-    /// It has an element for as long as an agent runs.
+    /// This set has an element for as long as an agent runs.
     Alive,
-    /// It has one once the programs have left a flow to a kube-proxy that has come back.
+    /// This set has an element once the programs have left a flow to a kube-proxy that has come back.
     Successor,
-    /// It has one while that kube-proxy may still be writing its first rules.
+    /// This set has an element while a returning kube-proxy may still be writing its first rules.
     Handover,
 }
 
@@ -65,7 +65,8 @@ pub enum Field {
     Source(Family),
     Destination(Family),
     Protocol,
-    /// The protocol, for a set of ranges. nft 1.0.6 could not load the other into one.
+    /// The protocol from the IP header, for a set of ranges. nft 1.0.6 could not load `Protocol`
+    /// into such a set.
     NextHeader(Family),
     Port,
     SourcePort(u16),
@@ -84,7 +85,7 @@ impl Field {
         }
     }
 
-    /// The number of its type in `nft`, which the kernel only stores.
+    /// The number of the field's type in `nft`, which the kernel only stores.
     fn data_type(self) -> u32 {
         match self {
             Self::Source(family) | Self::Destination(family) => 7 + family as u32,
@@ -169,7 +170,8 @@ impl Set {
                 return vec![Field::Destination(family), Field::Port];
             }
             Self::BackendPorts => return vec![Field::SourcePort(u16::MAX)],
-            // These keys are the same for every packet that reads them.
+            // These sets are flags, so their key is a field that is the same in every packet that
+            // reads them.
             Self::Alive => return vec![Field::InputDevice],
             Self::Successor | Self::Handover => return vec![Field::Direction],
         };
@@ -183,7 +185,7 @@ impl Set {
         first.into_iter().chain(address).chain([protocol, Field::Port]).collect()
     }
 
-    /// The attributes that create it.
+    /// The netlink attributes that create the set.
     pub(super) fn definition(self, id: u32) -> Vec<Vec<u8>> {
         const CONCATENATED: i32 = 0x80;
         let expiring = |seconds: u64| {
@@ -228,7 +230,7 @@ impl Set {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Key {
     Backend(FrontendKey, BackendNumber),
-    /// By the masked source port.
+    /// The number is the masked source port.
     Spread(FrontendKey, u16),
     Source(FrontendKey, IpNet),
     /// For each fact that takes nothing but the frontend.
