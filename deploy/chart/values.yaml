@@ -45,7 +45,7 @@ startupProbe: {}
 monitoring:
   # Label the pods k8s-app=kube-proxy, for scrapes and dashboards that select kube-proxy.
   asKubeProxy: false
-  # These two need the Prometheus Operator.
+  # podMonitor and rules need the Prometheus Operator.
   podMonitor: {enabled: false, labels: {}}
   rules: {enabled: false, labels: {}}
 

@@ -45,7 +45,7 @@ pub struct Program(OwnedFd);
 /// # Safety
 /// Each pointer among them must be valid for what the command does with it.
 unsafe fn bpf(command: i32, words: &mut [u64]) -> io::Result<i32> {
-    // SAFETY: the words are valid for their size, and the caller vouches for the rest.
+    // SAFETY: the words are valid for their size, and the caller guarantees the rest.
     match unsafe { libc::syscall(libc::SYS_bpf, command, words.as_mut_ptr(), size_of_val(words)) } {
         -1 => Err(io::Error::last_os_error()),
         result => Ok(result as i32),

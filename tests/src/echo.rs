@@ -1,7 +1,7 @@
 //! The backend of every test.
 //!
-//! It starts each connection, and each reply to a datagram, with a line that holds its name and the
-//! source it saw. Then it echoes what it was sent.
+//! The backend starts each connection, and each reply to a datagram, with a line that holds its name
+//! and the source it saw. Then it echoes what it was sent.
 
 use std::{
     fmt,
@@ -65,7 +65,7 @@ impl Echo {
         Self::serve(host, name, protocol, address, Duration::ZERO)
     }
 
-    /// A TCP server that waits before it greets a client, as one on a starved processor does.
+    /// A TCP server that waits before its first line, as one on a starved processor does.
     pub fn start_slow(host: &Host, name: &str, address: SocketAddr, delay: Duration) -> Self {
         Self::serve(host, name, Protocol::Tcp, address, delay)
     }

@@ -162,7 +162,7 @@ impl fmt::Display for Held<'_> {
 /// Checks every connection, and reports all that have changed.
 #[track_caller]
 pub fn assert_unchanged(held: &mut [Held], when: &str) {
-    /// So that the timeouts of lost connections overlap.
+    /// Many threads let the timeouts of lost connections overlap.
     const THREADS: usize = 64;
     let count = held.len();
     let errors =

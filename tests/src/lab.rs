@@ -166,7 +166,7 @@ impl Lab {
         &self.outside
     }
 
-    /// The nodes' default route, the bridge between them, and the home of the API server.
+    /// The nodes' default route, the bridge between them, and the API server's host.
     pub fn router(&self) -> &Host {
         &self.router
     }
@@ -224,7 +224,7 @@ impl Lab {
 
     /// Waits until every running proxy serves the Services and slices written so far, and new pods.
     ///
-    /// It changes both objects of the Service `default/lab-marker` and waits for that to show:
+    /// A change to both objects of the Service `default/lab-marker` shows when that is so, since
     /// each watch delivers in order. The marker stays in the cluster.
     pub fn settle(&self) {
         let mut port = self.marker_port.lock().unwrap();

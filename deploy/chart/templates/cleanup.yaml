@@ -55,7 +55,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: kube-ebpf-proxy-cleanup}
     spec:
-      # It must not need a Service.
+      # The hook's pod must not need a Service.
       hostNetwork: true
       restartPolicy: Never
       serviceAccountName: kube-ebpf-proxy-cleanup

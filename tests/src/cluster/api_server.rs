@@ -85,7 +85,7 @@ impl ApiServer {
         self.host.ips().at(Family::V4, PORT)
     }
 
-    /// It works in the router's network namespace.
+    /// The client works in the router's network namespace.
     pub(crate) fn client(&self) -> Agent {
         self.client.clone()
     }

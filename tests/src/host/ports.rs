@@ -22,7 +22,7 @@ const IP_LOCAL_PORT_RANGE: libc::c_int = 51;
 pub struct FreshPorts(AtomicU32);
 
 impl FreshPorts {
-    /// It has no effect before Linux 6.3, or outside the host's `ip_local_port_range`.
+    /// Assigning has no effect before Linux 6.3, or outside the host's `ip_local_port_range`.
     pub fn assign_to(&self, socket: &Socket) {
         let first =
             EPHEMERAL.start + self.0.fetch_add(PORTS_FOR_EACH, Relaxed) % EPHEMERAL.len() as u32;

@@ -10,11 +10,11 @@ if [ ! -d /lib/modules ]; then
     mkdir /lib/modules
 fi
 
-# The same goes for the folder that `migrate` audits.
+# The runtime would also create the CNI folder that `migrate` audits on the machine's disk.
 mkdir /run/node/etc /run/node/etc-work
 mount -n -t overlay -o lowerdir=/etc,upperdir=/run/node/etc,workdir=/run/node/etc-work etc /etc
 
-# These settings are the machine's, and the kubelet insists on writing some. It gets plain files.
+# The kubelet insists on writing some of the machine's sysctls, so it gets plain files instead.
 for folder in fs kernel vm; do
     mount -n --bind -o ro "/proc/sys/$folder" "/proc/sys/$folder"
 done

@@ -28,7 +28,7 @@ use crate::{
 pub enum Shape {
     /// A routed veth for each pod, with the gateway's address on the node's end, as in kind.
     Routed,
-    /// The same with no address on the node's end, as in Calico.
+    /// A routed veth for each pod, with no address on the node's end, as in Calico.
     Unnumbered,
     /// The bridge `cni0`.
     Bridge,
@@ -65,7 +65,7 @@ pub enum Cables {
     Veth,
     /// A veth's far end takes frames from XDP only with GRO, and must leave no checksum to it.
     VethForXdp,
-    /// The same, but the first node has one of the virtual machine's two network cards.
+    /// As `VethForXdp`, but the first node has one of the virtual machine's two network cards.
     Virtio,
 }
 

@@ -10,7 +10,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Iptables {
     Legacy,
-    /// It takes minutes to load kube-proxy's rules for a large cluster.
+    /// iptables-nft takes minutes to load kube-proxy's rules for a large cluster.
     Nft,
 }
 

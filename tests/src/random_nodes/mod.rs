@@ -41,7 +41,7 @@ pub struct Tally {
     pub agreed: usize,
     /// Observations on which kube-proxy's modes differ.
     pub undecided: usize,
-    /// Those of a socket that was translated before a rule came.
+    /// Observations of a socket that was translated before a rule came.
     pub older_than_the_rule: usize,
     /// Trials whose differences went away with a longer timeout.
     pub too_slow: usize,

@@ -149,7 +149,7 @@ impl Stage {
         if proxy.runs_another_build() {
             return;
         }
-        // It then reads legacy iptables too, without waiting for its next look.
+        // A change of nftables makes the agent read legacy iptables too, before its next poll.
         self.node().sh("nft 'table ip wake { chain c { }; }; delete table ip wake'");
         wait_until("the agent to analyse the rules", || {
             let status: Value =

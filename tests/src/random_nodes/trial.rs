@@ -22,7 +22,7 @@ pub enum Subject {
     /// How many datagrams reached a server.
     Arrivals(Dial),
     Conntrack(Dial),
-    /// That packets with these addresses left by a device.
+    /// Whether packets with these addresses left by a device.
     Wire(String),
 }
 

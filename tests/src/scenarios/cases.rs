@@ -43,7 +43,7 @@ impl Case {
         Self { service, rules: Vec::new(), setting: Setting::Default, families: vec![V4, V6] }
     }
 
-    /// The same, with one local and one remote backend.
+    /// A Service with every kind of frontend, and one local and one remote backend.
     fn with_both(cast: &Cast, name: &str) -> Self {
         Self::new(cast, name, [LOCAL, REMOTE].map(|backend| cast.endpoint(backend)))
     }

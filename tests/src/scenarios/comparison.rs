@@ -154,7 +154,7 @@ fn kube_proxy_may_fail_to_refuse(service: &Service, dial: &Dial) -> bool {
         (Client::Node | Client::RemoteNode, Frontend::ExternalIp | Frontend::LoadBalancer) => {
             !service.endpoints.iter().any(usable)
         }
-        // It serves no node port on ::1, yet drops there when the node has no endpoint.
+        // kube-proxy serves no node port on ::1, yet drops there when the node has no endpoint.
         (_, Frontend::Localhost) => dial.to.is_ipv6() && service.external_local,
         _ => false,
     }

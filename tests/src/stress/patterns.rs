@@ -32,7 +32,7 @@ pub enum Pattern {
     /// UDP flows of two exchanges from many clients, as glibc's lookups are. If the node took them
     /// for streams, it would keep them and their source ports four times as long.
     LookupsBeyondPorts,
-    /// The same to a local backend. No masquerade limits their number, so they would fill conntrack.
+    /// Lookups to a local backend. No masquerade limits their number, so they would fill conntrack.
     LookupsBeyondTable,
 }
 

@@ -28,7 +28,7 @@ pub struct Tally {
     pub tried: u32,
     /// Answered after a second or more.
     pub slow: u32,
-    /// Those of the slow that resent a segment while the machine ran, and so lost a packet.
+    /// The slow tries that resent a segment while the machine ran, and so lost a packet.
     pub stalled: u32,
     /// By their cause.
     pub failures: BTreeMap<String, u32>,

@@ -24,7 +24,7 @@ pub enum Contender {
     AgentDsr,
     AgentXdp,
     AgentXdpDsr,
-    /// These two change the link address, and send the frame back.
+    /// The bare programs only change the link address, and send the frame back.
     BareXdp,
     BareTc,
     /// The build that `--baseline` names.
@@ -113,7 +113,7 @@ pub enum Part {
     /// Every proxy, on a bridge with those rules
     #[value(alias = "masquerade")]
     Bridge,
-    /// The same, with VXLAN between the nodes
+    /// As bridge, with VXLAN between the nodes
     Vxlan,
     /// Every proxy, on routed veths with no netfilter rule
     Bare,

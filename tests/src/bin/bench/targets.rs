@@ -24,9 +24,9 @@ pub enum Base {
     BestRss,
     NoCounting,
     BareXdp,
-    /// The same contender in the smallest cluster.
+    /// The contender's own figure in the smallest cluster.
     Smallest,
-    /// The same contender in a cluster of a tenth the size.
+    /// The contender's own figure in a cluster of a tenth the size.
     Tenth,
 }
 

@@ -113,7 +113,7 @@ pub fn measure(stage: &Stage, options: &Options, figures: &mut Figures) -> Resul
                 let processor = Measure::Processor { route, workload };
                 figures.add(stage.scene, processor, site.contender, sample.processor);
             }
-            // So that none is always first, on cold caches.
+            // The paths take turns, so that none is always first, on cold caches.
             paths.rotate_left(1);
         }
         for (site, path) in paths.iter().filter(|(site, _)| site.contender == Contender::Agent) {

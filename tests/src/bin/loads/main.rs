@@ -27,7 +27,7 @@ const LOADS: [Stress; 8] = [
 
 /// Puts the agent and kube-proxy under the same heavy loads.
 ///
-/// It fails if the agent fails anything, or takes a second more often than kube-proxy. It also
+/// The run fails if the agent fails anything, or takes a second more often than kube-proxy. It also
 /// fails if a large flow table delays changes, or if abandoned connections keep their flows.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask loads")]
@@ -51,7 +51,7 @@ fn main() -> ExitCode {
     let chosen = |name: &str| filters.is_empty() || filters.iter().any(|it| name.contains(it));
     let mut met = Vec::new();
     thread::scope(|scope| {
-        // It only waits, for about as long as the rest takes.
+        // The abandoned load only waits, for about as long as the rest takes.
         let abandoned = chosen("abandoned").then(|| scope.spawn(|| abandoned::measure(shape)));
         let loads = LOADS.into_iter().filter(|load| chosen(&load.pattern.to_string()));
         for (place, load) in loads.enumerate() {

@@ -27,7 +27,7 @@ fn handshakes_are_counted_on_each_path_on_every_kernel() {
             for frontend in [tests::Service::cluster_ip, tests::Service::external_ip] {
                 host.ask(Tcp, frontend(&good, family));
                 assert_eq!(host.probe(Tcp, frontend(&closed, family), PATIENCE), Outcome::Refused);
-                // It gives up long before its first retransmission.
+                // This client gives up long before its first retransmission.
                 host.probe(Tcp, frontend(&lost, family), Duration::from_millis(10));
             }
         }

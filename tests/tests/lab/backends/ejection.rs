@@ -126,7 +126,7 @@ fn a_barred_client_and_forged_syns_eject_nothing() {
         let to = service.cluster_ip(Family::V4);
         (0..2).for_each(|_| _ = allowed.ask(Tcp, to));
         let verdict = format!("of Service default/{} is found {finding}", service.name);
-        wait_until("two trials of each backend", || {
+        wait_until("two probes of each backend", || {
             attack(to);
             a.log().matches(&verdict).count() >= 4
         });
@@ -181,7 +181,7 @@ fn half_of_the_backends_and_the_last_of_a_set_stay_and_affinity_moves() {
     drop(echoes.remove(usize::from(first == "9002")));
     assert_ne!(client.wait_for_answer(Tcp, to).backend, first);
 
-    // Trials take turns, so those of the others have ended when this one's backend is out.
+    // Probes take turns, so the other Services' have ended when this Service's backend is out.
     for service in [&lonely, &opted_out, &local, &mostly_dead] {
         assert!(wave(&client, service.cluster_ip(Family::V4), PATIENCE).1 > 0);
     }

@@ -1,4 +1,4 @@
-//! What the envelope does to large packets, ICMP errors and TCP Fast Open.
+//! What direct return's outer header does to large packets, ICMP errors and TCP Fast Open.
 
 use std::{
     io::{ErrorKind, Read},
@@ -32,7 +32,7 @@ fn check(lab: Builder) {
     wait_for_direct_return(&lab, a, &stream);
     let payload = Vec::from_iter((0..100_000u32).map(|it| (it % 251) as u8));
 
-    // These need no ICMP error, which many networks drop.
+    // The first flows need no ICMP error, which many networks drop.
     for family in Family::BOTH {
         let mut connection = client.connect(Tcp, stream.load_balancer(family)).unwrap();
         (0..5).for_each(|_| _ = connection.exchange(&payload).unwrap());
@@ -94,7 +94,7 @@ fn large_packets_errors_and_fast_open_are_wrapped() {
     check(Lab::builder().proxy(with_dsr(Proxy::agent())));
 }
 
-/// Its cables also cut wrapped GSO packets into segments, and verify their checksums.
+/// The cables for XDP also cut encapsulated GSO packets into segments, and verify their checksums.
 #[test]
 fn the_same_beside_xdp() {
     check(Lab::builder().cables(Cables::VethForXdp).proxy(with_xdp(with_dsr(Proxy::agent()))));

@@ -69,7 +69,7 @@ fn xdp_from_one_device_to_another() {
 mod vm_only {
     use super::*;
 
-    /// Its ClusterIP rows are masqueraded, and the others wrapped.
+    /// The ClusterIP rows are masqueraded, and the others encapsulated.
     #[test]
     #[ignore = "needs virtio-net: run `cargo xtask vm`"]
     fn both_in_a_real_driver() {

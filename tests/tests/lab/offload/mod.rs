@@ -120,7 +120,7 @@ fn netfilter_sees_a_few_packets_each_second(lab: Builder) {
         use_until_offloaded(scene.node(), [&mut held]);
         let (began, before) = (Instant::now(), forwarded());
         (0..ROUNDS).for_each(|_| held.check().unwrap());
-        // Each direction is judged once a term, and again for a packet that is larger.
+        // Each direction is sampled once in a lease time, and again for a packet that is larger.
         let (seen, most) = (forwarded() - before, 8 * (began.elapsed().as_secs() + 2));
         assert!(seen <= most, "netfilter saw {seen} packets of {held}");
     }

@@ -35,7 +35,7 @@ fn assert_left_to_stack<T>(reason: &str, change: impl FnOnce(&Scene) -> T) {
     assert!(forwarded() >= 2 * u64::from(ROUNDS));
     assert_eq!(offload::packets(node), before);
     assert!(offload::refusals(node, reason) > 0, "{}", node.inspect("status"));
-    // Its other direction may go on without the stack.
+    // The flow's other direction may go on without the stack.
     let before = forwarded();
     talk(&mut earlier, ROUNDS);
     assert!(forwarded() - before >= ROUNDS.into() || reason == "conntrack");
@@ -153,7 +153,7 @@ fn the_bandwidth_plugin_still_limits() {
 
         let mut connection: Connection =
             scene.client.connect(Tcp, scene.web.cluster_ip(Family::V4)).unwrap();
-        wait_until("the flow to be judged", || {
+        wait_until("the flow to be sampled", || {
             talk(&mut connection, 20);
             offload::packets(scene.node()) + offload::refusals(scene.node(), "tc_filter") > 0
         });

@@ -1,4 +1,4 @@
-//! The stack judges every flow again within a second.
+//! The stack checks every flow again within a second.
 
 use std::time::{Duration, Instant};
 

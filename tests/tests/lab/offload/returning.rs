@@ -15,7 +15,7 @@ use tests::{
 
 use super::{Scene, talk};
 
-/// Conntrack's for data that awaits its ACK. That of an idle connection is a day.
+/// Conntrack's timeout for data that awaits its ACK. An idle connection gets a day.
 const UNACKNOWLEDGED: u64 = 300;
 
 /// Connections of which conntrack has missed far more than a window, in both directions.

@@ -96,7 +96,7 @@ pub fn measure(scene: Scene, options: &Options, figures: &mut Figures) -> Result
 impl Edge<'_> {
     fn prepare(self, options: &Options) -> Result<Self> {
         let Self { contender, node, lab, .. } = &self;
-        // So the veth takes frames as a driver does.
+        // With GRO the veth takes frames as a driver does.
         node.sh("ethtool -K eth0 gro on");
         node.sysctls(&[
             ("ipv4/conf/all/send_redirects", "0"),
@@ -178,7 +178,7 @@ impl Edge<'_> {
                 .parse::<usize>()
                 .ok()
         };
-        // So that the node knows its neighbour before the first burst.
+        // One exchange lets the node learn its neighbour before the first burst.
         self.node.ask(Udp, self.frontend.into());
         let send = self.sender()?;
         for burst in frames.iter().collect::<Result<Vec<_>, _>>()?.chunks(FRAMES_IN_FLIGHT) {

@@ -39,7 +39,7 @@ pub struct Generator {
 }
 
 impl Generator {
-    /// Frames come back with `wrapping` more bytes.
+    /// Frames come back with `wrapping` more bytes, those of direct return's outer header.
     pub fn new(
         frames: &Array<MapData, Frame>,
         packets: u32,
