@@ -18,13 +18,15 @@ use crate::{
 
 /// Under this name the agent is a plugin of kubectl.
 const PLUGIN: &str = "kubectl-ebpf_proxy";
-const MANUAL: [&str; 5] = ["CHANGELOG.md", "README.md", "deploy", "docs", "examples"];
+const MANUAL: [&str; 6] =
+    ["CHANGELOG.md", "README.md", "SECURITY.md", "deploy", "docs", "examples"];
 
 pub fn name(arch: Arch) -> String {
     format!("{NAME}-{VERSION}-{}-linux", arch.machine())
 }
 
-pub fn build(agent: &Agent, image: &[u8]) -> Result<Vec<u8>> {
+/// `level` is an option of gzip.
+pub fn build(agent: &Agent, image: &[u8], level: &str) -> Result<Vec<u8>> {
     let top = name(agent.arch);
     let mut archive = Archive::new();
     archive.copy(format!("{top}/{AGENT}"), PROGRAM, &agent.path)?;
@@ -35,7 +37,7 @@ pub fn build(agent: &Agent, image: &[u8]) -> Result<Vec<u8>> {
     }
     let scratch = tempfile::tempdir()?;
     fs::write(scratch.path().join("tar"), archive.finish()?)?;
-    command("gzip").args(["--best", "--no-name", "tar"]).current_dir(&scratch).run()?;
+    command("gzip").args([level, "--no-name", "tar"]).current_dir(&scratch).run()?;
     Ok(fs::read(scratch.path().join("tar.gz"))?)
 }
 
@@ -46,7 +48,8 @@ mod tests {
     #[test]
     fn the_tarball_holds_all_that_an_installation_needs() {
         let (agent, folder) = (Agent::at("/bin/sh".into()).unwrap(), tempfile::tempdir().unwrap());
-        fs::write(folder.path().join("dist.tar.gz"), build(&agent, b"image").unwrap()).unwrap();
+        fs::write(folder.path().join("dist.tar.gz"), build(&agent, b"image", "--fast").unwrap())
+            .unwrap();
         command("tar").args(["-xzf", "dist.tar.gz"]).current_dir(&folder).run().unwrap();
 
         let read =
@@ -54,6 +57,7 @@ mod tests {
         assert!(read(AGENT) == fs::read(&agent.path).unwrap() && read(PLUGIN) == read(AGENT));
         assert!(read(&image::file_name()) == b"image");
         for path in [
+            "SECURITY.md",
             "docs/install.md",
             "deploy/chart/Chart.yaml",
             "deploy/systemd/kube-ebpf-proxy.service",

@@ -81,8 +81,12 @@ pub fn image(options: Options) -> Result<()> {
 pub fn dist(options: Options) -> Result<()> {
     let agents = options.agents()?;
     let image = image::build(&agents)?;
+    // An agent that is given is most often a debug build, which is large and only for a test.
+    let level = if options.binary.is_some() { "--fast" } else { "--best" };
     let mut wanted = agents.iter().take(if options.output.is_some() { 1 } else { agents.len() });
     wanted.try_for_each(|agent| {
-        options.write(&format!("{}.tar.gz", dist::name(agent.arch)), || dist::build(agent, &image))
+        options.write(&format!("{}.tar.gz", dist::name(agent.arch)), || {
+            dist::build(agent, &image, level)
+        })
     })
 }
