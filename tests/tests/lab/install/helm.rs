@@ -1,5 +1,7 @@
 //! The chart, through Helm itself.
 
+use std::fs;
+
 use serde_json::{Value, json};
 use tests::{BUSYBOX_IMAGE, METRICS_PORT, addresses::POD_RANGE, eventually};
 
@@ -22,7 +24,7 @@ impl Cluster<'_> {
             "mode": mode,
         });
         values["monitoring"] = json!({ "asKubeProxy": true });
-        self.lab.router().write("/run/values.yaml", values.to_string());
+        fs::write(self.folder.path().join("values.yaml"), values.to_string()).unwrap();
     }
 
     fn agents(&self) -> Vec<Value> {

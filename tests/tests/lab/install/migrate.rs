@@ -159,9 +159,7 @@ oomScoreAdj: 0
     pub fn swap_the_image_and_back(&self) {
         let nodes @ [a, _] = self.lab.two_nodes();
         self.run("proxy-agent uninstall; kubectl -n kube-system rollout status ds/kube-proxy");
-        let way_in = self
-            .load()
-            .during(|_| _ = self.follow(MIGRATION, "kube-proxy=registry.example/kube-ebpf-proxy"));
+        let way_in = self.load().during(|_| _ = self.follow(MIGRATION, "kube-proxy=$IMAGE"));
         assert_costs_no_more_than_stated(way_in);
         for node in nodes {
             self.wait_for_proxy(node, "ebpf");

@@ -5,19 +5,25 @@ mod installer;
 mod migrate;
 mod plugin;
 
-use std::{fs, os::unix::fs::symlink, process::Command, thread, time::Instant};
+use std::{env, process::Command, thread, time::Instant};
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
+use tempfile::TempDir;
 use tests::{
     Builder, Family, Lab, METRICS_PORT, Node, Pod, Protocol, RealCluster, Service, agent_binary,
     eventually, kubernetes_binary, load::Load, pack_tools, succeed, wait_until, xtask_binary,
 };
 
-use crate::{http, manual};
+use crate::{
+    http,
+    manual::{self, MIGRATION, add_programs},
+};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The names in the manual.
-const IMAGE: &str = "registry.example/kube-ebpf-proxy:0.1.0";
+const IMAGE: &str = concat!("registry.example/kube-ebpf-proxy:", env!("CARGO_PKG_VERSION"));
 const KUBE_PROXY_IMAGE: &str = "registry.example/kube-proxy:v1.34.3";
 const TOOLS_IMAGE: &str = "registry.example/tools:1";
 
@@ -34,6 +40,8 @@ struct Cluster<'a> {
     /// One on each node. They are the clients too.
     pods: [Pod; 2],
     web: Service,
+    /// Where the administrator has unpacked the tarball. Every host sees it.
+    folder: TempDir,
 }
 
 impl<'a> Cluster<'a> {
@@ -50,43 +58,47 @@ impl<'a> Cluster<'a> {
         lab.apply(&web);
 
         let folder = tempfile::tempdir().unwrap();
-        let [agent, tools] =
-            ["agent", "tools"].map(|name| format!("{}/{name}.tar", folder.path().display()));
+        let place = folder.path().display().to_string();
+        let tarball =
+            format!("{place}/kube-ebpf-proxy-{VERSION}-{}-linux.tar.gz", env::consts::ARCH);
+        let tools = format!("{place}/tools.tar");
         let real = thread::scope(|scope| {
             scope.spawn(|| {
                 let mut pack = Command::new(xtask_binary());
-                succeed(pack.args(["image", "--output", &agent, "--binary"]).arg(agent_binary()))
+                succeed(pack.args(["dist", "--output", &tarball, "--binary"]).arg(agent_binary()))
                     .unwrap();
                 pack_tools(&tools, KUBE_PROXY_IMAGE);
             });
             // This also verifies that privileged pods are confined to their node's cgroup.
             RealCluster::start(lab)
         });
-        real.import_image(
-            &agent,
-            concat!("docker.io/library/kube-ebpf-proxy:", env!("CARGO_PKG_VERSION")),
-            &[IMAGE],
-        );
         real.import_image(&tools, KUBE_PROXY_IMAGE, &[TOOLS_IMAGE]);
 
         let desk = lab.router();
-        fs::create_dir_all(desk.path("/run/bin")).unwrap();
-        for (target, place) in [
-            (agent_binary(), "/run/bin/proxy-agent"),
-            (agent_binary(), "/run/bin/kubectl-ebpf_proxy"),
-            (kubernetes_binary("kubectl"), "/run/bin/kubectl"),
-            (kubernetes_binary("helm"), "/run/bin/helm"),
-            (concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy").into(), "/run/deploy"),
-        ] {
-            symlink(target, desk.path(place)).unwrap();
+        add_programs(desk, &["kubectl", "helm"]);
+        let unpack = manual::script(MIGRATION, "tar -xzf");
+        desk.sh(&format!("cd '{place}'\n{unpack}"));
+        let import = manual::script(MIGRATION, "images import");
+        // The lab has no registry, so each node gives the image the name that it would have there.
+        let tag =
+            format!("ctr -n k8s.io images tag docker.io/library/kube-ebpf-proxy:{VERSION} {IMAGE}");
+        for node in lab.nodes() {
+            add_programs(node, &["ctr"]);
+            node.sh(&format!("cd '{place}'\n{import}{tag}"));
         }
-        Self { lab, real, pods, web }
+        Self { lab, real, pods, web, folder }
+    }
+
+    /// A script as the administrator runs it: in the tarball's folder, with the guide's variables.
+    fn in_folder(&self, script: &str) -> String {
+        let variables = manual::script(MIGRATION, "export PATH");
+        format!("cd '{}'\n{variables}{script}", self.folder.path().display())
     }
 
     /// A shell on the administrator's machine.
     fn shell(&self, script: &str) -> Command {
         let mut shell = self.real.as_admin("sh");
-        shell.args(["-ec", &format!("cd /run\n{script}")]);
+        shell.args(["-ec", &self.in_folder(script)]);
         shell
     }
 
@@ -97,7 +109,7 @@ impl<'a> Cluster<'a> {
         let output = self
             .real
             .as_admin("timeout")
-            .args(["240", "sh", "-ec", &format!("cd /run; exec 2>&1\n{script}")])
+            .args(["240", "sh", "-ec", &self.in_folder(&format!("exec 2>&1\n{script}"))])
             .output()?;
         let printed = String::from_utf8(output.stdout)?;
         eprintln!("$ {script} # {:.1?}\n{printed}", began.elapsed());

@@ -1,10 +1,14 @@
-//! `kubectl ebpf-proxy`, and the troubleshooting page's way to a dead backend.
+//! `kubectl ebpf-proxy`, and the troubleshooting guide's way to a dead backend.
 
 use serde_json::Value;
 use tests::{Family, wait_until};
 
 use super::Cluster;
-use crate::{backends::BlackHole, commands::assert_row, manual::TROUBLESHOOTING};
+use crate::{
+    backends::BlackHole,
+    commands::assert_row,
+    manual::{TROUBLESHOOTING, script},
+};
 
 impl Cluster<'_> {
     /// Both nodes run the agent, and the first has the pod `client`.
@@ -20,6 +24,9 @@ impl Cluster<'_> {
         let hole = BlackHole::new(&self.pods[1]);
         wait_until("the symptom", || failures() >= 3);
 
+        assert_row(&self.follow(TROUBLESHOOTING, "ebpf-proxy status"), "node-b running");
+        assert_row(&self.follow(TROUBLESHOOTING, "pod/client\n"), "Verdict: Forwarded");
+        assert_row(&self.follow(TROUBLESHOOTING, "ebpf-proxy check"), "kernel Pass");
         assert_row(
             &self.follow(TROUBLESHOOTING, "backends --failing"),
             &format!("node-a default/web:tcp {dead} Failing"),
@@ -39,12 +46,12 @@ impl Cluster<'_> {
             serde_json::from_str(&self.run("kubectl ebpf-proxy status -o json")).unwrap();
         let ejected = [0, 1].map(|node| &status["items"][node]["status"]["backends"]["ejected"]);
         assert_eq!(ejected, [1, 0]);
-        assert_row(&self.run("kubectl ebpf-proxy status"), "node-b running");
         drop(hole);
         self.run("kubectl annotate svc/web kube-ebpf-proxy.io/eject-failing-backends-");
 
+        let trace = script(TROUBLESHOOTING, "ebpf-proxy trace").trim_end();
         let trace = format!(
-            "kubectl ebpf-proxy trace svc/web --from pod/client --count 1 &
+            "{trace} &
              while kill -0 $! 2>/dev/null; do kubectl exec client -- timeout 1 nc {ip} {port} </dev/null >/dev/null 2>&1 || true; done"
         );
         assert_row(&self.run(&trace), "socket default/web:tcp");
