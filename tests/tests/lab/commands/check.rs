@@ -13,7 +13,7 @@ fn check_finds_each_lack_and_changes_nothing() {
     let before = node.sh(state);
     let report = items(node, "check");
     assert!(report.len() > 5 && report.iter().all(|it| it["result"] == "Pass"), "{report:#?}");
-    assert_fields(&report[0], "check result message");
+    assert_fields(&report[0], "check result code message");
     assert_eq!(node.sh(state), before);
 
     node.sysctls(&[("ipv4/ip_forward", "0")]);
