@@ -172,7 +172,10 @@ impl Pins {
     }
 
     pub fn has_earlier_version(&self, map: &Spec) -> bool {
-        map.earlier_versions().any(|earlier| self.path_of(&earlier).exists())
+        // Tools find the current version under the name that version 1 had.
+        let id = |version: &Spec| self.open(version).ok().map(|it| it.id());
+        map.earlier_versions()
+            .any(|earlier| self.path_of(&earlier).exists() && id(&earlier) != id(map))
     }
 
     pub fn open(&self, map: &Spec) -> Result<RawMap> {
