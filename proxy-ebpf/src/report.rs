@@ -93,7 +93,9 @@ pub fn stale(family: Family) {
 
 /// Counts a lease that was not granted.
 pub fn declined(obstacle: Obstacle) {
-    count(|counters| &mut counters.leases_refused[core::hint::black_box(obstacle as usize) % 8]);
+    count(|counters| {
+        &mut counters.leases_refused[core::hint::black_box(obstacle as usize) % Obstacle::ALL.len()]
+    });
 }
 
 pub fn dropped(key: &FlowKey, service: ServiceId, path: Path, reason: DropReason) -> Dropped {

@@ -26,6 +26,7 @@ use crate::{
     marks::Marks,
     open::{self, Opened},
     parse::{Content, Packet, wire},
+    report,
 };
 
 /// The TC programs' locals, of which each stage borrows its part. Only `clock` and `refusals` last
@@ -46,6 +47,7 @@ pub fn ingress(skb: Skb, link: Link) -> Verdict {
         return Verdict::Pass;
     }
     if marks.is_tail() && dsr::keep_tail(skb, wire::link_header_len(link)).is_err() {
+        report::count(|counters| &mut counters.drops[DropReason::RewriteFailed as usize]);
         return Verdict::Drop;
     }
     tag::remove(skb);
