@@ -14,7 +14,7 @@ pub use crate::{
     },
     flow::{
         Flow, FlowFilter, FlowId, FlowKey, FragmentKey, FragmentPorts, Hook, Owner,
-        table::{Census, FlowSettings, IdPage, Sweep},
+        table::{FlowSettings, IdPage, Sweep, TableStats},
         v1,
     },
     node::{
@@ -102,7 +102,7 @@ macro_rules! for_each_map {
             FLOWS = "flows", Live 2, Maps: Table[1] FlowId => Flow;
             TUPLES = "tuples", Live 2, Maps: Table[1] FlowKey => Owner;
             FLOW_SETTINGS = "flow_settings", Live 2, Maps: Array[1] u32 => FlowSettings;
-            FLOW_CENSUS = "flow_census", Live 2, Maps: Array[1] u32 => Census;
+            FLOW_CENSUS = "flow_census", Live 2, Maps: Array[1] u32 => TableStats;
             FLOW_FILTER = "flow_filter", Live 2, Internal: Array[1] u32 => FlowFilter;
             FLOW_IDS = "flow_ids", Live 2, Internal: Hash[4096] u32 => IdPage;
             ANCHOR = "kep_anchor", Live 1, Internal: Hash[4096] PinText => Pinned;

@@ -26,7 +26,7 @@ layout! {
         pub stale_flows: [u64; 2],
         pub packets_offloaded: u64,
         pub leases_granted: u64,
-        /// By [`crate::features::offload::Obstacle`].
+        /// By [`crate::features::offload::DeclineReason`].
         pub leases_refused: [u64; 8],
         /// By [`Outcome`]. A handshake's outcome is unknown if its bucket was full.
         pub handshakes: [u64; 4],

@@ -9,7 +9,7 @@ use proxy_common::{
     event::{Counters, Event},
     features::{
         handshake::{Handshake, Micros, Outcome},
-        offload::Obstacle,
+        offload::DeclineReason,
     },
     flow::FlowKey,
     node::nat::{Engine, Path},
@@ -92,9 +92,10 @@ pub fn stale(family: Family) {
 }
 
 /// Counts a lease that was not granted.
-pub fn declined(obstacle: Obstacle) {
+pub fn declined(decline_reason: DeclineReason) {
     count(|counters| {
-        &mut counters.leases_refused[core::hint::black_box(obstacle as usize) % Obstacle::ALL.len()]
+        &mut counters.leases_refused
+            [core::hint::black_box(decline_reason as usize) % DeclineReason::ALL.len()]
     });
 }
 

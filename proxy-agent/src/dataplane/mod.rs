@@ -228,7 +228,7 @@ impl Dataplane {
 
     /// Has the flow table grow to its full size, without waiting for it to fill.
     pub fn expect_many_flows(&mut self) {
-        self.flows.expects_many = true;
+        self.flows.grows_at_once = true;
     }
 
     /// What has become of a Service's latest plan by now.
@@ -264,7 +264,7 @@ impl Dataplane {
     /// [`FLOW_TICK`]. The call does not block, however many flows there are.
     pub fn maintain_flows(&mut self) -> Result<()> {
         if self.translations().is_in_use() {
-            crate::dataplane::tag::table::renew_alive();
+            tag::table::renew_alive();
         }
         if self.hooks.are_ours() && self.flows.maintain(self.hooks.programs())? {
             let flows = self.flows.occupancy()?;

@@ -38,7 +38,7 @@ const STREAK: u32 = 2;
 /// Limits how many checks run at once.
 static PERMITS: Semaphore = Semaphore::const_new(256);
 
-pub struct Checks {
+pub struct ActiveChecks {
     /// False in a cluster, where a tenant could otherwise make every node send requests.
     is_allowed: bool,
     /// The Services that were warned that their check is ignored.
@@ -72,7 +72,7 @@ struct Change {
     result: Result<(), String>,
 }
 
-impl Feature for Checks {
+impl Feature for ActiveChecks {
     fn wait(&mut self) -> BoxFuture<'_, Result<()>> {
         Box::pin(async {
             self.received = self.changes.recv().await;
@@ -91,7 +91,7 @@ impl Feature for Checks {
     }
 }
 
-impl Checks {
+impl ActiveChecks {
     /// Backends that an earlier agent found down stay down until they pass a check.
     pub fn adopt(config: &Config, pins: &Pins, cluster: &mut Cluster) -> Result<Self> {
         let (health_maps, is_allowed) = (HealthMaps::open(pins)?, config.manifests.is_some());

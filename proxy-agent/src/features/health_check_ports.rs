@@ -11,12 +11,12 @@ use crate::{
     shared::Shared,
 };
 
-pub struct HealthChecks {
+pub struct HealthCheckListeners {
     ports: HealthCheckPorts,
     unapplied: HashMap<ObjectName, HealthCheckPlan>,
 }
 
-impl HealthChecks {
+impl HealthCheckListeners {
     pub fn new(shared: &Shared) -> Self {
         let events = shared.events.clone();
         let ports = HealthCheckPorts::new(shared.health.clone(), move |service, note| {
@@ -26,7 +26,7 @@ impl HealthChecks {
     }
 }
 
-impl Feature for HealthChecks {
+impl Feature for HealthCheckListeners {
     fn update(&mut self, trigger: Trigger, context: &mut Context) {
         if let (Trigger::Devices, Some(inventory)) = (trigger, context.dataplane.inventory()) {
             self.ports.set_addresses(context.node_policy, inventory.addresses());

@@ -30,14 +30,14 @@ pub fn start(
     Ok(vec![
         Box::new(handshake::HandshakeCounting::start(config, pins)?),
         Box::new(connection_counts::ConnectionCounts::new(config, pins)),
-        Box::new(active_checks::Checks::adopt(config, pins, cluster)?),
+        Box::new(active_checks::ActiveChecks::adopt(config, pins, cluster)?),
         Box::new(ejection::Ejector::adopt(config, pins)?),
         Box::new(dsr::DirectReturn::adopt(dataplane)?),
         Box::new(xdp::Xdp::default()),
         // The tuning comes before the offload, which reads the timeouts that it sets.
         Box::new(conntrack_tuning::ConntrackTuning::default()),
         Box::new(offload::Offload::start(pins, dataplane.programs())?),
-        Box::new(health_check_ports::HealthChecks::new(shared)),
+        Box::new(health_check_ports::HealthCheckListeners::new(shared)),
         Box::new(firewall_warnings::FirewallWarnings::start()?),
         Box::new(refusals::Refusals::default()),
     ])

@@ -185,7 +185,10 @@ pub fn close(key: &FlowKey) -> io::Result<()> {
 /// with `all` every open one. Each then treats all data as acknowledged, accepts any reset, and
 /// gets the timeout of its state. An entry that has missed nothing checks resets again from its
 /// next segment on.
-pub fn forget_gaps(all: bool, timeout: impl Fn(TcpState) -> Option<Seconds>) -> io::Result<()> {
+pub fn relax_tcp_tracking(
+    all: bool,
+    timeout: impl Fn(TcpState) -> Option<Seconds>,
+) -> io::Result<()> {
     let change =
         flags(TcpFlags::BE_LIBERAL, &[TcpFlags::DATA_UNACKNOWLEDGED, TcpFlags::MAXACK_SET]);
     let mut outcome = Ok(());

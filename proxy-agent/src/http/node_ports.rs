@@ -125,7 +125,7 @@ struct Check {
 impl Check {
     async fn serve(self, on_failure: OnFailure) {
         let address = self.address;
-        let listener = server::bind_patiently(address, server::bind_one_family, |error| {
+        let listener = server::bind_with_retries(address, server::bind_one_family, |error| {
             on_failure(
                 &self.service,
                 format!("cannot serve the health check on {address}: {error}"),

@@ -59,7 +59,7 @@ fn listen(socket: Socket, address: SocketAddr) -> io::Result<TcpListener> {
 
 /// Tries until the address is free: kube-proxy may hold it during a migration. Only the first
 /// failure is logged and passed to `failed`.
-pub async fn bind_patiently(
+pub async fn bind_with_retries(
     address: SocketAddr,
     bind: fn(SocketAddr) -> io::Result<TcpListener>,
     failed: impl FnOnce(&io::Error),

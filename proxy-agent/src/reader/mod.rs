@@ -18,7 +18,7 @@ use proxy_common::{
     LAYOUT_VERSION,
     base::drop::DropReason,
     event::Counters,
-    features::offload::Obstacle,
+    features::offload::DeclineReason,
     node::shortcuts::Shortcut,
     node::{Occupancy, Status, nat::Engine},
     service::ServiceLabel,
@@ -122,8 +122,10 @@ impl Stats {
         DropReason::ALL.map(|reason| (reason, self.counters.drops[reason as usize]))
     }
 
-    pub fn leases_refused(&self) -> [(Obstacle, u64); Obstacle::ALL.len()] {
-        Obstacle::ALL.map(|obstacle| (obstacle, self.counters.leases_refused[obstacle as usize]))
+    pub fn leases_refused(&self) -> [(DeclineReason, u64); DeclineReason::ALL.len()] {
+        DeclineReason::ALL.map(|decline_reason| {
+            (decline_reason, self.counters.leases_refused[decline_reason as usize])
+        })
     }
 
     /// How full each map is, by its name.

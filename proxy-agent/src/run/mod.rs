@@ -165,7 +165,7 @@ async fn listen(
             }
         }
     } else {
-        http::bind_patiently(address, http::bind, |_| ()).await
+        http::bind_with_retries(address, http::bind, |_| ()).await
     };
     http::serve(listener, routes).await;
     Ok(())

@@ -24,7 +24,7 @@ pub struct Choice {
     pub turn: Turn,
     /// The random number that picks the backend where nothing else does.
     pub entropy: u32,
-    pub commitment: Commitment,
+    pub commit_mode: CommitMode,
     pub has_turn: bool,
 }
 
@@ -37,7 +37,7 @@ impl Choice {
 /// What a choice does to affinity and to round-robin.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Commitment {
+pub enum CommitMode {
     /// The choice updates them at once.
     #[default]
     Final,
@@ -142,7 +142,7 @@ impl Target {
     }
 
     pub fn claims(&self, choice: &Choice) -> Claims {
-        let is_tentative = choice.commitment == Commitment::Tentative;
+        let is_tentative = choice.commit_mode == CommitMode::Tentative;
         Claims {
             service: self.frontend.service,
             turn: choice.turn,
@@ -204,9 +204,9 @@ impl Target {
     #[inline(never)]
     fn remember(&self, tables: impl Balancer, choice: &Choice, is_bound: bool) {
         let key = self.affinity_key(choice);
-        match choice.commitment {
-            Commitment::Final => tables.set_affinity(&key, &choice.backend),
-            Commitment::Tentative if !is_bound => tables.offer_affinity(&key, &choice.backend),
+        match choice.commit_mode {
+            CommitMode::Final => tables.set_affinity(&key, &choice.backend),
+            CommitMode::Tentative if !is_bound => tables.offer_affinity(&key, &choice.backend),
             _ => {}
         }
     }
@@ -225,9 +225,9 @@ impl Target {
             tables.maglev(&chunk, |it| it.slots[index as usize % MAGLEV_CHUNK].into())
         } else if algorithm == Algorithm::Maglev && maglev::is_ranked(count) {
             tables.best_ranked(backends.set, flow_hash(&choice.client))
-        } else if algorithm == Algorithm::RoundRobin && choice.commitment != Commitment::None {
-            choice.turn = match choice.commitment {
-                Commitment::Final => tables.next_turn(self.frontend.service),
+        } else if algorithm == Algorithm::RoundRobin && choice.commit_mode != CommitMode::None {
+            choice.turn = match choice.commit_mode {
+                CommitMode::Final => tables.next_turn(self.frontend.service),
                 _ => tables.offer_turn(self.frontend.service, &choice.client.addr),
             };
             choice.has_turn = true;

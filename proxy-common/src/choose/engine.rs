@@ -89,7 +89,7 @@ impl NewFlow {
         } else if is_node && self.choice.client.addr.is_loopback() {
             EngineChoice::Localhost
         } else if !is_node
-            && self.defeats_netfilter(tables, target, nat)
+            && self.netfilter_would_lose(tables, target, nat)
             && tables.allows(Shortcut::SwitchedFlow)
         {
             EngineChoice::Switched
@@ -130,16 +130,21 @@ impl NewFlow {
     /// Whether the backend's answers may be switched to the client, and never reach the stack.
     pub fn is_answered_by_switch(&self, nat: &NatSettings) -> bool {
         self.client != Client::Node
-            && self.turns_on_switch()
+            && self.hairpins_on_switch()
             && !nat.filters_switched(self.choice.backend.addr.family())
             && !self.source.is_masqueraded()
     }
 
-    fn turns_on_switch(&self) -> bool {
+    fn hairpins_on_switch(&self) -> bool {
         self.route.is_switched && self.route.exit == self.route.entry
     }
 
-    fn defeats_netfilter(&self, tables: impl Tables, target: &Target, nat: &NatSettings) -> bool {
+    fn netfilter_would_lose(
+        &self,
+        tables: impl Tables,
+        target: &Target,
+        nat: &NatSettings,
+    ) -> bool {
         let Choice { client, backend, .. } = &self.choice;
         // `br_netfilter` switches what it has translated, and never back out of the same port.
         let may_turn_on_port = || {
@@ -147,7 +152,7 @@ impl NewFlow {
                 || (self.client != Client::Pod && !self.has_local_backend(tables, target))
         };
         self.is_answered_by_switch(nat)
-            || (self.turns_on_switch()
+            || (self.hairpins_on_switch()
                 && nat.filters_switched(backend.addr.family())
                 && may_turn_on_port())
     }

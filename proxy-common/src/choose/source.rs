@@ -35,7 +35,7 @@ impl Route {
     }
 
     /// Whether the backend is beyond a gateway or a tunnel, on a device other than `entry`.
-    fn turns_away(&self, tables: impl Tables, backend: &Addr) -> bool {
+    fn leaves_by_other_device(&self, tables: impl Tables, backend: &Addr) -> bool {
         self.exit != self.entry
             && (self.next_hop != *backend
                 || tables.device(self.exit, |device| device.ethernet) == Some(false))
@@ -75,7 +75,7 @@ impl Source {
         } else if from == to {
             Self::Hairpin
         } else if client == Client::Node
-            && (from == frontend || from.is_loopback() || route.turns_away(tables, to))
+            && (from == frontend || from.is_loopback() || route.leaves_by_other_device(tables, to))
         {
             Self::Unreachable
         } else {

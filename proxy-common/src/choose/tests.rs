@@ -429,18 +429,18 @@ fn a_tentative_choice_counts_only_once_it_is_committed() {
     let maps = serving(Frontend { affinity: Seconds::new(10), ..frontend(1, 3) });
     let mut target = Target::default();
     target.find(&maps, &addr(CLUSTER_IP), PORT, Protocol::Tcp, Engine::Conntrack).unwrap();
-    let mut choose = |commitment| {
-        let mut choice = Choice { commitment, ..Choice::default() };
+    let mut choose = |commit_mode| {
+        let mut choice = Choice { commit_mode, ..Choice::default() };
         target.choose(&maps, &mut choice, Client::Pod, &NodeSettings::default()).unwrap();
         (choice.backend, target.claims(&choice))
     };
-    choose(Commitment::None);
-    let (backend, claims) = choose(Commitment::Tentative);
+    choose(CommitMode::None);
+    let (backend, claims) = choose(CommitMode::Tentative);
     assert_eq!((maps.turn.get(), maps.affinity.get()), (0, None));
 
     // Another client moves the cursor on, before this one's second first packet comes.
     maps.turn.set(1);
-    assert_eq!(choose(Commitment::Tentative).0, backend);
+    assert_eq!(choose(CommitMode::Tentative).0, backend);
     claims.commit(&maps, &addr(CLIENT), &backend);
     assert_eq!(maps.affinity.get().map(|it| it.backend), Some(backend));
 }

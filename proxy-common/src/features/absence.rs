@@ -9,7 +9,7 @@ use crate::{
 pub const AGENT_PRIORITY: u32 = 6;
 
 /// Two beats have been missed after this long, on a clock of whole seconds.
-const SILENCE: Seconds = Seconds::new(3);
+const DEAD_INTERVAL: Seconds = Seconds::new(3);
 /// kube-proxy listens before it has written its rules.
 const HEAD_START: Seconds = Seconds::new(5);
 
@@ -37,7 +37,7 @@ layout! {
 
 impl Heartbeat {
     pub fn has_stopped(&self, now: Seconds) -> bool {
-        self.is_last || (self.beat.count != 0 && now.since(self.at) >= SILENCE)
+        self.is_last || (self.beat.count != 0 && now.since(self.at) >= DEAD_INTERVAL)
     }
 
     /// Unlike the opposite of [`Self::has_stopped`], this is false before the first beat.

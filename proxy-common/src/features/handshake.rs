@@ -16,10 +16,10 @@ use crate::{
 };
 
 /// Long enough for the answer to a SYN's first retransmission.
-pub const PATIENCE: Micros = Micros { micros: 1_500_000 };
+pub const SYN_TIMEOUT: Micros = Micros { micros: 1_500_000 };
 
 pub const BUCKETS: u32 = 1024;
-pub const PLACES: usize = 8;
+pub const SLOTS: usize = 8;
 
 layout! {
     /// A span of time, or a reading of the monotonic clock that wraps.
@@ -107,8 +107,8 @@ impl Handshake {
 
 #[repr(C)]
 pub struct Bucket {
-    pub syns: [Syn; PLACES],
-    pub handshakes: [Handshake; PLACES],
+    pub syns: [Syn; SLOTS],
+    pub handshakes: [Handshake; SLOTS],
 }
 
 layout! {

@@ -39,7 +39,7 @@ pub enum Pressure {
 
 /// What a SYN with a flow's original tuple means for that flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Succession {
+pub enum SynEffect {
     Stays,
     /// The flow stays as long as its backend serves.
     StaysIfServed,
@@ -118,7 +118,7 @@ impl Flow {
         idle >= SHORTEST_TIMEOUT && idle >= self.timeout(timeouts, pressure)
     }
 
-    pub fn succession(&self, syn: &Segment, now: Seconds) -> Succession {
+    pub fn syn_effect(&self, syn: &Segment, now: Seconds) -> SynEffect {
         let Self { request, reply, .. } = self;
         let is_repeat = request.progress == Progress::Silent
             || (request.progress == Progress::SynSent && request.mark == syn.seq);
@@ -126,13 +126,13 @@ impl Flow {
         let is_abandoned = request.last_seen.since(reply.last_seen) > UNACKNOWLEDGED_FIN
             && now.since(request.last_seen) >= SHORTEST_TIMEOUT;
         match self.phase() {
-            _ if self.tuple_state == TupleState::Collided => Succession::Ends,
-            Phase::Opening if is_repeat => Succession::StaysIfServed,
-            Phase::Opening | Phase::Closed => Succession::Ends,
-            Phase::HalfClosed if self.kind == FlowKind::Encapsulated => Succession::Ends,
-            _ if self.kind == FlowKind::Encapsulated => Succession::StaysIfServed,
-            _ if is_abandoned || request.close != Close::None => Succession::StaysIfServed,
-            _ => Succession::Stays,
+            _ if self.tuple_state == TupleState::Collided => SynEffect::Ends,
+            Phase::Opening if is_repeat => SynEffect::StaysIfServed,
+            Phase::Opening | Phase::Closed => SynEffect::Ends,
+            Phase::HalfClosed if self.kind == FlowKind::Encapsulated => SynEffect::Ends,
+            _ if self.kind == FlowKind::Encapsulated => SynEffect::StaysIfServed,
+            _ if is_abandoned || request.close != Close::None => SynEffect::StaysIfServed,
+            _ => SynEffect::Stays,
         }
     }
 }

@@ -131,7 +131,7 @@ layout! {
         /// conntrack could make no sense of half a connection.
         pub fast: bool,
         /// A SYN that disagrees with the tracked handshake.
-        pub rival: Syn,
+        pub other_syn: Syn,
     }
 }
 

@@ -74,16 +74,16 @@ fn fast_open_establishes_though_the_clients_first_ack_is_lost() {
 
 #[test]
 fn a_syn_ends_only_a_flow_that_is_over_or_a_first_attempt() {
-    let succession = |flow: Flow, seq| {
-        flow.succession(&segment((CLIENT, Syn, seq, seq + 1, 0)), Seconds::new(1))
+    let syn_effect = |flow: Flow, seq| {
+        flow.syn_effect(&segment((CLIENT, Syn, seq, seq + 1, 0)), Seconds::new(1))
     };
     // A SYN that comes again without its data is a repeat.
     let opening = after(&[(CLIENT, Syn, 100, 601, 0)]);
-    assert_eq!(succession(opening, 100), Succession::StaysIfServed);
-    assert_eq!(succession(opening, 600), Succession::Ends);
-    assert_eq!(succession(after(&HANDSHAKE), 600), Succession::Stays);
-    assert_eq!(succession(after_handshake(&CLIENT_CLOSES[..1]), 600), Succession::StaysIfServed);
-    assert_eq!(succession(after_handshake(&CLIENT_CLOSES), 100), Succession::Ends);
+    assert_eq!(syn_effect(opening, 100), SynEffect::StaysIfServed);
+    assert_eq!(syn_effect(opening, 600), SynEffect::Ends);
+    assert_eq!(syn_effect(after(&HANDSHAKE), 600), SynEffect::Stays);
+    assert_eq!(syn_effect(after_handshake(&CLIENT_CLOSES[..1]), 600), SynEffect::StaysIfServed);
+    assert_eq!(syn_effect(after_handshake(&CLIENT_CLOSES), 100), SynEffect::Ends);
 }
 
 #[test]

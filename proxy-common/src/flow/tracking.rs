@@ -257,7 +257,7 @@ impl Flow {
             && (self.request.progress != Progress::Open
                 || matches!(segment.signal, Signal::Syn | Signal::SynAck))
         {
-            self.follow_rival(step, segment);
+            self.track_other_syn(step, segment);
         }
         let (sender, peer) = match step {
             Step::Dnat => (&mut self.request, &mut self.reply),
@@ -320,29 +320,30 @@ impl Flow {
 
     /// Keeps a SYN that disagrees with the tracked handshake, and goes over to it if the other end
     /// acknowledges it, as conntrack does.
-    fn follow_rival(&mut self, step: Step, segment: &Segment) {
-        let Self { request, reply, rival, .. } = self;
-        let is_acknowledged = rival.is_acknowledged_by(segment.ack);
+    fn track_other_syn(&mut self, step: Step, segment: &Segment) {
+        let Self { request, reply, other_syn, .. } = self;
+        let is_acknowledged = other_syn.is_acknowledged_by(segment.ack);
         match (step, segment.signal, request.progress) {
             // The client has forgotten the connection, and opens another with the same tuple.
             (Step::Dnat, Signal::Syn, Progress::Open) if segment.seq != request.mark => {
-                *rival = Syn { seq: segment.seq, next: segment.next };
+                *other_syn = Syn { seq: segment.seq, next: segment.next };
             }
             (Step::ReverseDnat, Signal::SynAck, Progress::Open) if is_acknowledged => {
-                request.restart(*rival, segment.next);
+                request.restart(*other_syn, segment.next);
                 reply.restart(Syn { seq: segment.seq, next: segment.next }, segment.ack);
-                *rival = Syn::default();
+                *other_syn = Syn::default();
             }
             // A second SYN cookie is about to replace the first, which the client may yet take.
             (Step::ReverseDnat, Signal::SynAck, Progress::SynSent)
-                if reply.progress == Progress::Open && *rival == Syn::default() =>
+                if reply.progress == Progress::Open && *other_syn == Syn::default() =>
             {
-                *rival = Syn { seq: request.ack, next: request.ack.plus(1) };
+                *other_syn = Syn { seq: request.ack, next: request.ack.plus(1) };
             }
             (Step::Dnat, Signal::Ack | Signal::Fin, Progress::SynSent)
-                if is_acknowledged && rival.seq != request.ack =>
+                if is_acknowledged && other_syn.seq != request.ack =>
             {
-                (reply.mark, reply.next, request.ack) = (rival.seq, rival.next, rival.seq);
+                (reply.mark, reply.next, request.ack) =
+                    (other_syn.seq, other_syn.next, other_syn.seq);
             }
             _ => {}
         }

@@ -14,10 +14,10 @@ use proxy_common::{
 
 use crate::kernel::Kernel;
 
-const PLACES: usize = 256;
+const SLOTS: usize = 256;
 
 #[repr(C)]
-pub struct Misses([Miss; PLACES]);
+pub struct Misses([Miss; SLOTS]);
 
 #[repr(C)]
 struct Miss {
@@ -37,7 +37,7 @@ impl Misses {
     ) -> bool {
         let service = u64::from(port.number) << 8 | protocol as u64;
         let rest = u64::from(epoch.number) << 32 | service;
-        let miss = &mut self.0[mix(addr.fold() ^ service) as usize % PLACES];
+        let miss = &mut self.0[mix(addr.fold() ^ service) as usize % SLOTS];
         if miss.rest == rest && miss.addr == *addr {
             return false;
         }

@@ -21,11 +21,12 @@ use crate::{
 /// Whether a forwarded packet at ingress is for, or from, a peer that knows the flow by addresses
 /// other than those that the stack would see.
 pub fn needs_policy(packet: &Packet, translation: &Translation) -> bool {
-    SETTINGS.value().is_some_and(|it| it.view().nat.has_ipsec) && concerns_peer(packet, translation)
+    SETTINGS.value().is_some_and(|it| it.view().nat.has_ipsec)
+        && involves_ipsec_peer(packet, translation)
 }
 
 #[inline(never)]
-fn concerns_peer(packet: &Packet, translation: &Translation) -> bool {
+fn involves_ipsec_peer(packet: &Packet, translation: &Translation) -> bool {
     let (from, to) = (&packet.key.src, &translation.to.dst);
     let (client, backend) = if translation.step == Step::Dnat { (from, to) } else { (to, from) };
     // The node's own answers have met the policies before they reach a hook.

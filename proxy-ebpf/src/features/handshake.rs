@@ -8,7 +8,7 @@ use proxy_common::{
         platform::{Platform, Shared},
     },
     features::handshake::{
-        BUCKETS, Bucket, Expiry, Handshake, Micros, Outcome, PATIENCE, PLACES, Syn, Tally,
+        BUCKETS, Bucket, Expiry, Handshake, Micros, Outcome, SLOTS, SYN_TIMEOUT, Syn, Tally,
         bucket_of,
     },
     flow::{FlowKey, Segment, Seq, Signal},
@@ -35,7 +35,7 @@ pub fn begin(seq: Seq, describe: impl FnOnce(&mut Handshake)) -> Option<()> {
         report::count(|counters| &mut counters.handshakes[Outcome::Unknown as usize]);
         return None;
     };
-    bucket.write(|bucket| describe(&mut bucket.handshakes[black_box(place) % PLACES]));
+    bucket.write(|bucket| describe(&mut bucket.handshakes[black_box(place) % SLOTS]));
     // The flag is read first, so that the processors can share its cache line.
     if !counting.read(|it| it.is_busy) {
         counting.write(|it| it.is_busy = true);
@@ -44,7 +44,7 @@ pub fn begin(seq: Seq, describe: impl FnOnce(&mut Handshake)) -> Option<()> {
 }
 
 fn claim(bucket: Handle<Bucket>, syn: Syn) -> Option<usize> {
-    (0..PLACES).find(|&place| {
+    (0..SLOTS).find(|&place| {
         let slot = bucket.field(|bucket| &bucket.syns[place]);
         slot.read(|it| *it == Syn::NONE) && slot.swap(Syn::NONE, syn)
     })
@@ -69,7 +69,7 @@ global! {
         let last = Seq { number: last };
         let index = bucket_of(last);
         let Some(bucket) = HANDSHAKES.find(&index) else { return };
-        for place in 0..PLACES {
+        for place in 0..SLOTS {
             let syn = bucket.read(|bucket| bucket.syns[place]);
             let fits = |it: &Handshake| {
                 (syn.seq() == last || it.last == last)
@@ -85,7 +85,7 @@ global! {
 global! {
     /// Counts an outcome and frees its slot, unless another processor is quicker.
     fn conclude(index: u32, place: u32, word: u64, outcome: u32) {
-        let (place, syn) = (place as usize % PLACES, Syn { word });
+        let (place, syn) = (place as usize % SLOTS, Syn { word });
         let Some(bucket) = HANDSHAKES.find(&index) else { return };
         let Ok(outcome) = bytemuck::checked::try_cast(outcome as u8) else { return };
         let slot = bucket.field(|bucket| &bucket.syns[place]);
@@ -150,9 +150,9 @@ global! {
         let Some((bucket, counting)) = HANDSHAKES.find(&index).zip(COUNTING.value()) else {
             return;
         };
-        for place in 0..PLACES {
+        for place in 0..SLOTS {
             let syn = bucket.read(|bucket| bucket.syns[place]);
-            if syn.is_waiting() && syn.age(Micros { micros }) > PATIENCE {
+            if syn.is_waiting() && syn.age(Micros { micros }) > SYN_TIMEOUT {
                 conclude(index, place as u32, syn.word, Outcome::TimedOut as u32);
             } else if syn.is_waiting() {
                 counting.write(|it| it.is_busy = true);

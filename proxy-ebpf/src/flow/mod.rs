@@ -26,7 +26,7 @@ pub type Record = Handle<Flow>;
 
 /// Beside conntrack the table is mostly empty, and then packets need not look into it.
 pub fn has_any() -> bool {
-    FLOW_CENSUS.value().is_some_and(|census| census.read(|it| it.flows != 0))
+    FLOW_CENSUS.value().is_some_and(|table_stats| table_stats.read(|it| it.flows != 0))
 }
 
 pub fn find(skb: Skb, packet: &Packet, translation: &mut Translation) -> Option<Record> {
@@ -133,6 +133,8 @@ pub fn start_collector() -> Option<()> {
 
 impl Tick for Sweep {
     fn tick(&mut self) -> Duration {
-        FLOW_CENSUS.value().map_or(Duration::from_secs(1), |census| self.run(Kernel, census))
+        FLOW_CENSUS
+            .value()
+            .map_or(Duration::from_secs(1), |table_stats| self.run(Kernel, table_stats))
     }
 }

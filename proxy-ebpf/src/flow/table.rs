@@ -4,7 +4,7 @@ use proxy_common::{
     base::{net::PortRange, platform::Shared},
     flow::{
         Flow, FlowId, FlowKey, Owner, Token, TupleHash,
-        table::{Census, FlowSettings, FlowTable, IdPage, InsertError, Node, Record},
+        table::{FlowSettings, FlowTable, IdPage, InsertError, Node, Record, TableStats},
     },
     node::Timeouts,
 };
@@ -43,9 +43,9 @@ fn relocate<K, V>(table: Table<K, V>, key: &K) -> Result<(), InsertError> {
     Ok(())
 }
 
-fn tally(count: impl FnOnce(&Census) -> &u64, change: u64) {
-    if let Some(census) = FLOW_CENSUS.value() {
-        census.field(count).fetch_add(change);
+fn tally(count: impl FnOnce(&TableStats) -> &u64, change: u64) {
+    if let Some(table_stats) = FLOW_CENSUS.value() {
+        table_stats.field(count).fetch_add(change);
     }
 }
 
@@ -81,16 +81,16 @@ impl FlowTable for Kernel {
 
     fn insert_record(self, flow: &Flow) -> Result<(), InsertError> {
         insert(FLOWS, &flow.id, flow)?;
-        tally(|census| &census.flows, 1);
-        if let Some(census) = FLOW_CENSUS.value() {
-            census.write(|census| census.opened += 1);
+        tally(|table_stats| &table_stats.flows, 1);
+        if let Some(table_stats) = FLOW_CENSUS.value() {
+            table_stats.write(|table_stats| table_stats.opened += 1);
         }
         Ok(())
     }
 
     fn delete_record(self, flow: FlowId) {
         if delete(FLOWS, &flow) {
-            tally(|census| &census.flows, MINUS_ONE);
+            tally(|table_stats| &table_stats.flows, MINUS_ONE);
         }
     }
 
@@ -99,12 +99,12 @@ impl FlowTable for Kernel {
     }
 
     fn insert_tuple(self, tuple: &FlowKey, owner: Owner) -> Result<(), InsertError> {
-        insert(TUPLES, tuple, &owner).inspect(|()| tally(|census| &census.tuples, 1))
+        insert(TUPLES, tuple, &owner).inspect(|()| tally(|table_stats| &table_stats.tuples, 1))
     }
 
     fn delete_tuple(self, tuple: &FlowKey) {
         if delete(TUPLES, tuple) {
-            tally(|census| &census.tuples, MINUS_ONE);
+            tally(|table_stats| &table_stats.tuples, MINUS_ONE);
         }
     }
 

@@ -42,7 +42,7 @@ struct Options {
 impl Query {
     /// Sets the tuple that the next lookup asks about.
     #[inline(never)]
-    pub fn aim(&mut self, key: &FlowKey) {
+    pub fn set_tuple(&mut self, key: &FlowKey) {
         const CURRENT_NETNS: i32 = -1;
         let ports = bytemuck::cast([key.src_port, key.dst_port].map(|port| port.number.to_be()));
         let ([a, b, c, d], [e, f, g, h]) = (key.src.words(), key.dst.words());

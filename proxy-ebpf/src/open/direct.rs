@@ -2,7 +2,7 @@
 
 use proxy_common::{
     base::net::Protocol,
-    choose::Commitment,
+    choose::CommitMode,
     flow::{Hook, Signal, table::SourcePort},
     settings::Settings,
 };
@@ -48,7 +48,7 @@ global! {
 global! {
     fn choose_resumed(skb: Skb, packet: &Packet) -> bool {
         OPENING.with(|it| {
-            it.find_resumable(skb, packet).is_some() && it.choose(packet, Commitment::Final).is_ok()
+            it.find_resumable(skb, packet).is_some() && it.choose(packet, CommitMode::Final).is_ok()
         })
     }
 }

@@ -12,7 +12,7 @@ mod table;
 use need::UnknownPacket;
 use proxy_common::{
     base::{drop::DropReason, net::Protocol, platform::Platform},
-    choose::{Commitment, EngineChoice, NewFlow, Source, Target},
+    choose::{CommitMode, EngineChoice, NewFlow, Source, Target},
     features::{
         conntrack::Entry,
         tag::{FlowDigest, Tag},
@@ -141,15 +141,15 @@ global! {
             if !uses_tags && packet.content == Content::Truncated {
                 return Err(DropReason::Malformed);
             }
-            let commitment = if uses_tags { it.commitment(packet) } else { Commitment::Final };
+            let commit_mode = if uses_tags { it.commit_mode(packet) } else { CommitMode::Final };
             let may_use_table =
-                !uses_tags || (commitment == Commitment::Tentative && it.may_avoid_netfilter(skb));
+                !uses_tags || (commit_mode == CommitMode::Tentative && it.may_avoid_netfilter(skb));
             let is_held =
                 may_use_table && nat.consults_conntrack && it.is_in_conntrack(skb, packet);
             if is_held && !uses_tags {
                 return Ok(None);
             }
-            it.choose(packet, commitment)?;
+            it.choose(packet, commit_mode)?;
             if may_use_table && !is_held {
                 return Ok(Some(EngineChoice::Configured));
             }
@@ -179,7 +179,7 @@ global! {
             // A UDP flow's entry goes with its last backend.
             let has_no_entry =
                 packet.segment.signal == Signal::Datagram && reason == DropReason::NoEndpoints;
-            has_no_entry || it.new_flow.choice.commitment == Commitment::Tentative
+            has_no_entry || it.new_flow.choice.commit_mode == CommitMode::Tentative
         });
         if is_lost {
             dropped(packet, reason);
@@ -189,14 +189,14 @@ global! {
 
 impl Opening {
     /// Any packet may have to make an entry, but only a flow's first counts as a choice.
-    fn commitment(&mut self, packet: &Packet) -> Commitment {
+    fn commit_mode(&mut self, packet: &Packet) -> CommitMode {
         self.flow = tag::digest_of(packet);
         let is_first = packet.may_open_flow()
             && packet.content == Content::Transport
             && self.is_for_node
             && !absence::has_successor()
             && (!tag::is_recent(self.flow.digest) || self.lacks_affinity(packet));
-        if is_first { Commitment::Tentative } else { Commitment::None }
+        if is_first { CommitMode::Tentative } else { CommitMode::None }
     }
 
     /// A UDP flow that has lost its backend gets a new entry, and so must its client's affinity.
@@ -221,20 +221,20 @@ impl Opening {
     /// A flow keeps its engine, though a later datagram's choice might suit the other.
     fn is_in_conntrack(&mut self, skb: Skb, packet: &Packet) -> bool {
         packet.segment.signal != Signal::Syn && {
-            self.query.aim(&packet.key);
+            self.query.set_tuple(&packet.key);
             self.query.read(skb, &mut self.entry).is_some() && self.entry.holds_packet()
         }
     }
 
-    fn choose(&mut self, packet: &Packet, commitment: Commitment) -> Result<(), DropReason> {
+    fn choose(&mut self, packet: &Packet, commit_mode: CommitMode) -> Result<(), DropReason> {
         let settings = SETTINGS.value().ok_or(DropReason::Changing)?;
         let Self { target, new_flow: NewFlow { choice, client, .. }, draft, flow, .. } = self;
         // Read before choosing, so that a change in between is noticed by the next packet.
         draft.epoch = settings.view().node.epoch;
-        (choice.client, choice.commitment) = (packet.key.source(), commitment);
+        (choice.client, choice.commit_mode) = (packet.key.source(), commit_mode);
         // Packets of one flow that race for its entry must ask for the same backend.
         choice.entropy =
-            if commitment == Commitment::Final { Kernel.random() } else { flow.entropy() };
+            if commit_mode == CommitMode::Final { Kernel.random() } else { flow.entropy() };
         target.choose(Kernel, choice, *client, &settings.view().node)
     }
 
@@ -243,7 +243,7 @@ impl Opening {
         let (choice, masquerade) = (&self.new_flow.choice, self.new_flow.source.is_masqueraded());
         let tag = tag::of(&self.target, &choice.backend, masquerade);
         let tagged = Tagged { packet, flow: self.flow, tag };
-        let is_first = choice.commitment == Commitment::Tentative;
+        let is_first = choice.commit_mode == CommitMode::Tentative;
         if is_first && tagged.await_passing(skb, &self.target, choice, masquerade) {
             self.await_answer(packet, Engine::Conntrack);
         }

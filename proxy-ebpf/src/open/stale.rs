@@ -28,7 +28,7 @@ pub(super) fn may_have_entry(packet: &Packet, nat: &NatSettings) -> bool {
 global! {
     pub(super) fn end_entry(skb: Skb, packet: &Packet) {
         OPENING.with(|Opening { target, query, entry, .. }| {
-            query.aim(&packet.key);
+            query.set_tuple(&packet.key);
             let is_stale = query.read(skb, entry).is_some()
                 && !entry.is_reply
                 && entry.status.has(Status::DNAT)

@@ -8,7 +8,7 @@ use proxy_common::{
     },
     choose::Target,
     flow::{
-        Flow, FlowKind, Signal, Succession, TupleState,
+        Flow, FlowKind, Signal, SynEffect, TupleState,
         table::{self as flows, FlowTable, SourcePort, Translation},
     },
     node::nat::Engine,
@@ -42,13 +42,13 @@ fn reconsider(
 ) -> Result<Option<SourcePort>, DropReason> {
     let (epoch, now) = (epoch(), Kernel.now());
     if let Some(record) = Kernel.record(found.owner.flow) {
-        let succession = match packet.segment.signal {
-            _ if has_moved(packet, found) => Succession::Ends,
-            Signal::Syn => record.read(|flow| flow.succession(&packet.segment, now)),
-            _ => Succession::StaysIfServed,
+        let syn_effect = match packet.segment.signal {
+            _ if has_moved(packet, found) => SynEffect::Ends,
+            Signal::Syn => record.read(|flow| flow.syn_effect(&packet.segment, now)),
+            _ => SynEffect::StaysIfServed,
         };
-        if succession == Succession::Stays
-            || (succession == Succession::StaysIfServed && is_served(record, packet, target))
+        if syn_effect == SynEffect::Stays
+            || (syn_effect == SynEffect::StaysIfServed && is_served(record, packet, target))
         {
             found.update(record, |flow| flow.epoch = epoch);
             return Ok(None);

@@ -92,7 +92,8 @@ fn import_keys(skb: Skb, count: u32, import: &mut Import) -> u32 {
     let mut failures = 0;
     Kernel.repeat(count, |index| {
         let offset = BATCH_HEADER + index * size::<FlowKey>();
-        let is_done = skb.load_order(offset, &mut import.key).is_some() && import.run().is_ok();
+        let is_done =
+            skb.load_from_agent(offset, &mut import.key).is_some() && import.run().is_ok();
         failures += u32::from(!is_done);
         ControlFlow::Continue(())
     });

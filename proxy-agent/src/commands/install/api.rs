@@ -157,7 +157,7 @@ impl Objects<'_, Pod> {
 
 /// Repeats `look` until it succeeds, or returns its last failure. A wait thus outlasts a restart of
 /// the API server.
-pub async fn patiently<T>(patience: Duration, look: impl AsyncFn() -> Result<T>) -> Result<T> {
+pub async fn retry_until<T>(patience: Duration, look: impl AsyncFn() -> Result<T>) -> Result<T> {
     let began = Instant::now();
     loop {
         match look().await {

@@ -12,7 +12,7 @@ use kube::ResourceExt;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{
-    api::{Api, patiently},
+    api::{Api, retry_until},
     kube_proxy::KUBE_PROXY,
     objects::{
         AGENT, Mounted, NAME_LABEL, critical_pod, privileged_pod, proxy_of, texts, words_of,
@@ -159,9 +159,9 @@ impl<'a> NodePods<'a> {
             ensure!(phases.contains(&status::phase(&pod)), status::account(&pod));
             Ok(pod)
         };
-        patiently(self.patience, async || reaches(&["Running", "Succeeded", "Failed"]).await)
+        retry_until(self.patience, async || reaches(&["Running", "Succeeded", "Failed"]).await)
             .await?;
-        patiently(patience, async || reaches(&["Succeeded", "Failed"]).await).await
+        retry_until(patience, async || reaches(&["Succeeded", "Failed"]).await).await
     }
 }
 

@@ -14,7 +14,7 @@ use kube::ResourceExt;
 
 use super::{
     Target,
-    api::{Api, Object, Objects, patiently},
+    api::{Api, Object, Objects, retry_until},
     block_on,
     kube_proxy::KubeProxy,
     node_pods::NodePods,
@@ -150,7 +150,7 @@ async fn delete_objects(api: &Api) -> Result<()> {
 
 /// Waits until a node's agent has stopped, and removes what it left.
 pub async fn clean_node(api: &Api, node_pods: &NodePods<'_>, node: &str) -> Result<()> {
-    patiently(node_pods.patience, async || {
+    retry_until(node_pods.patience, async || {
         let (ours, here) = (format!("{NAME_LABEL}={NAME}"), format!("spec.nodeName={node}"));
         ensure!(
             api.local::<Pod>().list(&ours, &here).await?.is_empty(),

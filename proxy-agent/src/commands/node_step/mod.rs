@@ -62,7 +62,7 @@ impl NodeStep {
 }
 
 /// Tries until it succeeds, or gives the last failure.
-fn patiently<T>(patience: Duration, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+fn retry_until<T>(patience: Duration, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let began = Instant::now();
     loop {
         match attempt() {

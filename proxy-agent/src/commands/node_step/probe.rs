@@ -5,12 +5,12 @@ use std::{io, net::SocketAddr, time::Duration};
 use anyhow::{Context, Result};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::patiently;
+use super::retry_until;
 
 const HANDSHAKE: Duration = Duration::from_secs(4);
 
 pub fn run(service: SocketAddr, patience: Duration) -> Result<()> {
-    patiently(patience, || {
+    retry_until(patience, || {
         let own = connect(service, None).with_context(|| format!("cannot connect to {service}"))?;
         // A bound socket takes the packet path.
         let source = own.as_socket().map(|own| SocketAddr::new(own.ip(), 0));

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use proxy_common::{base::net::Protocol, choose::is_frontend, node::nat::Engine};
 use tracing::warn;
 
-use super::patiently;
+use super::retry_until;
 use crate::{
     dataplane::tag::table,
     firewall::{
@@ -19,7 +19,7 @@ use crate::{
 
 pub fn prepare(pin_dir: &Path, patience: Duration, ends_ipvs_connections: bool) -> Result<()> {
     // The agent is checked here, because kube-proxy's DaemonSet with our image has no readiness probe.
-    patiently(patience, || {
+    retry_until(patience, || {
         let reader = Reader::find(pin_dir)?;
         ensure!(reader.presence()?.is_running, "no agent runs");
         let status = reader.stats()?.status;
@@ -33,7 +33,7 @@ pub fn prepare(pin_dir: &Path, patience: Duration, ends_ipvs_connections: bool) 
     {
         table::retire().context("cannot write the agent's nftables table")?;
     }
-    match patiently(patience, ipvs_is_idle) {
+    match retry_until(patience, ipvs_is_idle) {
         Err(error) if ends_ipvs_connections => warn!("ending them: {error:#}"),
         outcome => outcome.context(
             "IPVS's connections would break; drain the node, or pass --end-ipvs-connections",

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::IpAddr, path::Path, time::Duration};
 use anyhow::{Result, ensure};
 use proxy_common::{base::net::Family, service::FrontendKind};
 
-use super::patiently;
+use super::retry_until;
 use crate::{
     firewall::{
         Chain, Ruleset,
@@ -25,7 +25,7 @@ pub fn await_rules(pin_dir: &Path, patience: Duration) -> Result<()> {
             return Ok(());
         }
     };
-    patiently(patience, || {
+    retry_until(patience, || {
         let (rules, node, endpoints) =
             (Ruleset::read()?, Inventory::read()?, reader.endpoints(|_| true)?);
         let families = BTreeSet::from_iter(node.source_addresses().map(Family::of));

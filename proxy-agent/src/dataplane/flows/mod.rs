@@ -12,7 +12,7 @@ use anyhow::Result;
 use bytemuck::{Zeroable, checked::try_pod_read_unaligned};
 use proxy_common::{
     flow::Flow,
-    flow::table::{Census, FlowSettings, IdPage},
+    flow::table::{FlowSettings, IdPage, TableStats},
     node::{Occupancy, nat::Engine},
 };
 use warnings::Warnings;
@@ -44,7 +44,7 @@ pub struct Flows {
     records: Table,
     tuples: Table,
     ids: Map<u32, IdPage>,
-    census: Map<u32, Census>,
+    table_stats: Map<u32, TableStats>,
     settings_map: Map<u32, FlowSettings>,
     settings: FlowSettings,
     /// The capacity that the table should have now, in flows.
@@ -52,7 +52,7 @@ pub struct Flows {
     /// The capacity to grow to, once a quarter of `wanted` is in use.
     most: u32,
     /// Whether to grow to `most` at once.
-    pub expects_many: bool,
+    pub grows_at_once: bool,
     size: Size,
     repaired: Option<Instant>,
     warnings: Warnings,
@@ -91,12 +91,12 @@ impl Flows {
             records,
             tuples: Table::open(&map::TUPLES, 2 * first, pins, programs)?,
             ids: pins.map(&map::FLOW_IDS)?,
-            census: pins.map(&map::FLOW_CENSUS)?,
+            table_stats: pins.map(&map::FLOW_CENSUS)?,
             settings: FlowSettings { spare_ports: options.spare_ports(), ..settings_map.read()? },
             settings_map,
             wanted,
             most,
-            expects_many: false,
+            grows_at_once: false,
             size: Size::Unknown,
             repaired: None,
             warnings: Warnings::new(Reader::of(pins))?,
@@ -117,7 +117,7 @@ impl Flows {
     }
 
     pub fn occupancy(&self) -> io::Result<Occupancy> {
-        let used = self.census.read()?.tuples as u32;
+        let used = self.table_stats.read()?.tuples as u32;
         Ok(Occupancy { used, limit: self.tuples.map().capacity() })
     }
 
@@ -150,7 +150,9 @@ impl Flows {
             Size::Unknown if self.records.is_moving()? | self.tuples.is_moving()? => {
                 self.move_flows()
             }
-            Size::Moving if self.census.read()?.resize != self.settings.resize => Ok(Size::Moving),
+            Size::Moving if self.table_stats.read()?.resize != self.settings.resize => {
+                Ok(Size::Moving)
+            }
             Size::Moving => {
                 kill_point::reached("resize-moved");
                 self.records.finish_move()?;
@@ -163,7 +165,7 @@ impl Flows {
 
     fn is_outgrown(&self) -> io::Result<bool> {
         Ok(self.wanted < self.most
-            && (self.expects_many || self.census.read()?.used() > u64::from(self.wanted) / 4))
+            && (self.grows_at_once || self.table_stats.read()?.used() > u64::from(self.wanted) / 4))
     }
 
     /// Switches to maps of the wanted size, as soon as the flows fit with room to spare.
@@ -172,12 +174,12 @@ impl Flows {
         if capacity == wanted && self.tuples.map().capacity() == 2 * wanted {
             return Ok(Size::Settled);
         }
-        let census = self.census.read()?;
-        if wanted < capacity && census.used() > u64::from(wanted) / 2 {
+        let table_stats = self.table_stats.read()?;
+        if wanted < capacity && table_stats.used() > u64::from(wanted) / 2 {
             if self.size != Size::TooFull {
                 tracing::warn!(
                     "the flow table keeps its size until its {} flows fit into half of {wanted}",
-                    census.flows
+                    table_stats.flows
                 );
             }
             return Ok(Size::TooFull);

@@ -50,7 +50,7 @@ pub struct Translations {
     numbers: Table,
     unsent: Changes,
     /// The elements of removed backends, each with the time at which to delete it.
-    retiring: BTreeMap<Key, Instant>,
+    pending_deletes: BTreeMap<Key, Instant>,
     node_port_addresses: BTreeSet<IpNet>,
     /// How many frontends have a backend on each TCP port.
     ports: HashMap<Port, u32>,
@@ -66,7 +66,7 @@ impl Translations {
             is_stale: false,
             numbers: Table::open(&map::NUMBERS, 64, pins, programs)?,
             unsent: Changes::default(),
-            retiring: BTreeMap::new(),
+            pending_deletes: BTreeMap::new(),
             node_port_addresses: BTreeSet::new(),
             ports: HashMap::new(),
             held: HashMap::new(),
@@ -84,7 +84,7 @@ impl Translations {
     }
 
     /// Marks the table stale, because the maps were wrong and the elements may be too.
-    pub fn distrust(&mut self) {
+    pub fn mark_stale(&mut self) {
         self.is_stale = self.is_in_use();
     }
 
@@ -110,7 +110,7 @@ impl Translations {
     ) -> Result<()> {
         let (mut changes, mut numbers) = (Changes::default(), BTreeMap::new());
         (self.is_stale, self.unsent) = (true, Changes::default());
-        self.retiring.clear();
+        self.pending_deletes.clear();
         self.ports.clear();
         self.cleaner.forget_frontends();
         for served in frontends {
@@ -180,7 +180,7 @@ impl Translations {
         }
         for key in before.all.keys().filter(|key| !after.all.contains_key(key)) {
             match key {
-                Key::Backend(..) => _ = self.retiring.insert(*key, Instant::now() + GRACE),
+                Key::Backend(..) => _ = self.pending_deletes.insert(*key, Instant::now() + GRACE),
                 _ => self.unsent.delete(key),
             }
         }
@@ -190,7 +190,7 @@ impl Translations {
             if earlier != Some(backend)
                 || (was_held && matches!(key, Key::Plain(_, Fact::Fallback)))
             {
-                if self.retiring.remove(key).is_some() || earlier.is_some() {
+                if self.pending_deletes.remove(key).is_some() || earlier.is_some() {
                     self.unsent.delete(key);
                 }
                 self.unsent.add(key, *backend);
@@ -238,7 +238,7 @@ impl Translations {
 
     /// Resolves when [`Self::maintain`] has work. Nothing is lost if the future is dropped.
     pub async fn due(&self) {
-        let next = self.retiring.values().min().copied();
+        let next = self.pending_deletes.values().min().copied();
         tokio::select! {
             () = sleep_until(next.unwrap_or_else(Instant::now)), if next.is_some() => {}
             () = self.cleaner.has_deleted() => {}
@@ -250,7 +250,7 @@ impl Translations {
     /// can delete entries too.
     pub fn maintain(&mut self, has_helpers: bool) -> StaleKinds {
         let (now, mut udp) = (Instant::now(), false);
-        for (key, _) in self.retiring.extract_if(.., |_, due| *due <= now) {
+        for (key, _) in self.pending_deletes.extract_if(.., |_, due| *due <= now) {
             self.unsent.delete(&key);
             udp |= matches!(key, Key::Backend(frontend, _) if frontend.protocol == Protocol::Udp);
         }

@@ -64,7 +64,7 @@ struct Request {
 }
 
 /// The stale entries that are left to the programs, by client and backend, and until when.
-type Spared = HashMap<(SocketAddr, SocketAddr), Instant>;
+type Deferred = HashMap<(SocketAddr, SocketAddr), Instant>;
 
 impl Request {
     fn add(&mut self, stale_kinds: StaleKinds) {
@@ -95,9 +95,9 @@ impl Cleaner {
         let ((requests, queue), deleted) = (mpsc::channel::<Request>(), Arc::new(Notify::new()));
         let notify = deleted.clone();
         thread::Builder::new().name("conntrack".into()).spawn(move || {
-            let (mut spared, mut failed) = (Spared::new(), None);
-            while let Some(request) = next_request(&queue, &spared, failed.take()) {
-                paced(PAUSE_FACTOR, || match clean(&pins, &request, &mut spared) {
+            let (mut deferred, mut failed) = (Deferred::new(), None);
+            while let Some(request) = next_request(&queue, &deferred, failed.take()) {
+                paced(PAUSE_FACTOR, || match clean(&pins, &request, &mut deferred) {
                     Ok(0) => {}
                     Ok(_) => notify.notify_one(),
                     Err(error) => {
@@ -167,11 +167,11 @@ impl Cleaner {
 /// Merges all queued requests. Without any, it returns a new one once a spared entry is due.
 fn next_request(
     queue: &mpsc::Receiver<Request>,
-    spared: &Spared,
+    deferred: &Deferred,
     failed: Option<Request>,
 ) -> Option<Request> {
     const RETRY: Duration = Duration::from_secs(5);
-    let due = spared.values().max().map(|it| it.saturating_duration_since(Instant::now()));
+    let due = deferred.values().max().map(|it| it.saturating_duration_since(Instant::now()));
     let mut request = match due.or(failed.as_ref().map(|_| RETRY)).map(|it| queue.recv_timeout(it))
     {
         None => queue.recv().ok()?,
@@ -183,27 +183,27 @@ fn next_request(
     Some(request)
 }
 
-fn clean(pins: &Pins, request: &Request, spared: &mut Spared) -> Result<usize> {
-    let (mut entries, earlier, now) = (Vec::new(), mem::take(spared), Instant::now());
-    let judge = Judge {
+fn clean(pins: &Pins, request: &Request, deferred: &mut Deferred) -> Result<usize> {
+    let (mut entries, earlier, now) = (Vec::new(), mem::take(deferred), Instant::now());
+    let test = StaleTest {
         tables: Reader::of(pins).tables()?,
         engine: pins.map(&map::SETTINGS)?.read()?.nat.engine,
         pins,
         request,
     };
     let mut visit = |entry| {
-        entries.extend(Some(entry).filter(|entry| judge.is_stale(entry)));
+        entries.extend(Some(entry).filter(|entry| test.is_stale(entry)));
         ControlFlow::Continue(())
     };
     request.stale_kinds.udp.then(|| conntrack::scan_udp(&mut visit)).transpose()?;
     request.stale_kinds.unanswered.then(|| conntrack::scan_unanswered(&mut visit)).transpose()?;
-    judge.tables.check()?;
+    test.tables.check()?;
     entries.retain(|entry| {
         let ends = (entry.client, entry.backend);
         let until = earlier.get(&ends).copied().unwrap_or(now + PATIENCE);
-        let is_spared = until > now && judge.meets_programs_first(entry);
-        spared.extend(is_spared.then_some((ends, until)));
-        !is_spared
+        let is_deferred = until > now && test.meets_programs_first(entry);
+        deferred.extend(is_deferred.then_some((ends, until)));
+        !is_deferred
     });
     for entry in &entries {
         entry.delete()?;
@@ -213,14 +213,14 @@ fn clean(pins: &Pins, request: &Request, spared: &mut Spared) -> Result<usize> {
     Ok(entries.len())
 }
 
-struct Judge<'a> {
+struct StaleTest<'a> {
     tables: PinnedTables,
     engine: Engine,
     pins: &'a Pins,
     request: &'a Request,
 }
 
-impl Judge<'_> {
+impl StaleTest<'_> {
     fn is_stale(&self, entry: &Entry) -> bool {
         let (Peer { addr, port, .. }, mut target) = (entry.frontend.into(), Target::default());
         let is_translated = entry.backend != entry.frontend;

@@ -31,7 +31,7 @@ pub fn note(pins: &Pins, offload: &OffloadSettings) -> Result<()> {
 pub fn restore(pins: &Pins, settings: &OffloadSettings, keeps_liberal: bool) -> Result<()> {
     let noted = [IGNORE_INVALID_RST, BE_LIBERAL].map(|name| Some((name, pins.undo_note(name)?)));
     if noted.iter().any(Option::is_some) {
-        conntrack::forget_gaps(true, |state| settings.timeout(state, false))
+        conntrack::relax_tcp_tracking(true, |state| settings.timeout(state, false))
             .context("cannot make the entries of open connections liberal")?;
     }
     for (name, value) in noted.into_iter().flatten() {

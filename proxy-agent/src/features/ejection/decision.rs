@@ -16,16 +16,16 @@ pub struct Decision {
     /// `None` if the backend is back.
     pub cause: Option<Cause>,
     /// False for the steps between a backend's failure and its recovery, which get no Event.
-    pub is_news: bool,
+    pub sends_event: bool,
 }
 
 impl Decision {
     pub fn announce(&self, shared: &Shared, cluster: &Cluster) {
-        let Self { service, backend, cause, is_news } = self;
+        let Self { service, backend, cause, sends_event } = self;
         let (reason, what) = match cause {
             Some(Cause::Refused) => (EJECTED, "is ejected: it refuses connections"),
             Some(_) => (EJECTED, "is ejected: it does not answer"),
-            None if *is_news => (RESTORED, "is back: it answers again"),
+            None if *sends_event => (RESTORED, "is back: it answers again"),
             None => (RESTORED, "is tried again by clients"),
         };
         let note = format!("backend {backend} of Service {service} {what}");
@@ -33,7 +33,7 @@ impl Decision {
             Some(_) => warn!("{note}"),
             None => info!("{note}"),
         }
-        if *is_news {
+        if *sends_event {
             let uid = cluster.service(service).and_then(|it| it.uid.as_deref());
             let note = format!("On node {}, {note}", shared.config.node_name);
             tokio::spawn(shared.events.on_service((service, uid), reason, &note));

@@ -62,12 +62,12 @@ pub struct Ejector {
     /// The last ejections of the backends that have returned.
     recently_restored: HashMap<EndpointKey, Ejection>,
     being_probed: HashSet<EndpointKey>,
-    probes: JoinSet<(Subject, ProbeResult)>,
+    probes: JoinSet<(ProbedBackend, ProbeResult)>,
     /// The event that ended [`Feature::wait`], until [`Feature::update`] handles it.
     event: Option<Event>,
 }
 
-struct Subject {
+struct ProbedBackend {
     name: ObjectName,
     key: EndpointKey,
     /// The backend's handshake counts when the probe began.
@@ -76,7 +76,7 @@ struct Subject {
 
 enum Event {
     Alarms(BTreeSet<EndpointKey>),
-    Tried(Subject, ProbeResult),
+    Probed(ProbedBackend, ProbeResult),
     EjectionEnded,
 }
 
@@ -108,7 +108,7 @@ impl Feature for Ejector {
                 released.remove(&EndpointKey { service, backend: backend.into() });
             }
         }
-        released.iter().for_each(|key| self.release(name, key));
+        released.iter().for_each(|key| self.restore(name, key));
     }
 }
 
@@ -145,7 +145,7 @@ impl Ejector {
         let wait = wait.map(|end| end.seconds.saturating_sub(self.health_maps.now().seconds));
         tokio::select! {
             keys = self.alarms.next() => Ok(Event::Alarms(keys?)),
-            Some(tried) = self.probes.join_next() => Ok(tried.map(|(subject, it)| Event::Tried(subject, it))?),
+            Some(tried) = self.probes.join_next() => Ok(tried.map(|(subject, it)| Event::Probed(subject, it))?),
             () = sleep(Duration::from_secs(wait.unwrap_or(0).into())), if wait.is_some() => Ok(Event::EjectionEnded),
         }
     }
@@ -163,7 +163,7 @@ impl Ejector {
                     if let Some(name) = self.health_maps.name_of(key.service)?
                         && self.ejection(&name, &key).is_none()
                     {
-                        self.open(name, key, cluster, policy)?;
+                        self.start_probe(name, key, cluster, policy)?;
                     }
                 }
                 Ok(None)
@@ -172,15 +172,15 @@ impl Ejector {
                 let now = self.health_maps.now();
                 let due = self.waiting().filter(|(.., ejection)| ejection.until <= now);
                 for (name, key) in Vec::from_iter(due.map(|(name, key, _)| (name.clone(), *key))) {
-                    self.open(name, key, cluster, policy)?;
+                    self.start_probe(name, key, cluster, policy)?;
                 }
                 Ok(None)
             }
-            Event::Tried(subject, result) => {
+            Event::Probed(subject, result) => {
                 self.being_probed.remove(&subject.key);
                 let decision = match self.ejection(&subject.name, &subject.key) {
-                    Some(ejection) => self.review(subject, result, ejection)?,
-                    None => self.judge(subject, result, cluster, policy)?,
+                    Some(ejection) => self.extend_or_restore(subject, result, ejection)?,
+                    None => self.decide(subject, result, cluster, policy)?,
                 };
                 Ok(decision.inspect(|decision| cluster.touch(&decision.service)))
             }
@@ -232,7 +232,7 @@ impl Ejector {
         (is_out || limit.eject(backend)).then_some(port)
     }
 
-    fn open(
+    fn start_probe(
         &mut self,
         name: ObjectName,
         key: EndpointKey,
@@ -244,7 +244,7 @@ impl Ejector {
         }
         let Some(port) = self.without(&name, &key, cluster, policy) else {
             if self.ejection(&name, &key).is_some() {
-                self.release(&name, &key);
+                self.restore(&name, &key);
                 cluster.touch(&name);
             }
             return Ok(());
@@ -270,7 +270,7 @@ impl Ejector {
                 probe.remote_siblings.push(endpoint.address);
             }
         }
-        let subject = Subject { name, key, tally: self.health_maps.tally(&key)? };
+        let subject = ProbedBackend { name, key, tally: self.health_maps.tally(&key)? };
         let (is_dialled, by_clients) = (may_dial(target), ProbeResult::by_clients(&subject.tally));
         self.being_probed.insert(key);
         self.probes.spawn(async move {
@@ -279,14 +279,14 @@ impl Ejector {
         Ok(())
     }
 
-    fn judge(
+    fn decide(
         &mut self,
-        subject: Subject,
+        subject: ProbedBackend,
         result: ProbeResult,
         cluster: &Cluster,
         policy: &Policy,
     ) -> Result<Option<Decision>> {
-        let Subject { name, key, tally } = &subject;
+        let ProbedBackend { name, key, tally } = &subject;
         debug!("backend {} of Service {name} is found {result:?}", SocketAddr::from(key.backend));
         let port = (result != ProbeResult::Alive).then(|| self.without(name, key, cluster, policy));
         let Some(port) = port.flatten() else { return Ok(None) };
@@ -305,9 +305,9 @@ impl Ejector {
 
     /// Extends or ends an ejection after its probe. If the probe proves nothing, the ejection ends,
     /// so that clients try the backend again.
-    fn review(
+    fn extend_or_restore(
         &mut self,
-        subject: Subject,
+        subject: ProbedBackend,
         result: ProbeResult,
         last: Ejection,
     ) -> Result<Option<Decision>> {
@@ -315,7 +315,7 @@ impl Ejector {
             self.eject(&subject, Ejection { repeats: last.repeats + 1, cause, ..last });
             return Ok(None);
         }
-        self.release(&subject.name, &subject.key);
+        self.restore(&subject.name, &subject.key);
         self.recently_restored.insert(subject.key, last);
         if result == ProbeResult::Alive {
             self.health_maps.reset_streak(&subject.key)?;
@@ -323,14 +323,14 @@ impl Ejector {
         Ok(Some(subject.decision(None, result == ProbeResult::Alive)))
     }
 
-    fn eject(&mut self, subject: &Subject, mut ejection: Ejection) {
+    fn eject(&mut self, subject: &ProbedBackend, mut ejection: Ejection) {
         let duration = DURATIONS[(ejection.repeats as usize).min(DURATIONS.len() - 1)];
         ejection.until = Seconds::new(self.health_maps.now().seconds + duration);
         self.health_maps.record(&subject.key, &ejection);
         self.ejected.entry(subject.name.clone()).or_default().insert(subject.key, ejection);
     }
 
-    fn release(&mut self, name: &ObjectName, key: &EndpointKey) {
+    fn restore(&mut self, name: &ObjectName, key: &EndpointKey) {
         self.health_maps.erase(key);
         if self
             .ejected
@@ -342,8 +342,8 @@ impl Ejector {
     }
 }
 
-impl Subject {
-    fn decision(self, cause: Option<Cause>, is_news: bool) -> Decision {
-        Decision { service: self.name, backend: self.key.backend.into(), cause, is_news }
+impl ProbedBackend {
+    fn decision(self, cause: Option<Cause>, sends_event: bool) -> Decision {
+        Decision { service: self.name, backend: self.key.backend.into(), cause, sends_event }
     }
 }

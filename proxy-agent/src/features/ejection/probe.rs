@@ -29,11 +29,11 @@ pub enum ProbeResult {
     Alive,
     /// The target fails, although the node can reach the Service's backends.
     Dead(Cause),
-    /// The target fails, but a policy may block the node from all backends. `is_barred` says that
+    /// The target fails, but a policy may block the node from all backends. `is_blocked` says that
     /// the siblings fail too.
     Unproven {
         cause: Cause,
-        is_barred: bool,
+        is_blocked: bool,
     },
     /// The node could not try.
     Unknown,
@@ -60,7 +60,7 @@ impl Probe {
             Err(result) => result,
             Ok((cause, has_way)) if has_way || self.is_local => ProbeResult::Dead(cause),
             Ok((cause, _)) => {
-                ProbeResult::Unproven { cause, is_barred: !self.remote_siblings.is_empty() }
+                ProbeResult::Unproven { cause, is_blocked: !self.remote_siblings.is_empty() }
             }
         }
     }
@@ -71,7 +71,7 @@ impl ProbeResult {
     pub fn by_clients(tally: &Tally) -> Self {
         let cause =
             if tally.refused > tally.timed_out { Cause::Refused } else { Cause::Unanswered };
-        Self::Unproven { cause, is_barred: true }
+        Self::Unproven { cause, is_blocked: true }
     }
 
     /// Why to eject the target, given its counts from before and after the probe, and its siblings'
@@ -88,11 +88,11 @@ impl ProbeResult {
             Self::Dead(cause) => Some(cause),
             // An unproven failure needs evidence from clients: two that cannot be spoofed, or one
             // that a sibling serves.
-            Self::Unproven { cause, is_barred } if after.streak >= Tally::FAILING_STREAK => {
+            Self::Unproven { cause, is_blocked } if after.streak >= Tally::FAILING_STREAK => {
                 let mut sound = siblings.filter(|it| it.streak == 0 && it.answered > 0);
                 let confirms = |it: Tally| {
                     after.has_second_client
-                        || (!is_barred && it.client_digest == after.client_digest)
+                        || (!is_blocked && it.client_digest == after.client_digest)
                 };
                 sound.any(confirms).then_some(cause)
             }

@@ -44,8 +44,8 @@ fn it_takes_the_nodes_own_proof_or_clients_that_cannot_be_wrong() {
     let cause = Cause::Unanswered;
     let [dead, barred, alone] = [
         ProbeResult::Dead(cause),
-        ProbeResult::Unproven { cause, is_barred: true },
-        ProbeResult::Unproven { cause, is_barred: false },
+        ProbeResult::Unproven { cause, is_blocked: true },
+        ProbeResult::Unproven { cause, is_blocked: false },
     ];
     let by = |digest| Tally { client_digest: ClientDigest { digest }, ..Tally::default() };
     let (failed, sound) = (Tally { streak: 3, ..by(7) }, Tally { answered: 1, ..by(7) });

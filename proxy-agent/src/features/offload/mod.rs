@@ -113,6 +113,6 @@ pub fn restore_timeouts(settings: &OffloadSettings) -> Result<()> {
     if !settings.tolerates_gaps {
         return Ok(());
     }
-    conntrack::forget_gaps(false, |state| settings.timeout(state, false))
+    conntrack::relax_tcp_tracking(false, |state| settings.timeout(state, false))
         .context("cannot give conntrack's entries of offloaded connections their full timeout")
 }

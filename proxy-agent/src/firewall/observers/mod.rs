@@ -74,11 +74,11 @@ impl Ruleset {
             _ if watchers.has_accounting => Some(Observer::Accounting),
             _ => (watchers.has_monitor && !shortcut.is_offload()).then_some(Observer::Monitor),
         }
-        .or_else(|| self.telling_rule(shortcut).map(Observer::Rule))
+        .or_else(|| self.observing_rule(shortcut).map(Observer::Rule))
         .or_else(|| is_answered_later.then(|| self.observer_of(Shortcut::Offload, watchers))?)
     }
 
-    fn telling_rule(&self, shortcut: Shortcut) -> Option<Position<'_>> {
+    fn observing_rule(&self, shortcut: Shortcut) -> Option<Position<'_>> {
         let mut summaries = Summaries::new();
         self.bases().find_map(|(place, base)| {
             let chain = &self.chains[place];
@@ -154,7 +154,9 @@ fn follow_steps(rule: &Rule, view: View, summary: &mut Summary) -> Option<Truth>
             _ if truth == Truth::No => break,
             Step::If(condition) => truth = truth.max(view.truth_of(condition)),
             Step::Do(Effect::UsesConntrack) => {}
-            Step::Do(effect) if truth == Truth::Differs || view.is_told_by(*effect) => return None,
+            Step::Do(effect) if truth == Truth::Differs || view.is_observed_by(*effect) => {
+                return None;
+            }
             Step::Do(_) => summary.acts = true,
         }
     }

@@ -73,7 +73,7 @@ impl View {
     }
 
     /// Whether an effect makes its rule an observer, even if it applies to the same flows either way.
-    pub fn is_told_by(self, effect: Effect) -> bool {
+    pub fn is_observed_by(self, effect: Effect) -> bool {
         match (effect, self.side) {
             (Effect::Unknown, _) | (_, Side::OneSided) => true,
             // Queueing needs no analysis, because the sampled packet shows whether its flow is queued.

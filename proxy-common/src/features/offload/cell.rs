@@ -17,7 +17,7 @@ use crate::{
 pub(super) const THRESHOLD: u8 = 32;
 /// A flow is declined after this many samples in a row without a lease. That stops the sampling of
 /// flows for the node itself, whose packets never reach egress.
-pub(super) const PATIENCE: u8 = 64;
+pub(super) const MAX_SAMPLES: u8 = 64;
 /// For this many clock units after a packet, its flow keeps a cell that has no lease yet. Otherwise
 /// two busy flows with one cell would take it from each other for ever.
 pub(super) const HOLD: u32 = 3;
@@ -101,7 +101,7 @@ pub enum Handling {
 pub struct SampleResult {
     pub protocol: Protocol,
     /// Whether nothing stands in the way of a lease.
-    pub is_clear: bool,
+    pub is_eligible: bool,
     /// Whether conntrack has missed segments, so that each packet must correct its timeout.
     pub has_gap: bool,
 }
@@ -208,7 +208,7 @@ impl Cell {
             } else {
                 (Handling::Sample, fresh(Stage::Sampling))
             }
-        } else if self.count() < PATIENCE {
+        } else if self.count() < MAX_SAMPLES {
             (Handling::Sample, counted)
         } else {
             (Handling::Stack, fresh(Stage::Declined).until(now.plus_lease_time()))
@@ -217,26 +217,26 @@ impl Cell {
 
     /// The cell's next value after a sample has reached egress, or `None` if a lease is due.
     /// `reverse` is the other direction's cell, unless another flow holds it.
-    pub fn judge(
+    pub fn after_sample(
         self,
         flow_hash: FlowHash,
         reverse: Option<Self>,
         result: SampleResult,
         now: Moment,
     ) -> Option<Self> {
-        let SampleResult { protocol, is_clear, has_gap } = result;
+        let SampleResult { protocol, is_eligible, has_gap } = result;
         let reverse = reverse.filter(|_| protocol == Protocol::Tcp);
         let agrees = reverse.is_some_and(|it| it.is(Stage::Approved) || it.was_leased());
-        if is_clear && (agrees || protocol != Protocol::Tcp) {
+        if is_eligible && (agrees || protocol != Protocol::Tcp) {
             return None;
         }
-        let stage = if is_clear { Stage::Approved } else { Stage::Sampling };
+        let stage = if is_eligible { Stage::Approved } else { Stage::Sampling };
         Some(if has_gap || reverse.is_some_and(|it| it.is_leased(now)) {
             Self::new(flow_hash, stage)
         } else if let Some(reverse) = reverse.filter(|it| it.is_declined(now)) {
             // With different expiry times, each direction would always find the other declined.
             Self::new(flow_hash, Stage::Declined).until(reverse.end())
-        } else if !is_clear {
+        } else if !is_eligible {
             Self::new(flow_hash, Stage::Declined).until(now.plus_lease_time())
         } else if self.is_for(flow_hash) {
             self.at(stage)

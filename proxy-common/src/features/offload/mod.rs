@@ -47,7 +47,7 @@ impl OffloadSettings {
 
 choice! {
     /// Why a flow with an endpoint at one end stays with the stack.
-    pub enum Obstacle {
+    pub enum DeclineReason {
         /// Another TC program or filter waits for its packets where they arrive.
         #[strum(serialize = "tc_filter")]
         Filter,

@@ -16,7 +16,7 @@ struct Model {
     places: [FlowHash; 2],
     cells: [Cell; 2],
     now: Moment,
-    is_clear: [bool; 2],
+    is_eligible: [bool; 2],
     /// Whether packets get to egress at all.
     is_forwarded: [bool; 2],
     has_gap: bool,
@@ -32,7 +32,7 @@ impl Model {
             cells: Default::default(),
             // The cells' short clock wraps around during each test.
             now: Moment { units: u32::MAX - 100 },
-            is_clear: [true; 2],
+            is_eligible: [true; 2],
             is_forwarded: [true; 2],
             has_gap: false,
         };
@@ -52,11 +52,11 @@ impl Model {
         self.has_gap |= handling == Handling::Lease && self.protocol == Protocol::Tcp;
         if handling == Handling::Sample && self.is_forwarded[side] {
             let Self { protocol, has_gap, .. } = *self;
-            let result = SampleResult { protocol, is_clear: self.is_clear[side], has_gap };
+            let result = SampleResult { protocol, is_eligible: self.is_eligible[side], has_gap };
             let reverse = Some(self.cells[other]).filter(|it| it.is_for(self.places[other]));
             let lease = Cell::new(flow_hash, Stage::Leased).until(now.plus_lease_time());
-            self.cells[side] = cell.judge(flow_hash, reverse, result, now).unwrap_or(lease);
-            if result.is_clear {
+            self.cells[side] = cell.after_sample(flow_hash, reverse, result, now).unwrap_or(lease);
+            if result.is_eligible {
                 self.cells[other] = self.cells[other].start_sampling(self.places[other]);
             }
         }
@@ -105,13 +105,13 @@ fn only_data_and_acks_use_a_lease() {
 fn tcp_is_leased_in_both_directions_or_in_neither_and_tries_again() {
     for (side, is_forwarded) in [(0, true), (1, true), (0, false), (1, false)] {
         let mut flow = Model::open(Protocol::Tcp);
-        (flow.is_clear[side], flow.is_forwarded[side]) = (false, is_forwarded);
+        (flow.is_eligible[side], flow.is_forwarded[side]) = (false, is_forwarded);
         for _ in 0..10 {
             let [_, samples, leased] = flow.talk(500);
-            assert!(leased == 0 && samples <= 3 * u32::from(PATIENCE), "{samples} {leased}");
+            assert!(leased == 0 && samples <= 3 * u32::from(MAX_SAMPLES), "{samples} {leased}");
             flow.wait(17);
         }
-        (flow.is_clear, flow.is_forwarded) = ([true; 2], [true; 2]);
+        (flow.is_eligible, flow.is_forwarded) = ([true; 2], [true; 2]);
         for _ in 0..Moment::LEASE_TIME {
             flow.talk(5);
             flow.wait(1);
@@ -123,10 +123,10 @@ fn tcp_is_leased_in_both_directions_or_in_neither_and_tries_again() {
 
 #[test]
 fn every_packet_is_sampled_once_conntrack_has_missed_any() {
-    for is_clear in [[false, true], [true, false], [false, false]] {
+    for is_eligible in [[false, true], [true, false], [false, false]] {
         let mut flow = Model::open(Protocol::Tcp);
         flow.talk(LONG);
-        flow.is_clear = is_clear;
+        flow.is_eligible = is_eligible;
         for _ in 0..2 {
             flow.wait(Moment::LEASE_TIME);
             assert_eq!(flow.talk(500)[0], 0);
@@ -140,10 +140,10 @@ fn every_packet_is_sampled_once_conntrack_has_missed_any() {
 fn no_flow_takes_the_cell_of_a_live_lease() {
     let mut flow = Model::open(Protocol::Tcp);
     flow.talk(LONG);
-    let (cell, rival) = (flow.cells[0], FlowHash { hash: !flow.places[0].hash });
-    assert_eq!(cell.admit(rival, Signal::Syn, flow.now), (Handling::Stack, cell));
-    assert_eq!(cell.admit(rival, Signal::Ack, flow.now), (Handling::Sample, cell));
-    assert!(cell.admit(rival, Signal::Syn, flow.now.plus_lease_time()).1.is_for(rival));
+    let (cell, other_syn) = (flow.cells[0], FlowHash { hash: !flow.places[0].hash });
+    assert_eq!(cell.admit(other_syn, Signal::Syn, flow.now), (Handling::Stack, cell));
+    assert_eq!(cell.admit(other_syn, Signal::Ack, flow.now), (Handling::Sample, cell));
+    assert!(cell.admit(other_syn, Signal::Syn, flow.now.plus_lease_time()).1.is_for(other_syn));
 }
 
 #[test]

@@ -54,7 +54,7 @@ impl Translation {
 
     /// As [`Self::find`] but not inlined, for rare packets.
     #[inline(never)]
-    pub fn find_rarely<T: FlowTable>(&mut self, table: T, packet: &FlowKey) -> Option<T::Record> {
+    pub fn find_cold<T: FlowTable>(&mut self, table: T, packet: &FlowKey) -> Option<T::Record> {
         self.find(table, packet)
     }
 

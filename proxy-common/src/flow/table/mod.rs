@@ -53,7 +53,7 @@ layout! {
 
 layout! {
     /// What the table holds.
-    pub struct Census [32] {
+    pub struct TableStats [32] {
         pub flows: u64,
         pub tuples: u64,
         /// Rises as flows are opened. Two processors at once may count as one.

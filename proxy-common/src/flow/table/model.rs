@@ -67,7 +67,7 @@ pub struct Machine {
     /// Ports that sockets of the node have.
     pub sockets: BTreeSet<u16>,
     pub seed: u64,
-    pub census: Census,
+    pub table_stats: TableStats,
     /// The values are indices into `memory`.
     pub records: Resizable<FlowId, usize>,
     pub tuples: Resizable<FlowKey, Owner>,
@@ -187,13 +187,13 @@ impl Record for Place<'_> {
     }
 }
 
-impl Shared<Census> for Cpu<'_> {
-    fn read<R>(self, read: impl FnOnce(&Census) -> R) -> R {
-        read(&self.step(|machine| machine.census))
+impl Shared<TableStats> for Cpu<'_> {
+    fn read<R>(self, read: impl FnOnce(&TableStats) -> R) -> R {
+        read(&self.step(|machine| machine.table_stats))
     }
 
-    fn write<R>(self, write: impl FnOnce(&mut Census) -> R) -> R {
-        self.step(|machine| write(&mut machine.census))
+    fn write<R>(self, write: impl FnOnce(&mut TableStats) -> R) -> R {
+        self.step(|machine| write(&mut machine.table_stats))
     }
 }
 
@@ -248,8 +248,8 @@ impl<'a> FlowTable for Cpu<'a> {
                 Some(_) => machine.memory[place] = *flow,
                 None => machine.memory.push(*flow),
             }
-            machine.census.flows += 1;
-            machine.census.opened += 1;
+            machine.table_stats.flows += 1;
+            machine.table_stats.opened += 1;
             Ok(())
         })
     }
@@ -258,7 +258,7 @@ impl<'a> FlowTable for Cpu<'a> {
         self.step(|machine| {
             let place = machine.records.remove(&flow);
             machine.freed.push(place);
-            machine.census.flows -= 1;
+            machine.table_stats.flows -= 1;
         });
     }
 

@@ -30,13 +30,13 @@ choice! {
 
 /// Which flows give up a tuple that another wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Need {
+enum Eviction {
     /// Flows that have expired, or have closed and left no TIME-WAIT behind.
-    Modest,
+    Normal,
     /// Any flow that has closed. The same client is back, and the backend accepts its SYN.
     SameClient,
     /// Any flow that has closed, or has expired by the short timeouts of high pressure.
-    Urgent,
+    UnderPressure,
 }
 
 /// The search tries the preferred ports, then the spare ones, and then takes what it can get. With
@@ -79,13 +79,13 @@ impl Search {
         flow: Locked<impl Record>,
         attempt: u32,
     ) -> ControlFlow<()> {
-        let need = self.propose(table, flow, attempt);
-        match self.claim(table, node, flow, need) {
+        let eviction = self.propose(table, flow, attempt);
+        match self.claim(table, node, flow, eviction) {
             Err(InsertError::Exists) => {
                 node.count_collision();
                 return ControlFlow::Continue(());
             }
-            Ok(()) if need != Need::SameClient => {
+            Ok(()) if eviction != Eviction::SameClient => {
                 node.count_allocation();
                 self.failure = None;
             }
@@ -96,7 +96,12 @@ impl Search {
 
     /// Gives the flow the port to try.
     #[inline(never)]
-    fn propose(&mut self, table: impl FlowTable, flow: Locked<impl Record>, attempt: u32) -> Need {
+    fn propose(
+        &mut self,
+        table: impl FlowTable,
+        flow: Locked<impl Record>,
+        attempt: u32,
+    ) -> Eviction {
         if attempt > 0 || self.port == SourcePort::Replaced {
             let range = match attempt {
                 ..PREFERRED_ATTEMPTS => table.preferred_ports(),
@@ -113,9 +118,9 @@ impl Search {
         }
         flow.0.read(|flow| flow.tuple(self.which, &mut self.tuple));
         match attempt {
-            0 if self.port == SourcePort::Kept => Need::SameClient,
-            ..MODEST_ATTEMPTS => Need::Modest,
-            _ => Need::Urgent,
+            0 if self.port == SourcePort::Kept => Eviction::SameClient,
+            ..MODEST_ATTEMPTS => Eviction::Normal,
+            _ => Eviction::UnderPressure,
         }
     }
 
@@ -124,15 +129,18 @@ impl Search {
         table: impl FlowTable,
         node: impl Node,
         flow: Locked<impl Record>,
-        need: Need,
+        eviction: Eviction,
     ) -> Result<(), InsertError> {
         let tuple = &self.tuple;
         // An SNAT that keeps the DNAT's port keeps its tuple state: both came from the same flow.
-        if vacate(table, tuple, need).ok_or(InsertError::Exists)? == TupleState::Reused {
+        if vacate(table, tuple, eviction).ok_or(InsertError::Exists)? == TupleState::Reused {
             flow.0.write(|flow| flow.tuple_state = TupleState::Reused);
         }
         // Only a reply that ingress translates is addressed to the node, as a socket's are.
-        if need != Need::SameClient && tuple.hook == Hook::Ingress && node.has_socket_for(tuple) {
+        if eviction != Eviction::SameClient
+            && tuple.hook == Hook::Ingress
+            && node.has_socket_for(tuple)
+        {
             return Err(InsertError::Exists);
         }
         flow.link_as(table, tuple)
@@ -140,14 +148,14 @@ impl Search {
 }
 
 /// Frees a tuple if it can. Returns whether a flow had it, or `None` if one still does.
-fn vacate(table: impl FlowTable, tuple: &FlowKey, need: Need) -> Option<TupleState> {
+fn vacate(table: impl FlowTable, tuple: &FlowKey, eviction: Eviction) -> Option<TupleState> {
     // The earlier layout first: an import inserts here before it deletes there.
     if table.is_inherited(tuple) {
         return None;
     }
     match holder(table, tuple) {
         None => Some(TupleState::New),
-        Some(holder) => evict(table, holder, need).then_some(TupleState::Reused),
+        Some(holder) => evict(table, holder, eviction).then_some(TupleState::Reused),
     }
 }
 
@@ -164,7 +172,7 @@ fn is_answer_held(table: impl FlowTable, packet: &FlowKey) -> bool {
     // If the answer is a flow's original tuple, this packet is itself a reply of that flow.
     let is_reply = |flow: &Flow| flow.step_for(&answer) != Some(Step::Dnat);
     table.record(holder.flow).is_some_and(|record| record.read(is_reply))
-        && !evict(table, holder, Need::SameClient)
+        && !evict(table, holder, Eviction::SameClient)
 }
 
 /// Whether a flow of the fast path would take the answers to a packet that is about to leave.
@@ -190,13 +198,13 @@ fn holder(table: impl FlowTable, tuple: &FlowKey) -> Option<Owner> {
 }
 
 /// Retires a flow that is over, without waiting for the collector. Returns whether it did.
-fn evict(table: impl FlowTable, holder: Owner, need: Need) -> bool {
-    super::retire_if(table, holder, |record| gives_way(table, record, need))
+fn evict(table: impl FlowTable, holder: Owner, eviction: Eviction) -> bool {
+    super::retire_if(table, holder, |record| is_evictable(table, record, eviction))
 }
 
-fn gives_way(table: impl FlowTable, record: impl Record, need: Need) -> bool {
-    let pressure = if need == Need::Urgent { Pressure::High } else { Pressure::Low };
+fn is_evictable(table: impl FlowTable, record: impl Record, eviction: Eviction) -> bool {
+    let pressure = if eviction == Eviction::UnderPressure { Pressure::High } else { Pressure::Low };
     record.read(|flow| {
-        flow.phase() == Phase::Closed && (need != Need::Modest || !flow.leaves_time_wait())
+        flow.phase() == Phase::Closed && (eviction != Eviction::Normal || !flow.leaves_time_wait())
     }) || super::has_expired(table, record, pressure)
 }

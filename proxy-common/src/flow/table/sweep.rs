@@ -4,7 +4,7 @@
 
 use core::{ops::ControlFlow, time::Duration};
 
-use super::{Census, FlowSettings, FlowTable, Locked, Resize, has_expired, retire_if};
+use super::{FlowSettings, FlowTable, Locked, Resize, TableStats, has_expired, retire_if};
 use crate::{
     base::{net::Seconds, platform::Shared},
     flow::{FlowId, Pressure},
@@ -27,7 +27,7 @@ layout! {
     pub struct Sweep [40] {
         /// The ids of the current word that it has yet to visit.
         pub unvisited: u64,
-        /// [`Census::opened`] when the last pass began, and the time.
+        /// [`TableStats::opened`] when the last pass began, and the time.
         pub opened: u64,
         pub began: Seconds,
         /// The first id of the next word.
@@ -40,12 +40,12 @@ layout! {
         pub is_crowded: bool,
         pub is_moving: bool,
         /// Whether the pass has had to leave a flow in the old maps.
-        pub has_stragglers: bool,
+        pub has_unmoved: bool,
         pub _pad: u32,
     }
 }
 
-impl Census {
+impl TableStats {
     /// How much of [`FlowSettings::capacity`] is taken.
     pub fn used(&self) -> u64 {
         self.flows.max(self.tuples / 2)
@@ -54,9 +54,11 @@ impl Census {
 
 impl Sweep {
     /// Does one slice of work if any is due, and returns when to call it again.
-    pub fn run(&mut self, table: impl FlowTable, census: impl Shared<Census>) -> Duration {
+    pub fn run(&mut self, table: impl FlowTable, table_stats: impl Shared<TableStats>) -> Duration {
         let (settings, now) = (table.settings(), table.now());
-        if !self.is_in_pass && !census.read(|census| self.begin(census, &settings, now)) {
+        if !self.is_in_pass
+            && !table_stats.read(|table_stats| self.begin(table_stats, &settings, now))
+        {
             return BETWEEN_CHECKS;
         }
         self.budget = SLICE;
@@ -64,22 +66,22 @@ impl Sweep {
         if self.is_in_pass {
             return BETWEEN_SLICES;
         }
-        if self.is_moving && !self.has_stragglers {
-            census.write(|census| census.resize = self.resize);
+        if self.is_moving && !self.has_unmoved {
+            table_stats.write(|table_stats| table_stats.resize = self.resize);
         }
         BETWEEN_CHECKS
     }
 
     /// Begins a pass if one is due.
-    fn begin(&mut self, census: &Census, settings: &FlowSettings, now: Seconds) -> bool {
-        let period = if census.opened == self.opened { QUIET_PERIOD } else { BUSY_PERIOD };
-        let is_due = census.flows != 0 && now.since(self.began) >= period;
-        self.is_crowded = census.used() > u64::from(settings.capacity) * 3 / 4;
-        self.is_moving = census.resize != settings.resize;
+    fn begin(&mut self, table_stats: &TableStats, settings: &FlowSettings, now: Seconds) -> bool {
+        let period = if table_stats.opened == self.opened { QUIET_PERIOD } else { BUSY_PERIOD };
+        let is_due = table_stats.flows != 0 && now.since(self.began) >= period;
+        self.is_crowded = table_stats.used() > u64::from(settings.capacity) * 3 / 4;
+        self.is_moving = table_stats.resize != settings.resize;
         self.is_in_pass = is_due || self.is_crowded || self.is_moving;
         if self.is_in_pass {
-            (self.opened, self.began, self.resize) = (census.opened, now, settings.resize);
-            (self.next, self.unvisited, self.has_stragglers) = (FlowId::default(), 0, false);
+            (self.opened, self.began, self.resize) = (table_stats.opened, now, settings.resize);
+            (self.next, self.unvisited, self.has_unmoved) = (FlowId::default(), 0, false);
         }
         self.is_in_pass
     }
@@ -111,7 +113,7 @@ impl Sweep {
             || retire_if(table, owner, |record| has_expired(table, record, pressure));
         if !is_gone && self.is_moving {
             let moved = Locked::try_lock(record, owner.token).map(|flow| flow.relocate(table));
-            self.has_stragglers |= moved != Some(Ok(()));
+            self.has_unmoved |= moved != Some(Ok(()));
         }
     }
 }

@@ -182,9 +182,9 @@ fn two_processors_open_reuse_and_retire_flows_around_a_live_one() {
         let machine = machine.borrow();
         machine.assert_consistent();
         assert_eq!(machine.flows().len(), 1, "seed {seed}: the others have expired");
-        assert_eq!(machine.census.resize, machine.settings.resize);
+        assert_eq!(machine.table_stats.resize, machine.settings.resize);
         assert!(machine.records.previous.is_empty() && machine.tuples.previous.is_empty());
-        opened += machine.census.opened;
+        opened += machine.table_stats.opened;
     }
     assert!(opened > 5 * SEEDS, "only {opened} flows were opened");
 }
@@ -227,7 +227,7 @@ fn a_full_table_takes_new_flows_again_without_an_agent() {
     let failure = (0..30).find_map(|client| forward(cpu, client).err());
     assert_eq!(failure, Some(DropReason::FlowTableFull));
     change(cpu, 0, establish);
-    cpu.step(|machine| (machine.census.tuples, machine.now.seconds) = (64, 102));
+    cpu.step(|machine| (machine.table_stats.tuples, machine.now.seconds) = (64, 102));
     collect(cpu, &mut sweep);
     assert_eq!(machine.borrow().flows().len(), 1);
     assert!(forward(cpu, 30).is_ok());

@@ -5,7 +5,7 @@ use proxy_common::{
         net::{Addr, Protocol},
         platform::Platform,
     },
-    choose::{Commitment, NewFlow, Source, Tables, Target},
+    choose::{CommitMode, NewFlow, Source, Tables, Target},
     features::dsr::{DsrPath, PeerState, Peers},
     flow::{Flow, FlowKind, Signal, TupleState},
     service::{Algorithm, Client, EndpointKey, FrontendKey, FrontendKind},
@@ -71,7 +71,7 @@ pub fn draft_decapsulated(
         draft.tuple_state = TupleState::Reused;
     }
     (new_flow.choice.backend, new_flow.source) = (packet.named_backend, Source::Kept);
-    new_flow.choice.commitment = Commitment::None;
+    new_flow.choice.commit_mode = CommitMode::None;
     Some(())
 }
 

@@ -36,7 +36,7 @@ global! {
     /// Whether conntrack still makes `to` of a packet. After a flush another flow may have its tuple.
     pub(super) fn still_translates(skb: Skb, packet: &Packet, to: &FlowKey) -> bool {
         LOOKUP.with(|Lookup { query, entry }| {
-            query.aim(&packet.key);
+            query.set_tuple(&packet.key);
             let answers =
                 |tuple: &FlowKey| tuple.goes((&to.dst, to.dst_port), (&to.src, to.src_port));
             query.read(skb, entry).is_some()
@@ -48,9 +48,9 @@ global! {
 global! {
     /// Expires the entry of a connection that was reset, for a SYN that comes before the agent has
     /// closed it.
-    pub(super) fn expire_for_redial(skb: Skb, syn: &Packet) {
+    pub(super) fn expire_for_new_syn(skb: Skb, syn: &Packet) {
         LOOKUP.with(|Lookup { query, entry }| {
-            query.aim(&syn.key);
+            query.set_tuple(&syn.key);
             query.renew(skb, entry, |entry| {
                 (entry.state == TcpState::ESTABLISHED && entry.is_liberal())
                     .then_some(Seconds::new(0))

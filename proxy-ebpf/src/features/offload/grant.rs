@@ -8,7 +8,7 @@ use proxy_common::{
     choose::Tables,
     features::{
         conntrack::{Entry, Status, TcpState, Tracking},
-        offload::{Cell, Change, FlowHash, Lease, Moment, Obstacle, SampleResult, Stage},
+        offload::{Cell, Change, DeclineReason, FlowHash, Lease, Moment, SampleResult, Stage},
     },
     flow::{FlowKey, Hook, Signal, Token, table::Translation},
     node::shortcuts::Shortcut,
@@ -36,7 +36,7 @@ pub struct Grant {
     now: Moment,
     result: SampleResult,
     /// Whether conntrack, if it has the flow, can do without its packets.
-    is_spared: bool,
+    conntrack_allows: bool,
     /// What the agent must do to the entry first.
     change: Option<Change>,
     /// The cell's stage if the lease is granted.
@@ -110,7 +110,8 @@ impl Grant {
         }
         (self.flow_hash, draft.reverse) =
             (FlowHash::of(&draft.key), FlowHash::of_answer(&draft.to));
-        (self.now, self.result.protocol, self.result.is_clear) = (now, packet.key.protocol, false);
+        (self.now, self.result.protocol, self.result.is_eligible) =
+            (now, packet.key.protocol, false);
         let goes_on = matches!(packet.segment.signal, Signal::Ack | Signal::Datagram);
         if !goes_on {
             // Conntrack must see the answer too.
@@ -130,18 +131,18 @@ impl Grant {
     /// earlier ones.
     fn consult_conntrack(&mut self, skb: Skb, packet: &Packet) -> Option<()> {
         let is_tracked = skb.buffer().is_tracked();
-        (self.is_spared, self.result.has_gap, self.change) = (!is_tracked, false, None);
+        (self.conntrack_allows, self.result.has_gap, self.change) = (!is_tracked, false, None);
         let settings = SETTINGS.value().filter(|_| is_tracked)?;
         let is_reverse_leased = self.reverse().is_some_and(|it| it.is_leased(self.now));
         let (settings, segment) = (&settings.view().offload, &packet.segment);
         let is_tcp = packet.key.protocol == Protocol::Tcp;
         // The packet has been through netfilter's NAT, so only its answer's tuple is the entry's.
         self.answer.set_to_answer(&packet.key);
-        self.query.aim(&self.answer);
+        self.query.set_tuple(&self.answer);
         self.query.renew(skb, &mut self.entry, |entry| {
             let needs_all =
                 entry.status.has(Status::HELPER) || entry.status.has(Status::SEQ_ADJUST);
-            self.is_spared = !needs_all && (entry.state == TcpState::ESTABLISHED || !is_tcp);
+            self.conntrack_allows = !needs_all && (entry.state == TcpState::ESTABLISHED || !is_tcp);
             self.change = Change::needed_by(entry, segment.seq).filter(|_| is_tcp);
             // A lease in the other direction hides the ACK.
             let awaits_ack = segment.seq != segment.next && !is_reverse_leased;
@@ -167,7 +168,7 @@ impl Grant {
             LEASES.find(&self.draft.reverse.lease()).is_some_and(|it| it.read(is_expected))
                 || LEASES.find(&self.flow_hash.lease()).is_some_and(|it| it.read(is_next));
         self.answer.set_to_answer(&packet.key);
-        self.query.aim(&self.answer);
+        self.query.set_tuple(&self.answer);
         self.entry.state = TcpState::default();
         let is_doubted = |entry: &Entry| entry.state == TcpState::ESTABLISHED && entry.is_liberal();
         self.query.renew(skb, &mut self.entry, |it| (is_valid && is_doubted(it)).then_some(CLOSE));
@@ -183,7 +184,7 @@ impl Grant {
 
     /// Drafts a lease, and finds what stands in its way.
     fn examine(&mut self, skb: Skb, sample: &Sample, packet: &Packet, flow: Option<&Translation>) {
-        self.result.is_clear =
+        self.result.is_eligible =
             self.draft(skb, sample, packet, flow).map_err(report::declined).is_ok();
     }
 
@@ -201,32 +202,37 @@ impl Grant {
         sample: &Sample,
         packet: &Packet,
         flow: Option<&Translation>,
-    ) -> Result<(), Obstacle> {
-        let refuse = |is_there: bool, obstacle| if is_there { Err(obstacle) } else { Ok(()) };
+    ) -> Result<(), DeclineReason> {
+        let refuse =
+            |is_there: bool, decline_reason| if is_there { Err(decline_reason) } else { Ok(()) };
         let (draft, buffer) = (&mut self.draft, sample.buffer);
         draft.arrival = sample.side;
         (draft.ingress_tracker, draft.egress_tracker) = (sample.tracker, tracker_of(flow));
-        draft.departure = side_of(skb, packet).ok_or(Obstacle::Mangled)?;
+        draft.departure = side_of(skb, packet).ok_or(DeclineReason::Mangled)?;
         let is_tcp = packet.key.protocol == Protocol::Tcp;
         let is_alike = (sample.end, sample.traffic_class) == (packet.end, packet.traffic_class)
             && (sample.seq == packet.segment.seq || !is_tcp)
             && sample.side.hop_limit.wrapping_sub(packet.hop_limit) <= 1;
-        refuse(!sample.device.has_only_us(Hook::Ingress), Obstacle::Filter)?;
-        refuse(!Depth::here().follows(sample.depth), Obstacle::Queued)?;
-        refuse(sample.is_marked || skb.is_marked(), Obstacle::Marked)?;
-        refuse(sample.has_history || buffer.needs_route(), Obstacle::Tunnel)?;
-        refuse(is_ipsec_peer(&draft.to.dst) || is_ipsec_peer(&draft.key.src), Obstacle::Tunnel)?;
-        refuse(!is_alike || !draft.departure.is_unicast(), Obstacle::Mangled)?;
+        refuse(!sample.device.has_only_us(Hook::Ingress), DeclineReason::Filter)?;
+        refuse(!Depth::here().follows(sample.depth), DeclineReason::Queued)?;
+        refuse(sample.is_marked || skb.is_marked(), DeclineReason::Marked)?;
+        refuse(sample.has_metadata || buffer.needs_route(), DeclineReason::Tunnel)?;
+        refuse(
+            is_ipsec_peer(&draft.to.dst) || is_ipsec_peer(&draft.key.src),
+            DeclineReason::Tunnel,
+        )?;
+        refuse(!is_alike || !draft.departure.is_unicast(), DeclineReason::Mangled)?;
         let is_switched = sample.side.hop_limit == packet.hop_limit;
         let shortcut = shortcut_for(buffer.tracking(), packet.family, is_switched);
-        let shortcut = shortcut.filter(|_| self.is_spared).ok_or(Obstacle::Conntrack)?;
+        let shortcut =
+            shortcut.filter(|_| self.conntrack_allows).ok_or(DeclineReason::Conntrack)?;
         draft.generation = generation();
-        refuse(!Kernel.allows(shortcut), Obstacle::Observed)?;
+        refuse(!Kernel.allows(shortcut), DeclineReason::Observed)?;
         let is_held = |lease: &Lease| lease.is_live(self.now) && !lease.is_for(&draft.key);
         let is_held = LEASES.find(&self.flow_hash.lease()).is_none_or(|lease| lease.read(is_held));
         refuse(
             is_held || cell(self.flow_hash).is_taken(self.flow_hash, self.now),
-            Obstacle::NoRoom,
+            DeclineReason::NoRoom,
         )?;
 
         (draft.until, draft.epoch) = (self.now.plus_lease_time(), flow::epoch());
@@ -253,20 +259,21 @@ impl Grant {
         let own = CELLS
             .find(&flow_hash.cell())
             .filter(|it| !it.read(|it| it.is_taken(flow_hash, now)))?;
-        let next =
-            match (cell(flow_hash).judge(flow_hash, self.reverse(), self.result, now), self.change)
-            {
-                (Some(next), _) => next,
-                (None, Some(change)) => {
-                    entry::request(&self.answer, change);
-                    cell(flow_hash).waiting(flow_hash, self.result)
-                }
-                (None, None) => self
-                    .publish()
-                    .map(|()| Cell::new(flow_hash, self.stage).until(self.draft.until))?,
-            };
+        let next = match (
+            cell(flow_hash).after_sample(flow_hash, self.reverse(), self.result, now),
+            self.change,
+        ) {
+            (Some(next), _) => next,
+            (None, Some(change)) => {
+                entry::request(&self.answer, change);
+                cell(flow_hash).waiting(flow_hash, self.result)
+            }
+            (None, None) => {
+                self.publish().map(|()| Cell::new(flow_hash, self.stage).until(self.draft.until))?
+            }
+        };
         own.write(|own| *own = next);
-        if self.result.is_clear {
+        if self.result.is_eligible {
             self.change_reverse(Cell::start_sampling);
         }
         Some(())

@@ -43,7 +43,7 @@ pub fn arrive(skb: Skb, packet: &Packet, clock: &mut Clock) -> Arrival {
         Handling::Stack => Arrival::Stack,
         Handling::Sample => Arrival::Sample,
         Handling::Reopen => {
-            entry::expire_for_redial(skb, packet);
+            entry::expire_for_new_syn(skb, packet);
             Arrival::Stack
         }
         Handling::Lease => match forward::forward_leased(skb, packet, clock, flow_hash.hash) {

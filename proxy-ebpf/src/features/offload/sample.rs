@@ -25,7 +25,7 @@ pub struct Sample {
     pub end: u32,
     pub traffic_class: u8,
     pub is_marked: bool,
-    pub has_history: bool,
+    pub has_metadata: bool,
     /// True until egress has seen the packet, or a copy of it.
     is_awaited: bool,
 }
@@ -65,7 +65,7 @@ impl Samples {
         sample.tracker = tracker_of(flow);
         (sample.seq, sample.end) = (packet.segment.seq, packet.end);
         (sample.traffic_class, sample.is_marked) = (packet.traffic_class, skb.is_marked());
-        (sample.has_history, sample.is_awaited) = (buffer.has_history(), true);
+        (sample.has_metadata, sample.is_awaited) = (buffer.has_metadata(), true);
         marks::set_sample(skb, slot as u32);
         Some(())
     }

@@ -106,7 +106,7 @@ impl Skb {
     }
 
     /// Reads a value that the agent wrote into a packet of its own making.
-    pub fn load_order<T: CheckedBitPattern>(self, offset: u32, value: &mut T) -> Option<()> {
+    pub fn load_from_agent<T: CheckedBitPattern>(self, offset: u32, value: &mut T) -> Option<()> {
         let (to, len) = (ptr::from_mut(value).cast(), size_of::<T>() as u32);
         // SAFETY: only the agent can run this program, and it passes valid values.
         (unsafe { helpers::bpf_skb_load_bytes(self.0.cast(), offset, to, len) } == 0).then_some(())

@@ -52,7 +52,7 @@ impl Buffer {
 
     /// Whether the packet has arrived with more than its bytes, as from IPsec or with a tunnel's
     /// header.
-    pub fn has_history(self) -> bool {
+    pub fn has_metadata(self) -> bool {
         !self.route().is_null() || self.0.get(Symbol::PacketExtensions).0 as u8 != 0
     }
 

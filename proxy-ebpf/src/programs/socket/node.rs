@@ -7,7 +7,7 @@ use proxy_common::{
         net::{Addr, Family, Port, Protocol},
         platform::Shared,
     },
-    choose::{Commitment, Source, Tables},
+    choose::{CommitMode, Source, Tables},
     features::tag::Tag,
     node::{
         LOOPBACK, NodeSettings,
@@ -76,7 +76,7 @@ fn on_node(
 ) -> Option<()> {
     let settings = SETTINGS.value().filter(|it| meets_our_rules(socket, &it.view().node))?;
     let mut call = Call::to(socket, socket.protocol()?);
-    call.choice.commitment = Commitment::Tentative;
+    call.choice.commit_mode = CommitMode::Tentative;
     call.find().then(|| work(&mut call, &settings.view().node))?
 }
 

@@ -141,7 +141,7 @@ fn serve(skb: Skb, hook: Hook, Locals { packet, clock, refusals, table }: &mut L
                 Opened::Nothing => None,
             },
         };
-        table.carry(skb, hook, record, (packet, clock, refusals))
+        table.apply_flow(skb, hook, record, (packet, clock, refusals))
     });
     match outcome {
         Ok(verdict) => verdict,

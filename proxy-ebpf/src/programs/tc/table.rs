@@ -59,7 +59,7 @@ impl Locals {
             // An error travels as an answer to the quoted packet would.
             Content::IcmpError | Content::IcmpRedirect => {
                 let quoted = quote.parse(skb, packet);
-                let record = quoted.and_then(|()| translation.find_rarely(Kernel, &quote.answer));
+                let record = quoted.and_then(|()| translation.find_cold(Kernel, &quote.answer));
                 return Ok(record.map_or(Found::Nothing, Found::Flow));
             }
             _ if !flow::has_any() => None,
@@ -75,11 +75,11 @@ impl Locals {
     }
 
     pub fn find_opened(&mut self, packet: &Packet) -> Option<Record> {
-        self.translation.find_rarely(Kernel, &packet.key)
+        self.translation.find_cold(Kernel, &packet.key)
     }
 
     /// Rewrites and delivers a packet that has a flow, and passes any other on.
-    pub fn carry(
+    pub fn apply_flow(
         &mut self,
         skb: Skb,
         hook: Hook,

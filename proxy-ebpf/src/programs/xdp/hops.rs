@@ -14,11 +14,11 @@ use crate::{
     maps::XDP_DEVICES,
 };
 
-const PLACES: usize = 64;
+const SLOTS: usize = 64;
 
 #[repr(C)]
 pub struct Hops {
-    known: [Hop; PLACES],
+    known: [Hop; SLOTS],
     question: FlowKey,
     query: RouteQuery,
 }
@@ -43,8 +43,7 @@ impl Hops {
     /// `None` unless the frame is for this node, and a driver can send it on.
     pub fn find(&mut self, frame: Xdp, key: &FlowKey, size: u16, tick: u64) -> Option<&Hop> {
         let Self { known, question, query } = self;
-        let hop =
-            &mut known[mix(key.src.fold().wrapping_mul(3) ^ key.dst.fold()) as usize % PLACES];
+        let hop = &mut known[mix(key.src.fold().wrapping_mul(3) ^ key.dst.fold()) as usize % SLOTS];
         let is_fresh = hop.tick == tick && hop.entry == frame.device() && hop.size >= size;
         if !(is_fresh && hop.src == key.src && hop.dst == key.dst) {
             // The lookup has no ports, or a flow's ECMP path would depend on which packet asked

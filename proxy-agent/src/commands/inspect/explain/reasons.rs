@@ -37,8 +37,8 @@ pub fn offload(is_on: bool, protocol: Protocol, client: Client) -> (bool, &'stat
     }
 }
 
-pub fn packet_path(obstacle: PacketPath) -> &'static str {
-    match obstacle {
+pub fn packet_path(decline_reason: PacketPath) -> &'static str {
+    match decline_reason {
         PacketPath::Protocol => "only TCP and unconnected UDP are translated in the socket",
         PacketPath::Frontend => {
             "affinity, source ranges, the NFS and SMB ports or the Service's annotation ask for it"

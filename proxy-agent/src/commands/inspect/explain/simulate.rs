@@ -302,7 +302,7 @@ impl Node {
             choose::needs_nat(&self.tables, &call.target, &caller.choice(backend), &self.settings)
         };
         match choose::socket_path(call, frontend, (&self.settings, self.socket_policy)) {
-            Err(obstacle) => packet(reasons::packet_path(obstacle)),
+            Err(decline_reason) => packet(reasons::packet_path(decline_reason)),
             Ok(Client::Pod)
                 if self.socket_policy != SocketPolicy::Forced
                     && backends.clone().any(needs_nat) =>

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::Migration;
 use crate::commands::install::{
-    api::patiently,
+    api::retry_until,
     kube_proxy::{self, KUBE_PROXY},
     objects::{NAME, image_of},
     placement::Stage,
@@ -94,7 +94,7 @@ impl Migration<'_> {
     }
 
     async fn ready_pod(&self, node: &str, is_wanted: impl Fn(&Pod) -> bool) -> Result<()> {
-        patiently(self.node_pods.patience, async || {
+        retry_until(self.node_pods.patience, async || {
             let pod = self.pod(node, &is_wanted).await?;
             let pod = pod.context(
                 "it has no pod there; check its DaemonSet's nodeSelector and tolerations",
@@ -123,7 +123,7 @@ impl Migration<'_> {
             );
         }
         set_stage(api, node, Some(Stage::Switching)).await?;
-        patiently(self.node_pods.patience, async || {
+        retry_until(self.node_pods.patience, async || {
             ensure!(
                 self.pod(node, kube_proxy::is_pod).await?.is_none(),
                 "its pod is still there. If an add-on manager has undone the change to the DaemonSet \

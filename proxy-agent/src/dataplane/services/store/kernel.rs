@@ -183,7 +183,7 @@ impl RawMaps for KernelMaps {
         };
         table.put(keys, values, *limit).inspect_err(|_| {
             if is_mirrored {
-                self.translations.distrust();
+                self.translations.mark_stale();
             }
         })
     }
@@ -199,7 +199,7 @@ impl RawMaps for KernelMaps {
     }
 
     fn note_tampering(&mut self) {
-        self.translations.distrust();
+        self.translations.mark_stale();
     }
 
     fn scan(&self, kind: Kind, mut visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
