@@ -15,6 +15,8 @@ use crate::{
     vm::{self, Kernel, Selection},
 };
 
+/// The module of the ignored tests that `--full` adds.
+const FULL_MATRIX: &str = "full_matrix::";
 const THREADS: &str = "RUST_TEST_THREADS";
 
 #[derive(clap::Args)]
@@ -26,6 +28,10 @@ pub struct Options {
     /// Leave out the runs on other kernels
     #[arg(long)]
     no_vm: bool,
+
+    /// Run every combination of mode and network, and the whole quick set on each other kernel
+    #[arg(long)]
+    full: bool,
 
     /// Test the upgrade from the agent of this git revision [default: from every release]
     #[arg(long, value_name = "REV")]
@@ -54,11 +60,14 @@ pub fn run(options: &Options) -> Result<()> {
         if tests.is_empty() {
             continue;
         }
-        let skipped = tests.iter().filter(|test| !kernel.can_run(test));
+        let ignored = if options.full { suite.list(&["--ignored".into()])? } else { Vec::new() };
+        let stays_ignored = |test: &String| ignored.contains(test) && !test.contains(FULL_MATRIX);
+        let skipped = tests.iter().filter(|test| stays_ignored(test) || !kernel.can_run(test));
         let skipped = skipped.flat_map(|test| ["--skip", test]);
         let result = step(format!("Testing {}", suite.name()), || {
             let mut test = suite.command();
             test.args(&args).args(skipped).envs(earlier_agents.clone());
+            test.args(options.full.then_some("--include-ignored"));
             test.env(THREADS, threads()?);
             let sudo = if suite.needs_root() { through_sudo(&test)? } else { None };
             sudo.unwrap_or(test).run_tests()
@@ -70,7 +79,8 @@ pub fn run(options: &Options) -> Result<()> {
         record("documentation".into(), step("Testing the documentation's examples", doc_tests));
     }
     let filters = &options.filters;
-    let set = if filters.is_empty() { Selection::Shared } else { Selection::Quick };
+    let set =
+        if filters.is_empty() && !options.full { Selection::Shared } else { Selection::Quick };
     let guests = vm::for_tests(&Kernel::SUPPORTED, &suites, filters, set, &earlier_agents)?;
     if !options.no_vm && !guests.is_empty() {
         for (kernel, result) in vm::boot(&guests, Arch::of_host(), vm::QUICK_LIMIT)? {

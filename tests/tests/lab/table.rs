@@ -40,33 +40,51 @@ pub fn strict(lab: Builder) -> Builder {
 }
 
 macro_rules! runs {
-    ($($name:ident: $lab:expr, $settings:expr;)*) => {$(
+    ($($(#[$meta:meta])* $name:ident: $lab:expr, $settings:expr;)*) => {$(
         #[test]
+        $(#[$meta])*
         fn $name() {
             check($lab, $settings);
         }
     )*};
 }
 
+// Each engine, and the socket path both on and off, meets each shape and a strict network.
 runs! {
     kube_proxy_routed: kube_proxy(Shape::Routed), &Setting::ALL;
-    kube_proxy_strict_overlay: strict(kube_proxy(Shape::Overlay)), &Setting::ALL;
 
     agent_routed: agent(Shape::Routed).api_server(), &Setting::ALL;
     agent_bare: agent(Shape::Routed).bare(), DEFAULT;
     agent_unnumbered: agent(Shape::Unnumbered).iptables(Iptables::Nft), DEFAULT;
     agent_bridge: agent(Shape::Bridge), DEFAULT;
-    agent_overlay: agent(Shape::Overlay), DEFAULT;
-    agent_strict_routed: strict(agent(Shape::Routed)), DEFAULT;
+    agent_strict_overlay: strict(agent(Shape::Overlay)), DEFAULT;
 
-    packets_only_routed: packets_only(Shape::Routed), DEFAULT;
-    packets_only_unnumbered: packets_only(Shape::Unnumbered), DEFAULT;
     packets_only_bridge: packets_only(Shape::Bridge), &Setting::ALL;
-    packets_only_overlay: packets_only(Shape::Overlay), DEFAULT;
-    packets_only_strict_overlay: strict(packets_only(Shape::Overlay)), DEFAULT;
 
     own_table_routed: own_table(Shape::Routed), &Setting::ALL;
     own_table_unnumbered: own_table(Shape::Unnumbered), DEFAULT;
-    own_table_bridge: own_table(Shape::Bridge), &Setting::ALL;
+    own_table_bridge: own_table(Shape::Bridge), DEFAULT;
     own_table_strict_overlay: strict(own_table(Shape::Overlay)), DEFAULT;
+}
+
+/// The other combinations.
+mod full_matrix {
+    use super::*;
+
+    macro_rules! ignored_runs {
+        ($($name:ident: $lab:expr, $settings:expr;)*) => {
+            runs! { $(#[ignore = "run `cargo xtask test --full`"] $name: $lab, $settings;)* }
+        };
+    }
+
+    ignored_runs! {
+        kube_proxy_strict_overlay: strict(kube_proxy(Shape::Overlay)), &Setting::ALL;
+        agent_overlay: agent(Shape::Overlay), DEFAULT;
+        agent_strict_routed: strict(agent(Shape::Routed)), DEFAULT;
+        packets_only_routed: packets_only(Shape::Routed), DEFAULT;
+        packets_only_unnumbered: packets_only(Shape::Unnumbered), DEFAULT;
+        packets_only_overlay: packets_only(Shape::Overlay), DEFAULT;
+        packets_only_strict_overlay: strict(packets_only(Shape::Overlay)), DEFAULT;
+        own_table_bridge: own_table(Shape::Bridge), &Setting::ALL;
+    }
 }
