@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{host::cni, options::Options, util::duration::GoDuration};
 
-const ERRAND: &str = "kube-ebpf-proxy-errand";
+const NODE_STEP: &str = "kube-ebpf-proxy-errand";
 const RUN_LABEL: &str = "kube-ebpf-proxy.io/run";
 
 pub struct NodePods<'a> {
@@ -130,11 +130,12 @@ impl<'a> NodePods<'a> {
     async fn start(&self, node: &str, spec: PodSpec) -> Result<Pod> {
         // A node step may itself wait for the timeout twice.
         let (pods, patience) = (self.api.local::<Pod>(), 3 * self.patience);
-        pods.purge(&format!("{NAME_LABEL}={ERRAND}"), &format!("spec.nodeName={node}")).await?;
+        pods.purge(&format!("{NAME_LABEL}={NODE_STEP}"), &format!("spec.nodeName={node}")).await?;
         let metadata = ObjectMeta {
-            generate_name: Some(format!("{ERRAND}-")),
+            generate_name: Some(format!("{NODE_STEP}-")),
             labels: Some(
-                [(NAME_LABEL.into(), ERRAND.into()), (RUN_LABEL.into(), self.run.clone())].into(),
+                [(NAME_LABEL.into(), NODE_STEP.into()), (RUN_LABEL.into(), self.run.clone())]
+                    .into(),
             ),
             ..ObjectMeta::default()
         };

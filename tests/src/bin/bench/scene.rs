@@ -72,7 +72,7 @@ impl Contender {
         }
     }
 
-    pub fn wraps(self) -> bool {
+    pub fn encapsulates(self) -> bool {
         matches!(self, Self::AgentDsr | Self::AgentXdpDsr)
     }
 

@@ -91,7 +91,7 @@ fn a_backend_that_cannot_be_reached_so_is_masqueraded_and_flows_outlast_every_ch
 }
 
 #[test]
-fn udp_leaves_a_node_that_no_longer_unwraps_and_one_way_flows_expire() {
+fn udp_leaves_a_node_that_no_longer_decapsulates_and_one_way_flows_expire() {
     let proxy = with_dsr(Proxy::agent()).flag("--conntrack-tcp-timeout-established=3s");
     let lab = Lab::builder().proxy(proxy).start();
     let [a, b] = lab.two_nodes();
@@ -116,7 +116,7 @@ fn udp_leaves_a_node_that_no_longer_unwraps_and_one_way_flows_expire() {
 }
 
 #[test]
-fn the_backends_node_judges_the_client_and_unwraps_for_nodes_alone() {
+fn the_backends_node_judges_the_client_and_decapsulates_for_nodes_alone() {
     let lab = Lab::builder().proxy(with_dsr(Proxy::agent())).start();
     let [a, b] = lab.two_nodes();
     let (intruder, server) = (a.pod("intruder"), b.pod("server"));

@@ -90,12 +90,12 @@ fn check(lab: Builder) {
 }
 
 #[test]
-fn large_packets_errors_and_fast_open_are_wrapped() {
+fn large_packets_errors_and_fast_open_are_encapsulated() {
     check(Lab::builder().proxy(with_dsr(Proxy::agent())));
 }
 
 /// The cables for XDP also cut encapsulated GSO packets into segments, and verify their checksums.
 #[test]
-fn the_same_beside_xdp() {
+fn large_packets_are_encapsulated_beside_xdp() {
     check(Lab::builder().cables(Cables::VethForXdp).proxy(with_xdp(with_dsr(Proxy::agent()))));
 }

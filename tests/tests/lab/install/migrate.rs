@@ -11,7 +11,7 @@ use tests::{
 };
 
 use super::{
-    Cluster, ERRANDS, IMAGE, KUBE_PROXY_IMAGE, OURS, assert_clean, assert_spares_the_machine,
+    Cluster, IMAGE, KUBE_PROXY_IMAGE, NODE_STEPS, OURS, assert_clean, assert_spares_the_machine,
     has_rules_of_kube_proxy, kubernetes_binary, list, parse, succeed,
 };
 use crate::manual::MIGRATION;
@@ -91,7 +91,7 @@ oomScoreAdj: 0
         });
         assert_costs_no_more_than_stated(way_in);
         self.assert_no_pod("k8s-app=kube-proxy");
-        self.assert_no_pod(ERRANDS);
+        self.assert_no_pod(NODE_STEPS);
         self.a_new_node_gets_only_the_agent();
         self.assert_refused("proxy-agent uninstall", "would have no proxy at all");
 
@@ -143,7 +143,7 @@ oomScoreAdj: 0
         });
         assert_eq!(migrate.end(Signal::SIGINT).code(), Some(1));
         assert!(migrate.log().contains("interrupted"), "{}", migrate.log());
-        self.assert_no_pod(ERRANDS);
+        self.assert_no_pod(NODE_STEPS);
     }
 
     fn a_new_node_gets_only_the_agent(&self) {

@@ -28,7 +28,7 @@ const KUBE_PROXY_IMAGE: &str = "registry.example/kube-proxy:v1.34.3";
 const TOOLS_IMAGE: &str = "registry.example/tools:1";
 
 const OURS: &str = "app.kubernetes.io/name=kube-ebpf-proxy";
-const ERRANDS: &str = "app.kubernetes.io/name=kube-ebpf-proxy-errand";
+const NODE_STEPS: &str = "app.kubernetes.io/name=kube-ebpf-proxy-errand";
 
 fn lab() -> Builder {
     Lab::builder().api_server().no_proxy()

@@ -33,7 +33,7 @@ use crate::{
 
 /// Enough for 100,000 masqueraded flows to find source ports with ease.
 const BACKENDS: u16 = 16;
-const WRAPPING: i32 = 44;
+const OUTER_HEADER: i32 = 44;
 /// Two of a driver's batches.
 const FRAMES_IN_FLIGHT: usize = 128;
 /// Each needs empty tables.
@@ -53,8 +53,8 @@ pub fn measure(scene: Scene, options: &Options, figures: &mut Figures) -> Result
     let contenders = scene.contenders(options);
     let lab = Lab::builder().api_server().no_proxy().cables(Cables::VethForXdp);
     let lab = lab.nodes(contenders.len() as u8 + 1).start();
-    let home = &lab.nodes()[contenders.len()];
-    let (backend, ports) = (home.pod("backend"), (9000..).take(BACKENDS.into()));
+    let backend_node = &lab.nodes()[contenders.len()];
+    let (backend, ports) = (backend_node.pod("backend"), (9000..).take(BACKENDS.into()));
     let _echoes =
         Vec::from_iter(ports.clone().map(|port| Echo::start_on(&backend, "backend", &[Udp], port)));
     let web = lab
@@ -63,7 +63,7 @@ pub fn measure(scene: Scene, options: &Options, figures: &mut Figures) -> Result
         .only(Family::V4)
         .endpoints(ports.map(|it| backend.endpoint().port(it)));
     lab.apply(&web);
-    home.start(&Proxy::agent().flag("--forwarding=dsr"));
+    backend_node.start(&Proxy::agent().flag("--forwarding=dsr"));
     let SocketAddr::V4(frontend) = web.load_balancer(Family::V4) else { bail!("no IPv4 address") };
     let edges = contenders.iter().zip(lab.nodes()).map(|(&contender, node)| {
         let port = format!("{}-eth0", node.name());
@@ -82,7 +82,7 @@ pub fn measure(scene: Scene, options: &Options, figures: &mut Figures) -> Result
                     edge.forget_flows();
                 } else if round == 0 && load.is_established() && edge.node.proxy().is_some() {
                     edge.establish(&frames, &backend)?;
-                    home.sh("conntrack -F");
+                    backend_node.sh("conntrack -F");
                 }
                 let sample = edge.sample(&frames, load).with_context(|| edge.describe())?;
                 figures.add(scene, Measure::Packet { load }, edge.contender, sample);
@@ -120,7 +120,7 @@ impl Edge<'_> {
 
     fn start(&self, proxy: &Proxy) {
         self.node.start(proxy);
-        if self.contender.wraps() {
+        if self.contender.encapsulates() {
             let question =
                 format!("explain {} --from {}", self.frontend, self.lab.outside().ip(Family::V4));
             wait_until("direct return", || {
@@ -192,7 +192,7 @@ impl Edge<'_> {
     /// Nanoseconds a packet.
     fn sample(&self, frames: &Array<MapData, Frame>, load: Load) -> Result<f64> {
         let (router, port) = (self.lab.router(), &self.port);
-        let wrapping = if self.contender.wraps() { WRAPPING } else { 0 };
+        let wrapping = if self.contender.encapsulates() { OUTER_HEADER } else { 0 };
         let mut generator =
             Generator::new(frames, load.packets(), wrapping, mac(self.node, "eth0")?)?;
         generator.program.pin(router, PIN);
