@@ -31,7 +31,7 @@ use crate::{
         programs::Programs,
         sys,
     },
-    firewall::{self, Notice, Ruleset, Watchers, findings},
+    firewall::{self, LegacyFingerprint, Notice, Ruleset, Watchers, findings},
     host::{Subscription, nftables},
     options::{OffloadMode, Options, SocketLb},
 };
@@ -112,7 +112,7 @@ struct Follower {
 
 #[derive(Clone, Copy, PartialEq)]
 struct Polled {
-    legacy_rules: Option<u64>,
+    legacy_rules: Option<LegacyFingerprint>,
     watchers: Watchers,
     filters_bridges: [bool; 2],
 }
@@ -120,7 +120,7 @@ struct Polled {
 impl Polled {
     fn read() -> Self {
         Self {
-            legacy_rules: firewall::legacy_fingerprint().ok(),
+            legacy_rules: LegacyFingerprint::read().ok(),
             watchers: Watchers::read(),
             filters_bridges: Family::ALL.map(firewall::filters_bridges),
         }
@@ -132,22 +132,27 @@ struct Poller {
     changes: mpsc::Receiver<Polled>,
     /// Readable after each change.
     wakeups: UnixDatagram,
+    /// Takes the legacy rules that each analysis read. They may have come and gone between two polls.
+    analysed: mpsc::Sender<LegacyFingerprint>,
 }
 
 impl Poller {
     fn start(mut last: Polled) -> io::Result<Self> {
         let ((sender, changes), (waker, wakeups)) = (mpsc::channel(), UnixDatagram::pair()?);
+        let (analysed, analyses) = mpsc::channel();
         wakeups.set_nonblocking(true)?;
         thread::Builder::new().name("poller".into()).spawn(move || {
             loop {
                 thread::sleep(PERIOD);
-                let has_changed = std::mem::replace(&mut last, Polled::read()) != last;
+                let analysed = analyses.try_iter().last();
+                let has_changed = std::mem::replace(&mut last, Polled::read()) != last
+                    || analysed.is_some_and(|it| Some(it) != last.legacy_rules);
                 if has_changed && (sender.send(last).is_err() || waker.send(&[0]).is_err()) {
                     break;
                 }
             }
         })?;
-        Ok(Self { changes, wakeups })
+        Ok(Self { changes, wakeups, analysed })
     }
 
     fn take_change(&self) -> Option<Polled> {
@@ -222,7 +227,9 @@ impl Follower {
 
     fn analyse(&mut self, before_granting: impl FnOnce()) -> Result<()> {
         let began = Instant::now();
-        let rules = Ruleset::read().context("cannot read netfilter's rules")?;
+        let (rules, fingerprint) =
+            Ruleset::read_with_fingerprint().context("cannot read netfilter's rules")?;
+        self.poller.analysed.send(fingerprint).context("legacy iptables is no longer polled")?;
         let mut shortcuts = Shortcuts { is_current: true, ..self.shortcuts };
         [shortcuts.tracks_v4, shortcuts.tracks_v6] =
             Family::ALL.map(|it| rules.keeps_conntrack_running(it));

@@ -2,7 +2,15 @@
 
 #![allow(unsafe_code)]
 
-use std::{collections::HashMap, ffi::CStr, fs, hash::Hasher, io, iter, os::fd::AsRawFd};
+use std::{
+    collections::HashMap,
+    ffi::CStr,
+    fs,
+    hash::Hasher,
+    io::{self, ErrorKind},
+    iter,
+    os::fd::AsRawFd,
+};
 
 use bytemuck::{Pod, Zeroable};
 use proxy_common::base::net::Family;
@@ -107,45 +115,26 @@ fn dialect(family: Family) -> Dialect {
 /// Asking for a table that is not listed would create it, and slow every packet.
 pub fn tables(family: Family) -> io::Result<Vec<String>> {
     match fs::read_to_string(dialect(family).table_names) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
         names => Ok(names?.lines().map(String::from).collect()),
     }
 }
 
-pub fn chains(family: Family) -> io::Result<Vec<Chain>> {
+/// Reads the chains, and hashes the same rules as [`hash`] would.
+pub fn chains(family: Family, hasher: &mut impl Hasher) -> io::Result<Vec<Chain>> {
     let dialect = dialect(family);
     let mut chains = Vec::new();
     for table in &tables(family)? {
-        // A table that changes size between the two calls is refused.
-        let mut attempts = iter::repeat_with(|| dialect.chains(table)).take(20);
-        let changed = io::ErrorKind::WouldBlock;
-        let settled = attempts.find(|read| !read.as_ref().is_err_and(|it| it.kind() == changed));
-        chains.extend(settled.ok_or(changed)??);
+        let (info, block) = dialect.read(table, hasher)?;
+        let entries = Vec::from_iter(dialect.entries(&block));
+        chains.extend(dialect.cut_into_chains(table, &info, &entries));
     }
     Ok(chains)
 }
 
 /// Hashes all rules, without their counters.
 pub fn hash(family: Family, hasher: &mut impl Hasher) -> io::Result<()> {
-    const COUNTERS: usize = size_of::<[u64; 2]>();
-    let dialect = dialect(family);
-    for table in &tables(family)? {
-        let socket = Socket::new(dialect.domain, Type::DGRAM, None)?;
-        let info = dialect.info(&socket, table)?;
-        hasher.write(bytemuck::bytes_of(&info));
-        let block = match dialect.block(&socket, &info) {
-            // The table has just changed, and the next hash will differ again.
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
-            block => block?,
-        };
-        for Entry { head, target, data, .. } in dialect.entries(&block) {
-            let (fixed, matches) = head.split_at(dialect.matches_at);
-            for part in [&fixed[..fixed.len() - COUNTERS], matches, target.as_bytes(), data] {
-                hasher.write(part);
-            }
-        }
-    }
-    Ok(())
+    tables(family)?.iter().try_for_each(|table| dialect(family).read(table, hasher).map(drop))
 }
 
 /// The priority at which the kernel registers a table.
@@ -161,11 +150,25 @@ fn priority(table: &str, hook: Hook) -> i32 {
 }
 
 impl Dialect {
-    fn chains(&self, table: &str) -> io::Result<Vec<Chain>> {
+    fn read(&self, table: &str, hasher: &mut impl Hasher) -> io::Result<(Info, Vec<u8>)> {
+        const COUNTERS: usize = size_of::<[u64; 2]>();
         let socket = Socket::new(self.domain, Type::DGRAM, None)?;
-        let info = self.info(&socket, table)?;
-        let block = self.block(&socket, &info)?;
-        Ok(self.cut_into_chains(table, &info, &Vec::from_iter(self.entries(&block))))
+        let attempt = || -> io::Result<_> {
+            let info = self.info(&socket, table)?;
+            Ok((info, self.block(&socket, &info)?))
+        };
+        // A table that changes size between the two calls is refused.
+        let (mut attempts, changed) = (iter::repeat_with(attempt).take(20), ErrorKind::WouldBlock);
+        let settled = attempts.find(|read| !read.as_ref().is_err_and(|it| it.kind() == changed));
+        let (info, block) = settled.ok_or(changed)??;
+        hasher.write(bytemuck::bytes_of(&info));
+        for Entry { head, target, data, .. } in self.entries(&block) {
+            let (fixed, matches) = head.split_at(self.matches_at);
+            for part in [&fixed[..fixed.len() - COUNTERS], matches, target.as_bytes(), data] {
+                hasher.write(part);
+            }
+        }
+        Ok((info, block))
     }
 
     fn info(&self, socket: &Socket, table: &str) -> io::Result<Info> {

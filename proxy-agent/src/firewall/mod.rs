@@ -25,14 +25,31 @@ pub use ruleset::{Chain, Hook, Packet, Ruleset, Tool};
 
 use crate::host::{conntrack, sysctl};
 
+/// A number that changes with the rules of legacy iptables, which announces no change.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct LegacyFingerprint(u64);
+
+impl LegacyFingerprint {
+    pub fn read() -> io::Result<Self> {
+        let mut hasher = DefaultHasher::new();
+        Family::ALL.into_iter().try_for_each(|family| legacy::hash(family, &mut hasher))?;
+        Ok(Self(hasher.finish()))
+    }
+}
+
 impl Ruleset {
     pub fn read() -> io::Result<Self> {
-        let mut chains = nftables::chains()?;
+        Ok(Self::read_with_fingerprint()?.0)
+    }
+
+    /// The fingerprint is of the very rules that were read.
+    pub fn read_with_fingerprint() -> io::Result<(Self, LegacyFingerprint)> {
+        let (mut chains, mut hasher) = (nftables::chains()?, DefaultHasher::new());
         nftables::read_rules(&mut chains)?;
         for family in Family::ALL {
-            chains.extend(legacy::chains(family)?);
+            chains.extend(legacy::chains(family, &mut hasher)?);
         }
-        Ok(Self::new(chains))
+        Ok((Self::new(chains), LegacyFingerprint(hasher.finish())))
     }
 }
 
@@ -43,13 +60,6 @@ pub fn is_in_use() -> io::Result<bool> {
 
 fn has_legacy_tables() -> io::Result<bool> {
     Ok(!(legacy::tables(Family::V4)?.is_empty() && legacy::tables(Family::V6)?.is_empty()))
-}
-
-/// A number that changes with the rules of legacy iptables, which announces no change.
-pub fn legacy_fingerprint() -> io::Result<u64> {
-    let mut hasher = DefaultHasher::new();
-    Family::ALL.into_iter().try_for_each(|family| legacy::hash(family, &mut hasher))?;
-    Ok(hasher.finish())
 }
 
 impl Watchers {

@@ -42,6 +42,7 @@ fn rules_on_a_cluster_ip_apply_to_pods() {
     Scene::open(Lab::builder()).run(cases![
         a_dropped_cluster_ip_is_closed,
         a_pod_that_may_reach_only_services_is_served,
+        a_legacy_rule_that_lasts_less_than_a_poll_is_forgotten,
         // Last, because the chains stay.
         deeply_nested_chains_are_analysed,
     ]);
@@ -236,6 +237,19 @@ fn a_pod_that_may_reach_only_services_is_served(scene: &Scene) {
     let rules = format!("ct status dnat accept\n{}", from(scene.pod(), "drop"));
     let _rules = Rules::load(scene.node(), &[chain("filter hook forward priority 0", &rules)]);
     assert_served(&[scene.pod()], &[scene.local(), scene.remote()].map(cluster_ips).concat());
+}
+
+/// A change in nftables starts the analysis that sees the rule.
+fn a_legacy_rule_that_lasts_less_than_a_poll_is_forgotten(scene: &Scene) {
+    let (node, rule) = (scene.node(), "FORWARD -i none -m length --length 1234 -j DROP");
+    for _ in 0..5 {
+        node.sh(&format!(
+            "iptables-legacy -w -t mangle -I {rule}; nft 'add table ip brief; add chain ip brief empty; delete table ip brief'"
+        ));
+        wait_until_off(node, "offload", "iptables-legacy table mangle");
+        node.sh(&format!("iptables-legacy -w -t mangle -D {rule}"));
+        wait_until_on(node, "offload");
+    }
 }
 
 fn deeply_nested_chains_are_analysed(scene: &Scene) {

@@ -1,7 +1,7 @@
 //! Ordinary nodes keep their shortcuts. The files model each program's rules; firewalld runs itself,
 //! among the neighbours.
 
-use tests::{Family, Iptables, Lab, Protocol::*};
+use tests::{Family, Iptables, Lab, Protocol::*, wait_until};
 
 use super::{use_until_offloaded, wait_until_off, wait_until_on};
 use crate::{netfilter::scene::Scene, sockets::is_translated_at_connect};
@@ -32,7 +32,9 @@ fn assert_shortcuts_are_taken(back_end: Iptables) {
 
         let (cluster_ip, node_port) =
             (service.cluster_ip(Family::V4), service.node_port(node.ip(Family::V4)));
-        assert!(is_translated_at_connect(scene.pod(), cluster_ip), "{rules}");
+        wait_until(&format!("the socket path under {rules}"), || {
+            is_translated_at_connect(scene.pod(), cluster_ip)
+        });
         for (client, to) in [(scene.pod(), cluster_ip), (scene.outside(), node_port)] {
             for protocol in [Tcp, Udp] {
                 use_until_offloaded(node, client.connect(protocol, to).unwrap());
