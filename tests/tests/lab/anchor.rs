@@ -35,7 +35,8 @@ fn a_successor_finds_every_flow_on_every_kernel() {
         node.sh("ls -A /sys/fs/bpf; bpftool cgroup show /sys/fs/cgroup; tc qdisc; cat /proc/sys/net/ipv4/conf/lo/accept_local")
     };
     let before = state();
-    let agent = contained(node, Proxy::own_table());
+    // In an emulated guest, a start can outlast an idle UDP flow.
+    let agent = contained(node, Proxy::own_table().flag("--conntrack-udp-timeout=1h"));
     node.start(&agent);
 
     let to = web.node_port(node.ip(Family::V4));

@@ -118,7 +118,6 @@ fn no_connection_changes_on_a_node_without_btf() {
     });
 }
 
-/// The longest way, with one kill and no background load, for slow virtual machines.
 /// An upgrade has the programs tag packets before the table that translates them is written.
 #[test]
 fn a_restart_is_no_upgrade() {
@@ -126,6 +125,7 @@ fn a_restart_is_no_upgrade() {
     lab.nodes()[0].start(&Proxy::agent().env("LAB_KILL_AT", "upgrade-sockets-attached"));
 }
 
+/// The longest way, with one kill and no background load, for slow virtual machines.
 #[test]
 fn no_connection_changes_on_every_kernel() {
     upgrade_from(releases().pop(), Lab::builder(), &Proxy::agent(), |upgrade| {
