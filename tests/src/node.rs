@@ -18,7 +18,8 @@ use serde_json::{Value, json};
 
 use crate::{
     Daemon, Dual, ECHO_PORT, Echo, Endpoint, Family, Host, Protocol, Proxy, Response, agent_binary,
-    eventually, network::Network,
+    network::Network,
+    wait::{self, PATIENCE},
 };
 
 pub const HEALTH_PORT: u16 = 10256;
@@ -154,7 +155,8 @@ impl Node {
 
     pub fn wait_until_ready(&self) {
         let is_agent = self.proxy().is_some_and(|proxy| proxy.is_agent());
-        eventually(&format!("the proxy of {} to be ready", self.name()), || {
+        // In an emulated guest, the verifier takes over half a minute for each agent.
+        wait::within(3 * PATIENCE, &format!("the proxy of {} to be ready", self.name()), || {
             self.with_daemon(Daemon::status).inspect(|status| {
                 panic!("the proxy of {} ended with {status}", self.name());
             });

@@ -16,13 +16,22 @@ pub const SILENCE: Duration = Duration::from_millis(1500);
 
 /// Repeats `attempt` until it succeeds. Panics with its last error after [`PATIENCE`].
 #[track_caller]
-pub fn eventually<T, E: Display>(what: &str, mut attempt: impl FnMut() -> Result<T, E>) -> T {
+pub fn eventually<T, E: Display>(what: &str, attempt: impl FnMut() -> Result<T, E>) -> T {
+    within(PATIENCE, what, attempt)
+}
+
+#[track_caller]
+pub(crate) fn within<T, E: Display>(
+    patience: Duration,
+    what: &str,
+    mut attempt: impl FnMut() -> Result<T, E>,
+) -> T {
     let start = Instant::now();
     loop {
         match attempt() {
             Ok(value) => return value,
-            Err(error) if start.elapsed() > PATIENCE => {
-                panic!("waited {PATIENCE:?} for {what}: {error}")
+            Err(error) if start.elapsed() > patience => {
+                panic!("waited {patience:?} for {what}: {error}")
             }
             Err(_) => thread::sleep(
                 (start.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(250)),
