@@ -7,6 +7,7 @@ pub use crate::{
         absence::{Heartbeat, Successor},
         anchor::{PinText, Pinned},
         dsr::PeerNode,
+        early_fragments::EarlyFragments,
         handshake::{Bucket, Counting, Ejection, Expiry, Tally},
         offload::{Cell, EntryChange, Lease},
         socket::{Binding, Connected, SocketCookie, UdpBindings},
@@ -79,6 +80,7 @@ macro_rules! for_each_map {
             RECENT = "recent", Disposable 1, Internal: Array[8192] u32 => RecentFlows;
             CONNECTIONS = "connections", Disposable 1, Maps: Hash[131072] ServiceId => u64;
             FRAGMENTS = "fragments", Disposable 1, Maps: Lru[8192] FragmentKey => FragmentPorts;
+            EARLY_FRAGMENTS = "early_fragments", Disposable 1, Internal: Array[1] u32 => EarlyFragments;
             CHOSEN = "chosen", Disposable 1, Maps: Lru[8192] FrontendKey => ServiceId;
             LEASES = "leases", Disposable 2, Maps: Array[16384] u32 => Lease;
             CELLS = "cells", Disposable 2, Internal: Array[65536] u32 => Cell;

@@ -9,12 +9,13 @@ use crate::{
     maps::SETTINGS,
 };
 
-const TRANSLATED: u32 = 1 << 15;
-const SAMPLE: u32 = 1 << 14;
-const TAIL: u32 = 1 << 13;
-const PENDING: u32 = 1 << 12;
-/// The slot of a sample, or of a pending choice.
-const SLOT: u32 = PENDING - 1;
+const TRANSLATED: u32 = 0x8000;
+const SAMPLE: u32 = 0x4000;
+const EARLY_FRAGMENT: u32 = 0x3000;
+const TAIL: u32 = 0x2000;
+const PENDING: u32 = 0x1000;
+/// The slot of a sample, an early fragment or a pending choice.
+const SLOT: u32 = 0xfff;
 
 #[derive(Clone, Copy)]
 pub struct Marks(u32);
@@ -51,15 +52,23 @@ impl Marks {
     }
 
     pub fn is_tail(self) -> bool {
-        self.0 & TAIL != 0
+        self.0 == TAIL
     }
 
     pub fn sample(self) -> Option<u32> {
-        (self.0 & SAMPLE != 0).then_some(self.0 & SLOT)
+        self.slot_of(SAMPLE)
+    }
+
+    pub fn early_fragment(self) -> Option<u32> {
+        self.slot_of(EARLY_FRAGMENT)
     }
 
     pub fn pending(self) -> Option<u32> {
-        (self.0 & PENDING != 0).then_some(self.0 & SLOT)
+        self.slot_of(PENDING)
+    }
+
+    fn slot_of(self, kind: u32) -> Option<u32> {
+        (self.0 & !SLOT == kind).then_some(self.0 & SLOT)
     }
 }
 
@@ -81,6 +90,12 @@ pub fn set_translated_for_ingress(skb: Skb) {
 /// Tells the ingress hook, to which a copy is being sent, that only the tail is to go on.
 pub fn set_tail(skb: Skb) {
     skb.set_tc_index(TAIL);
+    skb.set_control_word(secret());
+}
+
+/// Tells the ingress hook, to which a clone is being sent, to put a kept fragment in its place.
+pub fn set_early_fragment(skb: Skb, slot: u32) {
+    skb.set_tc_index(EARLY_FRAGMENT | slot & SLOT);
     skb.set_control_word(secret());
 }
 

@@ -4,6 +4,7 @@ pub mod absence;
 pub mod anchor;
 pub mod conntrack;
 pub mod dsr;
+pub mod early_fragments;
 pub mod handshake;
 pub mod offload;
 pub mod socket;

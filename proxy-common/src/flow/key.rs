@@ -75,6 +75,14 @@ layout! {
     }
 }
 
+impl FragmentKey {
+    pub fn is(&self, other: &Self) -> bool {
+        (self.id, self.ipv4_protocol) == (other.id, other.ipv4_protocol)
+            && self.src == other.src
+            && self.dst == other.dst
+    }
+}
+
 layout! {
     /// What only the first fragment carries.
     pub struct FragmentPorts [6] {

@@ -4,6 +4,8 @@
 pub mod absence;
 /// Direct server return: encapsulated for the backend's node, which answers the client itself.
 pub mod dsr;
+/// Repeats a fragment that came before the one with the ports.
+pub mod early_fragments;
 /// Bypasses netfilter for flows of our own table.
 pub mod fast_path;
 /// Follows each SYN to its outcome.

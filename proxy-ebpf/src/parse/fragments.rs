@@ -5,11 +5,11 @@ use proxy_common::{
     flow::{FlowKey, FragmentKey, FragmentPorts, Signal},
 };
 
-use super::Packet;
+use super::{Content, Packet};
 use crate::{kernel::Lookup, maps::FRAGMENTS};
 
 impl Packet {
-    fn fragment_key(&self) -> FragmentKey {
+    pub fn fragment_key(&self) -> FragmentKey {
         let ipv4_protocol = if self.family == Family::V4 { self.ip_protocol } else { 0 };
         let FlowKey { src, dst, .. } = self.key;
         FragmentKey { src, dst, id: self.fragment_id, ipv4_protocol, _pad: [0; 3] }
@@ -27,10 +27,11 @@ impl Packet {
     }
 
     #[inline(never)]
-    pub(super) fn recall_ports(&mut self) -> Option<()> {
+    pub fn recall_ports(&mut self) -> Option<()> {
+        self.content = Content::EarlyFragment;
         let first = FRAGMENTS.copy_of(&self.fragment_key())?;
         (self.key.src_port, self.key.dst_port) = (first.src_port, first.dst_port);
-        self.key.protocol = first.protocol;
+        (self.key.protocol, self.content) = (first.protocol, Content::Transport);
         self.segment.signal = Signal::None;
         Some(())
     }

@@ -24,6 +24,8 @@ pub enum Content {
     Truncated,
     /// The packet has more extension headers than IPv6 allows, and they hide its ports.
     Opaque,
+    /// A later fragment that has come before the first, which has the ports.
+    EarlyFragment,
     IcmpError,
     IcmpRedirect,
 }
@@ -65,7 +67,7 @@ pub struct Packet {
 }
 
 impl Packet {
-    /// Returns false for anything that cannot belong to a flow.
+    /// Returns false for anything that cannot belong to a flow, and for [`Content::EarlyFragment`].
     pub fn parse(&mut self, frame: impl Frame, hook: Hook, link: Link, family: Family) -> bool {
         self.parse_if_plain(frame, hook, link, family) || self.parse_any(frame).is_some()
     }

@@ -9,6 +9,7 @@ mod edge;
 mod flows;
 mod fuzz;
 mod programs;
+mod reordering;
 mod rig;
 mod test_run;
 mod translation;

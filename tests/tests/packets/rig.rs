@@ -31,7 +31,7 @@ pub const FEW_PORTS: u16 = 3;
 pub const ETHERNET: usize = 14;
 
 /// Never dropped: a lab's hosts end with the process.
-static LAB: LazyLock<Lab> = LazyLock::new(start);
+pub static LAB: LazyLock<Lab> = LazyLock::new(start);
 
 pub static SERVICES: LazyLock<Services> = LazyLock::new(|| {
     let service = |name, number, backends| {

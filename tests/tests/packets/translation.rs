@@ -109,7 +109,6 @@ pub fn check_fragments(rig: &Rig, request: Packet) {
     for (sent, expected) in [(request.clone(), served.clone()), (served.answer(), request.answer())]
     {
         let id = fresh_port();
-        // Only the first fragment must arrive in order.
         for offset in [0, 2 * SIZE, SIZE] {
             let forwarded = rig.forward_bytes(&sent.fragment(id, offset, SIZE));
             assert_eq!(forwarded, expected.fragment(id, offset, SIZE), "at {offset}");

@@ -95,14 +95,17 @@ impl Skb {
 
     /// Fills the start of `buffer` with `len` bytes of the packet.
     pub fn load_prefix<T: Pod>(self, offset: u32, len: u32, buffer: &mut T) -> Option<()> {
-        // In this form even Linux 6.1's verifier sees that the length is in range.
-        const { assert!(size_of::<T>().is_power_of_two()) };
-        let last = core::hint::black_box(u64::from(len.checked_sub(1)?));
-        let len = (last & (size_of::<T>() as u64 - 1)) + 1;
-        let to = ptr::from_mut(buffer).cast();
+        let (to, len) = (ptr::from_mut(buffer).cast(), within::<T>(len)?);
         // SAFETY: `len` is at most the buffer's size, and any bytes are a `T`.
-        (unsafe { helpers::bpf_skb_load_bytes(self.0.cast(), offset, to, len as u32) } == 0)
-            .then_some(())
+        (unsafe { helpers::bpf_skb_load_bytes(self.0.cast(), offset, to, len) } == 0).then_some(())
+    }
+
+    /// As [`Frame::store_summed`], for the first `len` bytes of `buffer`.
+    pub fn store_prefix<T: Pod>(self, offset: u32, len: u32, buffer: &T) -> Result<(), DropReason> {
+        let (from, flags) = (ptr::from_ref(buffer).cast(), BPF_F_RECOMPUTE_CSUM.into());
+        let len = within::<T>(len).ok_or(DropReason::RewriteFailed)?;
+        // SAFETY: `len` is at most the buffer's size, and the helper checks the packet's bounds.
+        written(unsafe { helpers::bpf_skb_store_bytes(self.0, offset, from, len, flags) })
     }
 
     /// Reads a value that the agent wrote into a packet of its own making.
@@ -141,4 +144,10 @@ impl Skb {
         // SAFETY: the helper checks the length.
         written(unsafe { helpers::bpf_skb_change_head(self.0, len, 0) })
     }
+}
+
+/// `len`, if it is from one to the size of a `T`. In this form even Linux 6.1's verifier sees that.
+fn within<T>(len: u32) -> Option<u32> {
+    let last = core::hint::black_box(u64::from(len.checked_sub(1)?));
+    (last < size_of::<T>() as u64).then(|| last as u32 + 1)
 }

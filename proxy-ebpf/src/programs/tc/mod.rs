@@ -17,7 +17,7 @@ use table::Found;
 use crate::{
     deliver::{self, Refusals},
     features::{
-        dsr, handshake,
+        dsr, early_fragments, handshake,
         offload::{self, Arrival},
         tag,
     },
@@ -46,7 +46,7 @@ pub fn ingress(skb: Skb, link: Link) -> Verdict {
     if marks.is_translated() {
         return Verdict::Pass;
     }
-    if marks.is_tail() && dsr::keep_tail(skb, wire::link_header_len(link)).is_err() {
+    if !restore_clone(skb, marks, wire::link_header_len(link)) {
         report::count(|counters| &mut counters.drops[DropReason::RewriteFailed as usize]);
         return Verdict::Drop;
     }
@@ -115,12 +115,23 @@ pub fn gateway(skb: Skb) -> Verdict {
     })
 }
 
+/// Gives a clone that has arrived anew the bytes that it was made for. Returns whether it could.
+fn restore_clone(skb: Skb, marks: Marks, network: u32) -> bool {
+    match marks.early_fragment() {
+        Some(slot) => early_fragments::restore_fragment(skb, network, slot),
+        None => !marks.is_tail() || dsr::keep_tail(skb, network).is_ok(),
+    }
+}
+
 /// Parses a packet for `work`, and passes on whatever cannot belong to a flow.
 fn parse(skb: Skb, hook: Hook, link: Link, work: impl FnOnce(&mut Locals) -> Verdict) -> Verdict {
     let Some(family) = skb.family() else { return Verdict::Pass };
-    LOCALS.with(|locals| match locals.packet.parse(skb, hook, link, family) {
-        true => work(locals),
-        false => Verdict::Pass,
+    LOCALS.with(|locals| {
+        let packet = &mut locals.packet;
+        let is_parsed = packet.parse(skb, hook, link, family)
+            || ((hook, packet.content) == (Hook::Ingress, Content::EarlyFragment)
+                && early_fragments::keep_fragment(skb, packet));
+        if is_parsed { work(locals) } else { Verdict::Pass }
     })
 }
 

@@ -15,11 +15,11 @@ use proxy_common::{
 use crate::{
     choose::is_local,
     deliver::{self, Exit, Refusals},
-    features::{dsr, fast_path},
+    features::{dsr, early_fragments, fast_path},
     flow::{self, Record},
     kernel::{Clock, Kernel, RouteQuery, Skb, Verdict},
     marks, open,
-    parse::{Content, Packet, Quote},
+    parse::{Content, Fragment, Packet, Quote},
     report::{self, Dropped},
     rewrite,
 };
@@ -100,6 +100,10 @@ impl Locals {
         }
         let Some(record) = record else { return Ok(Verdict::Pass) };
         self.has_flow = true;
+        let is_first_fragment = hook == Hook::Ingress && packet.fragment == Fragment::First;
+        if is_first_fragment && self.translation.kind != FlowKind::NullBinding {
+            early_fragments::repeat_fragments(skb, packet);
+        }
         if hook == Hook::Ingress && self.translation.kind == FlowKind::Encapsulated {
             return dsr::send_encapsulated(
                 skb,
