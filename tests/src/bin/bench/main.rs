@@ -25,7 +25,7 @@ use clap::{Parser, value_parser};
 
 use crate::{
     figures::Figures,
-    scene::{Part, Scene},
+    scene::{Contender, Part, Scene},
     stage::Stage,
 };
 
@@ -61,6 +61,10 @@ struct Options {
     /// Run only these parts
     #[arg(long, value_name = "PART,...", value_delimiter = ',', value_enum)]
     only: Vec<Part>,
+
+    /// Measure these contenders only
+    #[arg(long, value_name = "CONTENDER,...", value_delimiter = ',', value_enum)]
+    contenders: Vec<Contender>,
 
     /// Measure traffic on these routes only
     #[arg(long, value_name = "ROUTE,...", value_delimiter = ',', value_enum)]

@@ -11,7 +11,7 @@ pub const USUAL_ENDPOINTS: u32 = 5;
 /// The default limits promise a million endpoints to 100,000 Services.
 const ENDPOINTS_AT_THE_LIMITS: u32 = 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Contender {
     NoProxy,
@@ -24,10 +24,10 @@ pub enum Contender {
     AgentDsr,
     AgentXdp,
     AgentXdpDsr,
-    /// The bare programs only change the link address, and send the frame back.
+    // The bare programs only change the link address, and send the frame back.
     BareXdp,
     BareTc,
-    /// The build that `--baseline` names.
+    // The build that `--baseline` names.
     Baseline,
     BaselineFastPath,
 }
@@ -164,11 +164,13 @@ impl Scene {
         let usual: &[_] = match self.part {
             Part::Compare | Part::Bridge | Part::Vxlan | Part::Bare => &Contender::USUAL,
             Part::Handshakes => &[Contender::NoProxy, Contender::Agent, Contender::AgentNoCounting],
-            Part::Edge => return Contender::AT_THE_EDGE.into(),
+            Part::Edge => &Contender::AT_THE_EDGE,
             _ => &[Contender::NoProxy, Contender::Agent],
         };
-        let baselines = usual.iter().filter_map(|contender| contender.baseline());
-        usual.iter().copied().chain(baselines.filter(|_| options.baseline.is_some())).collect()
+        let is_wanted = |it: &_| options.contenders.is_empty() || options.contenders.contains(it);
+        let wanted = usual.iter().copied().filter(is_wanted);
+        let baselines = wanted.clone().filter_map(Contender::baseline);
+        wanted.chain(baselines.filter(|_| options.baseline.is_some())).collect()
     }
 
     /// Of each Service that only fills the tables.

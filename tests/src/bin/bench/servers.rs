@@ -31,7 +31,7 @@ impl Server {
             Workload::Redis => {
                 ("redis-server", format!("--port {port} --protected-mode no --dir /run"))
             }
-            Workload::Dns => (
+            Workload::Dns | Workload::DnsUnconnected | Workload::SlowFlows => (
                 "dnsmasq",
                 format!(
                     "--no-daemon --conf-file --no-resolv --port={port} --address=/test/192.0.2.1"

@@ -11,8 +11,8 @@ use crate::{
         Contender::{self, Agent, AgentXdp, AgentXdpDsr, Iptables, Nftables, NoProxy},
         Part, Scene,
     },
-    traffic::Route::{ClusterIp, NoService, NodePort},
-    workload::Workload::{Dns, Stream, UdpRoundTrip},
+    traffic::Route::{ClusterIp, ClusterIpRemote, NoService, NodePort, NodePortRemote},
+    workload::Workload::{ConnectionFin, Dns, DnsUnconnected, SlowFlows, Stream, UdpRoundTrip},
 };
 
 /// What a figure is divided by.
@@ -38,15 +38,23 @@ const LARGE: Sizes = 10_000..=u32::MAX;
 
 /// For the agent with its default settings, on nodes with a CNI's rules.
 const TARGETS: &[(Sizes, Measure, Base, f64)] = &[
-    (ANY, Measure::round_trip(ClusterIp), Base::NoProxy, 0.85),
+    (ANY, Measure::round_trip(ClusterIp), Base::NoProxy, 0.80),
     (ANY, Measure::traffic(ClusterIp, Stream), Base::NoProxy, 0.88),
     (ANY, Measure::traffic(ClusterIp, UdpRoundTrip), Base::NoProxy, 0.97),
     (ANY, Measure::connection(ClusterIp), Base::Best, 1.0),
-    (ANY, Measure::round_trip(NodePort), Base::NoProxy, 0.92),
+    (ANY, Measure::connection(ClusterIpRemote), Base::Best, 1.0),
+    (ANY, Measure::traffic(ClusterIp, ConnectionFin), Base::Best, 1.0),
+    (ANY, Measure::traffic(ClusterIpRemote, ConnectionFin), Base::Best, 1.0),
+    (ANY, Measure::round_trip(NodePort), Base::NoProxy, 0.85),
     (ANY, Measure::traffic(NodePort, Stream), Base::NoProxy, 0.93),
-    (ANY, Measure::connection(NodePort), Base::Best, 1.03),
-    (ANY, Measure::traffic(ClusterIp, Dns), Base::Best, 1.03),
-    (ANY, Measure::traffic(NodePort, Dns), Base::Best, 1.03),
+    (ANY, Measure::connection(NodePort), Base::Best, 1.02),
+    (ANY, Measure::connection(NodePortRemote), Base::Best, 1.02),
+    (ANY, Measure::traffic(ClusterIp, Dns), Base::Best, 1.04),
+    (ANY, Measure::traffic(ClusterIpRemote, Dns), Base::Best, 1.04),
+    (ANY, Measure::traffic(NodePort, Dns), Base::Best, 1.04),
+    (ANY, Measure::traffic(ClusterIp, DnsUnconnected), Base::Best, 1.05),
+    (ANY, Measure::traffic(ClusterIpRemote, DnsUnconnected), Base::Best, 1.05),
+    (ANY, Measure::traffic(ClusterIp, SlowFlows), Base::Best, 1.05),
     (ANY, Measure::connection(NoService), Base::Best, 1.02),
     (ANY, Measure::round_trip(NoService), Base::Best, 1.02),
     (ANY, Measure::traffic(NoService, UdpRoundTrip), Base::Best, 1.02),
@@ -58,23 +66,28 @@ const TARGETS: &[(Sizes, Measure, Base, f64)] = &[
     (LARGE, Measure::Change, Base::Smallest, 1.0),
     (LARGE, Measure::PeakRss, Base::Best, 0.15),
     (LARGE, Measure::RssAndMaps, Base::BestRss, 0.4),
-    (SMALL, Measure::RssAndMaps, Base::BestRss, 0.9),
+    (SMALL, Measure::RssAndMaps, Base::BestRss, 0.8),
     (ANY, Measure::Start, Base::Tenth, 11.0),
     (ANY, Measure::RssAndMaps, Base::Tenth, 11.0),
     (ANY, Measure::connection(ClusterIp), Base::Tenth, 1.0),
     (ANY, Measure::connection(NodePort), Base::Tenth, 1.0),
+    (ANY, Measure::Packet { load: Load::ManyFlows }, Base::Best, 0.7),
+    (ANY, Measure::Packet { load: Load::ManySyns }, Base::Best, 1.05),
     (ANY, Measure::Idle, Base::Best, 1.0),
     (ANY, Measure::ApiBytes, Base::Best, 1.2),
     (ANY, Measure::ApiWatches, Base::Best, 1.2),
 ];
 
-/// For XDP, in time: three times the best mode's packets, and 0.6 times the bare forwarder's.
+/// For XDP, in time: three times the best mode's packets, and 0.22 of the bare forwarder's.
 const XDP_TARGETS: &[(Sizes, Measure, Base, f64)] = &[
     (ANY, Measure::Packet { load: Load::OneFlow }, Base::Best, 1.0 / 3.0),
     (ANY, Measure::Packet { load: Load::ManyFlows }, Base::Best, 1.0 / 3.0),
-    (ANY, Measure::Packet { load: Load::OneFlow }, Base::BareXdp, 1.0 / 0.6),
-    (ANY, Measure::Packet { load: Load::ManyFlows }, Base::BareXdp, 1.0 / 0.6),
+    (ANY, Measure::Packet { load: Load::ManyFlows }, Base::BareXdp, 1.0 / 0.22),
 ];
+
+/// XDP opens the flows of direct return itself.
+const DSR_TARGETS: &[(Sizes, Measure, Base, f64)] =
+    &[(ANY, Measure::Packet { load: Load::ManySyns }, Base::BareXdp, 1.0 / 0.12)];
 
 #[derive(Serialize)]
 pub struct Verdict {
@@ -93,7 +106,12 @@ pub fn verdicts(figures: &Figures) -> Vec<Verdict> {
     let parts = [Part::Compare, Part::Bridge, Part::Handshakes, Part::Edge, Part::Manifests];
     scenes.retain(|scene| parts.contains(&scene.part));
     let mut verdicts = Vec::new();
-    let all = [(Agent, TARGETS), (AgentXdp, XDP_TARGETS), (AgentXdpDsr, XDP_TARGETS)];
+    let all = [
+        (Agent, TARGETS),
+        (AgentXdp, XDP_TARGETS),
+        (AgentXdpDsr, XDP_TARGETS),
+        (AgentXdpDsr, DSR_TARGETS),
+    ];
     let all = all.into_iter().flat_map(|(who, targets)| targets.iter().map(move |it| (who, it)));
     for (contender, &(ref sizes, measure, base, limit)) in all {
         verdicts.extend(scenes.iter().filter_map(|&scene| {

@@ -58,8 +58,8 @@ impl Route {
 fn cases(part: Part) -> Vec<(Route, Workload)> {
     use {Route::*, Workload::*};
     let basic = &[Connection, RoundTrip][..];
-    let all = &[Connection, RoundTrip, UdpRoundTrip, Stream][..];
-    let programs = &[HttpKeepAlive, HttpClose, Redis, Dns][..];
+    let all = &[Connection, ConnectionFin, RoundTrip, UdpRoundTrip, Stream][..];
+    let programs = &[HttpKeepAlive, HttpClose, Redis, Dns, DnsUnconnected][..];
     let routes = match part {
         Part::Compare | Part::Bridge | Part::Bare => vec![
             (ClusterIp, all),
@@ -67,10 +67,12 @@ fn cases(part: Part) -> Vec<(Route, Workload)> {
             (NodePort, all),
             (NodePort, programs),
             (NoService, all),
-            (ClusterIpRemote, basic),
+            (ClusterIpRemote, &[Connection, ConnectionFin, RoundTrip, Dns, DnsUnconnected]),
             (NodePortRemote, basic),
             (ClusterIpV6, basic),
             (NodePortV6, basic),
+            // Last, since these flows stay in conntrack.
+            (ClusterIp, &[SlowFlows]),
         ],
         Part::Vxlan => {
             vec![(ClusterIpRemote, all), (ClusterIpRemote, programs), (NodePortRemote, all)]
@@ -94,6 +96,10 @@ pub fn measure(stage: &Stage, options: &Options, figures: &mut Figures) -> Resul
     cases.retain(|(_, load)| options.workloads.is_empty() || options.workloads.contains(load));
     for (route, workload) in cases {
         let measure = Measure::Traffic { route, workload };
+        if workload == Workload::SlowFlows {
+            let lasting = [("netfilter/nf_conntrack_udp_timeout", "600")];
+            stage.lab.nodes().iter().for_each(|node| node.sysctls(&lasting));
+        }
         let backends: Vec<_> = match route.is_remote() {
             true => vec![&stage.remote],
             false => stage.sites.iter().map(|site| &site.backend).collect(),

@@ -2,7 +2,8 @@
 
 use std::{
     io::{self, ErrorKind, Read, Write},
-    net::{SocketAddr, UdpSocket},
+    net::{Shutdown, SocketAddr, UdpSocket},
+    ops::Range,
     time::{Duration, Instant},
 };
 
@@ -19,6 +20,9 @@ const CONNECTIONS: usize = 200;
 const ROUND_TRIPS: usize = 1000;
 const MEBIBYTE: usize = 1 << 20;
 const STREAM_BYTES: usize = 64 * MEBIBYTE;
+/// The source ports of the slow flows. Each sample takes the next of them.
+const SLOW_FLOWS: Range<u16> = 20_000..60_000;
+const SLOW_FLOWS_IN_A_SAMPLE: usize = 2000;
 const MESSAGE: [u8; 64] = [0; 64];
 /// A lost packet ends the run, instead of becoming a slow sample.
 pub const TIMEOUT: Duration = Duration::from_millis(900);
@@ -38,6 +42,8 @@ const DNS: Exchange =
 pub enum Workload {
     // Connect, one echo, and reset.
     Connection,
+    // The same, but the server closes first, with a FIN.
+    ConnectionFin,
     RoundTrip,
     UdpRoundTrip,
     Stream,
@@ -45,12 +51,15 @@ pub enum Workload {
     HttpClose,
     Redis,
     Dns,
+    DnsUnconnected,
+    SlowFlows,
 }
 
 impl Workload {
     pub fn name(self) -> &'static str {
         match self {
             Self::Connection => "new connection",
+            Self::ConnectionFin => "new connection, ending with FINs",
             Self::RoundTrip => "round trip",
             Self::UdpRoundTrip => "UDP round trip",
             Self::Stream => "a MiB of a stream",
@@ -58,6 +67,8 @@ impl Workload {
             Self::HttpClose => "nginx without keep-alive",
             Self::Redis => "Redis",
             Self::Dns => "DNS query on a new socket",
+            Self::DnsUnconnected => "DNS query on a new unconnected socket",
+            Self::SlowFlows => "DNS query on one of 40,000 open flows",
         }
     }
 }
@@ -72,7 +83,11 @@ pub struct Path<'a> {
 impl Path<'_> {
     /// Fills neighbour tables and caches.
     pub fn warm_up(&self, workload: Workload) {
-        eventually(&format!("{} to answer", self.destinations[0]), || self.run(workload, 0));
+        let all_flows = SLOW_FLOWS.len() / SLOW_FLOWS_IN_A_SAMPLE;
+        for round in 0..if workload == Workload::SlowFlows { all_flows } else { 1 } {
+            let what = format!("{} to answer", self.destinations[0]);
+            eventually(&what, || self.run(workload, round));
+        }
     }
 
     pub fn run(&self, workload: Workload, round: usize) -> io::Result<Sample> {
@@ -84,6 +99,13 @@ impl Path<'_> {
                 // The client goes first. Its reset leaves the server nothing to send.
                 drop(client);
                 Ok(())
+            }),
+            Workload::ConnectionFin => self.on_new_sockets(Protocol::Tcp, |mut client| {
+                let server = self.accept()?;
+                echo(&client, &server)?;
+                server.shutdown(Shutdown::Write)?;
+                client.read_to_end(&mut Vec::new())?;
+                client.shutdown(Shutdown::Write)
             }),
             Workload::RoundTrip => {
                 let (client, server) = (self.connect(Protocol::Tcp, to)?, self.accept()?);
@@ -98,6 +120,14 @@ impl Path<'_> {
             }),
             Workload::Redis => self.on_one_connection(to, &REDIS),
             Workload::Dns => self.on_new_sockets(Protocol::Udp, |client| DNS.perform(&client)),
+            Workload::DnsUnconnected => self.on_each_socket(Protocol::Udp, |client, to| {
+                client.send_to(DNS.0, &to.into())?;
+                // As a resolver does, it asks who has answered.
+                let mut answer = [0; 512];
+                let (length, source) = UdpSocket::from(client).recv_from(&mut answer)?;
+                DNS.check(if source == to { &answer[..length] } else { b"from another address" })
+            }),
+            Workload::SlowFlows => self.slow_flows(round),
         }
     }
 
@@ -107,16 +137,35 @@ impl Path<'_> {
         protocol: Protocol,
         work: impl Fn(Socket) -> io::Result<()>,
     ) -> io::Result<Sample> {
+        self.on_each_socket(protocol, |socket, to| {
+            socket.connect(&to.into())?;
+            work(socket)
+        })
+    }
+
+    fn on_each_socket(
+        &self,
+        protocol: Protocol,
+        work: impl Fn(Socket, SocketAddr) -> io::Result<()>,
+    ) -> io::Result<Sample> {
         // Made beforehand: a socket of another host comes by way of another process.
         let sockets = (0..CONNECTIONS).map(|_| socket(self.client, protocol, self.family()));
         let sockets = sockets.collect::<io::Result<Vec<_>>>()?;
-        self.time_each(
-            sockets.into_iter().zip(self.destinations.iter().cycle()),
-            |(socket, &to)| {
-                socket.connect(&to.into())?;
-                work(socket)
-            },
-        )
+        let calls = sockets.into_iter().zip(self.destinations.iter().cycle());
+        self.time_each(calls, |(socket, &to)| work(socket, to))
+    }
+
+    /// A process may not have a socket for each flow, so a new one takes the flow's port.
+    fn slow_flows(&self, round: usize) -> io::Result<Sample> {
+        let ports = SLOW_FLOWS.cycle().skip(round * SLOW_FLOWS_IN_A_SAMPLE);
+        let resume = |port: u16| {
+            let client = socket(self.client, Protocol::Udp, self.family())?;
+            client.bind(&self.client.ips().at(self.family(), port).into())?;
+            let to = self.destinations[usize::from(port) % self.destinations.len()];
+            client.connect(&to.into()).map(|()| client)
+        };
+        let clients = ports.take(SLOW_FLOWS_IN_A_SAMPLE).map(resume);
+        self.time_each(clients.collect::<io::Result<Vec<_>>>()?.iter(), |it| DNS.perform(it))
     }
 
     fn on_one_connection(&self, to: SocketAddr, exchange: &Exchange) -> io::Result<Sample> {
@@ -189,10 +238,14 @@ impl Exchange {
         let mut answer = [0; 512];
         client.write_all(self.0)?;
         let length = client.read(&mut answer)?;
-        if answer[..length].ends_with(self.1) {
+        self.check(&answer[..length])
+    }
+
+    fn check(&self, answer: &[u8]) -> io::Result<()> {
+        if answer.ends_with(self.1) {
             return Ok(());
         }
-        Err(io::Error::other(format!("a wrong answer: {}", answer[..length].escape_ascii())))
+        Err(io::Error::other(format!("a wrong answer: {}", answer.escape_ascii())))
     }
 }
 
