@@ -1,7 +1,7 @@
 //! Finds the programs' symbols in the running kernel's type information.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     fs::File,
     io,
     os::fd::{AsRawFd, OwnedFd},
@@ -47,7 +47,7 @@ pub struct Symbols {
 impl Symbols {
     pub fn resolve() -> Self {
         let mut symbols = Self::default();
-        let kernel = symbols.read_types();
+        let kernel = symbols.read_types().and_then(Types::index);
         for feature in Feature::ALL {
             let kernel = kernel.as_ref().map_err(|error| anyhow!("{error:#}"));
             match kernel.and_then(|types| resolve(feature, types)) {
@@ -75,7 +75,6 @@ impl Symbols {
         had_it
     }
 
-    /// The kernel's types, and then each module's.
     fn read_types(&mut self) -> Result<Vec<Btf>> {
         let path = Path::new(FOLDER).join("vmlinux");
         let kernel = map_types(&path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -117,7 +116,7 @@ fn map_types(path: &Path) -> Result<Btf> {
     Ok(Btf::from_file_with_backend(format!("/proc/self/fd/{}", copy.as_raw_fd()), Backend::Mmap)?)
 }
 
-fn resolve(feature: Feature, types: &[Btf]) -> Result<Vec<(i32, Value)>> {
+fn resolve(feature: Feature, types: &Types) -> Result<Vec<(i32, Value)>> {
     if matches!(feature, Feature::Memory | Feature::Sockets | Feature::Packets) {
         try_reading_memory()?;
     }
@@ -127,19 +126,18 @@ fn resolve(feature: Feature, types: &[Btf]) -> Result<Vec<(i32, Value)>> {
             Definition::Presence => Value::Constant(1),
             Definition::Helper(number) => Value::Helper(number),
             Definition::End(name) => {
-                let Type::Struct(it) = find(types, name, |it| matches!(it, Type::Struct(_)))?.2
-                else {
-                    bail!("its BTF has no {name}")
+                let Type::Struct(it) = &types.find(name)?.2 else {
+                    bail!("{name} is no structure")
                 };
                 Value::Constant(it.size().next_multiple_of(32) as u32)
             }
             Definition::Function(name) => {
-                let (module, id, _) = find(types, name, |it| matches!(it, Type::Func(_)))?;
+                let &(module, id, _) = types.find(name)?;
                 Value::Function { id, module: module as i16 }
             }
             Definition::Offset(name, path) => {
-                let (module, _, start) = find(types, name, |it| matches!(it, Type::Struct(_)))?;
-                let offset = offset(&types[module], start, path);
+                let (module, _, start) = types.find(name)?;
+                let offset = offset(&types.all[*module], start.clone(), path);
                 Value::Constant(offset.with_context(|| format!("it has no {name}.{path}"))?)
             }
         };
@@ -148,17 +146,42 @@ fn resolve(feature: Feature, types: &[Btf]) -> Result<Vec<(i32, Value)>> {
     symbols.map(define).collect()
 }
 
-/// Which BTF defines a name, and its id and type there.
-fn find(types: &[Btf], name: &str, fits: impl Fn(&Type) -> bool) -> Result<(usize, u32, Type)> {
-    for (place, btf) in types.iter().enumerate() {
-        for id in btf.split().unwrap_or(btf.base()).resolve_ids_by_name(name)? {
-            let found = btf.resolve_type_by_id(id)?;
-            if fits(&found) {
-                return Ok((place, id, found));
+/// The kernel's types, and then each module's.
+struct Types {
+    all: Vec<Btf>,
+    /// For each name that a symbol has: which BTF defines it, and its id and type there.
+    named: HashMap<String, (usize, u32, Type)>,
+}
+
+impl Types {
+    /// Finds all names in one pass. A search for one name reads every type too.
+    fn index(all: Vec<Btf>) -> Result<Self> {
+        let wanted = Symbol::ALL.iter().filter_map(|&(.., definition)| match definition {
+            Definition::Function(name) => Some((true, name)),
+            Definition::Offset(name, _) | Definition::End(name) => Some((false, name)),
+            Definition::Presence | Definition::Helper(_) => None,
+        });
+        let (wanted, mut named) = (BTreeSet::from_iter(wanted), HashMap::new());
+        for (place, btf) in all.iter().enumerate() {
+            let (first, last) = btf.split().unwrap_or(btf.base()).type_id_range();
+            for id in first..=last {
+                let found = btf.resolve_type_by_id(id)?;
+                let (is_function, name) = match &found {
+                    Type::Func(it) => (true, btf.resolve_name(it)?),
+                    Type::Struct(it) => (false, btf.resolve_name(it).unwrap_or_default()),
+                    _ => continue,
+                };
+                if wanted.contains(&(is_function, &*name)) {
+                    named.entry(name).or_insert((place, id, found));
+                }
             }
         }
+        Ok(Self { all, named })
     }
-    bail!("its BTF has no {name}")
+
+    fn find(&self, name: &str) -> Result<&(usize, u32, Type)> {
+        self.named.get(name).with_context(|| format!("its BTF has no {name}"))
+    }
 }
 
 /// Follows a path such as `tuplehash[1].tuple` from a structure.
