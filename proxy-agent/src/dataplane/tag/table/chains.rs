@@ -96,7 +96,7 @@ pub fn chains(masquerading: Masquerading) -> Vec<Chain> {
     let mark = 1 << masquerading.bit;
     let mut chains = forwarded(mark);
     chains.extend(left_over(masquerading.all.then_some(mark)));
-    chains.push(invalid());
+    chains.extend(invalid());
     chains.extend(from_node(mark));
     chains.extend(leaving(mark, masquerading.ports));
     chains
@@ -167,6 +167,10 @@ fn forwarded(mark: u32) -> Vec<Chain> {
 
 /// Packets that the programs have left to kube-proxy, and those of a pod that has no programs yet.
 fn left_over(mark: Option<u32>) -> Vec<Chain> {
+    // Every new flow that is not for a Service comes here, and is to cost few lookups.
+    let entries =
+        [deferred()].into_iter().chain(Scope::all().map(|it| is_for(Fact::Frontends, it)));
+    let entries = entries.map(|entry| entry.goto("left-over"));
     let first = [
         superseded(),
         deferred().set_meta(Meta::Priority, !Tag::MAGIC_MASK, Tag::MAGIC).goto("tagged-or-drop"),
@@ -191,10 +195,8 @@ fn left_over(mark: Option<u32>) -> Vec<Chain> {
     let local = Scope::all().map(|scope| is_for(Fact::Local, scope).drop());
     let rules = first.into_iter().chain(scopes.clone().map(dispatch));
     let rules = rules.chain(local).chain([rule().goto("node-or-drop")]);
-    scopes
-        .map(serve)
-        .chain([chain("prerouting-last", rules).at("nat", NF_INET_PRE_ROUTING, LAST)])
-        .collect()
+    let base = chain("prerouting-last", entries).at("nat", NF_INET_PRE_ROUTING, LAST);
+    scopes.map(serve).chain([chain("left-over", rules), base]).collect()
 }
 
 /// Matches a packet for a frontend of which the fact holds.
@@ -210,15 +212,18 @@ fn fall_back(scope: Scope) -> [Rule; 2] {
 
 /// Conntrack leaves a segment beyond its window untranslated, and the reset that this draws would end
 /// the connection. kube-proxy drops every invalid packet, which breaks asymmetric routes too.
-fn invalid() -> Chain {
-    let segment = || rule().conntrack(libc::NFT_CT_STATE, INVALID).tcp_without(FIN_SYN_RST);
+fn invalid() -> [Chain; 2] {
+    let entry = rule().conntrack(libc::NFT_CT_STATE, INVALID).tcp_without(FIN_SYN_RST);
     let rules = [
-        segment().meta(Meta::Priority, Tag::MAGIC_MASK, Is, Tag::MAGIC).drop(),
+        tagged(Is).drop(),
         // A segment for a local address may be for one of the node's own sockets. If it is not,
         // `untag` drops the node's reset.
-        segment().member(Is, Set::BackendPorts).local_destination(IsNot).drop(),
+        rule().member(Is, Set::BackendPorts).local_destination(IsNot).drop(),
     ];
-    chain("out-of-window", rules).at("filter", NF_INET_PRE_ROUTING, FIRST)
+    [
+        chain("out-of-window", [entry.goto("invalid")]).at("filter", NF_INET_PRE_ROUTING, FIRST),
+        chain("invalid", rules),
+    ]
 }
 
 /// The node's own packets, which have a tag only if their socket has connected.
