@@ -78,7 +78,7 @@ impl Xdp {
         }
         mirror_map(&pins.open(&map::XDP_DEVICES)?, &served)
             .context("cannot list the devices for the programs; name at most 64")?;
-        drivers::detach_others(pins, served.into_keys())?;
+        drivers::detach_others(pins, inventory, &served.into_keys().collect())?;
         dataplane.programs().publish(pins)?;
         self.is_idle = !options.has_xdp();
         ensure!(faults.is_empty(), "{}", faults.join("; "));

@@ -9,7 +9,7 @@ use tests::{
 };
 
 /// As in a container of its own.
-fn contained(node: &Node, agent: Proxy) -> Proxy {
+pub fn contained(node: &Node, agent: Proxy) -> Proxy {
     let inside = r#"umount -n /sys/fs/bpf; exec "$0" "$@""#;
     let script =
         format!("#!/bin/sh\nexec unshare --mount sh -ec '{inside}' {:?} \"$@\"\n", agent_binary());

@@ -59,10 +59,10 @@ pub fn list(pins: &Pins, inventory: &Inventory) -> io::Result<Vec<Attachment>> {
             let (target, program) = (device.name.clone(), on_device(index, hook)?.map(named));
             attachments.push(Attachment { target, hook: name, program });
         }
-        attachments.extend(live_link(pins, &drivers::link_name(index))?.map(|link| Attachment {
+        attachments.extend(drivers::ours(index)?.map(|program| Attachment {
             target: device.name.clone(),
             hook: "driver",
-            program: Some(named((Mechanism::Xdp, link.program_id))),
+            program: Some((Mechanism::Xdp, program.name, program.id)),
         }));
     }
     Ok(attachments)

@@ -12,7 +12,7 @@ mod listing;
 mod method;
 mod unlinked;
 
-use std::{io, os::fd::AsFd};
+use std::{collections::BTreeSet, io, os::fd::AsFd};
 
 pub use cgroup::Sockets;
 pub use devices::{Devices, UnservedDevices};
@@ -24,6 +24,7 @@ use crate::host::Inventory;
 /// Detaches every program that any agent attached.
 pub fn detach_all(pins: &Pins, inventory: &Inventory) -> io::Result<()> {
     pins.names(Folder::Links)?.iter().try_for_each(|name| link::remove(pins, name))?;
+    drivers::detach_others(pins, inventory, &BTreeSet::new())?;
     if let Some(cgroup) = cgroup::anchored(pins)? {
         // The programs that translate a socket go before those that hide the backend from it.
         let mut hooks = cgroup::hooks().rev();

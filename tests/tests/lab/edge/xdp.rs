@@ -10,7 +10,10 @@ use tests::{
 };
 
 use super::{packets, wait_for_xdp, with_xdp};
-use crate::commands::{assert_row, failure};
+use crate::{
+    anchor::contained,
+    commands::{assert_row, failure},
+};
 
 #[test]
 fn no_connection_notices_xdp_come_and_go_and_only_passing_traffic_skips_netfilter() {
@@ -82,4 +85,25 @@ fn a_device_that_is_taken_missing_or_unable_is_left_to_tc() {
     a.sh("ip link set eth0 xdpdrv off");
     wait_until("the device to be taken", || !problems().contains("another XDP program"));
     wait_for_xdp(&lab, a, web.load_balancer(Family::V4));
+}
+
+#[test]
+fn a_restart_under_the_image_swap_leaves_the_program_in_the_driver() {
+    let lab = Lab::builder().nodes(1).cables(Cables::VethForXdp).no_proxy().start();
+    let node = &lab.nodes()[0];
+    let agent = contained(node, with_xdp(Proxy::agent()));
+    let program = || {
+        let shown = node.sh("ip link show eth0");
+        Some(shown.split_once("prog/xdp id ")?.1.split(' ').next()?.to_owned())
+    };
+    node.start(&agent);
+    let first = program().expect("an XDP program");
+    node.kill();
+    assert_row(&node.inspect("status"), "xdp eth0 driver kep_xdp");
+    assert_eq!(program(), Some(first.clone()));
+    node.spawn(&agent);
+    wait_until("the next program", || program().expect("an XDP program throughout") != first);
+    node.stop();
+    node.inspect("--cleanup");
+    assert_eq!(program(), None);
 }
