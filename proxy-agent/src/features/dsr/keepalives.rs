@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable, bytes_of};
+use nix::sys::socket::{setsockopt, sockopt};
 use proxy_common::features::dsr::{EncapHeader, EncapKey, MessageType, PORT};
 use tokio::io::ReadBuf;
 
@@ -87,6 +88,10 @@ impl Pair {
     fn bind(ip: IpAddr) -> io::Result<Self> {
         let bind =
             |port| UdpSocket::bind((ip, port)).and_then(|it| it.set_nonblocking(true).map(|()| it));
-        Ok(Self { ip, listener: bind(PORT.number)?.try_into()?, replier: bind(0)? })
+        let listener = bind(PORT.number)?;
+        // A keepalive from each of 5,000 nodes can then wait for a long sync to end. Without the
+        // privilege, the usual size has to do.
+        let _ = setsockopt(&listener, sockopt::RcvBufForce, &(4 << 20));
+        Ok(Self { ip, listener: listener.try_into()?, replier: bind(0)? })
     }
 }

@@ -18,7 +18,11 @@ use futures::future::BoxFuture;
 use proxy_common::{base::net::Addr, service::EndpointKey};
 use tokio::time::{Instant, sleep_until};
 
-use self::{keepalives::Message, maps::DsrMaps, peers::Peers};
+use self::{
+    keepalives::Message,
+    maps::DsrMaps,
+    peers::{BURST_INTERVAL, Peers},
+};
 use super::interface::{Context, Feature, Trigger};
 use crate::{
     dataplane::{Dataplane, service_id},
@@ -39,14 +43,16 @@ pub struct DirectReturn {
     /// Whether [`Self::maintain`] has yet to write something.
     is_behind: bool,
     next_round: Instant,
+    next_burst: Instant,
     /// The event that ended [`Feature::wait`], until [`Feature::update`] handles it.
     event: Option<Event>,
 }
 
-/// A datagram from another node, or the time for a round of keepalives.
+/// A datagram from another node, or the time for keepalives.
 enum Event {
     Message(Option<(IpAddr, Message)>),
     Round,
+    Burst,
 }
 
 impl Feature for DirectReturn {
@@ -79,8 +85,16 @@ impl Feature for DirectReturn {
 impl DirectReturn {
     pub fn adopt(dataplane: &mut Dataplane) -> Result<Self> {
         let maps = DsrMaps::open(dataplane)?;
-        let (peers, services, next_round) = (Peers::adopt(&maps)?, HashMap::new(), Instant::now());
-        Ok(Self { maps, peers, services, nodes: None, is_behind: true, next_round, event: None })
+        Ok(Self {
+            peers: Peers::adopt(&maps)?,
+            maps,
+            services: HashMap::new(),
+            nodes: None,
+            is_behind: true,
+            next_round: Instant::now(),
+            next_burst: Instant::now(),
+            event: None,
+        })
     }
 
     /// Nothing is lost if the future is dropped.
@@ -90,7 +104,8 @@ impl DirectReturn {
         }
         tokio::select! {
             message = self.peers.sockets.receive() => Event::Message(message),
-            () = sleep_until(self.next_round) => Event::Round,
+            () = sleep_until(self.next_burst), if self.peers.has_queued() => Event::Burst,
+            () = sleep_until(self.next_round), if !self.peers.has_queued() => Event::Round,
         }
     }
 
@@ -102,10 +117,16 @@ impl DirectReturn {
                 self.peers.receive(from, message, &mut self.maps)
             }
             Event::Round => {
-                self.next_round = Instant::now() + self.peers.interval();
                 let backend_nodes =
                     self.services.values().flatten().map(|backend| self.node_of(backend));
-                self.peers.send_keepalives(&backend_nodes.collect(), &mut self.maps)
+                let written = self.peers.start_round(&backend_nodes.collect(), &mut self.maps);
+                self.next_round = Instant::now() + self.peers.interval();
+                written
+            }
+            Event::Burst => {
+                self.next_burst = Instant::now() + BURST_INTERVAL;
+                self.peers.send_burst();
+                Ok(())
             }
         };
         self.is_behind |= written.is_err();

@@ -23,11 +23,18 @@ use super::{
 const UNTIL_NO_AGENT: u32 = 2;
 const UNTIL_DOWN: u32 = 5;
 
+/// Keepalives leave in bursts of this many, since thousands at once would overflow the queues on
+/// their way.
+const BURST: usize = 16;
+pub const BURST_INTERVAL: Duration = Duration::from_millis(10);
+
 pub struct Peers {
     pub sockets: Sockets,
     known: BTreeMap<Addr, PeerNode>,
     /// How many keepalives in a row each node has left unanswered.
     unanswered: BTreeMap<Addr, u32>,
+    /// The nodes that are to get a keepalive. Their keys give each agent an order of its own.
+    due: BTreeSet<([u32; 2], Addr)>,
     /// Whether a node has gone down since this flag was last cleared.
     pub has_lost_one: bool,
 }
@@ -39,6 +46,7 @@ impl Peers {
             sockets: Sockets::default(),
             known: maps.peers()?,
             unanswered: BTreeMap::new(),
+            due: BTreeSet::new(),
             has_lost_one: false,
         })
     }
@@ -64,13 +72,13 @@ impl Peers {
 
     pub fn add_if_new(&mut self, address: Addr) {
         if !self.unanswered.contains_key(&address) {
-            self.send_keepalive(address);
+            self.enqueue(address);
         }
     }
 
-    /// Updates each node's state from the last round. Then sends a keepalive to the nodes that have
-    /// backends, or may still have flows.
-    pub fn send_keepalives(
+    /// Updates each node's state from the last round. Then queues a keepalive for the nodes that
+    /// have backends, or may still have flows.
+    pub fn start_round(
         &mut self,
         backend_nodes: &BTreeSet<Addr>,
         maps: &mut DsrMaps,
@@ -91,7 +99,7 @@ impl Peers {
                 );
             }
             if backend_nodes.contains(&address) || peer_state != PeerState::Down {
-                self.send_keepalive(address);
+                self.enqueue(address);
             } else {
                 self.unanswered.remove(&address);
             }
@@ -129,14 +137,27 @@ impl Peers {
         )
     }
 
-    fn send_keepalive(&mut self, address: Addr) {
-        let Some(peer) = self.known.get(&address) else { return };
-        self.sockets.send(
-            address.into(),
-            &Message::new(MessageType::KEEPALIVE, peer.outbound_key, peer.inbound_key),
-        );
-        let missed = self.unanswered.entry(address).or_default();
-        *missed = missed.saturating_add(1);
+    fn enqueue(&mut self, address: Addr) {
+        if let Some(peer) = self.known.get(&address) {
+            self.due.insert((peer.inbound_key.words, address));
+            self.unanswered.entry(address).or_default();
+        }
+    }
+
+    pub fn has_queued(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    pub fn send_burst(&mut self) {
+        for (_, address) in std::iter::from_fn(|| self.due.pop_first()).take(BURST) {
+            let Some(peer) = self.known.get(&address) else { continue };
+            self.sockets.send(
+                address.into(),
+                &Message::new(MessageType::KEEPALIVE, peer.outbound_key, peer.inbound_key),
+            );
+            let missed = self.unanswered.entry(address).or_default();
+            *missed = missed.saturating_add(1);
+        }
     }
 
     fn update(&mut self, address: Addr, peer: PeerNode, maps: &mut DsrMaps) -> io::Result<()> {
