@@ -14,7 +14,7 @@ use proxy_common::{
 pub use quote::Quote;
 use wire::{Ports, Tcp, Udp, size};
 
-use crate::kernel::Frame;
+use crate::kernel::{Frame, Skb};
 
 #[repr(u8)]
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -90,6 +90,19 @@ impl Packet {
     pub fn is_simple(&self) -> bool {
         self.transport - self.network == wire::ip_header_len(self.family)
             && self.fragment == Fragment::Whole
+    }
+
+    /// Makes a packet plain whose driver has left its transport header in a page of its own, as gve
+    /// does. Returns whether it is plain.
+    pub fn make_plain(&mut self, skb: Skb) -> bool {
+        if !self.is_plain && self.content == Content::Transport && self.is_simple() {
+            self.is_plain = match self.key.protocol {
+                Protocol::Tcp => skb.pull(self.transport + size::<Tcp>()).is_ok(),
+                Protocol::Udp => skb.pull(self.transport + size::<Udp>()).is_ok(),
+                Protocol::Sctp => false,
+            };
+        }
+        self.is_plain
     }
 
     pub fn may_open_flow(&self) -> bool {

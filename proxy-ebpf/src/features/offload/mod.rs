@@ -27,9 +27,9 @@ pub enum Arrival {
 }
 
 /// Forwards a frame at ingress if it has a lease. Most other frames cost no BPF-to-BPF call.
-pub fn arrive(skb: Skb, packet: &Packet, clock: &mut Clock) -> Arrival {
+pub fn arrive(skb: Skb, packet: &mut Packet, clock: &mut Clock) -> Arrival {
     let is_on = Buffer::is_readable() && SETTINGS.value().is_some_and(|it| it.view().offload.is_on);
-    if !is_on || !packet.is_plain || skb.device() == LOOPBACK {
+    if !is_on || skb.device() == LOOPBACK || !packet.make_plain(skb) {
         return Arrival::Stack;
     }
     let (now, flow_hash) = (clock.moment(), FlowHash::of(&packet.key));

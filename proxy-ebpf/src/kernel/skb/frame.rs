@@ -115,6 +115,12 @@ impl Skb {
         (unsafe { helpers::bpf_skb_load_bytes(self.0.cast(), offset, to, len) } == 0).then_some(())
     }
 
+    /// Moves the first `len` bytes to where [`Frame::peek`] reaches them.
+    pub fn pull(self, len: u32) -> Result<(), DropReason> {
+        // SAFETY: the helper checks the length.
+        written(unsafe { helpers::bpf_skb_pull_data(self.0, len) })
+    }
+
     pub fn truncate(self, len: u32) -> Result<(), DropReason> {
         // SAFETY: the helper checks the length.
         written(unsafe { helpers::bpf_skb_change_tail(self.0, len, 0) })

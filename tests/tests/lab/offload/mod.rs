@@ -1,5 +1,6 @@
 //! The offload. The scenario table and the neighbours' tests have it on too.
 
+mod nonlinear;
 mod obstacles;
 mod policy;
 mod returning;
