@@ -24,8 +24,8 @@ pub use crate::{
     },
     service::{
         Affinity, AffinityKey, Cursor, EndpointKey, EndpointState, Frontend, FrontendKey,
-        MaglevChunk, OfferedAffinity, ServiceId, ServiceLabel, SetId, SlotKey, SourceRange,
-        SourceRangeKey, shards::ShardDirectory,
+        MaglevChunk, OfferedAffinity, PortSet, ServiceId, ServiceLabel, SetId, SlotKey,
+        SourceRange, SourceRangeKey, shards::ShardDirectory,
     },
     settings::Settings,
 };
@@ -53,6 +53,7 @@ macro_rules! for_each_map {
     ($declare:ident) => {
         $declare! {
             FRONTENDS = "frontends", Derived 1, Maps: Table[1] FrontendKey => Frontend;
+            FRONTEND_PORTS = "frontend_ports", Derived 1, Internal: Array[1] u32 => PortSet;
             BACKENDS = "backends", Derived 1, Maps: Table[1] SlotKey => Peer;
             SHARDS = "shards", Derived 1, Maps: Table[1] SetId => ShardDirectory;
             MAGLEV = "maglev", Derived 1, Maps: Table[1] SlotKey => MaglevChunk;

@@ -243,7 +243,7 @@ impl Target {
 
 /// The backend in one slot of a set.
 pub fn backend_at(tables: impl Tables, backends: &BackendSet, slot: u32) -> Option<Peer> {
-    tables.backend(&SlotKey::new(backends.set, slot)).or_else(|| {
-        tables.backend(&tables.shards(&backends.set, |directory| directory.locate(slot))?)
-    })
+    let key = SlotKey::new(backends.set, slot);
+    let in_shard = || tables.backend(&tables.shards(&key.set, |directory| directory.locate(slot))?);
+    tables.backend(&key).or_else(in_shard)
 }

@@ -99,7 +99,8 @@ pub fn is_frontend(tables: impl Tables, backend: &Peer, protocol: Protocol) -> b
     let exists = |addr| tables.frontend(&FrontendKey::new(addr, backend.port, protocol)).is_some();
     let serves_node_ports =
         || local_address(tables, &backend.addr).is_some_and(|it| it.serves_node_ports);
-    !backend.addr.is_unspecified()
+    tables.may_have_frontend(backend.port)
+        && !backend.addr.is_unspecified()
         && (exists(backend.addr)
             || (serves_node_ports() && exists(Addr::unspecified(backend.addr.family()))))
 }

@@ -14,7 +14,7 @@ mod tests;
 pub use self::{backend::*, engine::*, frontend::*, path::*, source::*};
 use crate::{
     base::{
-        net::{Addr, IfIndex, Peer},
+        net::{Addr, IfIndex, Peer, Port},
         platform::Platform,
     },
     node::{Device, LocalAddress, shortcuts::Shortcut},
@@ -33,6 +33,10 @@ pub trait Tables: Copy {
     fn device<R>(self, device: IfIndex, read: impl FnOnce(&Device) -> R) -> Option<R>;
     /// The node's own address on a device, in the subnet that holds `neighbour`.
     fn address_beside(self, device: IfIndex, neighbour: &Addr) -> Option<Addr>;
+    /// False only if no frontend has this port.
+    fn may_have_frontend(self, _: Port) -> bool {
+        true
+    }
     fn frontend(self, key: &FrontendKey) -> Option<Frontend>;
     fn backend(self, key: &SlotKey) -> Option<Peer>;
     /// Shard directories and Maglev chunks are read in place: a copy would not fit the BPF stack.

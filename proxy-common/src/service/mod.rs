@@ -2,9 +2,11 @@
 
 mod cursor;
 pub mod maglev;
+mod ports;
 pub mod shards;
 
 pub use cursor::{Cursor, Turn};
+pub use ports::PortSet;
 
 use crate::{
     base::{

@@ -5,24 +5,29 @@ mod ipsec;
 mod misses;
 mod route;
 
+use core::hint::black_box;
+
 use aya_ebpf::{bindings::BPF_NOEXIST, btf_maps::lpm_trie::Key};
 pub use endpoints::{note_chosen, service_at};
 pub use ipsec::{has_ipsec_policy, is_ipsec_peer};
 pub use misses::Misses;
 use proxy_common::{
-    base::platform::{Platform, Shared},
+    base::{
+        net::Port,
+        platform::{Platform, Shared},
+    },
     catalog::*,
     choose::{Balancer, Tables},
     node::shortcuts::Shortcut,
     service::{Turn, maglev},
 };
-pub use route::{find_entry, find_exit, find_route, find_way_back};
+pub use route::{find_entry, find_exit, find_route, find_way_back, is_on_node};
 
 use crate::{
     kernel::{FAILURE, Handle, Kernel, Lookup, Single, global, longest_match},
     maps::{
-        ADDRESSES, AFFINITY, BACKENDS, CURSORS, DEVICES, ENDPOINTS, FRONTENDS, HEARTBEAT,
-        LOCAL_RANGES, MAGLEV, OFFERS, SHARDS, SHORTCUTS, SOURCE_RANGES, SUBNETS,
+        ADDRESSES, AFFINITY, BACKENDS, CURSORS, DEVICES, ENDPOINTS, FRONTEND_PORTS, FRONTENDS,
+        HEARTBEAT, LOCAL_RANGES, MAGLEV, OFFERS, SHARDS, SHORTCUTS, SOURCE_RANGES, SUBNETS,
     },
 };
 
@@ -52,8 +57,13 @@ impl Tables for Kernel {
         Some(*longest_match(&SUBNETS, [device.index, a, b, c, d])?.view())
     }
 
+    fn may_have_frontend(self, port: Port) -> bool {
+        FRONTEND_PORTS.value().is_none_or(|ports| ports.view().contains(port))
+    }
+
     fn frontend(self, key: &FrontendKey) -> Option<Frontend> {
-        FRONTENDS.copy_of(key)
+        // Linux 6.1 takes no map key from a global function's argument, so it is copied.
+        FRONTENDS.copy_of(&black_box(*key))
     }
 
     fn backend(self, key: &SlotKey) -> Option<Peer> {

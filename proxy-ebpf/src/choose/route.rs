@@ -8,7 +8,10 @@ use proxy_common::{
 };
 
 use super::is_local;
-use crate::kernel::{Frame, Kernel, RouteQuery, Skb};
+use crate::{
+    kernel::{Frame, Kernel, RouteQuery, Single, Skb},
+    maps::SETTINGS,
+};
 
 /// Notes the device of the packet's hook as the route's entry.
 pub fn find_entry(skb: Skb, route: &mut Route) {
@@ -42,6 +45,21 @@ pub fn find_exit(skb: Skb, request: &FlowKey, query: &mut RouteQuery, route: &mu
 #[inline(never)]
 pub fn find_way_back(skb: Skb, packet: &FlowKey, query: &mut RouteQuery) -> Option<IfIndex> {
     look_up(skb, &packet.answer(), LOOPBACK, query)
+}
+
+/// Whether a packet is for the node or for one of its pods, by the routes alone.
+#[inline(never)]
+pub fn is_on_node(skb: Skb, request: &FlowKey, query: &mut RouteQuery) -> bool {
+    let to = &request.dst;
+    if is_local(to) {
+        return !to.is_loopback();
+    }
+    let is_pods =
+        || SETTINGS.value().is_some_and(|it| it.view().node.pod_test(to.family()).covers(*to));
+    let is_behind_veth =
+        |exit| exit != skb.device() && Kernel.device(exit, |it| it.has_peer) == Some(true);
+    look_up(skb, request, LOOPBACK, query)
+        .is_some_and(|exit| query.next_hop() == *to && (is_pods() || is_behind_veth(exit)))
 }
 
 fn look_up(skb: Skb, request: &FlowKey, from: IfIndex, query: &mut RouteQuery) -> Option<IfIndex> {

@@ -7,7 +7,7 @@ use proxy_common::{
 };
 
 use crate::{
-    kernel::{Kernel, Lookup, Netns, Single, Skb, Socket, global},
+    kernel::{Clock, Kernel, Lookup, Netns, Single, Skb, Socket, global},
     maps::{DEVICES, HEARTBEAT, SETTINGS, SUCCESSOR},
 };
 
@@ -33,16 +33,18 @@ pub fn has_successor() -> bool {
     values.is_some_and(|(successor, heartbeat)| successor.view().is_in_charge(heartbeat.view()))
 }
 
+/// [`has_successor`], after another look if one is due. While an agent runs this makes no call.
+pub fn finds_successor(skb: Skb, clock: &mut Clock) -> bool {
+    HEARTBEAT.value().is_some_and(|it| it.view().has_stopped(clock.now()))
+        && look_for_successor(skb)
+}
+
 global! {
-    /// [`has_successor`], after another look if one is due.
-    pub fn finds_successor(skb: Skb) -> bool {
+    fn look_for_successor(skb: Skb) -> bool {
         let Some((successor, heartbeat)) = SUCCESSOR.value().zip(HEARTBEAT.value()) else {
             return false;
         };
         let (heartbeat, now) = (heartbeat.view(), Kernel.now());
-        if !heartbeat.has_stopped(now) {
-            return false;
-        }
         if successor.view().looked_at != now {
             let priority = skb.listener_priority(&heartbeat.health);
             let is_listening = priority.is_some_and(|priority| priority != AGENT_PRIORITY);

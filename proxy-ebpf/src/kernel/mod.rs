@@ -35,7 +35,7 @@ use proxy_common::{
 pub use scratch::{Guarded, Scratch};
 pub use shared::Handle;
 pub use skb::{Buffer, Depth, NetDevice, Skb, Verdict};
-pub use socket::{Permission, Socket};
+pub use socket::{Permission, Socket, SocketContext};
 pub use socket_event::{SocketEvent, Stage};
 pub use symbol::has_conntrack;
 pub use timer::{Tick, Timer};

@@ -16,7 +16,7 @@ use proxy_common::{
     node::NetnsCookie,
 };
 
-use super::{Handle, Netns, memory::Address, symbol::constant};
+use super::{Argument, Handle, Netns, memory::Address, symbol::constant};
 
 pub(super) const CURRENT_NETNS: u64 = u64::MAX;
 
@@ -188,12 +188,8 @@ impl Socket {
         (constant(Symbol::ReadsSockets) != 0).then(last).filter(|it| !it.is_null())
     }
 
-    /// Whether TCP to this address would find a listener in the socket's namespace.
-    pub fn can_reach_listener(self, listener: &Peer) -> bool {
-        with_tuple(&Peer::new(listener.addr, Port::new(0)), listener, |tuple, len| {
-            // SAFETY: `tuple` has `len` bytes.
-            unsafe { helpers::bpf_sk_lookup_tcp(self.ctx.cast(), tuple, len, CURRENT_NETNS, 0) }
-        })
+    pub fn context(self) -> SocketContext {
+        SocketContext(self.ctx)
     }
 
     /// What is stored with this socket. It is freed with the socket, and never evicted.
@@ -211,6 +207,33 @@ impl Socket {
         // SAFETY: the helper takes no pointers.
         unsafe { helpers::bpf_set_retval(-ECONNREFUSED) };
         Permission::Deny
+    }
+}
+
+/// What a global function gets of a call. It cannot reach the address, since the verifier must know
+/// its family.
+#[derive(Clone, Copy)]
+pub struct SocketContext(*mut bpf_sock_addr);
+
+impl Argument for SocketContext {
+    type Raw = *mut bpf_sock_addr;
+
+    fn into_raw(self) -> Self::Raw {
+        self.0
+    }
+
+    unsafe fn from_raw(context: Self::Raw) -> Option<Self> {
+        Some(Self(context))
+    }
+}
+
+impl SocketContext {
+    /// Whether TCP to this address would find a listener in the socket's namespace.
+    pub fn can_reach_listener(self, listener: &Peer) -> bool {
+        with_tuple(&Peer::new(listener.addr, Port::new(0)), listener, |tuple, len| {
+            // SAFETY: `tuple` has `len` bytes.
+            unsafe { helpers::bpf_sk_lookup_tcp(self.0.cast(), tuple, len, CURRENT_NETNS, 0) }
+        })
     }
 }
 

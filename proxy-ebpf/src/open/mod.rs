@@ -36,7 +36,7 @@ use crate::{
         absence, dsr, handshake,
         tag::{self, Tagged},
     },
-    kernel::{Kernel, RouteQuery, Single, Skb, conntrack::Query, global},
+    kernel::{Clock, Kernel, RouteQuery, Single, Skb, conntrack::Query, global},
     maps::{SETTINGS, scratch},
     parse::{Content, Packet},
     report::{self, Dropped},
@@ -68,7 +68,12 @@ pub enum Opened {
     Nothing,
 }
 
-pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<Opened, Dropped> {
+pub fn open(
+    skb: Skb,
+    hook: Hook,
+    (packet, clock): (&Packet, &mut Clock),
+    port: SourcePort,
+) -> Result<Opened, Dropped> {
     if hook == Hook::Ingress && (packet.was_decapsulated || dsr::is_on()) {
         if direct::open(skb, packet, port)? {
             return Ok(Opened::InTable);
@@ -79,11 +84,11 @@ pub fn open(skb: Skb, hook: Hook, packet: &Packet, port: SourcePort) -> Result<O
     let Some(settings) = SETTINGS.value() else { return Ok(Opened::Nothing) };
     let Settings { node: settings, nat, .. } = settings.view();
     let unknown = UnknownPacket { skb, hook, packet, settings, nat };
-    let is_for_frontend = OPENING.with(|it| unknown.find_frontend(it));
+    let is_for_frontend = unknown.find_frontend();
     // Every first packet looks for kube-proxy, since packets of the socket path are for no
     // frontend.
     let has_successor =
-        (is_for_frontend || packet.may_open_flow()) && absence::finds_successor(skb);
+        (is_for_frontend || packet.may_open_flow()) && absence::finds_successor(skb, clock);
     let uses_tags = hook == Hook::Ingress && nat.engine == Engine::Conntrack;
     if !is_for_frontend || (has_successor && !uses_tags) {
         return Ok(if unknown.reserve_reply_tuple(port) {
@@ -212,10 +217,12 @@ impl Opening {
 
     /// Whether the route decides anything. On most nodes it does not, and is not looked up.
     fn may_avoid_netfilter(&mut self, skb: Skb) -> bool {
-        find_entry(skb, &mut self.new_flow.route);
-        self.new_flow.route.is_switched
-            || dsr::is_on()
-            || SETTINGS.value().is_some_and(|it| it.view().nat.fast_path | it.view().nat.has_xdp)
+        let Some(settings) = SETTINGS.value() else { return false };
+        let (nat, route) = (&settings.view().nat, &mut self.new_flow.route);
+        if nat.has_switch {
+            find_entry(skb, route);
+        }
+        (nat.has_switch && route.is_switched) || dsr::is_on() || nat.fast_path || nat.has_xdp
     }
 
     /// A flow keeps its engine, though a later datagram's choice might suit the other.

@@ -35,15 +35,18 @@ pub(super) struct UnknownPacket<'a> {
 }
 
 impl UnknownPacket<'_> {
-    /// Whether the packet is to get a backend. If so, `opening` has its frontend and its client.
-    pub fn find_frontend(&self, opening: &mut Opening) -> bool {
+    /// Whether the packet is to get a backend. If so, [`OPENING`] has its frontend and its client.
+    pub fn find_frontend(&self) -> bool {
         // Netfilter takes up a flow in mid-stream, and our table does not.
         let is_tagged = self.hook == Hook::Ingress && self.nat.engine == Engine::Conntrack;
         let may_need_backend = match is_tagged {
             true => self.packet.fragment != Fragment::Later,
             false => self.packet.may_open_flow(),
         };
-        may_need_backend && self.is_first_hook() && self.look_up(opening)
+        may_need_backend
+            && Kernel.may_have_frontend(self.packet.key.dst_port)
+            && self.is_first_hook()
+            && OPENING.with(|opening| self.look_up(opening))
     }
 
     fn is_first_hook(&self) -> bool {
@@ -94,6 +97,7 @@ impl UnknownPacket<'_> {
         let is_from_frontend = || {
             let (source, view) = ((&key.src, key.src_port), (settings.epoch, nat.engine));
             key.protocol == Protocol::Udp
+                && Kernel.may_have_frontend(key.src_port)
                 && OPENING.with(|it| it.misses.find(&mut it.target, source, key.protocol, view))
         };
         let may_lose_answers = if flows::loses_answers(Kernel, key) {

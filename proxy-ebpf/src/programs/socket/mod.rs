@@ -15,7 +15,7 @@ use proxy_common::{
         platform::Platform,
     },
     choose::{
-        Caller, Choice, SocketPolicy, Target, is_frontend, is_translated_without_programs,
+        Caller, Choice, SocketPolicy, Tables, Target, is_frontend, is_translated_without_programs,
         needs_nat, refuses_in_socket, socket_path,
     },
     features::socket::Binding,
@@ -33,7 +33,7 @@ pub use udp::{receive, send};
 use crate::{
     choose::{is_agent_running, note_chosen},
     features::absence,
-    kernel::{Kernel, Netns, Permission, Single, Socket},
+    kernel::{Kernel, Netns, Permission, Single, Socket, SocketContext, global},
     maps::{SETTINGS, SHORTCUTS},
     report::{self, Served},
 };
@@ -87,9 +87,8 @@ impl Call {
 
     /// Whether there is a frontend at the call's address.
     fn find(&mut self) -> bool {
-        self.target
-            .find(Kernel, &self.to.addr, self.to.port, self.protocol, Engine::Conntrack)
-            .is_ok()
+        Kernel.may_have_frontend(self.to.port)
+            && find_frontend(&mut self.target, &self.to, self.protocol == Protocol::Tcp)
     }
 
     /// What kind of client the caller is, if its socket is to be translated, and on what grounds.
@@ -131,7 +130,7 @@ impl Call {
             return Outcome::PacketPath;
         };
         let must_rule_out_nat = client == Client::Pod && socket_policy != SocketPolicy::Forced;
-        match self.choose_for(client, settings) {
+        match self.choose_for(client) {
             Ok(())
                 if is_frontend(Kernel, &self.choice.backend, self.protocol)
                     || (must_rule_out_nat
@@ -151,11 +150,8 @@ impl Call {
         }
     }
 
-    fn choose_for(&mut self, client: Client, settings: &NodeSettings) -> Result<(), DropReason> {
-        self.choice.entropy = Kernel.random();
-        // The socket has no source port yet for Maglev to hash.
-        self.choice.client.port = Port::new(self.choice.entropy as u16);
-        self.target.choose(Kernel, &mut self.choice, client, settings)
+    fn choose_for(&mut self, client: Client) -> Result<(), DropReason> {
+        choose_for_socket(&mut self.target, &mut self.choice, client == Client::Node)
     }
 
     /// Sends the call to the chosen backend, and records that in `binding`.
@@ -179,6 +175,28 @@ impl Call {
     fn report(&self, report: impl FnOnce(&FlowKey)) {
         let (src, dst, dst_port) = (self.choice.client.addr, self.to.addr, self.to.port);
         report(&FlowKey { src, dst, dst_port, protocol: self.protocol, ..FlowKey::default() });
+    }
+}
+
+global! {
+    fn find_frontend(target: &mut Target, to: &Peer, is_tcp: bool) -> bool {
+        let protocol = if is_tcp { Protocol::Tcp } else { Protocol::Udp };
+        target.find(Kernel, &to.addr, to.port, protocol, Engine::Conntrack).is_ok()
+    }
+}
+
+global! {
+    fn choose_for_socket(
+        target: &mut Target,
+        choice: &mut Choice,
+        is_node: bool
+    ) -> Result<(), DropReason> {
+        let settings = SETTINGS.value().ok_or(DropReason::Changing)?;
+        choice.entropy = Kernel.random();
+        // The socket has no source port yet for Maglev to hash.
+        choice.client.port = Port::new(choice.entropy as u16);
+        let client = if core::hint::black_box(is_node) { Client::Node } else { Client::Pod };
+        target.choose(Kernel, choice, client, &settings.view().node)
     }
 }
 
@@ -218,13 +236,15 @@ impl Caller for Calling<'_> {
     }
 
     fn has_sidecar(&self) -> bool {
-        listens_on_mesh_port(self.socket, &self.call.to.addr, self.settings)
+        listens_on_mesh_port(self.socket.context(), self.call.to.addr.family() == Family::V4)
     }
 }
 
-#[inline(never)]
-fn listens_on_mesh_port(socket: Socket, to: &Addr, settings: &NodeSettings) -> bool {
-    let loopback = Addr::loopback(to.family());
-    let mut ports = settings.mesh_ports.iter().take_while(|port| port.number != 0);
-    ports.any(|&port| socket.can_reach_listener(&Peer::new(loopback, port)))
+global! {
+    fn listens_on_mesh_port(call: SocketContext, is_v4: bool) -> bool {
+        let Some(settings) = SETTINGS.value() else { return false };
+        let loopback = Addr::loopback(if is_v4 { Family::V4 } else { Family::V6 });
+        let mut ports = settings.view().node.mesh_ports.iter().take_while(|it| it.number != 0);
+        ports.any(|&port| call.can_reach_listener(&Peer::new(loopback, port)))
+    }
 }

@@ -86,7 +86,7 @@ fn node_address(family: Family) -> Option<Addr> {
 
 impl Call {
     fn tag(&mut self, socket: Socket, settings: &NodeSettings) -> Option<()> {
-        self.choose_for(Client::Node, settings).map_err(|it| self.report_failure(it)).ok()?;
+        self.choose_for(Client::Node).map_err(|it| self.report_failure(it)).ok()?;
         let treatment = self.target.treatment(Client::Node, settings);
         let masquerade = Source::of_forwarded(&self.choice, treatment).is_masqueraded();
         let tag = tag::of(&self.target, &self.choice.backend, masquerade);

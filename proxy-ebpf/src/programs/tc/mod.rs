@@ -5,6 +5,8 @@
 
 mod table;
 
+use core::hint::black_box;
+
 use proxy_common::{
     base::{drop::DropReason, net::Protocol},
     catalog::Link,
@@ -37,6 +39,8 @@ struct Locals {
     clock: Clock,
     refusals: Refusals,
     table: table::Locals,
+    /// In a register, this would have the compiler copy the stages between, once for each value.
+    wants_sample: bool,
 }
 
 scratch!(LOCALS, "locals", Locals);
@@ -65,10 +69,11 @@ pub fn ingress(skb: Skb, link: Link) -> Verdict {
         if let Arrival::Forwarded(verdict) = arrival {
             return verdict;
         }
-        let verdict = serve(skb, Hook::Ingress, locals);
+        locals.wants_sample = matches!(arrival, Arrival::Sample);
+        let verdict = serve(skb, Hook::Ingress, black_box(&mut *locals));
         // A packet has room for one slot's number, and a pending choice comes first.
         let has_room = || Marks::of(skb).pending().is_none();
-        if matches!(arrival, Arrival::Sample) && verdict == Verdict::Pass && has_room() {
+        if locals.wants_sample && verdict == Verdict::Pass && has_room() {
             offload::take_sample(skb, &locals.packet, locals.table.flow());
         }
         verdict
@@ -141,12 +146,13 @@ fn observe_handshake(packet: &Packet) {
     }
 }
 
-fn serve(skb: Skb, hook: Hook, Locals { packet, clock, refusals, table }: &mut Locals) -> Verdict {
+fn serve(skb: Skb, hook: Hook, locals: &mut Locals) -> Verdict {
+    let Locals { packet, clock, refusals, table, .. } = locals;
     let outcome = table.find(skb, packet).and_then(|found| {
         let record = match found {
             Found::Flow(record) => Some(record),
             Found::Nothing => None,
-            Found::Unknown(port) => match open::open(skb, hook, packet, port)? {
+            Found::Unknown(port) => match open::open(skb, hook, (packet, clock), port)? {
                 Opened::Tagged => return Ok(Verdict::Pass),
                 Opened::InTable => table.find_opened(packet),
                 Opened::Nothing => None,

@@ -17,7 +17,7 @@ use proxy_common::{
     },
 };
 
-use super::{Kind, RawMaps};
+use super::{Kind, RawMaps, ports::FrontendPorts};
 use crate::{
     bpf::{
         map::{self, Layout, source_range},
@@ -32,6 +32,7 @@ use crate::{
 
 pub struct KernelMaps {
     maps: Maps,
+    ports: FrontendPorts,
     /// The nftables elements, which follow every change of a frontend.
     pub translations: Translations,
 }
@@ -70,8 +71,10 @@ impl KernelMaps {
             let (set, range) = source_range(&key);
             ranges.entry(set).or_default().extend(range);
         })?;
+        let maps = Maps { tables, source_ranges, ranges };
         Ok(Self {
-            maps: Maps { tables, source_ranges, ranges },
+            ports: FrontendPorts::open(pins, maps.map(Kind::Frontends))?,
+            maps,
             translations: Translations::open(pins, programs)?,
         })
     }
@@ -132,6 +135,7 @@ impl KernelMaps {
     }
 
     pub fn repair(&self) -> io::Result<()> {
+        self.ports.write()?;
         self.maps.tables.iter().try_for_each(|(_, table, _)| table.repair())
     }
 }
@@ -171,6 +175,9 @@ impl Maps {
 
 impl RawMaps for KernelMaps {
     fn put(&mut self, kind: Kind, keys: &[u8], values: &[u8]) -> io::Result<()> {
+        if kind == Kind::Frontends {
+            self.ports.add(keys)?;
+        }
         let is_mirrored = kind == Kind::Frontends && self.translations.is_in_use();
         is_mirrored.then(|| self.announce(keys, Some(values))).transpose()?;
         if kind == Kind::Endpoints && self.translations.is_in_use() {

@@ -1,6 +1,7 @@
 //! Typed rows in the Service maps, and a cheap test of whether the maps hold what they should.
 
 mod kernel;
+mod ports;
 mod row;
 
 use std::{
