@@ -57,7 +57,10 @@ fn open(skb: Skb, packet: &mut Packet) -> Result<Verdict, DropReason> {
     };
     match header.message_type {
         MessageType::PACKET => {}
-        MessageType::KEEPALIVE if has_no_agent() => return echo(skb, packet),
+        // An agent that still waits for the API server has no socket yet.
+        MessageType::KEEPALIVE if has_no_agent() || !skb.finds_socket(&packet.key) => {
+            return echo(skb, packet);
+        }
         _ => return Ok(Verdict::Pass),
     }
     let (at, family) = (at + size::<EncapHeader>(), packet.family);
@@ -81,7 +84,7 @@ fn has_no_agent() -> bool {
     HEARTBEAT.value().is_some_and(|heartbeat| heartbeat.view().has_stopped(Kernel.now()))
 }
 
-/// Answers a keepalive while no agent runs, so that the first node keeps its flows.
+/// Answers a keepalive for the agent, so that the first node keeps its flows.
 #[inline(never)]
 fn echo(skb: Skb, packet: &Packet) -> Result<Verdict, DropReason> {
     let [old, new] = [MessageType::KEEPALIVE, MessageType::ECHO].map(MessageType::octets);

@@ -12,7 +12,7 @@ use proxy_common::{
 };
 
 use crate::{
-    choose::{find_entry, find_way_back, is_ipsec_peer},
+    choose::{find_entry, find_way_back, is_ipsec_peer, is_on_node},
     flow::epoch,
     kernel::{Kernel, Lookup, RouteQuery, Single, Skb},
     maps::{BACKEND_NODES, PEERS, SETTINGS},
@@ -60,10 +60,12 @@ pub fn draft_decapsulated(
     draft: &mut Flow,
     query: &mut RouteQuery,
 ) -> Option<()> {
-    find_named_backend(target, packet)?;
+    let is_known = find_named_backend(target, packet)?;
     draft.reset(&packet.key, FlowKind::Direct, Kernel.now());
     (draft.translated.dst, draft.translated.dst_port) =
         (packet.named_backend.addr, packet.named_backend.port);
+    // The first node may have heard of a backend, or of its Service, before this one.
+    (is_known || is_on_node(skb, &draft.translated, query)).then_some(())?;
     (draft.service, draft.epoch) = (target.frontend.service, epoch());
     draft.origin = find_way_back(skb, &draft.translated, query).unwrap_or_default();
     if packet.segment.signal != Signal::Syn {
@@ -75,19 +77,21 @@ pub fn draft_decapsulated(
     Some(())
 }
 
+/// Whether the maps have the named backend on this node. Fails for what is never encapsulated.
 #[inline(never)]
-fn find_named_backend(target: &mut Target, packet: &Packet) -> Option<()> {
+fn find_named_backend(target: &mut Target, packet: &Packet) -> Option<bool> {
     let key = &packet.key;
     (packet.content == Content::Transport && key.protocol != Protocol::Sctp).then_some(())?;
     // Any address may be the first node's, with a NodePort.
     target.key = FrontendKey::new(key.dst, key.dst_port, key.protocol);
-    target.frontend = Kernel.frontend(&target.key).or_else(|| {
+    let frontend = Kernel.frontend(&target.key).or_else(|| {
         target.key.addr = Addr::unspecified(packet.family);
         Kernel.frontend(&target.key)
-    })?;
-    let service = target.frontend.service;
-    let state = Kernel.endpoint(&EndpointKey { service, backend: packet.named_backend })?;
-    (state.local && target.frontend.kind != FrontendKind::ClusterIp).then_some(())
+    });
+    target.frontend = frontend.unwrap_or_default();
+    frontend.is_none_or(|it| it.kind != FrontendKind::ClusterIp).then_some(())?;
+    let endpoint = EndpointKey { service: target.frontend.service, backend: packet.named_backend };
+    Some(Kernel.endpoint(&endpoint).is_some_and(|state| state.local))
 }
 
 /// Whether the backend's node still takes a flow's packets.

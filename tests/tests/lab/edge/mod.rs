@@ -1,6 +1,7 @@
 //! Outside traffic by direct return and by XDP, and the source ranges of NodePorts.
 
 mod direct_return;
+mod peers;
 mod ranges;
 mod sizes;
 mod table;

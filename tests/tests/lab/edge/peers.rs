@@ -1,0 +1,149 @@
+//! Direct return among nodes that are very many, or that know less than the first node.
+
+use std::{
+    io::{IoSlice, IoSliceMut},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    os::fd::AsRawFd,
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::Instant,
+};
+
+use nix::sys::socket::{
+    ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg, setsockopt,
+    sockopt,
+};
+use serde_json::{Value, json};
+use tests::{
+    Dual, Endpoint, Family, Lab, MANIFESTS, Node, PATIENCE,
+    Protocol::{Tcp, Udp},
+    Proxy, SILENCE, flows,
+    held::{Held, assert_unchanged},
+    wait_until,
+};
+
+use super::{wait_for_direct_return, wait_for_reason, with_dsr};
+
+const PORT: u16 = 10267;
+
+fn write_manifests(node: &Node, items: Vec<Value>) {
+    let list = json!({ "apiVersion": "v1", "kind": "List", "items": items });
+    node.write(&format!("{MANIFESTS}/only-here.json"), list.to_string());
+}
+
+#[test]
+fn a_backend_is_served_before_its_own_node_has_heard_of_it() {
+    let lab = Lab::builder().proxy(with_dsr(Proxy::agent())).start();
+    let [a, b] = lab.two_nodes();
+    let (old, new) = (b.pod("old"), b.pod("new"));
+    let settled = lab.service("settled").exposed().endpoints([old.endpoint()]);
+    let growing = lab.service("growing").exposed();
+    lab.apply_all([&settled, &growing]);
+    lab.settle();
+
+    let growing = growing.endpoints([new.endpoint()]);
+    let unknown = lab.service("unknown").exposed().endpoints([new.endpoint(), b.endpoint()]);
+    let mut slices = growing.objects();
+    slices.retain(|it| it["kind"] == "EndpointSlice");
+    for (number, slice) in slices.iter_mut().enumerate() {
+        slice["metadata"]["name"] = format!("late-{number}").into();
+    }
+    write_manifests(a, [slices, unknown.objects()].concat());
+    for (service, backends) in [(&growing, &["new"][..]), (&unknown, &["new", "node-b"])] {
+        wait_for_direct_return(&lab, a, service);
+        for (family, protocol) in Family::BOTH.into_iter().flat_map(|it| [(it, Tcp), (it, Udp)]) {
+            for &backend in backends {
+                wait_until(&format!("{backend} to be chosen"), || {
+                    let answer = lab.outside().ask(protocol, service.load_balancer(family));
+                    assert_eq!(answer.source.ip(), lab.outside().ip(family));
+                    answer.backend == backend
+                });
+            }
+        }
+    }
+    assert_eq!(flows::drops(b, "misdirected"), 0);
+}
+
+#[test]
+fn flows_go_on_while_the_backends_agent_waits_for_the_api_server() {
+    let proxy = with_dsr(Proxy::agent());
+    let lab = Lab::builder().api_server().proxy(proxy.clone()).start();
+    let [a, b] = lab.two_nodes();
+    let server = b.pod("server");
+    let web = lab.service("web").exposed().endpoints([server.endpoint()]);
+    lab.apply(&web);
+    wait_for_direct_return(&lab, a, &web);
+    let mut held =
+        Vec::from_iter(Held::each_transport(lab.outside(), web.load_balancer(Family::V4)));
+
+    b.sh("iptables -I OUTPUT -p tcp --dport 6443 -j REJECT");
+    b.spawn(&proxy);
+    a.sh(&format!("iptables -I INPUT -p udp --sport {PORT} --dport {PORT}"));
+    // After five keepalives without an answer, the node would count as down.
+    wait_until("the programs to answer seven keepalives", || {
+        assert_unchanged(&mut held, "without the API server");
+        thread::sleep(SILENCE / 5);
+        let rule = a.sh("iptables -xvnL INPUT 1");
+        rule.split_whitespace().next().unwrap().parse::<u32>().unwrap() >= 7
+    });
+    wait_for_reason(&lab, a, &web, "waits for an agent on its node");
+}
+
+/// Replies to a keepalive as the agent at its destination would.
+fn reply(socket: &UdpSocket) -> nix::Result<()> {
+    let (mut bytes, mut space) = ([0; 20], nix::cmsg_space!(libc::in_pktinfo));
+    let (fd, mut buffers) = (socket.as_raw_fd(), [IoSliceMut::new(&mut bytes)]);
+    let message = recvmsg::<SockaddrIn>(fd, &mut buffers, Some(&mut space), MsgFlags::empty())?;
+    let Some(ControlMessageOwned::Ipv4PacketInfo(to)) = message.cmsgs()?.next() else {
+        panic!("a keepalive has no destination")
+    };
+    let (asker, from) = (message.address, libc::in_pktinfo { ipi_spec_dst: to.ipi_addr, ..to });
+    bytes[9] = 3;
+    let source = [ControlMessage::Ipv4PacketInfo(&from)];
+    sendmsg(fd, &[IoSlice::new(&bytes)], &source, MsgFlags::empty(), asker.as_ref()).map(drop)
+}
+
+#[test]
+fn every_one_of_5000_nodes_gets_direct_return() {
+    const NODES: u32 = 5000;
+    let lab = Lab::builder().nodes(1).proxy(with_dsr(Proxy::agent())).start();
+    let node = &lab.nodes()[0];
+    // The router stands in for all other nodes, with a socket buffer of the usual size.
+    lab.router().configure("route add local 198.19.224.0/19 dev lo");
+    let socket = lab.router().socket(Udp, Family::V4);
+    socket.bind(&SocketAddr::from(([0; 4], PORT)).into()).unwrap();
+    let socket = UdpSocket::from(socket);
+    socket.set_read_timeout(Some(SILENCE / 5)).unwrap();
+    setsockopt(&socket, sockopt::Ipv4PacketInfo, &true).unwrap();
+
+    let nth = |first: [u8; 4], n| IpAddr::from(Ipv4Addr::from(u32::from_be_bytes(first) + n));
+    let object = |n| {
+        let address = json!({ "type": "InternalIP", "address": nth([198, 19, 224, 1], n) });
+        json!({
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": { "name": format!("other-{n}") },
+            "status": { "addresses": [address] },
+        })
+    };
+    let endpoint = |n| {
+        let ips = Dual { v4: nth([198, 19, 192, 1], n), v6: Ipv6Addr::UNSPECIFIED.into() };
+        Endpoint::new(ips).on(&format!("other-{n}"))
+    };
+    let mut web = lab.service("web").exposed().only(Family::V4).endpoints((0..NODES).map(endpoint));
+    web.ports.retain(|port| port.protocol == Tcp);
+
+    let (is_done, began) = (AtomicBool::new(false), Instant::now());
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Ordering::Relaxed) && began.elapsed() < 2 * PATIENCE {
+                _ = reply(&socket);
+            }
+        });
+        write_manifests(node, (0..NODES).map(object).chain(web.objects()).collect());
+        wait_until("every node to have answered", || {
+            node.log().matches("takes encapsulated packets").count() == NODES as usize
+        });
+        is_done.store(true, Ordering::Relaxed);
+    });
+}
