@@ -14,6 +14,8 @@ fn check(lab: Builder, settings: &[Setting]) {
     if lab.nodes()[0].proxy().is_some_and(|proxy| proxy.is_agent()) {
         table.switch_to(Setting::Default);
         table.cast.use_fresh_ports();
+        // Each listing of the offloaded flows would read the thousands of entries that are left.
+        lab.nodes().iter().filter(|_| lab.has_rules()).for_each(|node| _ = node.sh("conntrack -F"));
         table.check_offload(|row| row.setting == Setting::Default);
     }
 }
