@@ -58,6 +58,7 @@ macro_rules! symbols {
 symbols! {
     Conntrack HasConntrack = Presence;
     Conntrack Lookup = Function("bpf_skb_ct_lookup");
+    Conntrack LookupInDriver = Function("bpf_xdp_ct_lookup");
     Conntrack ChangeTimeout = Function("bpf_ct_change_timeout");
     Conntrack Release = Function("bpf_ct_release");
     Conntrack OriginalSource = Offset("nf_conn", "tuplehash[0].tuple.src.u3");

@@ -111,7 +111,8 @@ fn observe(record: Record, translation: &Translation, segment: &Segment, now: Se
     translation.update(record, |flow| note(flow, translation.step == Step::Dnat, segment, now));
 }
 
-fn note(flow: &mut Flow, is_request: bool, segment: &Segment, now: Seconds) {
+/// Notes a segment in a flow's state.
+pub fn note(flow: &mut Flow, is_request: bool, segment: &Segment, now: Seconds) {
     if !flow.track_usual(step(is_request), segment, now) {
         track_flow(flow, segment, is_request, now.seconds);
     }

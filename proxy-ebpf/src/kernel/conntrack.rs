@@ -5,7 +5,6 @@
 
 use core::{ffi::c_void, ptr};
 
-use aya_ebpf::bindings::__sk_buff;
 use proxy_common::{
     base::{
         net::{Addr, Family, Port, Protocol, Seconds},
@@ -16,7 +15,7 @@ use proxy_common::{
 };
 
 use super::{
-    Skb,
+    Argument, Skb, Xdp,
     symbol::{constant, kfunc},
 };
 
@@ -31,13 +30,42 @@ pub struct Query {
 
 /// `struct bpf_ct_opts`, as Linux 6.1 has it.
 #[repr(C)]
-struct Options {
+pub struct Options {
     netns: i32,
     error: i32,
     protocol: Protocol,
     direction: u8,
     reserved: [u8; 2],
 }
+
+/// A packet at a hook for which the kernel has a function that looks entries up.
+pub trait Tracked: Copy {
+    /// `length` is that of one family's tuple.
+    fn look_up(self, tuple: &mut [u32; 9], length: u32, options: &mut Options) -> *mut c_void;
+}
+
+macro_rules! tracked {
+    ($packet:ty, $function:ident) => {
+        impl Tracked for $packet {
+            fn look_up(self, tuple: &mut [u32; 9], length: u32, options: &mut Options) -> *mut c_void {
+                // SAFETY: the function reads the tuple and writes the options, each within its
+                // length.
+                unsafe {
+                    kfunc!($function(
+                        self.into_raw() => <$packet as Argument>::Raw,
+                        tuple.as_mut_ptr() => *mut u32,
+                        length => u32,
+                        options => *mut Options,
+                        size_of::<Options>() as u32 => u32
+                    ) -> *mut c_void)
+                }
+            }
+        }
+    };
+}
+
+tracked!(Skb, Lookup);
+tracked!(Xdp, LookupInDriver);
 
 impl Query {
     /// Sets the tuple that the next lookup asks about.
@@ -55,24 +83,15 @@ impl Query {
         self.options = Options { netns, error: 0, protocol, direction: 0, reserved: [0; 2] };
     }
 
-    fn look_up(&mut self, skb: Skb) -> Option<Connection> {
+    fn look_up(&mut self, packet: impl Tracked) -> Option<Connection> {
         let Self { tuple, options, family } = self;
-        // SAFETY: the function reads the tuple and writes the options, each within its length.
-        let mut call = |length| unsafe {
-            kfunc!(Lookup(
-                skb.context() => *mut __sk_buff,
-                tuple.as_mut_ptr() => *mut u32,
-                length => u32,
-                options => *mut Options,
-                size_of::<Options>() as u32 => u32
-            ) -> *mut c_void)
-        };
+        let mut call = |length| packet.look_up(tuple, length, options);
         ptr::NonNull::new(call(if *family == Family::V4 { 12 } else { 36 })).map(Connection)
     }
 
     /// Copies the state and the tuples of the tuple's entry, if it has one.
-    pub fn read(&mut self, skb: Skb, entry: &mut Entry) -> Option<()> {
-        let connection = self.look_up(skb)?;
+    pub fn read(&mut self, packet: impl Tracked, entry: &mut Entry) -> Option<()> {
+        let connection = self.look_up(packet)?;
         connection.read_state(self.options.direction != 0, entry);
         connection.read_tuples(self.family, entry);
         Some(())

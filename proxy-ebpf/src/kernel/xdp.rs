@@ -13,7 +13,7 @@ use proxy_common::{
     flow::FlowKey,
 };
 
-use super::{Checksum, Frame, RouteQuery, Routing, socket::field};
+use super::{Argument, Checksum, Frame, RouteQuery, Routing, socket::field};
 
 #[repr(i32)]
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,6 +29,18 @@ pub enum Action {
 /// An XDP context. Only its first buffer counts as the frame.
 #[derive(Clone, Copy)]
 pub struct Xdp(*mut xdp_md);
+
+impl Argument for Xdp {
+    type Raw = *mut xdp_md;
+
+    fn into_raw(self) -> Self::Raw {
+        self.0
+    }
+
+    unsafe fn from_raw(context: Self::Raw) -> Option<Self> {
+        Some(Self(context))
+    }
+}
 
 impl Xdp {
     /// # Safety

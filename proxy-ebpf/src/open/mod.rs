@@ -240,8 +240,12 @@ impl Opening {
         draft.epoch = settings.view().node.epoch;
         (choice.client, choice.commit_mode) = (packet.key.source(), commit_mode);
         // Packets of one flow that race for its entry must ask for the same backend.
-        choice.entropy =
-            if commit_mode == CommitMode::Final { Kernel.random() } else { flow.entropy() };
+        choice.entropy = match commit_mode {
+            // XDP may have chosen for this packet, and have left it to us for that very choice.
+            CommitMode::Final if settings.view().nat.has_xdp => tag::digest_of(packet).entropy(),
+            CommitMode::Final => Kernel.random(),
+            _ => flow.entropy(),
+        };
         target.choose(Kernel, choice, *client, &settings.view().node)
     }
 

@@ -3,11 +3,11 @@
 use std::{collections::BTreeMap, net::SocketAddr, panic};
 
 use fastrand::Rng;
-use tests::{Family, Protocol, addresses::LAN, flows, wait_until};
+use tests::{Family, Protocol, addresses::LAN, faults::inspect::metric, flows, wait_until};
 
 use crate::{
     fuzz::{assert_faithful, mutate, rounds},
-    rig::{ETHERNET, Hook, Rig, SERVICES, backend, fresh_port, outsider},
+    rig::{ETHERNET, Hook, Rig, SERVICES, backend, fresh_port, outsider, pod},
     test_run::Verdict,
     wire::*,
 };
@@ -149,6 +149,34 @@ fn the_driver_passes_on_vlans_several_buffers_and_frames_for_others() {
     let jumbo = rig.tuned.frame_ip(&request.clone().carrying(8000).bytes());
     for frame in [tagged, jumbo, rig.frame_ip(&request.bytes())] {
         assert_eq!(rig.tuned.run_in_driver(&frame), (Verdict::Pass, frame));
+    }
+}
+
+fn flows_opened(rig: &Rig) -> u64 {
+    metric(rig.tuned.node, "kube_ebpf_proxy_engine_flows_opened_total{engine=\"bpf\"}")
+}
+
+#[test]
+fn the_driver_opens_flows_of_direct_return_and_no_others() {
+    let rig = take_rig();
+    for (family, protocol) in Family::BOTH.into_iter().flat_map(|it| PROTOCOLS.map(|p| (it, p))) {
+        let frame = |from, to| rig.tuned.frame_ip(&Packet::new(protocol, from, to).bytes());
+        for service in [&SERVICES.direct, &SERVICES.spread] {
+            let (first, before) =
+                (frame(outsider(family), service.load_balancer(family)), flows_opened(&rig));
+            let by_driver = rig.tuned.run_in_driver(&first);
+            assert_eq!((by_driver.0, flows_opened(&rig)), (Verdict::Redirect, before + 1));
+            assert_encapsulates(&rig, &by_driver.1[ETHERNET..], &first[ETHERNET..]);
+            assert_eq!(rig.tuned.run_frame(Hook::Arriving, &first), by_driver);
+            assert_eq!(flows_opened(&rig), before + 1, "TC has found the flow");
+        }
+        for other in [
+            frame(pod(family), SERVICES.direct.load_balancer(family)),
+            frame(outsider(family), SERVICES.direct.cluster_ip(family)),
+            frame(outsider(family), SERVICES.web.load_balancer(family)),
+        ] {
+            assert_eq!(rig.tuned.run_in_driver(&other), (Verdict::Pass, other));
+        }
     }
 }
 

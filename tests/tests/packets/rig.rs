@@ -39,6 +39,7 @@ pub static SERVICES: LazyLock<Services> = LazyLock::new(|| {
         Service::new(name, number, &PROTOCOLS).exposed().endpoints(endpoints)
     };
     let algorithm = "kube-ebpf-proxy.io/algorithm";
+    let on_plain_node = |place| Endpoint::new(backend_ips(place)).on("node-a");
     Services {
         web: service("web", 10, 1),
         twin: service("twin", 11, 1),
@@ -51,6 +52,9 @@ pub static SERVICES: LazyLock<Services> = LazyLock::new(|| {
         passing: service("passing", 18, 1).target_port(9092),
         direct: (service("direct", 19, 0).endpoints([Endpoint::new(backend_ips(0)).on("node-a")]))
             .target_port(9093)
+            .direct_return(),
+        spread: (service("spread", 20, 0).endpoints((0..8).map(on_plain_node)))
+            .annotation(algorithm, "maglev")
             .direct_return(),
     }
 });
@@ -72,6 +76,8 @@ pub struct Services {
     pub passing: Service,
     /// Uses direct return: the tuned node encapsulates its packets for the plain node.
     pub direct: Service,
+    /// As `direct`, with several backends under Maglev.
+    pub spread: Service,
 }
 
 fn start() -> Lab {
@@ -79,7 +85,7 @@ fn start() -> Lab {
     let Services { web, twin, empty, pods_only, alternating, hashed, scarce, waiting, .. } =
         &*SERVICES;
     lab.apply_all([web, twin, empty, pods_only, alternating, hashed, scarce, waiting]);
-    lab.apply_all([&SERVICES.passing, &SERVICES.direct]);
+    lab.apply_all([&SERVICES.passing, &SERVICES.direct, &SERVICES.spread]);
     let plain = Proxy::agent().flag(format!("--nodeport-addresses={LAN},127.0.0.0/8"));
     let tuned = (plain.clone().flag("--fast-path").flag("--bpf-log").flag("--xdp-devices=eth0"))
         .flag(format!("--snat-port-range=10000-{}", 9999 + FEW_PORTS));

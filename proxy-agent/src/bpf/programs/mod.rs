@@ -102,7 +102,7 @@ impl Programs {
     /// Has the packet programs loaded anew, for a kernel that has gained a feature.
     pub fn relink(&mut self, symbols: Symbols) {
         self.linker.symbols = symbols;
-        self.loaded.retain(|role, _| !matches!(role, Role::Packet(..)));
+        self.loaded.retain(|role, _| !matches!(role, Role::Packet(..) | Role::Xdp));
         self.unpublished.retain(|role| self.loaded.contains_key(role));
     }
 

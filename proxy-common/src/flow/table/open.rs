@@ -28,6 +28,21 @@ pub fn open<T: FlowTable>(
         FlowKind::Encapsulated => Ok(()),
         _ => search.run(table, node, flow, (Tuple::Reply, port)),
     };
+    publish(table, flow, draft, replies)
+}
+
+/// Adds a flow whose replies never come here.
+pub fn open_one_way(table: impl FlowTable, draft: &mut Flow) -> Result<Opened, DropReason> {
+    publish(table, Locked::insert(table, draft)?, draft, Ok(()))
+}
+
+/// Lets packets find a new flow, or removes it if its `replies` have no tuple.
+fn publish<T: FlowTable>(
+    table: T,
+    flow: Locked<T::Record>,
+    draft: &Flow,
+    replies: Result<(), DropReason>,
+) -> Result<Opened, DropReason> {
     let outcome = replies.and_then(|()| match flow.link(table, Tuple::Original) {
         Ok(()) => Ok(Opened::New),
         Err(InsertError::Exists) => Ok(Opened::Joined),

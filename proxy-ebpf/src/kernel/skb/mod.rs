@@ -81,10 +81,6 @@ impl Skb {
         Self(context.cast())
     }
 
-    pub fn context(self) -> *mut __sk_buff {
-        self.0
-    }
-
     /// `None` for anything but IP, and for a VLAN's frame, which the VLAN's own device will see.
     pub fn family(self) -> Option<Family> {
         // A tag with VLAN zero only carries a priority.

@@ -1,10 +1,10 @@
 //! Forwards in the driver what the packet path would forward past the stack anyway: the packets of
 //! encapsulated flows, and of those on the fast path.
 //!
-//! The XDP program opens no flow, and leaves to TC whatever needs more than a rewrite. So either of
-//! them can take any packet of a flow.
+//! Whatever needs more is left to TC. Both use one table, so either can take any packet of a flow.
 
 mod hops;
+mod open;
 
 use hops::{Hop, Hops};
 use proxy_common::{
@@ -12,6 +12,7 @@ use proxy_common::{
     catalog::Link,
     features::dsr::overhead,
     flow::{FlowKind, Hook, Step, TupleState, table::Translation},
+    node::nat::Path,
 };
 
 use crate::{
@@ -46,42 +47,55 @@ pub fn handle(frame: Xdp) -> Action {
 /// `None` leaves the frame as it came.
 fn serve(frame: Xdp, locals: &mut Locals) -> Option<Action> {
     let Locals { packet, clock, translation, outer, hops } = locals;
-    let record = find(frame, packet, translation)?;
+    parse(frame, packet)?;
+    let record = translation.find(Kernel, &packet.key);
+    match record {
+        Some(record) => is_settled(packet, record, translation),
+        None => open::choose(frame, packet, translation),
+    }
+    .then_some(())?;
     let (is_encapsulated, length) =
         (translation.kind == FlowKind::Encapsulated, packet.end - size::<Ethernet>());
     let (key, length) = if is_encapsulated {
         outer.address(translation)?;
         (&outer.key, length + overhead(packet.family))
     } else {
-        (translation.take_egress_step(record) == Ok(true)).then_some(())?;
+        (translation.take_egress_step(record?) == Ok(true)).then_some(())?;
         (!is_ipsec_peer(&translation.to.dst) && !is_ipsec_peer(&packet.key.src)).then_some(())?;
         (&translation.to, length)
     };
     let hop = hops.find(frame, key, length.try_into().ok()?, clock.tick())?;
     handshake::observe(&packet.key, &packet.segment);
-    flow::track_through(packet, record, translation, clock);
+    match record {
+        Some(record) => flow::track_through(packet, record, translation, clock),
+        None => open::record_in_driver(packet, clock.moment().units).then_some(())?,
+    }
     let changed = match is_encapsulated {
         true => outer.encapsulate(frame, size::<Ethernet>()..packet.end, packet, &translation.to),
         false => translate(frame, packet, translation),
     };
     Some(changed.and_then(|()| send(frame, hop, packet.family)).unwrap_or_else(|reason| {
-        flow::dropped(record, reason);
+        match record {
+            Some(record) => flow::dropped(record, reason),
+            None => report::dropped(&packet.key, Default::default(), Path::Packet, reason),
+        };
         Action::Drop
     }))
 }
 
-/// The flow of a packet that needs no more than this program does.
-fn find(frame: Xdp, packet: &mut Packet, flow: &mut Translation) -> Option<Record> {
+fn parse(frame: Xdp, packet: &mut Packet) -> Option<()> {
     // A VLAN frame has another EtherType, and so is left to TC.
     let family = Family::of_ether_type(frame.peek::<Ethernet>(0)?.ether_type.get())?;
     let is_plain = packet.parse_if_plain(frame, Hook::Ingress, Link::Ethernet, family);
     // A packet with several buffers ends beyond the first, and so is left to TC.
-    (is_plain && packet.end <= frame.len() && packet.hop_limit > 1).then_some(())?;
-    let record = flow.find(Kernel, &packet.key)?;
-    let is_encapsulated = flow.kind == FlowKind::Encapsulated && flow.step == Step::Dnat;
-    let is_settled = flow.tuple_state != TupleState::Collided
-        && !(packet.may_open_flow() && flow::may_be_outdated(packet, record, flow));
-    ((flow.fast || is_encapsulated) && is_settled).then_some(record)
+    (is_plain && packet.end <= frame.len() && packet.hop_limit > 1).then_some(())
+}
+
+/// Whether a packet of this flow needs no more than this program does.
+fn is_settled(packet: &Packet, record: Record, flow: &Translation) -> bool {
+    (flow.fast || (flow.kind == FlowKind::Encapsulated && flow.step == Step::Dnat))
+        && flow.tuple_state != TupleState::Collided
+        && !(packet.may_open_flow() && flow::may_be_outdated(packet, record, flow))
 }
 
 fn translate(frame: Xdp, packet: &Packet, flow: &Translation) -> Result<(), DropReason> {

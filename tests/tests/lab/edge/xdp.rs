@@ -1,15 +1,16 @@
 //! Attaching the XDP program, and what it bypasses.
 
 use tests::{
-    Cables, Family, Lab, Outcome,
-    Protocol::Tcp,
+    Cables, Family, Lab, Outcome, Pod,
+    Protocol::{Tcp, Udp},
     Proxy, SILENCE,
     bpf::{Kind, Program, exit_with},
+    flows,
     held::{Held, assert_unchanged},
     wait_until,
 };
 
-use super::{packets, wait_for_xdp, with_xdp};
+use super::{packets, wait_for_direct_return, wait_for_xdp, with_dsr, with_xdp};
 use crate::{
     anchor::contained,
     commands::{assert_row, failure},
@@ -106,4 +107,34 @@ fn a_restart_under_the_image_swap_leaves_the_program_in_the_driver() {
     node.stop();
     node.inspect("--cleanup");
     assert_eq!(program(), None);
+}
+
+#[test]
+fn maglev_serves_the_connections_for_which_the_table_has_no_room() {
+    const ROOM: usize = 1024;
+    let lab = Lab::builder().cables(Cables::VethForXdp).no_proxy().start();
+    let ([a, b], proxy) = (lab.two_nodes(), with_dsr(Proxy::agent()));
+    a.start(
+        &with_xdp(proxy.clone())
+            .flag(format!("--max-flows={ROOM}"))
+            .flag("--conntrack-udp-timeout=1h"),
+    );
+    b.start(&proxy);
+    let pods = ["one", "two"].map(|name| b.pod(name));
+    let web = lab.service("web").exposed().algorithm("maglev");
+    let web = web.endpoints(pods.iter().map(Pod::endpoint));
+    lab.apply(&web);
+    lab.settle();
+    wait_for_direct_return(&lab, a, &web);
+
+    let to = web.load_balancer(Family::V4);
+    let mut held = Vec::from_iter(Held::each_transport(lab.outside(), to));
+    for _ in 0..ROOM {
+        lab.outside().ask(Udp, to);
+    }
+    let recorded = flows::of(a, Udp).len() + flows::of(a, Tcp).len();
+    assert!((1..=ROOM / 4 * 3 + 1).contains(&recorded), "{recorded} flows");
+    held.extend((0..5).flat_map(|_| Held::each_transport(lab.outside(), to)));
+    assert_unchanged(&mut held, "with a full table");
+    assert_eq!(flows::drops(a, "flow_table_full"), 0);
 }
