@@ -54,6 +54,7 @@ fn bar(figure: &Figure, y: f64, scale: f64) -> String {
         Contender::AgentDsr
         | Contender::AgentXdp
         | Contender::AgentXdpDsr
+        | Contender::AgentXdpDsrMaglev
         | Contender::BareXdp
         | Contender::BareTc => "#000000",
     };

@@ -24,6 +24,7 @@ pub enum Contender {
     AgentDsr,
     AgentXdp,
     AgentXdpDsr,
+    AgentXdpDsrMaglev,
     // The bare programs only change the link address, and send the frame back.
     BareXdp,
     BareTc,
@@ -42,7 +43,7 @@ impl Contender {
         Self::AgentFastPath,
     ];
 
-    const AT_THE_EDGE: [Self; 9] = [
+    const AT_THE_EDGE: [Self; 10] = [
         Self::Iptables,
         Self::Nftables,
         Self::Agent,
@@ -50,6 +51,7 @@ impl Contender {
         Self::AgentDsr,
         Self::AgentXdp,
         Self::AgentXdpDsr,
+        Self::AgentXdpDsrMaglev,
         Self::BareXdp,
         Self::BareTc,
     ];
@@ -61,6 +63,9 @@ impl Contender {
             Self::AgentDsr => Some(Proxy::agent().flag("--forwarding=dsr")),
             Self::AgentXdp => Some(Proxy::agent().flag("--xdp-devices=eth0")),
             Self::AgentXdpDsr => Some(Self::AgentXdp.proxy(options)?.flag("--forwarding=dsr")),
+            Self::AgentXdpDsrMaglev => {
+                Some(Self::AgentXdpDsr.proxy(options)?.flag("--algorithm=maglev"))
+            }
             Self::Iptables => Some(Proxy::kube_proxy(KubeProxyMode::Iptables)),
             Self::Nftables => Some(Proxy::kube_proxy(KubeProxyMode::Nftables)),
             Self::Agent => Some(Proxy::agent()),
@@ -73,7 +78,7 @@ impl Contender {
     }
 
     pub fn encapsulates(self) -> bool {
-        matches!(self, Self::AgentDsr | Self::AgentXdpDsr)
+        matches!(self, Self::AgentDsr | Self::AgentXdpDsr | Self::AgentXdpDsrMaglev)
     }
 
     /// The other build with the same flags.
@@ -97,6 +102,7 @@ impl Contender {
             Self::AgentDsr => "DSR",
             Self::AgentXdp => "XDP",
             Self::AgentXdpDsr => "XDP and DSR",
+            Self::AgentXdpDsrMaglev => "XDP, DSR and Maglev",
             Self::BareXdp => "bare XDP",
             Self::BareTc => "bare TC",
             Self::Baseline => "baseline",

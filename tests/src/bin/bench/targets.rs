@@ -8,7 +8,9 @@ use crate::{
     edge::Load,
     figures::{Figure, Figures, Measure},
     scene::{
-        Contender::{self, Agent, AgentXdp, AgentXdpDsr, Iptables, Nftables, NoProxy},
+        Contender::{
+            self, Agent, AgentXdp, AgentXdpDsr, AgentXdpDsrMaglev, Iptables, Nftables, NoProxy,
+        },
         Part, Scene,
     },
     traffic::Route::{ClusterIp, ClusterIpRemote, NoService, NodePort, NodePortRemote},
@@ -85,7 +87,7 @@ const XDP_TARGETS: &[(Sizes, Measure, Base, f64)] = &[
     (ANY, Measure::Packet { load: Load::ManyFlows }, Base::BareXdp, 1.0 / 0.22),
 ];
 
-/// XDP opens the flows of direct return itself.
+/// In a flood XDP records no flow, and relies on Maglev.
 const DSR_TARGETS: &[(Sizes, Measure, Base, f64)] =
     &[(ANY, Measure::Packet { load: Load::ManySyns }, Base::BareXdp, 1.0 / 0.12)];
 
@@ -110,7 +112,7 @@ pub fn verdicts(figures: &Figures) -> Vec<Verdict> {
         (Agent, TARGETS),
         (AgentXdp, XDP_TARGETS),
         (AgentXdpDsr, XDP_TARGETS),
-        (AgentXdpDsr, DSR_TARGETS),
+        (AgentXdpDsrMaglev, DSR_TARGETS),
     ];
     let all = all.into_iter().flat_map(|(who, targets)| targets.iter().map(move |it| (who, it)));
     for (contender, &(ref sizes, measure, base, limit)) in all {
