@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{
     arch::Arch,
-    build::Build,
+    build::{Build, KILL_POINTS},
     cargo::cargo,
     earlier,
     process::{Run, step, through_sudo},
@@ -75,7 +75,7 @@ pub fn run(options: &Options) -> Result<()> {
         record(suite.name().into(), result);
     }
     if args.is_empty() {
-        let doc_tests = || cargo().args(["test", "--workspace", "--doc"]).run();
+        let doc_tests = || cargo().args(["test", "--workspace", "--doc", KILL_POINTS]).run();
         record("documentation".into(), step("Testing the documentation's examples", doc_tests));
     }
     let filters = &options.filters;

@@ -160,15 +160,16 @@ pub fn for_tests<'a>(
     Ok(guests)
 }
 
-/// The oldest kernel differs most from the host's, and so repeats the tests that have run there.
+/// The oldest kernel differs most from the host's, and so repeats most tests that have run there.
+/// The other has those that need a guest.
 fn is_in_share(test: &str, is_oldest: bool) -> bool {
     const TOO_LONG: [&str; 3] = ["edge::", "neighbours::", "upgrade::"];
     if is_vm_only(test) {
         !is_oldest && !TOO_LONG.iter().any(|module| test.starts_with(module))
-    } else if test.starts_with("core::") {
-        !is_oldest
+    } else if test.ends_with("_on_every_kernel") {
+        is_oldest && !test.starts_with("engines::")
     } else {
-        is_oldest || !test.ends_with("_on_every_kernel")
+        !test.starts_with("core::")
     }
 }
 
