@@ -83,6 +83,7 @@ macro_rules! for_each_map {
             FRAGMENTS = "fragments", Disposable 1, Maps: Lru[8192] FragmentKey => FragmentPorts;
             EARLY_FRAGMENTS = "early_fragments", Disposable 1, Internal: Array[1] u32 => EarlyFragments;
             CHOSEN = "chosen", Disposable 1, Maps: Lru[8192] FrontendKey => ServiceId;
+            NEXT_HOPS = "next_hops", Disposable 1, Internal: Array[1024] u32 => u32;
             LEASES = "leases", Disposable 2, Maps: Array[16384] u32 => Lease;
             CELLS = "cells", Disposable 2, Internal: Array[65536] u32 => Cell;
             ENTRY_CHANGES = "entry_changes", Disposable 1, Internal: Ring[131072] () => EntryChange;

@@ -5,7 +5,7 @@ use proxy_common::{
     flow::FlowKey,
 };
 
-use super::address_frame;
+use super::{address_frame, neighbours};
 use crate::{
     kernel::{Frame, Lookup, RouteQuery, Routing, Skb, Verdict},
     maps::DEVICES,
@@ -19,15 +19,15 @@ pub enum Exit {
     /// Straight to the other end of a veth, past its egress hook.
     IntoPod,
     OutOfDevice,
-    /// The kernel resolves the neighbour, or a tunnel needs the route.
+    /// The kernel resolves or checks the neighbour, or a tunnel needs the route.
     ToNextHop,
 }
 
 impl Exit {
     /// Routes a packet of this size that arrives by `from`. The device and the link addresses stay
     /// in `route`.
-    pub fn find(
-        frame: impl Frame,
+    pub fn find<F: Frame>(
+        frame: F,
         route: &mut RouteQuery,
         to: &FlowKey,
         from: IfIndex,
@@ -39,6 +39,7 @@ impl Exit {
             device if routing != Routing::Resolved || !device.ethernet => Self::ToNextHop,
             // A gateway is no pod, though a node in a container has it behind a veth.
             device if device.has_peer && route.next_hop() == to.dst => Self::IntoPod,
+            _ if neighbours::is_due(&route.next_hop(), F::IS_IN_DRIVER) => Self::ToNextHop,
             _ => Self::OutOfDevice,
         })
     }

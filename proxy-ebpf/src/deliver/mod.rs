@@ -2,6 +2,7 @@
 
 mod exit;
 mod ipsec;
+mod neighbours;
 mod node;
 mod refuse;
 

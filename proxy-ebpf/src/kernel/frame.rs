@@ -42,6 +42,8 @@ unsafe impl<A: Pod, B: Pod> Pod for Both<A, B> {}
 
 /// A packet's bytes. Offsets count from the start of the link header, and each access is checked.
 pub trait Frame: Copy {
+    const IS_IN_DRIVER: bool = false;
+
     fn len(self) -> u32;
 
     /// Asks the routing table where a packet with this key and size, arriving by `from`, would go.

@@ -72,6 +72,8 @@ impl Xdp {
 }
 
 impl Frame for Xdp {
+    const IS_IN_DRIVER: bool = true;
+
     fn route(self, query: &mut RouteQuery, key: &FlowKey, from: IfIndex, size: u16) -> Routing {
         // SAFETY: this is an XDP hook's context.
         unsafe { query.ask(self.0.cast(), key, from, size) }

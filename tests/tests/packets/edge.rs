@@ -3,7 +3,9 @@
 use std::{collections::BTreeMap, net::SocketAddr, panic};
 
 use fastrand::Rng;
-use tests::{Family, Protocol, addresses::LAN, faults::inspect::metric, flows, wait_until};
+use tests::{
+    Family, Protocol, addresses::LAN, eventually, faults::inspect::metric, flows, wait_until,
+};
 
 use crate::{
     fuzz::{assert_faithful, mutate, rounds},
@@ -164,7 +166,12 @@ fn the_driver_opens_flows_of_direct_return_and_no_others() {
         for service in [&SERVICES.direct, &SERVICES.spread] {
             let (first, before) =
                 (frame(outsider(family), service.load_balancer(family)), flows_opened(&rig));
-            let by_driver = rig.tuned.run_in_driver(&first);
+            // One packet a second is left to TC, for the neighbour table.
+            let by_driver = eventually("the driver to take the packet", || {
+                Some(rig.tuned.run_in_driver(&first))
+                    .filter(|it| it.0 != Verdict::Pass)
+                    .ok_or("it has not")
+            });
             assert_eq!((by_driver.0, flows_opened(&rig)), (Verdict::Redirect, before + 1));
             assert_encapsulates(&rig, &by_driver.1[ETHERNET..], &first[ETHERNET..]);
             assert_eq!(rig.tuned.run_frame(Hook::Arriving, &first), by_driver);

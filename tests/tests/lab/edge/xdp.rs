@@ -1,7 +1,7 @@
 //! Attaching the XDP program, and what it bypasses.
 
 use tests::{
-    Cables, Family, Lab, Outcome, Pod,
+    Cables, Connection, Family, Lab, Outcome, Pod,
     Protocol::{Tcp, Udp},
     Proxy, SILENCE,
     bpf::{Kind, Program, exit_with},
@@ -137,4 +137,33 @@ fn maglev_serves_the_connections_for_which_the_table_has_no_room() {
     held.extend((0..5).flat_map(|_| Held::each_transport(lab.outside(), to)));
     assert_unchanged(&mut held, "with a full table");
     assert_eq!(flows::drops(a, "flow_table_full"), 0);
+}
+
+#[test]
+fn a_neighbour_whose_link_address_changes_is_probed_as_the_stack_would() {
+    let lab = Lab::builder().cables(Cables::VethForXdp).no_proxy().start();
+    let [a, b] = lab.two_nodes();
+    let server = b.pod("server");
+    let web = lab.service("web").exposed().endpoints([server.endpoint()]);
+    lab.apply(&web);
+    let timers =
+        [("delay_first_probe_time", "1"), ("retrans_time_ms", "100"), ("gc_stale_time", "3600")];
+    timers.iter().for_each(|(name, it)| a.sysctls(&[(&format!("ipv4/neigh/eth0/{name}"), it)]));
+    let (to, own_mac) = (web.load_balancer(Family::V4), a.sh("cat /sys/class/net/eth0/address"));
+    let [own_ip, its_ip] = [a, b].map(|node| node.ip(Family::V4));
+    for (number, proxy) in
+        [Proxy::agent().flag("--fast-path"), with_xdp(Proxy::agent())].iter().enumerate()
+    {
+        a.start(proxy);
+        let mut flow =
+            Connection::open(lab.outside().socket(Udp, Family::V4), to, SILENCE / 5).unwrap();
+        wait_until("a first answer", || flow.ping().is_ok());
+        // A request from the neighbour would tell its new address.
+        b.configure(&format!(
+            "link set eth0 address 02:00:00:00:77:0{number}
+             neigh replace {own_ip} dev eth0 nud permanent lladdr {own_mac}"
+        ));
+        a.configure(&format!("neigh change {its_ip} dev eth0 nud stale"));
+        wait_until("the neighbour to be found again", || flow.ping().is_ok());
+    }
 }
