@@ -256,7 +256,7 @@ impl Translations {
         }
         self.send();
         // A socket of the node keeps its tag, and may have made a new entry for a removed UDP backend.
-        self.cleaner.stale_kinds(StaleKinds { udp, ..StaleKinds::default() });
+        self.cleaner.note_stale(StaleKinds { udp, ..StaleKinds::default() });
         self.cleaner.look(has_helpers)
     }
 }

@@ -123,7 +123,7 @@ impl Cleaner {
             return;
         }
         let udp = key.protocol == Protocol::Udp;
-        self.stale_kinds(StaleKinds { udp, unanswered: !udp && new.is_some() });
+        self.note_stale(StaleKinds { udp, unanswered: !udp && new.is_some() });
         if !udp {
             return;
         }
@@ -141,11 +141,11 @@ impl Cleaner {
     /// Notes an endpoint whose flows must end.
     pub fn note_departure(&mut self, endpoint: &EndpointKey) {
         let udp = self.udp_services.contains_key(&endpoint.service);
-        self.stale_kinds(StaleKinds { udp, unanswered: !udp });
+        self.note_stale(StaleKinds { udp, unanswered: !udp });
         self.next.departed_backends.extend((!udp).then_some(endpoint.backend));
     }
 
-    pub(super) fn stale_kinds(&mut self, stale_kinds: StaleKinds) {
+    pub(super) fn note_stale(&mut self, stale_kinds: StaleKinds) {
         self.next.add(stale_kinds);
     }
 

@@ -51,7 +51,7 @@ global! {
 
 /// Lends the sample in a slot, if it was taken of this very packet.
 pub fn with_sample(skb: Skb, slot: u32, check: impl FnOnce(&Sample)) {
-    SAMPLES.borrow(|samples| samples.with_sample(skb, slot).map(check));
+    SAMPLES.borrow(|samples| samples.take(skb, slot).map(check));
 }
 
 impl Samples {
@@ -71,7 +71,7 @@ impl Samples {
     }
 
     /// A switch that floods a frame sends the copies first, and so that frame gets no lease.
-    fn with_sample(&mut self, skb: Skb, slot: u32) -> Option<&Sample> {
+    fn take(&mut self, skb: Skb, slot: u32) -> Option<&Sample> {
         let sample = &mut self.ring[slot as usize % SLOTS];
         let is_awaited = core::mem::take(&mut sample.is_awaited);
         (is_awaited && sample.buffer == skb.buffer()).then_some(sample)

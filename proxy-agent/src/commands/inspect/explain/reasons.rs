@@ -37,8 +37,8 @@ pub fn offload(is_on: bool, protocol: Protocol, client: Client) -> (bool, &'stat
     }
 }
 
-pub fn packet_path(decline_reason: PacketPath) -> &'static str {
-    match decline_reason {
+pub fn packet_path(reason: PacketPath) -> &'static str {
+    match reason {
         PacketPath::Protocol => "only TCP and unconnected UDP are translated in the socket",
         PacketPath::Frontend => {
             "affinity, source ranges, the NFS and SMB ports or the Service's annotation ask for it"
@@ -80,8 +80,8 @@ pub fn engine_choice(engine_choice: EngineChoice) -> &'static str {
     }
 }
 
-pub fn way(way: DsrPath) -> &'static str {
-    match way {
+pub fn direct_return(path: DsrPath) -> &'static str {
+    match path {
         DsrPath::Here => "direct return: it is on this node",
         DsrPath::Encapsulated => "direct return: its node answers the client",
         DsrPath::NoAgent => "masqueraded: direct return waits for an agent on its node",

@@ -302,7 +302,7 @@ impl Node {
             choose::needs_nat(&self.tables, &call.target, &caller.choice(backend), &self.settings)
         };
         match choose::socket_path(call, frontend, (&self.settings, self.socket_policy)) {
-            Err(decline_reason) => packet(reasons::packet_path(decline_reason)),
+            Err(reason) => packet(reasons::packet_path(reason)),
             Ok(Client::Pod)
                 if self.socket_policy != SocketPolicy::Forced
                     && backends.clone().any(needs_nat) =>
@@ -362,7 +362,11 @@ impl Node {
         let way =
             DsrPath::of(tables, target, (&choice, client), &self.settings, &mut Addr::default());
         if let Some(way @ (DsrPath::Here | DsrPath::Encapsulated)) = way {
-            return (Some(caller.ip), reasons::way(way), Some(EngineChoice::DirectReturn));
+            return (
+                Some(caller.ip),
+                reasons::direct_return(way),
+                Some(EngineChoice::DirectReturn),
+            );
         }
         let mut new_flow = NewFlow { choice, route, client, source: Source::Kept };
         let engine_choice = new_flow.choose_engine(
@@ -376,8 +380,9 @@ impl Node {
             true => route.masquerade_address(tables, &backend.addr),
             false => Some(choice.client.addr),
         };
-        let message =
-            way.filter(|_| source.is_masqueraded()).map_or(reasons::source(source), reasons::way);
+        let message = way
+            .filter(|_| source.is_masqueraded())
+            .map_or(reasons::source(source), reasons::direct_return);
         (seen.map(IpAddr::from), message, Some(engine_choice))
     }
 }
