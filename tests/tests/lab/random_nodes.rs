@@ -49,7 +49,7 @@ pub fn assert_finds(count: usize, proxy: Proxy) {
 #[test]
 #[ignore = "tests the generator, and takes minutes: pass `-- --ignored`"]
 fn the_generator_catches_each_forced_shortcut() {
-    for flag in ["--offload=on", "--socket-lb=all"] {
+    for flag in ["--offload=on", "--socket-lb=all", "--nat=bpf"] {
         assert_finds(1, Proxy::agent().flag(flag));
     }
 }
