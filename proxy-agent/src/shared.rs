@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use proxy_common::base::net::Family;
-use tokio::sync::Notify;
+use tokio::sync::watch;
 
 use crate::{
     bpf::heartbeat::HeartbeatWriter, config::Config, events::Events, http::Health,
-    metrics::Metrics, problems::Problems,
+    metrics::Metrics, problems::Problems, source::PeerAddresses,
 };
 
 pub struct Shared {
@@ -18,6 +18,6 @@ pub struct Shared {
     pub heartbeat_writer: HeartbeatWriter,
     pub metrics: Arc<Metrics>,
     pub events: Events,
-    /// A notification starts the watch of all Nodes, which only direct return needs.
-    pub need_of_peers: Arc<Notify>,
+    /// A value starts the watch of all Nodes, which only direct return needs.
+    pub need_of_peers: watch::Sender<Option<PeerAddresses>>,
 }

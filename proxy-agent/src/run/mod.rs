@@ -15,7 +15,7 @@ use axum::Router;
 use tokio::{
     runtime::{self, Handle},
     signal::unix::{Signal, SignalKind, signal},
-    sync::{Notify, mpsc, oneshot, watch},
+    sync::{mpsc, oneshot, watch},
 };
 use tracing::info;
 
@@ -30,7 +30,7 @@ use crate::{
     metrics::Metrics,
     problems::Problems,
     shared::Shared,
-    source::{Event, api, manifests},
+    source::{Event, PeerAddresses, api, manifests},
 };
 
 /// How many objects may wait while the dataplane is busy.
@@ -92,8 +92,8 @@ async fn serve(
     node::warn_of_undetected_pods(&config);
 
     let (objects, object_queue) = mpsc::channel(QUEUE_LENGTH);
-    let need_of_peers = Arc::new(Notify::new());
-    let events = start_source(&config, objects, reloads, need_of_peers.clone())?;
+    let (need_of_peers, peers_needed) = watch::channel(None);
+    let events = start_source(&config, objects, reloads, peers_needed)?;
     process::tune(config.oom_score_adj);
     let health = Health::new(families.clone(), config.sync_period, problems.clone());
     let metrics =
@@ -131,7 +131,7 @@ fn start_source(
     config: &Config,
     objects: mpsc::Sender<Event>,
     reloads: watch::Receiver<()>,
-    need_of_peers: Arc<Notify>,
+    peers_needed: watch::Receiver<Option<PeerAddresses>>,
 ) -> Result<Events> {
     let node_name: Arc<str> = config.node_name.as_str().into();
     if let Some(path) = &config.manifests {
@@ -139,11 +139,7 @@ fn start_source(
         return Ok(Events::new(None, node_name));
     }
     let client = api::client(config.kubeconfig.as_deref(), config.master.as_deref())?;
-    let peers = api::run_peers(client.clone(), objects.clone());
-    tokio::spawn(async move {
-        need_of_peers.notified().await;
-        peers.await
-    });
+    tokio::spawn(api::run_peers(client.clone(), objects.clone(), peers_needed));
     tokio::spawn(api::run(client.clone(), node_name.clone(), objects));
     Ok(Events::new(Some(client), node_name))
 }

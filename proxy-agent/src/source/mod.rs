@@ -65,3 +65,10 @@ async fn send(events: &mpsc::Sender<Event>, event: Event) {
         std::future::pending().await
     }
 }
+
+/// Which of the other nodes' addresses are needed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum PeerAddresses {
+    First,
+    OneOfEachFamily,
+}

@@ -30,6 +30,7 @@ use crate::{
     model::{ObjectName, Placement},
     plan::ServicePlan,
     problems::Work,
+    source::PeerAddresses,
 };
 
 type Backends = Vec<(EndpointKey, Arc<Placement>)>;
@@ -173,7 +174,10 @@ impl DirectReturn {
             }
             return Ok(());
         }
-        shared.need_of_peers.notify_one();
+        shared.need_of_peers.send_replace(Some(match policy.node_ips.len() {
+            1 => PeerAddresses::First,
+            _ => PeerAddresses::OneOfEachFamily,
+        }));
         let Some(peers) = cluster.peers() else { return Ok(()) };
         let others = peers.iter().filter(|(it, _)| it.name != policy.node_name);
         let nodes =

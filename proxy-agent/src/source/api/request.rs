@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use super::{
     backoff::jittered,
     split::{MAX_OBJECT_BYTES, Splitter},
+    table,
 };
 use crate::{
     model::{Kind, decode::LABEL_SELECTOR},
@@ -47,6 +48,7 @@ pub struct Resource {
     client: Client,
     pub kind: Kind,
     url: String,
+    media_type: &'static str,
     /// The HTTP version of the last response.
     version: Version,
 }
@@ -65,7 +67,15 @@ impl Resource {
                 format!("/api/v1/services?{labels}&{}", fields("spec.clusterIP!=None"))
             }
         };
-        Self { client, kind, url, version: Version::HTTP_11 }
+        Self { client, kind, url, media_type: "application/json", version: Version::HTTP_11 }
+    }
+
+    pub fn in_table(self) -> Self {
+        Self { url: self.url + "&includeObject=None", media_type: table::MEDIA_TYPE, ..self }
+    }
+
+    pub fn is_table(&self) -> bool {
+        self.media_type == table::MEDIA_TYPE
     }
 
     /// Lists in one response, which is quicker than pages and, unlike a watch's initial events,
@@ -101,7 +111,7 @@ impl Resource {
         patience: Duration,
     ) -> Result<Objects, Failure> {
         let request = Request::get(format!("{}{query}", self.url))
-            .header(header::ACCEPT, "application/json")
+            .header(header::ACCEPT, self.media_type)
             .header(header::USER_AGENT, concat!("kube-ebpf-proxy/", env!("CARGO_PKG_VERSION")))
             .body(Body::empty())
             .map_err(Failure::transport)?;

@@ -13,6 +13,7 @@ use tracing::{debug, info, warn};
 use super::{
     backoff::Backoff,
     request::{Failure, Freshness, Resource, ResourceVersion},
+    table::{Columns, Item},
 };
 use crate::{
     model::decode::{Decoded, decode, identify},
@@ -30,6 +31,7 @@ pub struct Watcher {
     /// Where a watch can resume. Without it, the next step is a list.
     position: Option<ResourceVersion>,
     next_list: Freshness,
+    columns: Columns,
     /// The failure that was reported last, while it lasts.
     failure: Option<String>,
 }
@@ -64,8 +66,8 @@ enum Change {
 
 impl Watcher {
     pub fn new(resource: Resource, events: mpsc::Sender<Event>) -> Self {
-        let backoff = Backoff::default();
-        Self { resource, events, backoff, position: None, next_list: Freshness::Any, failure: None }
+        let (backoff, columns, position, failure) = Default::default();
+        Self { resource, events, backoff, position, next_list: Freshness::Any, columns, failure }
     }
 
     pub async fn run(mut self) {
@@ -108,8 +110,11 @@ impl Watcher {
         let kind = self.resource.kind;
         let mut items = self.resource.list(&self.next_list).await?;
         send(&self.events, Event::ListStarted(kind)).await;
+        self.columns = Columns::default();
         while let Some(json) = items.next().await? {
-            self.pass_on(decode(kind, parse::<&RawValue>(&json)?)).await;
+            if let Some(decoded) = self.decode(parse(&json)?) {
+                self.pass_on(decoded).await;
+            }
         }
         // A list that was cut short fails here.
         let list: List = parse(items.outer())?;
@@ -122,18 +127,28 @@ impl Watcher {
         let version = match r#type {
             Change::Error => return Err(Failure::Refused(parse(object.get().as_bytes())?)),
             Change::Bookmark => identify(object).resource_version,
-            Change::Added | Change::Modified => {
-                self.pass_on(decode(self.resource.kind, object)).await
-            }
-            Change::Deleted => {
-                let last = decode(self.resource.kind, object);
-                self.pass_on(Decoded { object: Ok(None), skipped: Vec::new(), ..last }).await
+            Change::Added | Change::Modified | Change::Deleted => {
+                let decoded = self.decode(object).ok_or(Failure::garbled("it has no object"))?;
+                let decoded = match r#type {
+                    Change::Deleted => Decoded { object: Ok(None), skipped: Vec::new(), ..decoded },
+                    _ => decoded,
+                };
+                self.pass_on(decoded).await.or_else(|| identify(object).resource_version)
             }
         };
         if let Some(version) = version {
             self.position = Some(ResourceVersion(version));
         }
         Ok(())
+    }
+
+    /// `None` for a table's column.
+    fn decode(&mut self, json: &RawValue) -> Option<Decoded> {
+        match self.resource.is_table().then(|| self.columns.read(json)) {
+            Some(Item::Column) => None,
+            Some(Item::Node(node)) => Some(decode(self.resource.kind, &node)),
+            Some(Item::NoTable) | None => Some(decode(self.resource.kind, json)),
+        }
     }
 
     /// Returns the object's resource version.

@@ -89,6 +89,43 @@ fn flows_go_on_while_the_backends_agent_waits_for_the_api_server() {
     wait_for_reason(&lab, a, &web, "waits for an agent on its node");
 }
 
+#[test]
+fn a_node_of_one_family_lists_only_a_row_of_each_other_node() {
+    const PADDING: usize = 200_000;
+    let lab = Lab::builder().api_server().no_proxy().start();
+    let [a, b] = lab.two_nodes();
+    let object = |node: &Node| {
+        let mut object = node.object();
+        object["status"]["addresses"].as_array_mut().unwrap().truncate(1);
+        object
+    };
+    // Random text stays large under gzip.
+    let mut padded = object(b);
+    let padding = String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(PADDING));
+    padded["metadata"]["annotations"] = json!({ "padding": padding });
+    [&object(a), &padded].into_iter().for_each(|it| lab.apply_object(it));
+    let server = b.pod("server");
+    let web = lab.service("web").exposed().only(Family::V4).endpoints([server.endpoint()]);
+    lab.apply(&web);
+
+    a.sh("iptables -I INPUT -p tcp --sport 6443");
+    lab.start_proxies(&with_dsr(Proxy::agent()));
+    let (to, from) = (web.load_balancer(Family::V4), lab.outside().ip(Family::V4));
+    let wait_for_source = |source| {
+        wait_until(&format!("the backend to see {source}"), || {
+            lab.outside().ask(Tcp, to).source.ip() == source
+        });
+    };
+    wait_for_source(from);
+    lab.delete_object(&padded);
+    wait_for_source(a.ip(Family::V4));
+    lab.apply_object(&padded);
+    wait_for_source(from);
+    let rule = a.sh("iptables -xvnL INPUT 1");
+    let bytes: usize = rule.split_whitespace().nth(1).unwrap().parse().unwrap();
+    assert!(bytes < PADDING / 2, "the API server has sent {bytes} bytes");
+}
+
 /// Replies to a keepalive as the agent at its destination would.
 fn reply(socket: &UdpSocket) -> nix::Result<()> {
     let (mut bytes, mut space) = ([0; 20], nix::cmsg_space!(libc::in_pktinfo));
