@@ -326,6 +326,7 @@ impl Reader<'_> {
             ("reject", _) => return rule.verdict = Verdict::Deny,
             ("limit" | "quota" | "connlimit", _) => return rule.read(Input::Packet),
             ("meta", Some(NFT_META_PRIORITY)) => &[SetsPriority],
+            ("ct", Some(NFT_CT_ZONE)) => &[SetsZone],
             ("meta", Some(NFT_META_MARK | NFT_META_SECMARK)) | ("ct" | "exthdr", _) => &[Marks],
             ("objref", _) if data.number(1) == Some(HELPER) => &[UsesConntrack, SetsHelper],
             ("meta", Some(NFT_META_NFTRACE)) | ("log" | "dup" | "dynset" | "objref", _) => {

@@ -86,7 +86,7 @@ pub(super) enum Input {
 pub enum Effect {
     /// The rule keeps conntrack running, and does nothing more.
     UsesConntrack,
-    /// The rule changes a mark, a label, a zone, or a field that the offload compares.
+    /// The rule changes a mark, a label, or a field that the offload compares.
     Marks,
     /// The rule logs or copies the packet, or counts it in a named object or a set.
     Records,
@@ -96,6 +96,8 @@ pub enum Effect {
     /// A DNAT to 127.0.0.0/8.
     TranslatesToLoopback,
     SetsHelper,
+    /// A packet in another zone than its flow's first misses that one's NAT.
+    SetsZone,
     Untracks,
     /// The rule writes `skb->priority`.
     SetsPriority,

@@ -44,7 +44,8 @@ impl Rule {
             // `struct xt_ct_target_info`: flags, a zone, two masks of events and a helper's name.
             "CT" => match split::<[u16; 7]>(data) {
                 Some(([flags, ..], _)) if flags & 0b11 != 0 => &[Untracks],
-                Some(([.., 0], _)) => &[UsesConntrack, Marks],
+                Some(([0, 0, .., 0], _)) => &[UsesConntrack, Marks],
+                Some(([.., 0], _)) => &[UsesConntrack, SetsZone],
                 _ => &[UsesConntrack, SetsHelper],
             },
             _ => &[Unknown],

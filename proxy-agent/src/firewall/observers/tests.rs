@@ -86,6 +86,7 @@ fn a_rule_tells_by_what_differs_at_its_hook() {
         (raw, vec![is(Field::Protocol, libc::IPPROTO_UDP), on(Destination)], Deny, &[SwitchedFlow]),
         (raw, vec![Step::If(Condition::ToLinkLocal), does(Untracks)], Continue, NONE),
         (raw, vec![on(Source), does(Untracks)], Continue, NAT),
+        (raw, vec![on(Source), does(SetsZone)], Continue, NAT),
         (raw, vec![does(Records)], Continue, ALL),
         (filter(Prerouting, -100), vec![on(Destination)], Deny, NAT),
         (filter(Prerouting, -99), vec![on(Destination)], Deny, NONE),
