@@ -216,9 +216,11 @@ fn invalid() -> [Chain; 2] {
     let entry = rule().conntrack(libc::NFT_CT_STATE, INVALID).tcp_without(FIN_SYN_RST);
     let rules = [
         tagged(Is).drop(),
-        // A segment for a local address may be for one of the node's own sockets. If it is not,
-        // `untag` drops the node's reset.
-        rule().member(Is, Set::BackendPorts).local_destination(IsNot).drop(),
+        rule().member(IsNot, Set::BackendPorts).accept(),
+        rule().local_destination(IsNot).drop(),
+        // The segment may be for one of the node's own sockets. If it is not, `untag` drops the
+        // node's reset.
+        rule().update(Set::Strays),
     ];
     [
         chain("out-of-window", [entry.goto("invalid")]).at("filter", NF_INET_PRE_ROUTING, FIRST),
@@ -294,7 +296,7 @@ fn leaving(mark: u32, ports: Option<PortRange>) -> Vec<Chain> {
         (rule().conntrack(libc::NFT_CT_STATE, INVALID).tcp_flags(RST, RST))
             .meta(Meta::InputDevice, u32::MAX, Is, 0)
             .meta(Meta::OutputDevice, u32::MAX, IsNot, LOOPBACK.index)
-            .field_in(Field::Port, Set::BackendPorts)
+            .fields_in(&[Field::Port, Field::SourcePort(u16::MAX)], Set::Strays)
             .drop(),
     ];
     vec![

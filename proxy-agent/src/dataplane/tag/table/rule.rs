@@ -97,15 +97,18 @@ impl Rule {
         }
     }
 
-    /// A key's fields lie in a row of registers.
     fn load_key(self, set: Set) -> Self {
-        let (mut rule, mut register) =
-            (set.family().into_iter().fold(self, Self::family), REGISTER);
-        for field in set.key() {
-            rule = rule.load(register, field);
+        set.family().into_iter().fold(self, Self::family).load_all(&set.key())
+    }
+
+    /// A key's fields lie in a row of registers.
+    fn load_all(mut self, fields: &[Field]) -> Self {
+        let mut register = REGISTER;
+        for &field in fields {
+            self = self.load(register, field);
             register += field.size().div_ceil(4);
         }
-        rule
+        self
     }
 
     pub fn family(self, family: Family) -> Self {
@@ -168,9 +171,9 @@ impl Rule {
         self.load_key(set).look_up(test, set)
     }
 
-    /// Matches if `field` is in a set whose key is one field of the same type.
-    pub fn field_in(self, field: Field, set: Set) -> Self {
-        self.load(REGISTER, field).look_up(Test::Is, set)
+    /// Matches if `fields` are in a set whose key has other fields of the same types.
+    pub fn fields_in(self, fields: &[Field], set: Set) -> Self {
+        self.load_all(fields).look_up(Test::Is, set)
     }
 
     fn look_up(self, test: Test, set: Set) -> Self {

@@ -51,6 +51,8 @@ pub enum Set {
     NodePortAddresses(Family),
     /// The TCP ports of all backends.
     BackendPorts,
+    /// The ports of the invalid segments that have just come from a backend for the node.
+    Strays,
     /// This set has an element for as long as an agent runs.
     Alive,
     /// This set has an element once the programs have left a flow to a kube-proxy that has come back.
@@ -143,7 +145,13 @@ impl Set {
         }))
         .map(|(fact, scope)| Self::Of(fact, scope))
         .chain(Family::ALL.map(Self::NodePortAddresses))
-        .chain([Self::BackendPorts, Self::Alive, Self::Successor, Self::Handover])
+        .chain([
+            Self::BackendPorts,
+            Self::Strays,
+            Self::Alive,
+            Self::Successor,
+            Self::Handover,
+        ])
     }
 
     pub fn name(self) -> String {
@@ -151,14 +159,16 @@ impl Set {
             Self::Of(fact, scope) => scope.name(&format!("{fact:?}").to_lowercase()),
             Self::NodePortAddresses(family) => format!("node-port-addresses-{}", suffix(family)),
             Self::BackendPorts => "backend-ports".into(),
-            Self::Alive | Self::Successor | Self::Handover => format!("{self:?}").to_lowercase(),
+            Self::Strays | Self::Alive | Self::Successor | Self::Handover => {
+                format!("{self:?}").to_lowercase()
+            }
         }
     }
 
     pub fn family(self) -> Option<Family> {
         match self {
             Self::Of(_, Scope { family, .. }) | Self::NodePortAddresses(family) => Some(family),
-            Self::BackendPorts | Self::Alive | Self::Successor | Self::Handover => None,
+            _ => None,
         }
     }
 
@@ -170,6 +180,7 @@ impl Set {
                 return vec![Field::Destination(family), Field::Port];
             }
             Self::BackendPorts => return vec![Field::SourcePort(u16::MAX)],
+            Self::Strays => return vec![Field::SourcePort(u16::MAX), Field::Port],
             // These sets are flags, so their key is a field that is the same in every packet that
             // reads them.
             Self::Alive => return vec![Field::InputDevice],
@@ -211,6 +222,7 @@ impl Set {
                     Vec::from_iter(key.iter().map(|it| nested(1, &[number(1, it.size())])));
                 (libc::NFT_SET_INTERVAL | CONCATENATED, nested(9, &[nested(2, &lengths)]))
             }
+            Self::Strays => expiring(1),
             Self::Alive => expiring(8),
             Self::Successor => expiring(24 * 3600),
             Self::Handover => expiring(300),
