@@ -9,16 +9,17 @@ mod trial;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fmt,
+    fmt, io,
     time::Duration,
 };
 
 use self::{
+    flow::Way,
     node::{Presence, RandomNode},
     stage::Stage,
     trial::{Observations, Subject},
 };
-use crate::{Family, KubeProxyMode, Proxy, SILENCE, Shape, concurrently};
+use crate::{Family, KubeProxyMode, Outcome, Proxy, SILENCE, Shape, concurrently};
 
 /// How long to listen for an answer at first. After a timeout, a difference is measured with [`SILENCE`].
 const QUICK: Duration = Duration::from_millis(250);
@@ -43,6 +44,8 @@ pub struct Tally {
     pub undecided: usize,
     /// Observations of a socket that was translated before a rule came.
     pub older_than_the_rule: usize,
+    /// Observations of a connection to a NodePort that kube-proxy resets, and the agent leaves silent.
+    pub spared_a_reset: usize,
     /// Trials whose differences went away with a longer timeout.
     pub too_slow: usize,
 }
@@ -117,6 +120,8 @@ impl Comparison {
                 self.tally.agreed += 1;
             } else if is_older_than_a_rule(subject, node, agent) {
                 self.tally.older_than_the_rule += 1;
+            } else if is_spared_a_reset(subject, &first, &ours) {
+                self.tally.spared_a_reset += 1;
             } else if !self.known.contains(subject) {
                 differences.insert(subject.clone(), format!("    got {ours}\n    not {first}"));
             }
@@ -130,9 +135,12 @@ fn fact(of: &Observations, subject: &Subject, agent: &Observations) -> String {
     let fact = of.facts.get(subject).filter(|it| !it.is_empty()).map_or("nothing", String::as_str);
     match subject {
         Subject::Conntrack(dial) if agent.socket_path.contains(dial) => {
-            let mut words = Vec::from_iter(fact.split(' '));
-            words.iter().position(|it| it.starts_with("dst=")).map(|first| words.remove(first));
-            words.join(" ")
+            let without_frontend = |entry: &str| {
+                let mut words = Vec::from_iter(entry.split(' '));
+                words.iter().position(|it| it.starts_with("dst=")).map(|first| words.remove(first));
+                words.join(" ")
+            };
+            Vec::from_iter(fact.split("; ").map(without_frontend)).join("; ")
         }
         _ => fact.into(),
     }
@@ -144,4 +152,11 @@ fn is_older_than_a_rule(subject: &Subject, node: &RandomNode, agent: &Observatio
     dial.is_long
         && agent.socket_path.contains(dial)
         && node.features.iter().any(|(_, presence)| *presence != Presence::Always)
+}
+
+/// The documented difference: an invalid segment for a NodePort is dropped, and draws no reset.
+fn is_spared_a_reset(subject: &Subject, theirs: &str, ours: &str) -> bool {
+    let reset = Outcome::from(Err(io::Error::from_raw_os_error(libc::ECONNRESET)));
+    matches!(subject, Subject::After(dial) if dial.is_long && dial.way == Way::NodePort)
+        && [theirs, ours] == [format!("1 × {reset:?}"), format!("1 × {:?}", Outcome::Dropped)]
 }

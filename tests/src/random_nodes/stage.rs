@@ -171,12 +171,18 @@ impl Drop for Stage {
 }
 
 fn count_and_echo(host: &Host, name: String, address: SocketAddr, arrivals: Arrivals) -> Socket {
+    const VXLAN_FLAGS: u8 = 0x08;
     let socket = host.socket(Protocol::Udp, Family::of(address.ip()));
     socket.bind(&address.into()).unwrap();
     let served = UdpSocket::from(socket.try_clone().unwrap());
     thread::spawn(move || {
         let mut request = [0; 2048];
         while let Ok((length @ 2.., source)) = served.recv_from(&mut request) {
+            // A rule may send the tunnel's own packets here. Their echoes would go round, as often
+            // as chance has it.
+            if request[0] == VXLAN_FLAGS {
+                continue;
+            }
             let port = u16::from_be_bytes([request[length - 2], request[length - 1]]);
             *arrivals.lock().unwrap().entry(port).or_default() += 1;
             let line = Answer { backend: name.clone(), source }.line();
