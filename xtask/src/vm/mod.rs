@@ -167,7 +167,7 @@ fn is_in_share(test: &str, is_oldest: bool) -> bool {
     if is_vm_only(test) {
         !is_oldest && !TOO_LONG.iter().any(|module| test.starts_with(module))
     } else if test.ends_with("_on_every_kernel") {
-        is_oldest && !test.starts_with("engines::")
+        is_oldest && !["engines::", "upgrade::"].iter().any(|module| test.starts_with(module))
     } else {
         !test.starts_with("core::")
     }
