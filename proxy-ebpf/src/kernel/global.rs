@@ -66,6 +66,7 @@ macro_rules! argument {
         }
     };
 }
+pub(super) use argument;
 
 argument!([] u16 => u16, |it| it, |it| Some(it));
 argument!([] u32 => u32, |it| it, |it| Some(it));

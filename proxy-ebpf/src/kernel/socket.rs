@@ -16,7 +16,7 @@ use proxy_common::{
     node::NetnsCookie,
 };
 
-use super::{Argument, Handle, Netns, memory::Address, symbol::constant};
+use super::{Argument, Handle, Netns, global::argument, memory::Address, symbol::constant};
 
 pub(super) const CURRENT_NETNS: u64 = u64::MAX;
 
@@ -215,17 +215,7 @@ impl Socket {
 #[derive(Clone, Copy)]
 pub struct SocketContext(*mut bpf_sock_addr);
 
-impl Argument for SocketContext {
-    type Raw = *mut bpf_sock_addr;
-
-    fn into_raw(self) -> Self::Raw {
-        self.0
-    }
-
-    unsafe fn from_raw(context: Self::Raw) -> Option<Self> {
-        Some(Self(context))
-    }
-}
+argument!([] SocketContext => *mut bpf_sock_addr, |it| it.0, |it| Some(Self(it)));
 
 impl SocketContext {
     /// Whether TCP to this address would find a listener in the socket's namespace.

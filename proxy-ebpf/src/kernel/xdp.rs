@@ -13,7 +13,7 @@ use proxy_common::{
     flow::FlowKey,
 };
 
-use super::{Argument, Checksum, Frame, RouteQuery, Routing, socket::field};
+use super::{Argument, Checksum, Frame, RouteQuery, Routing, global::argument, socket::field};
 
 #[repr(i32)]
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,17 +30,7 @@ pub enum Action {
 #[derive(Clone, Copy)]
 pub struct Xdp(*mut xdp_md);
 
-impl Argument for Xdp {
-    type Raw = *mut xdp_md;
-
-    fn into_raw(self) -> Self::Raw {
-        self.0
-    }
-
-    unsafe fn from_raw(context: Self::Raw) -> Option<Self> {
-        Some(Self(context))
-    }
-}
+argument!([] Xdp => *mut xdp_md, |it| it.0, |it| Some(Self(it)));
 
 impl Xdp {
     /// # Safety

@@ -19,7 +19,7 @@ use proxy_common::{
     features::socket::SocketCookie,
 };
 
-use super::{Argument, Code};
+use super::{Argument, Code, global::argument};
 
 /// A TC verdict. It must be as narrow as an error: otherwise a `Result` has undefined bytes, and
 /// the verifier refuses to let them be moved.
@@ -48,17 +48,7 @@ impl Code for Verdict {
 #[derive(Clone, Copy)]
 pub struct Skb(*mut __sk_buff);
 
-impl Argument for Skb {
-    type Raw = *mut __sk_buff;
-
-    fn into_raw(self) -> Self::Raw {
-        self.0
-    }
-
-    unsafe fn from_raw(context: Self::Raw) -> Option<Self> {
-        Some(Self(context))
-    }
-}
+argument!([] Skb => *mut __sk_buff, |it| it.0, |it| Some(Self(it)));
 
 /// Reads a field of the context. Volatile, because the verifier refuses the pointer arithmetic
 /// that the compiler would otherwise share between fields.
