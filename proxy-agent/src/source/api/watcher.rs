@@ -128,7 +128,8 @@ impl Watcher {
             Change::Error => return Err(Failure::Refused(parse(object.get().as_bytes())?)),
             Change::Bookmark => identify(object).resource_version,
             Change::Added | Change::Modified | Change::Deleted => {
-                let decoded = self.decode(object).ok_or(Failure::garbled("it has no object"))?;
+                let decoded =
+                    self.decode(object).ok_or_else(|| Failure::garbled("it has no object"))?;
                 let decoded = match r#type {
                     Change::Deleted => Decoded { object: Ok(None), skipped: Vec::new(), ..decoded },
                     _ => decoded,
