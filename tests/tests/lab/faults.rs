@@ -120,6 +120,9 @@ fn a_new_version_of_a_derived_or_disposable_map_loses_nothing() {
             "cd {PIN_DIR}/internal; mv counters-v2 counters-v0
              for map in frontends_slots backends_slots; do mv $map $map-v0; done"
         ));
+        // The earlier programs serve alone, with every map that has kept its version.
+        scene.run_until_killed_at(scene.proxy(), "sync-sets-written", || {});
+        load.wait_for_traffic();
         scene.restart(scene.proxy());
         load.wait_for_traffic();
         assert!(ids().iter().all(|id| !before.contains(id)), "{before:?} are still in use");

@@ -20,8 +20,11 @@ pub struct FrontendPorts {
 impl FrontendPorts {
     /// Starts with the ports of the frontends that an earlier agent has left.
     pub fn open(pins: &Pins, frontends: &RawMap) -> Result<Self> {
-        let mut this =
-            Self { map: pins.map(&map::FRONTEND_PORTS)?, ports: PortSet::zeroed().into() };
+        let map = pins.map(&map::FRONTEND_PORTS)?;
+        // Until a new version of the frontends is filled, the earlier programs go by this filter too.
+        let is_shared = pins.has_earlier_version(&map::FRONTENDS);
+        let ports = map.get(&0)?.filter(|_| is_shared).unwrap_or_else(PortSet::zeroed);
+        let mut this = Self { map, ports: ports.into() };
         frontends.scan(|key, _| Ok(_ = this.insert(key)))?;
         this.write()?;
         Ok(this)
