@@ -8,6 +8,7 @@ mod host;
 #[cfg(test)]
 mod layers;
 mod lint;
+mod matrix;
 mod package;
 mod panics;
 mod process;

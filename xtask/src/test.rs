@@ -8,15 +8,13 @@ use crate::{
     arch::Arch,
     build::{Build, KILL_POINTS},
     cargo::cargo,
-    earlier,
+    earlier, matrix,
     process::{Run, step, through_sudo},
     setup::{self, Need},
     suite::{Suite, Version},
     vm::{self, Kernel, Selection},
 };
 
-/// The module of the ignored tests that `--full` adds.
-const FULL_MATRIX: &str = "full_matrix::";
 const THREADS: &str = "RUST_TEST_THREADS";
 
 #[derive(clap::Args)]
@@ -29,7 +27,7 @@ pub struct Options {
     #[arg(long)]
     no_vm: bool,
 
-    /// Run every combination of mode and network, and the whole quick set on each other kernel
+    /// Run every case in every mode and network, and the whole quick set on each other kernel
     #[arg(long)]
     full: bool,
 
@@ -60,14 +58,18 @@ pub fn run(options: &Options) -> Result<()> {
         if tests.is_empty() {
             continue;
         }
-        let ignored = if options.full { suite.list(&["--ignored".into()])? } else { Vec::new() };
-        let stays_ignored = |test: &String| ignored.contains(test) && !test.contains(FULL_MATRIX);
-        let skipped = tests.iter().filter(|test| stays_ignored(test) || !kernel.can_run(test));
+        let is_short_lab = suite.name() == "lab" && !options.full && options.filters.is_empty();
+        if is_short_lab {
+            matrix::check_names(&suite.list(&[])?)?;
+        }
+        let is_left = |test: &&String| is_short_lab && matrix::is_full_only(test);
+        let (left, rest): (Vec<_>, Vec<_>) = tests.iter().partition(is_left);
+        left.iter().for_each(|test| eprintln!("skipping {test}, which --full runs"));
+        let skipped = rest.into_iter().filter(|test| !kernel.can_run(test)).chain(left);
         let skipped = skipped.flat_map(|test| ["--skip", test]);
         let result = step(format!("Testing {}", suite.name()), || {
             let mut test = suite.command();
             test.args(&args).args(skipped).envs(earlier_agents.clone());
-            test.args(options.full.then_some("--include-ignored"));
             test.env(THREADS, threads()?);
             let sudo = if suite.needs_root() { through_sudo(&test)? } else { None };
             sudo.unwrap_or(test).run_tests()

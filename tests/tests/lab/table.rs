@@ -42,9 +42,8 @@ pub fn strict(lab: Builder) -> Builder {
 }
 
 macro_rules! runs {
-    ($($(#[$meta:meta])* $name:ident: $lab:expr, $settings:expr;)*) => {$(
+    ($($name:ident: $lab:expr, $settings:expr;)*) => {$(
         #[test]
-        $(#[$meta])*
         fn $name() {
             check($lab, $settings);
         }
@@ -69,17 +68,11 @@ runs! {
     own_table_strict_overlay: strict(own_table(Shape::Overlay)), DEFAULT;
 }
 
-/// The other combinations.
+/// The other combinations, which `cargo xtask test --full` runs.
 mod full_matrix {
     use super::*;
 
-    macro_rules! ignored_runs {
-        ($($name:ident: $lab:expr, $settings:expr;)*) => {
-            runs! { $(#[ignore = "run `cargo xtask test --full`"] $name: $lab, $settings;)* }
-        };
-    }
-
-    ignored_runs! {
+    runs! {
         kube_proxy_strict_overlay: strict(kube_proxy(Shape::Overlay)), &Setting::ALL;
         agent_overlay: agent(Shape::Overlay), DEFAULT;
         agent_strict_routed: strict(agent(Shape::Routed)), DEFAULT;

@@ -14,6 +14,7 @@ use crate::{
     arch::Arch,
     build::{Build, KILL_POINTS},
     earlier,
+    matrix::is_in_guests_share,
     process::{command, step},
     setup::{self, Need},
     suite::{Suite, Version, is_vm_only, needs_lockdown},
@@ -51,7 +52,7 @@ pub struct Options {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Selection {
-    /// Most of the quick set, shared out by [`is_in_share`].
+    /// A part of the quick set, shared out by [`is_in_guests_share`].
     Shared,
     Quick,
     /// What needs only the agent and a few of Debian's tools.
@@ -143,7 +144,7 @@ pub fn for_tests<'a>(
             (!tests.is_empty()).then_some(job)
         };
         for (turn, guest) in guests.iter_mut().enumerate() {
-            let is_its = |test: &&String| set != Selection::Shared || is_in_share(test, turn == 0);
+            let is_its = |test: &&String| set != Selection::Shared || is_in_guests_share(suite.name(), test, turn == 0);
             let can_run =
                 |test: &&String| Version::parse(guest.kernel).is_none_or(|it| it.can_run(test));
             let its = tests.iter().filter(is_its).filter(can_run);
@@ -158,19 +159,6 @@ pub fn for_tests<'a>(
     }
     guests.retain(|guest| !guest.jobs.is_empty());
     Ok(guests)
-}
-
-/// The oldest kernel differs most from the host's, and so repeats most tests that have run there.
-/// The other has those that need a guest.
-fn is_in_share(test: &str, is_oldest: bool) -> bool {
-    const TOO_LONG: [&str; 3] = ["edge::", "neighbours::", "upgrade::"];
-    if is_vm_only(test) {
-        !is_oldest && !TOO_LONG.iter().any(|module| test.starts_with(module))
-    } else if test.ends_with("_on_every_kernel") {
-        is_oldest && !["engines::", "upgrade::"].iter().any(|module| test.starts_with(module))
-    } else {
-        !test.starts_with("core::")
-    }
 }
 
 /// Runs the guests side by side. Returns each one's kernel and result.
