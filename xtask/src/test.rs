@@ -41,7 +41,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    setup::ensure(&[Need::Build, Need::Lab, Need::Cluster, Need::Test])?;
+    setup::ensure(&[Need::Build, Need::Lab, Need::Cluster, Need::Test, Need::Dist])?;
     let build = Build::everything()?;
     let suites = Suite::all(&build)?;
     let args = [&options.filters[..], &options.harness[..]].concat();

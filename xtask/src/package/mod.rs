@@ -3,6 +3,7 @@
 mod archive;
 mod dist;
 mod image;
+mod provenance;
 
 use std::{fs, path::PathBuf};
 
@@ -62,7 +63,7 @@ impl Options {
     fn write(&self, file_name: &str, archive: impl FnOnce() -> Result<Vec<u8>>) -> Result<()> {
         let output = match &self.output {
             Some(output) => output.clone(),
-            None => cargo::target_dir()?.join("dist").join(file_name),
+            None => folder()?.join(file_name),
         };
         let archive = step(format!("Packing {file_name}"), archive)?;
         (output.parent().map_or(Ok(()), fs::create_dir_all))
@@ -83,10 +84,15 @@ pub fn dist(options: Options) -> Result<()> {
     let image = image::build(&agents)?;
     // An agent that is given is most often a debug build, which is large and only for a test.
     let level = if options.binary.is_some() { "--fast" } else { "--best" };
-    let mut wanted = agents.iter().take(if options.output.is_some() { 1 } else { agents.len() });
-    wanted.try_for_each(|agent| {
-        options.write(&format!("{}.tar.gz", dist::name(agent.arch)), || {
-            dist::build(agent, &image, level)
-        })
-    })
+    let mut tarballs = Vec::new();
+    for agent in agents.iter().take(if options.output.is_some() { 1 } else { agents.len() }) {
+        let name = format!("{}.tar.gz", dist::name(agent.arch));
+        options.write(&name, || dist::build(agent, &image, level))?;
+        tarballs.push(name);
+    }
+    if options.output.is_some() { Ok(()) } else { provenance::write(&folder()?, &tarballs) }
+}
+
+fn folder() -> Result<PathBuf> {
+    Ok(cargo::target_dir()?.join("dist"))
 }

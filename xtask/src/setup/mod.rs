@@ -27,6 +27,8 @@ pub enum Need {
     Vm,
     /// The servers that the benchmark measures
     Bench,
+    /// The tool that writes a release's bill of materials
+    Dist,
 }
 
 /// Who needs a program, the program, its Debian package, and how to get that.
@@ -64,9 +66,10 @@ const NEIGHBOURS: &[(Need, &str)] = &[
 ];
 
 /// Who needs a program, the program, and its conda-forge package.
-const KUBERNETES: &[(Need, &str, &str)] = &[
+const CONDA: &[(Need, &str, &str)] = &[
     (Need::Cluster, "kube-apiserver", "kubernetes-server=1.34.3"),
     (Need::Cluster, "kube-proxy", "kubernetes-node=1.34.3"),
+    (Need::Dist, "syft", "syft"),
     (Need::Test, "helm", "kubernetes-helm"),
     (Need::Test, "kube-controller-manager", "kubernetes-server=1.34.3"),
     (Need::Test, "kube-scheduler", "kubernetes-server=1.34.3"),
@@ -105,7 +108,7 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
     for (_, package) in NEIGHBOURS.iter().filter(|(need, _)| needs.contains(need)) {
         debian::unpack_apart(package, &host::cache("neighbours").join(package))?;
     }
-    let missing = KUBERNETES.iter().filter(|tool| lacks(&tool.0, tool.1));
+    let missing = CONDA.iter().filter(|tool| lacks(&tool.0, tool.1));
     if let Some(packages) = distinct(missing.map(|tool| tool.2)) {
         conda::install(&host::cache("kubernetes"), &packages)?;
     }
