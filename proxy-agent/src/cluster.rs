@@ -150,11 +150,20 @@ impl Cluster {
         self.services.get(name).map(|service| &**service)
     }
 
+    pub fn slices(&self, service: &ObjectName) -> &[Arc<EndpointSlice>] {
+        self.slices_by_service.get(service).map_or(&[], Vec::as_slice)
+    }
+
+    /// How many nodes have an endpoint. This reads every endpoint.
+    pub fn count_nodes(&self) -> usize {
+        let endpoints = self.slices.values().flat_map(|slice| &slice.endpoints);
+        HashSet::<_>::from_iter(endpoints.map(|it| &it.placement.node)).len()
+    }
+
     /// `None` if the Service is gone, or has no frontend on this node.
     pub fn plan(&self, name: &ObjectName, policy: &Policy) -> Option<ServicePlan> {
         let down = self.down.get(name).map_or(&[][..], Vec::as_slice);
-        let slices = self.slices_by_service.get(name).map_or(&[][..], Vec::as_slice);
-        plan::plan(self.services.get(name)?, slices, down, self.zone.as_deref(), policy)
+        plan::plan(self.services.get(name)?, self.slices(name), down, self.zone.as_deref(), policy)
     }
 
     fn names(&self, kind: Kind) -> HashSet<ObjectName> {
@@ -288,7 +297,8 @@ impl Cluster {
     }
 }
 
-/// The part of a slice that plans depend on.
+/// The part of a slice that plans and features depend on.
 fn routing(slice: &EndpointSlice) -> impl PartialEq {
-    (&slice.service, slice.family, &slice.ports, &slice.endpoints, slice.weight)
+    let EndpointSlice { service, family, ports, endpoints, weight, pods, flaws, .. } = slice;
+    (service, family, ports, endpoints, weight, pods, flaws)
 }

@@ -10,13 +10,17 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 use tracing::warn;
 
-use crate::{model::ObjectName, util::printable::Printable};
+use crate::{
+    model::ObjectName,
+    util::{digest::digest, printable::Printable},
+};
 
 pub const HEALTH_FAILED: &str = "FailedToStartProxierHealthcheck";
 pub const METRICS_FAILED: &str = "FailedToStartMetricServer";
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_INSTANCE_BYTES: usize = 128;
+const MAX_NOTE_BYTES: usize = 1024;
 
 /// An Event's `type`, `reason` and `action`.
 #[derive(Clone, Copy)]
@@ -81,8 +85,8 @@ impl Events {
         note: &str,
     ) -> impl Future<Output = ()> + use<> {
         let mut event = about_service((service, uid), reason, note);
-        let name =
-            format!("{}.{}.{}", service.name, uid.unwrap_or("0"), reason.name.to_lowercase());
+        let parts = [uid.unwrap_or_default(), reason.name, note].map(str::as_bytes);
+        let name = format!("{}.{:016x}", service.name, digest(&parts));
         event["metadata"] = json!({ "name": name });
         self.clone().record(service.clone(), event)
     }
@@ -124,7 +128,7 @@ fn about_service((service, uid): (&ObjectName, Option<&str>), reason: Reason, no
         "type": reason.kind,
         "reason": reason.name,
         "action": reason.action,
-        "note": note,
+        "note": note[..note.floor_char_boundary(MAX_NOTE_BYTES)],
     })
 }
 

@@ -160,6 +160,15 @@ pub enum NatMode {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum FlowLogMode {
+    Off,
+    /// Drops, and TCP handshakes that are refused or time out
+    Failures,
+    /// Those, and every other new connection
+    All,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Switch {
     On,
     Off,

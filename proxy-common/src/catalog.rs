@@ -2,7 +2,7 @@
 
 pub use crate::{
     base::net::{Addr, Family, IfIndex, Peer, Seconds},
-    event::{Counters, Event},
+    event::{Counters, EventSlot},
     features::{
         absence::{Heartbeat, Successor},
         anchor::{PinText, Pinned},
@@ -10,6 +10,7 @@ pub use crate::{
         early_fragments::EarlyFragments,
         handshake::{Bucket, Counting, Ejection, Expiry, Tally},
         offload::{Cell, EntryChange, Lease},
+        pod_names::PodKey,
         socket::{Binding, Connected, SocketCookie, UdpBindings},
         tag::{BackendNumber, NumberKey, Pending, RecentFlows},
     },
@@ -23,7 +24,7 @@ pub use crate::{
         shortcuts::{Observer, Shortcuts},
     },
     service::{
-        Affinity, AffinityKey, Cursor, EndpointKey, EndpointState, Frontend, FrontendKey,
+        Affinity, AffinityKey, Cursor, EndpointKey, EndpointState, Frontend, FrontendKey, Label,
         MaglevChunk, OfferedAffinity, PortSet, ServiceId, ServiceLabel, SetId, SlotKey,
         SourceRange, SourceRangeKey, shards::ShardDirectory,
     },
@@ -59,6 +60,7 @@ macro_rules! for_each_map {
             MAGLEV = "maglev", Derived 1, Maps: Table[1] SlotKey => MaglevChunk;
             ENDPOINTS = "endpoints", Derived 1, Maps: Table[1] EndpointKey => EndpointState;
             SERVICES = "services", Derived 1, Maps: Table[1] ServiceId => ServiceLabel;
+            PODS = "pods", Derived 1, Maps: Table[1] PodKey => Label;
             SOURCE_RANGES = "source_ranges", Derived 1, Maps: Trie[1048576] SourceRangeKey => bool;
             NUMBERS = "numbers", Derived 1, Internal: Table[1] NumberKey => BackendNumber;
             DEVICES = "devices", Derived 1, Maps: Table[1] IfIndex => Device;
@@ -88,7 +90,7 @@ macro_rules! for_each_map {
             CELLS = "cells", Disposable 2, Internal: Array[65536] u32 => Cell;
             ENTRY_CHANGES = "entry_changes", Disposable 1, Internal: Ring[131072] () => EntryChange;
             COUNTERS = "counters", Disposable 2, Maps: PerCpu[1] u32 => Counters;
-            TRACE_UNTIL = "trace_until", Disposable 1, Maps: Array[1] u32 => Seconds;
+            TRACE_UNTIL = "trace_until", Disposable 2, Maps: Array[2] u32 => Seconds;
             HEARTBEAT = "heartbeat", Disposable 1, Maps: Array[1] u32 => Heartbeat;
             SUCCESSOR = "successor", Disposable 1, Maps: Array[1] u32 => Successor;
             COUNTING = "counting", Disposable 1, Maps: Array[1] u32 => Counting;
@@ -98,7 +100,8 @@ macro_rules! for_each_map {
             EJECTIONS = "ejections", Disposable 1, Maps: Hash[4096] EndpointKey => Ejection;
             ALARMS = "alarms", Disposable 1, Internal: Ring[65536] () => EndpointKey;
             EXPIRY = "expiry", Disposable 1, Internal: Timer[1] u32 => Expiry;
-            EVENTS = "events", Disposable 2, Internal: Ring[524288] () => Event;
+            EVENTS = "events", Disposable 3, Internal: Array[4096] u32 => EventSlot;
+            EVENT_COUNTS = "event_counts", Disposable 1, Internal: Array[2] u32 => u64;
             COLLECTOR = "collector", Disposable 2, Internal: Timer[1] u32 => Sweep;
             HANDOVER = "handover", Disposable 2, Internal: Programs[8] u32 => u32;
             HANDED_OVER = "handed_over", Disposable 2, Internal: Array[1] u32 => bool;

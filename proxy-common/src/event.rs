@@ -5,6 +5,7 @@ use crate::{
         drop::DropReason,
         net::{Peer, Protocol},
     },
+    choice,
     features::handshake::{Micros, Outcome},
     layout,
     node::nat::{Engine, Path},
@@ -21,6 +22,7 @@ layout! {
         pub ports_allocated: u64,
         /// Source ports that were tried and found taken.
         pub port_collisions: u64,
+        /// The programs never wait for a reader, so readers count this in [`EventCount::Lost`].
         pub events_lost: u64,
         /// UDP flows that were ended because their backend had gone, by family.
         pub stale_flows: [u64; 2],
@@ -59,6 +61,42 @@ layout! {
         pub engine: Engine,
         pub outcome: Outcome,
         pub waited: Micros,
-        pub _pad: u32,
+        /// By the monotonic clock.
+        pub time: Micros,
+    }
+}
+
+impl Event {
+    pub fn is_failure(&self) -> bool {
+        self.dropped || self.outcome.is_failure()
+    }
+}
+
+/// The programs write events into this many slots in turn. Readers only copy them, so any number
+/// can follow, each at its own pace.
+pub const EVENT_SLOTS: u64 = 4096;
+
+layout! {
+    pub struct EventSlot [104] {
+        /// The event's place among all events, from 1. It is written last.
+        pub number: u64,
+        pub event: Event,
+    }
+}
+
+choice! {
+    /// Which events a reader wants. It indexes the times until which they are written.
+    pub enum EventScope {
+        Failures,
+        All,
+    }
+}
+
+choice! {
+    /// Indexes the counts of events.
+    pub enum EventCount {
+        Written,
+        /// Overwritten before a trace had read them.
+        Lost,
     }
 }

@@ -6,7 +6,7 @@ use proxy_common::{
         net::{Family, Peer, Protocol, Seconds},
         platform::{Platform, Shared},
     },
-    event::{Counters, Event},
+    event::{Counters, EVENT_SLOTS, Event, EventCount, EventScope},
     features::{
         handshake::{Handshake, Micros, Outcome},
         offload::DeclineReason,
@@ -17,9 +17,9 @@ use proxy_common::{
 };
 
 use crate::{
-    kernel::{Kernel, Lookup, Single, Update},
+    kernel::{Kernel, Lookup, Single, Update, precise_time},
     log,
-    maps::{CONNECTIONS, COUNTERS, EVENTS, SETTINGS, TRACE_UNTIL},
+    maps::{CONNECTIONS, COUNTERS, EVENT_COUNTS, EVENTS, SETTINGS, TRACE_UNTIL},
 };
 
 /// A drop that has been counted and traced. Nothing else leads to a verdict that drops.
@@ -56,7 +56,7 @@ pub fn served(key: &FlowKey, service: ServiceId, backend: &Peer, how: Served) {
     if log::is_on() {
         log::log_served(key.dst_port.number, backend.port.number);
     }
-    trace(key, service, Path::Socket, |event| {
+    trace(EventScope::All, key, service, Path::Socket, |event| {
         event.backend = *backend;
         if let Served::Packet { engine, masquerade } = how {
             (event.path, event.engine, event.masquerade) = (Path::Packet, engine, masquerade);
@@ -72,7 +72,8 @@ pub fn concluded(handshake: &Handshake, outcome: Outcome, waited: Micros) {
         }
         &mut counters.handshakes[core::hint::black_box(outcome as usize) % 4]
     });
-    emit(|event| {
+    let scope = if outcome.is_failure() { EventScope::Failures } else { EventScope::All };
+    emit(scope, |event| {
         (event.client, event.frontend) = (handshake.client, handshake.frontend);
         (event.backend, event.service) = (handshake.backend, handshake.service);
         (event.path, event.engine) = (handshake.path, handshake.engine);
@@ -116,27 +117,39 @@ fn note_drop(key: &FlowKey, service: ServiceId, path: Path, reason: DropReason, 
     if log::is_on() {
         log::log_dropped(key.dst_port.number, reason as u16);
     }
-    trace(key, service, path, |event| {
+    trace(EventScope::Failures, key, service, path, |event| {
         (event.dropped, event.reason, event.is_opaque) = (true, reason, is_opaque);
     });
 }
 
-fn trace(key: &FlowKey, service: ServiceId, path: Path, describe: impl FnOnce(&mut Event)) {
-    emit(|event| {
+fn trace(
+    scope: EventScope,
+    key: &FlowKey,
+    service: ServiceId,
+    path: Path,
+    describe: impl FnOnce(&mut Event),
+) {
+    emit(scope, |event| {
         (event.client, event.frontend) = (key.source(), key.destination());
         (event.service, event.protocol, event.path) = (service, key.protocol, path);
         describe(event);
     });
 }
 
-fn emit(describe: impl FnOnce(&mut Event)) {
-    let until = TRACE_UNTIL.value().map_or(Seconds::default(), |until| *until.view());
+/// Writes an event while someone wants those of `scope`.
+fn emit(scope: EventScope, describe: impl FnOnce(&mut Event)) -> Option<()> {
+    let until = *TRACE_UNTIL.find(&(scope as u32))?.view();
     if until.seconds == 0 || until <= Kernel.now() {
-        return;
+        return None;
     }
-    let Some(mut entry) = EVENTS.reserve(0) else {
-        return count(|counters| &mut counters.events_lost);
-    };
-    describe(entry.write(Event::default()));
-    entry.submit(0);
+    let number = EVENT_COUNTS.find(&(EventCount::Written as u32))?.fetch_add(1) + 1;
+    let slot = EVENTS.find(&((number % EVENT_SLOTS) as u32))?;
+    slot.write(|slot| {
+        slot.event = Event::default();
+        slot.event.time = precise_time().0;
+        describe(&mut slot.event);
+    });
+    slot.fence();
+    slot.write(|slot| slot.number = number);
+    Some(())
 }

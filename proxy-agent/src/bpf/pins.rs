@@ -3,7 +3,6 @@
 //! | Path | Holds |
 //! |---|---|
 //! | `layout` | a symbolic link to the layout version |
-//! | `listener` | a symbolic link to the token of the latest trace |
 //! | `maps/` | the maps that can be dumped |
 //! | `internal/` | the others, the tables' slots, and each map past its first version as `NAME-vN` |
 //! | `programs/`, `links/` | the programs, and what attaches them |
@@ -32,7 +31,6 @@ use super::{
 
 pub const LAYOUT: &str = "layout";
 const ANCHOR: &str = "anchor";
-const LISTENER: &str = "listener";
 
 #[derive(Clone)]
 pub struct Pins {
@@ -71,15 +69,6 @@ impl Pins {
 
     pub fn root(&self) -> &Path {
         &self.root
-    }
-
-    /// The token of the one `trace` that may read the event ring.
-    pub fn listener(&self) -> Option<String> {
-        read_note(&self.root.join(LISTENER))
-    }
-
-    pub fn set_listener(&self, token: &str) -> io::Result<()> {
-        self.replace_note(LISTENER, token)
     }
 
     fn replace_note(&self, name: &str, text: &str) -> io::Result<()> {
@@ -221,7 +210,8 @@ impl Pins {
                 fs::remove_dir_all(folder)?;
             }
         }
-        for note in [format!("{LAYOUT}-new"), format!("{LISTENER}-new"), LISTENER.into()] {
+        // A trace of layout 2 has left the last two.
+        for note in [&format!("{LAYOUT}-new"), "listener-new", "listener"] {
             remove(&self.root.join(note))?;
         }
         fs::remove_file(self.root.join(LAYOUT))?;

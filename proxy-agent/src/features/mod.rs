@@ -6,11 +6,13 @@ pub mod conntrack_tuning;
 mod dsr;
 mod ejection;
 mod firewall_warnings;
+mod flow_log;
 mod handshake;
 mod health_check_ports;
 mod interface;
 pub mod offload;
-mod refusals;
+mod pod_names;
+mod service_events;
 pub mod xdp;
 
 use anyhow::Result;
@@ -38,7 +40,9 @@ pub fn start(
         Box::new(conntrack_tuning::ConntrackTuning::default()),
         Box::new(offload::Offload::start(pins, dataplane.programs())?),
         Box::new(health_check_ports::HealthCheckListeners::new(shared)),
-        Box::new(firewall_warnings::FirewallWarnings::start()?),
-        Box::new(refusals::Refusals::default()),
+        Box::new(firewall_warnings::FirewallWarnings::start(shared.problems.clone())?),
+        Box::new(service_events::ServiceEvents::default()),
+        Box::new(pod_names::PodNames::open(pins, dataplane.programs())?),
+        Box::new(flow_log::FlowLog::default()),
     ])
 }

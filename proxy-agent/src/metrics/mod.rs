@@ -13,7 +13,10 @@ use std::{fmt, path::Path, sync::Arc};
 use anyhow::Result;
 use prometheus_client::{
     encoding::{DescriptorEncoder, EncodeLabelSet, EncodeMetric, prometheus_text, text},
-    metrics::{MetricType, counter::ConstCounter},
+    metrics::{
+        MetricType,
+        counter::{ConstCounter, Counter},
+    },
     registry::Registry,
 };
 use proxy_common::{base::net::Family, service::ServiceLabel};
@@ -33,6 +36,7 @@ pub enum Format {
 
 pub struct Metrics {
     pub kube_proxy: KubeProxyMetrics,
+    pub flow_log_omitted: Counter,
     /// Locked for a whole scrape, so that many requests cannot occupy many threads.
     registry: Arc<Mutex<Registry>>,
 }
@@ -49,7 +53,13 @@ impl Metrics {
         own.register_collector(Box::new(problems));
         own.register_collector(Box::new(dataplane::PinnedMaps(pin_dir.into())));
         own.register_collector(Box::new(backends::Backends(pin_dir.into())));
-        Self { kube_proxy, registry: Arc::new(Mutex::new(registry)) }
+        let flow_log_omitted = Counter::default();
+        own.register(
+            "flow_log_omitted",
+            "Events that the flow log has left out",
+            flow_log_omitted.clone(),
+        );
+        Self { kube_proxy, flow_log_omitted, registry: Arc::new(Mutex::new(registry)) }
     }
 
     /// Reads the kernel's counters, and returns everything as text.

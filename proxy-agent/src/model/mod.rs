@@ -109,6 +109,8 @@ pub struct Service {
     pub weights: Box<[(IpAddr, Weight)]>,
     /// `kubectl describe` finds Events by this.
     pub uid: Option<Box<str>>,
+    /// What is wrong with its annotations, for its owner.
+    pub flaws: Box<[String]>,
 }
 
 /// How a client outside reaches a backend on another node.
@@ -172,6 +174,18 @@ pub struct EndpointSlice {
     pub weight: Weight,
     /// When the Pod or Service changed that led to this version.
     pub trigger_time: Option<SystemTime>,
+    /// The endpoints that are pods, sorted.
+    pub pods: Box<[PodName]>,
+    /// As in [`Service::flaws`].
+    pub flaws: Box<[String]>,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PodName {
+    pub ip: IpAddr,
+    /// A terminating pod's address may have gone to a new one.
+    pub terminating: bool,
+    pub name: Box<str>,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]

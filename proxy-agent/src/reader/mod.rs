@@ -4,6 +4,7 @@ mod backends;
 mod events;
 mod flows;
 mod leases;
+mod names;
 mod node;
 mod presence;
 mod services;
@@ -25,7 +26,12 @@ use proxy_common::{
 };
 
 pub use self::{
-    backends::BackendHealth, flows::TrackedFlow, leases::OffloadedFlow, presence::Presence,
+    backends::BackendHealth,
+    events::{Batch, Record},
+    flows::TrackedFlow,
+    leases::OffloadedFlow,
+    names::{ServicePort, pod_key},
+    presence::Presence,
     tables::PinnedTables,
 };
 use crate::{
@@ -83,6 +89,7 @@ impl Reader {
 
     pub fn counters(&self) -> Result<Counters> {
         let mut counters = self.pins.map(&map::COUNTERS)?.total()?;
+        counters.events_lost += self.events_lost()?;
         if self.nat()?.engine == Engine::Conntrack {
             for (reason, drops) in conntrack::drops().into_iter().flatten() {
                 counters.drops[reason as usize] += drops;

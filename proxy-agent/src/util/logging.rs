@@ -1,9 +1,15 @@
 //! The log: text or JSON lines on standard error.
 
-use std::io::{self, IsTerminal};
+use std::{
+    io::{self, IsTerminal},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
-use tracing::Level;
-use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::{Layer, filter::Targets, fmt, layer::Context, prelude::*};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum LogFormat {
@@ -11,10 +17,29 @@ pub enum LogFormat {
     Json,
 }
 
+/// Counts the warnings that have been logged.
+#[derive(Clone, Default)]
+pub struct Warnings(Arc<AtomicUsize>);
+
+impl Warnings {
+    pub fn count(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+}
+
+impl<S: Subscriber> Layer<S> for Warnings {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        self.0.fetch_add((*event.metadata().level() == Level::WARN).into(), Relaxed);
+    }
+}
+
 /// Logs without times, for a command that ends at once.
-pub fn start_for_people() {
+pub fn start_for_people() -> Warnings {
     let lines = fmt().with_writer(io::stderr).log_internal_errors(false).with_target(false);
-    let _ = lines.without_time().with_ansi(io::stderr().is_terminal()).try_init();
+    let (lines, warnings) =
+        (lines.without_time().with_ansi(io::stderr().is_terminal()), Warnings::default());
+    let _ = lines.finish().with(warnings.clone()).try_init();
+    warnings
 }
 
 /// `verbosity` is kube-proxy's `-v`. Only the first call has an effect.

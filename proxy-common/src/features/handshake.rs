@@ -44,6 +44,12 @@ choice! {
     }
 }
 
+impl Outcome {
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::Refused | Self::TimedOut)
+    }
+}
+
 layout! {
     /// Says what one slot of a [`Bucket`] holds: a SYN's sequence number, and when it was sent.
     /// Whoever swaps it for [`Self::CONCLUDING`] counts the outcome.

@@ -7,5 +7,6 @@ pub mod dsr;
 pub mod early_fragments;
 pub mod handshake;
 pub mod offload;
+pub mod pod_names;
 pub mod socket;
 pub mod tag;

@@ -36,6 +36,7 @@ pub struct Arguments {
 pub struct Item {
     service: ServicePort,
     address: SocketAddr,
+    pod: Option<String>,
     state: State,
     answered: u64,
     refused: u64,
@@ -89,12 +90,14 @@ pub fn run(Arguments { filter, failing, common }: &Arguments, out: &mut impl Wri
             }
         }
     }
+    let names = reader.names()?;
+    items.iter_mut().for_each(|item| item.pod = names.pod(Some(&item.service), item.address));
     items.sort_unstable_by(|a, b| a.rank().cmp(&b.rank()));
     Ok(common.output.list(out, &items, Item::HEADINGS, Item::row)?)
 }
 
 impl Item {
-    pub const HEADINGS: [&str; 8] = [
+    pub const HEADINGS: [&str; 9] = [
         "SERVICE",
         "BACKEND",
         "STATE",
@@ -103,6 +106,7 @@ impl Item {
         "TIMED-OUT",
         "HANDSHAKE",
         "LAST-FAILURE",
+        "POD",
     ];
 
     fn new(
@@ -116,6 +120,7 @@ impl Item {
         Self {
             service,
             address,
+            pod: None,
             state: match health.ejection {
                 Some(_) if endpoint.ready || endpoint.serving => State::Ejected,
                 Some(_) => State::Down,
@@ -145,7 +150,7 @@ impl Item {
         (state, Reverse((share, self.handshake_microseconds)), &self.service, self.address)
     }
 
-    pub fn row(&self) -> [String; 8] {
+    pub fn row(&self) -> [String; 9] {
         [
             self.service.to_string(),
             self.address.to_string(),
@@ -155,6 +160,7 @@ impl Item {
             self.timed_out.to_string(),
             or_none(self.handshake_microseconds.map(milliseconds)),
             or_none(self.seconds_since_failure.map(|it| format!("{} ago", age(it.into())))),
+            or_none(self.pod.as_ref()),
         ]
     }
 }

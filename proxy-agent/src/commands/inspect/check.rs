@@ -4,7 +4,7 @@ use std::{io::Write, mem};
 
 use anyhow::{Context, Result, ensure};
 use proxy_common::node::{nat::Engine, shortcuts::Shortcut};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{
     dry_run::{DryRun, dry_run},
@@ -30,8 +30,8 @@ pub struct Arguments {
     options: Options,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-enum Grade {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Grade {
     Pass,
     /// The agent starts, but some traffic may suffer.
     Warn,
@@ -39,17 +39,18 @@ enum Grade {
     Skip,
 }
 
-#[derive(Serialize)]
-struct Item {
-    check: &'static str,
-    result: Grade,
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Item {
+    pub check: String,
+    pub result: Grade,
     /// Only a warning about the node's rules, forwarding or devices has a code.
-    code: Option<Code>,
+    pub code: Option<Code>,
     /// The message of a problem includes its remedy.
-    message: String,
+    pub message: String,
 }
 
 fn item(check: &'static str, outcome: Result<(Grade, impl Into<String>)>) -> Item {
+    let check = check.into();
     match outcome {
         Ok((result, message)) => Item { check, result, code: None, message: message.into() },
         Err(error) => {
@@ -61,6 +62,19 @@ fn item(check: &'static str, outcome: Result<(Grade, impl Into<String>)>) -> Ite
 pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> Result<()> {
     // What the agent would warn of as it starts goes to standard error here too.
     logging::start(LogFormat::Text, 0);
+    let items = examine(options)?;
+    output.list(out, &items, ["CHECK", "RESULT", "MESSAGE"], |item| {
+        [item.check.clone(), format!("{:?}", item.result), item.message.clone()]
+    })?;
+    // Opening the maps prints the notice about their age, if an agent has run here.
+    let _ = super::open(&options.pins);
+    let failed = items.iter().filter(|item| item.result == Grade::Fail).map(|item| &*item.check);
+    let failed: Vec<_> = failed.collect();
+    ensure!(failed.is_empty(), "this node cannot run the proxy; see {}", failed.join(" and "));
+    Ok(())
+}
+
+pub fn examine(options: &Options) -> Result<Vec<Item>> {
     let inventory = Inventory::read().context("cannot list the devices")?;
     let mut dry_run = dry_run(options, &inventory);
     let engine = dry_run.engine.iter().flatten().next().copied().unwrap_or_default();
@@ -87,15 +101,7 @@ pub fn run(Arguments { output, options }: &Arguments, out: &mut impl Write) -> R
     items.extend(shortcuts(options, engine));
     let unserved = findings::unserved_devices(&inventory);
     items.extend(warnings("devices", &unserved, "the programs can serve each that has an address"));
-    output.list(out, &items, ["CHECK", "RESULT", "MESSAGE"], |item| {
-        [item.check.into(), format!("{:?}", item.result), item.message.clone()]
-    })?;
-    // Opening the maps prints the notice about their age, if an agent has run here.
-    let _ = super::open(&options.pins);
-    let failed = items.iter().filter(|item| item.result == Grade::Fail).map(|item| item.check);
-    let failed: Vec<_> = failed.collect();
-    ensure!(failed.is_empty(), "this node cannot run the proxy; see {}", failed.join(" and "));
-    Ok(())
+    Ok(items)
 }
 
 fn kernel(dry_run: DryRun) -> [Item; 6] {
@@ -170,7 +176,7 @@ fn warnings(check: &'static str, findings: &[Finding], otherwise: &str) -> Vec<I
         return vec![item(check, Ok((Grade::Pass, otherwise)))];
     }
     let warning = |it: &Finding| Item {
-        check,
+        check: check.into(),
         result: Grade::Warn,
         code: Some(it.code),
         message: it.to_string(),

@@ -56,9 +56,11 @@ impl Selection<'_> {
     /// `None` stands for a Service that has been deleted.
     pub fn takes_service(&self, port: Option<&ServicePort>) -> bool {
         let Filter { namespace, service, .. } = self.filter;
+        // A name has taken its namespace already, and may have had one of its own.
+        let namespace = namespace.as_ref().filter(|_| self.named.is_none());
         let Some(port) = port else { return namespace.is_none() && !self.names_a_service() };
         self.named.as_ref().is_none_or(|named| named.contains(port))
-            && namespace.as_ref().is_none_or(|namespace| *namespace == port.namespace)
+            && namespace.is_none_or(|namespace| *namespace == port.namespace)
             && service.as_ref().is_none_or(|service| match service.split_once('/') {
                 Some((namespace, name)) => namespace == port.namespace && name == port.name,
                 None => *service == port.name,

@@ -15,7 +15,7 @@ use super::{
     Common,
     filter::Filter,
     output::{age, or_none},
-    view::{ServicePort, path_name, service_ports},
+    view::{ServicePort, service_ports},
 };
 use crate::{
     bpf::clock::kernel_time,
@@ -54,6 +54,8 @@ struct Item<'a> {
     engine: &'static str,
     offloaded: bool,
     path: &'static str,
+    /// The backend's.
+    pod: Option<String>,
 }
 
 pub fn run(
@@ -82,6 +84,8 @@ pub fn run(
     }
     let untracked = leased.values().filter(|flow| is_wanted(flow.service));
     items.extend(untracked.map(|it| Item::untracked(it, ports.get(&it.service))).filter(is_shown));
+    let names = reader.names()?;
+    items.iter_mut().for_each(|item| item.pod = names.pod(item.service, item.backend));
     items.sort_unstable();
     let headings = [
         "SERVICE",
@@ -95,6 +99,7 @@ pub fn run(
         "ENGINE",
         "OFFLOADED",
         "PATH",
+        "POD",
     ];
     Ok(common.output.list(out, &items, headings, Item::row)?)
 }
@@ -118,7 +123,8 @@ impl<'a> Item<'a> {
             idle_seconds: flow.idle.seconds,
             engine: flow.engine.name(),
             offloaded: lease.is_some(),
-            path: path_name(Path::Packet),
+            path: Path::Packet.name(),
+            pod: None,
         }
     }
 
@@ -140,7 +146,8 @@ impl<'a> Item<'a> {
             idle_seconds: 0,
             engine: NONE,
             offloaded: lease.is_some(),
-            path: path_name(Path::Socket),
+            path: Path::Socket.name(),
+            pod: None,
         }
     }
 
@@ -160,10 +167,11 @@ impl<'a> Item<'a> {
             engine: NONE,
             offloaded: true,
             path: NONE,
+            pod: None,
         }
     }
 
-    fn row(&self) -> [String; 11] {
+    fn row(&self) -> [String; 12] {
         let time = |seconds: u32, keeper| or_none((keeper != NONE).then(|| age(seconds.into())));
         [
             or_none(self.service),
@@ -177,6 +185,7 @@ impl<'a> Item<'a> {
             self.engine.into(),
             self.offloaded.to_string(),
             self.path.into(),
+            or_none(self.pod.as_ref()),
         ]
     }
 }

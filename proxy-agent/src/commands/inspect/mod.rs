@@ -1,7 +1,7 @@
 //! The commands that show what the kernel does. None of them needs a running agent.
 
 pub mod backends;
-mod check;
+pub mod check;
 mod dry_run;
 mod explain;
 mod filter;
@@ -9,6 +9,7 @@ mod flows;
 pub mod name;
 mod notice;
 pub mod output;
+mod read_only;
 mod services;
 mod status;
 mod trace;
@@ -19,6 +20,7 @@ use std::io::{self, BufWriter, Write};
 use anyhow::Result;
 use jiff::Timestamp;
 
+pub use self::read_only::ReadOnly;
 use crate::{options::PinDir, reader::Reader};
 
 #[derive(Debug, clap::Subcommand)]

@@ -86,10 +86,15 @@ pub fn line<const N: usize>(
     cells: &[String; N],
     widths: [usize; N],
 ) -> io::Result<()> {
-    let padded = cells.iter().zip(widths).map(|(cell, width)| {
-        cell.replace(char::is_control, "?") + &" ".repeat(width.saturating_sub(cell.len()) + GAP)
-    });
+    let padded = cells
+        .iter()
+        .zip(widths)
+        .map(|(cell, width)| harmless(cell) + &" ".repeat(width.saturating_sub(cell.len()) + GAP));
     writeln!(out, "{}", padded.collect::<String>().trim_end())
+}
+
+pub fn harmless(text: &str) -> String {
+    text.replace(char::is_control, "?")
 }
 
 pub fn or_none(value: Option<impl Display>) -> String {

@@ -7,42 +7,16 @@ use ipnet::IpNet;
 use proxy_common::{
     base::net::Peer,
     features::handshake::Ejection,
-    node::nat::Path,
-    service::{
-        self, EndpointState, FrontendKey, FrontendKind, Label, ServiceId, ServiceLabel, SetId,
-        TrafficPolicy,
-    },
+    service::{self, EndpointState, FrontendKey, FrontendKind, ServiceId, SetId, TrafficPolicy},
 };
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
+pub use crate::reader::ServicePort;
 use crate::{model::decode::algorithm_name, reader::Reader};
 
 /// The name of every Service port in the maps.
 pub fn service_ports(reader: &Reader) -> Result<HashMap<ServiceId, ServicePort>> {
     Ok(reader.labels()?.into_iter().map(|(id, label)| (id, label.into())).collect())
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct ServicePort {
-    pub namespace: String,
-    pub name: String,
-    pub port_name: String,
-}
-
-impl From<ServiceLabel> for ServicePort {
-    fn from(label: ServiceLabel) -> Self {
-        let text = |label: Label| String::from_utf8_lossy(label.as_bytes()).into_owned();
-        let [namespace, name, port_name] = [label.namespace, label.name, label.port_name].map(text);
-        Self { namespace, name, port_name }
-    }
-}
-
-impl fmt::Display for ServicePort {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let colon = if self.port_name.is_empty() { "" } else { ":" };
-        write!(f, "{}/{}{colon}{}", self.namespace, self.name, self.port_name)
-    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -134,12 +108,5 @@ impl Backend {
 
     pub fn place(&self) -> &'static str {
         if self.local { "local" } else { "remote" }
-    }
-}
-
-pub fn path_name(path: Path) -> &'static str {
-    match path {
-        Path::Socket => "socket",
-        Path::Packet => "packet",
     }
 }

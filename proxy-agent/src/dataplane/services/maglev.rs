@@ -9,7 +9,7 @@ use proxy_common::{
     },
 };
 
-use super::digest::digest;
+use crate::util::digest::digest;
 
 /// Both table sizes are prime. A table keeps its size as backends come and go, or every flow would move.
 const SMALL: usize = maglev::TABLE_SIZE as usize;

@@ -4,7 +4,6 @@
 //! old sets. Wherever it stops, every frontend in the kernel refers to whole sets.
 
 mod claims;
-mod digest;
 mod inherited;
 mod maglev;
 mod reconcile;
@@ -19,8 +18,6 @@ mod weights;
 use std::collections::{HashMap, HashSet};
 
 use claims::Claims;
-#[cfg(test)]
-pub use digest::digest;
 use inherited::Inherited;
 use proxy_common::service::{Frontend, FrontendKey};
 pub use rows::service_id;

@@ -13,10 +13,11 @@ use proxy_common::{
     },
 };
 
-use super::{digest::digest, sets::Sets, store::Row};
+use super::{sets::Sets, store::Row};
 use crate::{
     model::ObjectName,
     plan::{PortPlan, ServicePlan},
+    util::digest::digest,
 };
 
 /// NFS and SMB take the packet path, because their kernel clients reconnect to the address that a

@@ -14,8 +14,8 @@ use proxy_common::{
     },
 };
 
-use super::{digest::digest, maglev::Lookup, store::Row, weights};
-use crate::{bpf::map::SourceRangeKey, model::Weight};
+use super::{maglev::Lookup, store::Row, weights};
+use crate::{bpf::map::SourceRangeKey, model::Weight, util::digest::digest};
 
 #[derive(Default)]
 pub struct Sets(BTreeMap<SetId, Vec<Row>>);

@@ -24,6 +24,7 @@ use crate::{
     util::duration::GoDuration,
 };
 
+const FIELD: &str = "metadata.annotations.";
 const PREFIX: &str = "kube-ebpf-proxy.io/";
 const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 
@@ -143,7 +144,11 @@ impl Annotations {
     pub fn report_strays(&self, kind: Kind, skipped: &mut Vec<Flaw>) {
         let known: &[&str] = if kind == Kind::Service { &OF_SERVICES } else { &[WEIGHT] };
         for name in self.ours.keys().filter(|name| !known.contains(&name.as_str())) {
-            skipped.push(flaw(name, format!("unknown: {kind}s take {}", known.join(", "))));
+            let cause = match known.iter().find(|it| strsim::levenshtein(it, name) <= 2) {
+                Some(meant) => format!("unknown: did you mean {meant}?"),
+                None => format!("unknown: {kind}s take {}", known.join(", ")),
+            };
+            skipped.push(flaw(name, cause));
         }
     }
 
@@ -157,8 +162,14 @@ impl Annotations {
     }
 }
 
+/// The texts of the first few flaws that are about annotations.
+pub fn flaws(skipped: &[Flaw]) -> Box<[String]> {
+    let texts = skipped.iter().map(Flaw::to_string);
+    texts.filter_map(|text| Some(text.strip_prefix(FIELD)?.to_owned())).take(4).collect()
+}
+
 fn flaw(name: &str, cause: impl fmt::Display) -> Flaw {
-    Flaw::new(format!("metadata.annotations.{PREFIX}{name}"), cause)
+    Flaw::new(format!("{FIELD}{PREFIX}{name}"), cause)
 }
 
 fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {

@@ -9,7 +9,7 @@ use proxy_common::{
 };
 use serde::Deserialize;
 
-use super::{Flaw, Metadata, Wire, address, choose, each, nullable, port, protocol};
+use super::{Flaw, Metadata, Wire, address, annotations, choose, each, nullable, port, protocol};
 use crate::model::{self, Kind, Object, intern::NAMES};
 
 const DEFAULT_AFFINITY: u32 = 3 * 60 * 60;
@@ -124,6 +124,7 @@ impl Wire for Service {
             weights: annotations.weights(skipped),
             ports,
             uid,
+            flaws: annotations::flaws(skipped),
         }))))
     }
 }

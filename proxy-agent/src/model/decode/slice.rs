@@ -6,9 +6,11 @@ use proxy_common::base::net::Family;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::{Flaw, Metadata, Wire, address, choose, each, nullable, parse, port, protocol};
+use super::{
+    Flaw, Metadata, Wire, address, annotations, choose, each, nullable, parse, port, protocol,
+};
 use crate::model::{
-    self, Kind, Object, Placement,
+    self, Kind, Object, Placement, PodName,
     intern::{NAMES, PLACEMENTS},
 };
 
@@ -43,6 +45,14 @@ struct Endpoint {
     node_name: Option<String>,
     #[serde(deserialize_with = "nullable")]
     hints: Hints,
+    target_ref: Option<Target>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a map")]
+struct Target {
+    kind: Option<Box<str>>,
+    name: Option<Box<str>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -82,9 +92,15 @@ impl Wire for EndpointSlice {
         let (Some(family), Some(service)) = (family, labels.service) else { return Ok(None) };
 
         let mut ports = each("ports", self.ports, skipped, SlicePort::convert);
+        let mut pods = Vec::new();
         let mut endpoints = each("endpoints", self.endpoints, skipped, |json| {
-            parse::<Endpoint>(&*json).map_err(|flaw| flaw.to_string())?.convert(family).map(Some)
+            let mut wire = parse::<Endpoint>(&*json).map_err(|flaw| flaw.to_string())?;
+            let pod = wire.target_ref.take().filter(|it| it.kind.as_deref() == Some("Pod"));
+            let endpoint @ model::Endpoint { ip, terminating, .. } = wire.convert(family)?;
+            pods.extend(pod.and_then(|pod| Some(PodName { ip, terminating, name: pod.name? })));
+            Ok(Some(endpoint))
         });
+        pods.sort_unstable();
         ports.sort_unstable();
         endpoints.sort_unstable();
         annotations.report_strays(Kind::EndpointSlice, skipped);
@@ -95,6 +111,8 @@ impl Wire for EndpointSlice {
             endpoints: endpoints.into(),
             weight: annotations.weight(skipped),
             trigger_time: annotations.trigger_time(),
+            pods: pods.into(),
+            flaws: annotations::flaws(skipped),
         }))))
     }
 }

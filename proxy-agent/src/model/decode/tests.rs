@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use serde_json::{Value, value::to_raw_value};
 
 use super::*;
@@ -114,7 +116,12 @@ fn a_bad_part_is_reported_and_loses_no_other() {
     }
     for (flawed, clean, field) in cases {
         let Decoded { object: kept, skipped, .. } = decoded(&flawed);
-        assert_eq!(kept.unwrap(), Some(object(&clean).1), "{flawed}");
+        let mut kept = kept.unwrap();
+        if let Some(Object::Service(service)) = &mut kept {
+            let flaws = std::mem::take(&mut Arc::get_mut(service).unwrap().flaws);
+            assert_eq!(flaws.len(), usize::from(field.contains("annotations")), "{flawed}");
+        }
+        assert_eq!(kept, Some(object(&clean).1), "{flawed}");
         assert_eq!(skipped.iter().map(|flaw| &flaw.field).collect::<Vec<_>>(), [field]);
     }
 }

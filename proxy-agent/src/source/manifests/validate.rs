@@ -19,11 +19,15 @@ use crate::{
 pub struct Validate {
     /// A file or folder, as for --manifests
     path: PathBuf,
+
+    /// Fail on any warning, such as a misspelt field or annotation
+    #[arg(long)]
+    strict: bool,
 }
 
 impl Validate {
     pub fn run(&self) -> Result<()> {
-        logging::start_for_people();
+        let warnings = logging::start_for_people();
         let paths = store::paths(&self.path).map_err(|cause| Error::io(&self.path, cause))?;
         let host_name = nix::unistd::gethostname()?;
         let (mut objects, mut faulty) = (BTreeMap::new(), 0);
@@ -46,6 +50,8 @@ impl Validate {
         let find = |id: &_| objects.get(id).map(|(_, object)| object);
         let strays = objects.iter().filter_map(|(id, (_, object))| strays::fault(id, object, find));
         strays.for_each(|fault| warn!("{fault}"));
+        let count = warnings.count();
+        ensure!(!self.strict || count == 0, "--strict allows no warning, and there are {count}");
         let [services, slices] = [Kind::Service, Kind::EndpointSlice]
             .map(|kind| objects.keys().filter(|id| id.kind == kind).count());
         let files = paths.len();

@@ -17,7 +17,7 @@ use proxy_common::{
 
 use crate::{
     bpf::{map, programs::OBJECT},
-    dataplane::services::digest,
+    util::digest::digest,
 };
 
 struct Describer {

@@ -12,6 +12,7 @@ use crate::commands::inspect::{
     output::{aligned, milliseconds, or_none, table},
     view::{Backend, Frontend, ServicePort},
 };
+use crate::reader::BackendHealth;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum Verdict {
@@ -64,6 +65,9 @@ pub struct Candidate {
     pub engine: Option<&'static str>,
     pub engine_message: Option<&'static str>,
     pub probe: Option<Probe>,
+    /// What this node's real clients have seen of the backend.
+    #[serde(skip)]
+    pub health: BackendHealth,
 }
 
 #[derive(Debug, Serialize)]

@@ -8,7 +8,7 @@ use proxy_common::{base::net::Protocol, features::handshake::Outcome};
 use tokio::runtime;
 
 use super::answer::{Answer, Probe};
-use crate::host::probe;
+use crate::{host::probe, reader::BackendHealth};
 
 const AT_ONCE: usize = 128;
 
@@ -36,22 +36,33 @@ pub fn backends(answer: &mut Answer, protocol: Protocol) -> Result<()> {
         candidate.probe = Some(Probe {
             outcome: outcome.name(),
             microseconds: (outcome != Outcome::TimedOut).then_some(waited.as_micros() as u64),
-            message: match (outcome, some_answer) {
-                (Outcome::Answered, _) => "it is alive",
-                (Outcome::Refused, false) => {
-                    "wrong port: its host is up, but nothing listens there; check the targetPort"
-                }
-                (Outcome::Refused, true) => {
-                    "its host is up, but unlike on the others nothing listens there"
-                }
-                (_, true) => {
-                    "dead: others answer, so look at its pod, its node and the route there"
-                }
-                (_, false) => {
-                    "dead, or a NetworkPolicy or firewall keeps this node from all backends"
-                }
-            },
+            message: message(outcome, &candidate.health, some_answer),
         });
     }
     Ok(())
+}
+
+/// A NetworkPolicy may admit a client and not its node, and always admits a node to its own pods.
+/// So a failed probe counts only as far as real clients bear it out.
+fn message(outcome: Outcome, health: &BackendHealth, some_answer: bool) -> &'static str {
+    let serves_clients = health.tally.answered > 0 && health.tally.streak == 0;
+    match outcome {
+        Outcome::Answered => "it is alive",
+        _ if serves_clients && !health.is_bad() => {
+            "cannot tell: it answered its last client, so a NetworkPolicy or firewall may keep only \
+             the node out"
+        }
+        Outcome::Refused if some_answer => {
+            "its host is up, but unlike on the others nothing listens there"
+        }
+        Outcome::Refused => {
+            "wrong port: its host is up, but nothing listens there; check the targetPort"
+        }
+        _ if !health.is_bad() => {
+            "cannot tell: it is dead, or a NetworkPolicy or firewall keeps the node out; let the \
+             client try, and see `backends`"
+        }
+        _ if some_answer => "dead: others answer, so look at its pod, its node and the route there",
+        _ => "dead, or a NetworkPolicy or firewall keeps this node's clients from all backends",
+    }
 }

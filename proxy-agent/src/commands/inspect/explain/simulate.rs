@@ -32,7 +32,7 @@ use super::{
 };
 use crate::{
     bpf::clock::kernel_time,
-    commands::inspect::view::{self, Backend, path_name},
+    commands::inspect::view::{self, Backend},
     host::Route,
     reader::{BackendHealth, OffloadedFlow, PinnedTables, Reader},
 };
@@ -208,7 +208,7 @@ impl Node {
 
         let (path, path_message) = self.path(call, failure);
         let on_socket_path = path == Some(Path::Socket);
-        answer.path = Some(path.map_or("either", path_name));
+        answer.path = Some(path.map_or("either", Path::name));
         answer.path_message =
             Some(match path_message == reasons::packet_path(PacketPath::Observed) {
                 true => self.because_of(path_message, Shortcut::Socket)?,
@@ -229,7 +229,7 @@ impl Node {
 
         for &(address, state) in self.endpoints.get(&frontend.service).into_iter().flatten() {
             let key = EndpointKey { service: frontend.service, backend: address };
-            let BackendHealth { tally, is_failing, ejection } =
+            let health @ BackendHealth { tally, is_failing, ejection } =
                 self.backend_health.get(&key).copied().unwrap_or_default();
             let excluded = if !members.contains(&address) {
                 Some(reasons::not_a_member(state, treatment.policy, ejection))
@@ -249,6 +249,7 @@ impl Node {
             answer.backends.push(Candidate {
                 backend: Backend::new(address, state, excluded.is_none(), ejection.as_ref()),
                 probe: None,
+                health,
                 source,
                 message,
                 engine: engine_choice.map(|it| it.engine().name()),

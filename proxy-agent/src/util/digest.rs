@@ -1,4 +1,4 @@
-//! The identifiers in the Service maps.
+//! Short identifiers for names and contents.
 
 use sha2::{Digest, Sha256};
 

@@ -14,6 +14,8 @@ use proxy_common::{
 
 /// Some choices have no handshake, as when a client has no route to its backend.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// Under a flood, further choices are shown at once.
+const MOST_WAITING: usize = 16384;
 
 /// The choices that wait for their outcomes, by client, frontend and backend.
 #[derive(Default)]
@@ -22,14 +24,24 @@ pub struct Pending(HashMap<[Peer; 3], VecDeque<(Instant, Event)>>);
 impl Pending {
     /// Returns the events to show by now.
     pub fn sift(&mut self, mut events: Vec<Event>, now: Instant) -> Vec<Event> {
+        let mut room = MOST_WAITING.saturating_sub(self.0.values().map(VecDeque::len).sum());
         events.retain(|event| {
             if event.protocol != Protocol::Tcp || event.dropped || event.is_opaque {
                 return true;
             }
-            let client = if event.path == Path::Packet { event.client } else { Peer::default() };
-            let choices = self.0.entry([client, event.frontend, event.backend]).or_default();
+            // A socket's choice comes before it has a port, on either path.
+            let key = |client| [client, event.frontend, event.backend];
+            let has_port = event.path == Path::Packet && event.client.port.number != 0;
+            let is_known = event.outcome == Outcome::Unknown
+                || self.0.get(&key(event.client)).is_some_and(|choices| !choices.is_empty());
+            let client = if has_port && is_known { event.client } else { Peer::default() };
+            let choices = self.0.entry(key(client)).or_default();
             match event.outcome {
-                Outcome::Unknown => choices.push_back((now, *event)),
+                Outcome::Unknown if room == 0 => return true,
+                Outcome::Unknown => {
+                    room -= 1;
+                    choices.push_back((now, *event));
+                }
                 _ => _ = choices.pop_front(),
             }
             event.outcome != Outcome::Unknown
@@ -55,6 +67,12 @@ mod tests {
         assert_eq!(pending.sift(vec![choice, choice, answer], now), [answer]);
         assert_eq!(pending.sift(vec![], now + PATIENCE), []);
         assert_eq!(pending.sift(vec![], now + 2 * PATIENCE), [choice]);
+        assert!(pending.0.is_empty());
+
+        let client = |port| std::net::SocketAddr::from(([10, 0, 0, 1], port)).into();
+        let of_node = Event { path: Path::Packet, client: client(0), ..choice };
+        let answer = Event { outcome: Outcome::Answered, client: client(4000), ..of_node };
+        assert_eq!(pending.sift(vec![of_node, answer], now), [answer]);
         assert!(pending.0.is_empty());
     }
 }
