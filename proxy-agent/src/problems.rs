@@ -35,6 +35,8 @@ pub enum Work {
     #[strum(serialize = "dsr")]
     DirectReturn,
     Xdp,
+    KubeProxyRules,
+    FlowLog,
 }
 
 impl From<Origin> for Work {
@@ -63,6 +65,8 @@ impl fmt::Display for Work {
             Self::Ejection => "probing failing backends",
             Self::DirectReturn => "setting up direct return",
             Self::Xdp => "attaching the XDP program",
+            Self::KubeProxyRules => "replacing kube-proxy",
+            Self::FlowLog => "writing the flow log",
         })
     }
 }

@@ -18,7 +18,8 @@ pub fn file(settings: &Settings) -> Json {
     nest(header.into_iter().chain(fields))
 }
 
-/// kube-proxy shows its Go structures, whose names and nesting differ from the file's.
+/// Since 1.36 kube-proxy shows the file's layout. Before, it showed its Go structures, whose names
+/// all begin with a capital, so one object can hold both.
 pub fn configz(settings: &Settings) -> Json {
     let (sync_period, min_sync_period) = settings.sync_periods();
     let ranges = &settings.cluster_cidr.0;
@@ -30,7 +31,8 @@ pub fn configz(settings: &Settings) -> Json {
     ];
     let renamed = fields(settings).filter_map(|(field, value)| Some((go_path(field)?, value)));
     let all = renamed.chain(merged.map(|(path, value)| (path.into(), value)));
-    json!({ "kubeproxy.config.k8s.io": nest(all) })
+    let of_file = file(settings).as_object().cloned().unwrap_or_default();
+    json!({ "kubeproxy.config.k8s.io": nest(all.chain(of_file)) })
 }
 
 fn go_path(field: &str) -> Option<String> {

@@ -13,7 +13,10 @@ use super::{
     settings::{Given, Setting, TABLE, Use, Written},
     value::{self, Shape},
 };
-use crate::{model::decode::ALGORITHMS, options::Options};
+use crate::{
+    model::decode::ALGORITHMS,
+    options::{FlowLogMode, Options},
+};
 
 const KUBE_PROXY: &str = "kube-proxy's options";
 
@@ -49,6 +52,29 @@ pub struct Flags {
     /// Serve /readyz here too, for a probe that must work while kube-proxy has the health port
     #[arg(long, env = "KUBE_EBPF_PROXY_READYZ_BIND_ADDRESS", value_name = "IP:PORT")]
     pub(super) readyz_bind_address: Option<SocketAddr>,
+
+    /// Start although nodePortAddresses now closes all of this node's NodePorts in a family
+    #[arg(long, env = "KUBE_EBPF_PROXY_ALLOW_CLOSING_NODEPORTS")]
+    pub(super) allow_closing_nodeports: bool,
+
+    /// Answer the kubectl plugin here, over TLS, for those who have the read-only role
+    #[arg(long, env = "KUBE_EBPF_PROXY_READER_BIND_ADDRESS", value_name = "IP:PORT")]
+    #[arg(conflicts_with = "manifests")]
+    pub(super) reader_bind_address: Option<SocketAddr>,
+
+    /// The namespace of the ServiceAccount whose tokens that listener takes
+    #[arg(long, env = "KUBE_EBPF_PROXY_READER_NAMESPACE", value_name = "NAMESPACE")]
+    #[arg(default_value = "kube-system")]
+    pub(super) reader_namespace: String,
+
+    /// Write a JSON line to standard output for each new connection or drop
+    #[arg(long, env = "KUBE_EBPF_PROXY_FLOW_LOG", value_enum, default_value = "off")]
+    pub(super) flow_log: FlowLogMode,
+
+    /// Most lines of the flow log in a second. Failures have as many again
+    #[arg(long, env = "KUBE_EBPF_PROXY_FLOW_LOG_RATE", value_name = "N", default_value_t = 1000)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=40_000))]
+    pub(super) flow_log_rate: u32,
 
     #[command(flatten)]
     pub(super) dataplane: Options,

@@ -33,7 +33,7 @@ use self::{
 };
 use crate::{
     model::decode::algorithm_name,
-    options::{NodePolicy, NodePortAddresses, Options, PodDetector, Switch},
+    options::{FlowLogMode, NodePolicy, NodePortAddresses, Options, PodDetector, Switch},
     util::{logging::LogFormat, printable::Printable},
 };
 
@@ -51,6 +51,13 @@ pub struct Config {
     pub primary_ip: Option<IpAddr>,
     pub healthz_address: Option<SocketAddr>,
     pub readyz_address: Option<SocketAddr>,
+    pub reader_address: Option<SocketAddr>,
+    pub reader_namespace: String,
+    pub flow_log: FlowLogMode,
+    pub flow_log_rate: u32,
+    /// Whether to refuse settings that close the node's NodePorts. That stops a rolling update, and
+    /// so is of use only where a probe watches one.
+    pub guards_node_ports: bool,
     pub metrics_address: Option<SocketAddr>,
     pub exit_if_bind_fails: bool,
     pub sync_period: Duration,
@@ -117,6 +124,12 @@ impl Config {
             primary_ip: Some(settings.bind_address).filter(|ip| !ip.is_unspecified()),
             healthz_address: settings.healthz_bind_address.socket(),
             readyz_address: flags.readyz_bind_address,
+            reader_address: flags.reader_bind_address,
+            reader_namespace: flags.reader_namespace.clone(),
+            flow_log: flags.flow_log,
+            flow_log_rate: flags.flow_log_rate,
+            guards_node_ports: flags.readyz_bind_address.is_some()
+                && !flags.allow_closing_nodeports,
             metrics_address: settings.metrics_bind_address.socket(),
             exit_if_bind_fails: settings.bind_address_hard_fail,
             sync_period,

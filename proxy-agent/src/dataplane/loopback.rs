@@ -3,14 +3,14 @@
 //! Both concern only the loopback device, on which nothing from outside arrives. The packet path
 //! hands it the node's own translated packets, which the stack would otherwise take for martians.
 
-use std::{fs, io};
+use std::{fs, io, path::PathBuf};
 
-use crate::bpf::pins::Pins;
+use crate::{bpf::pins::Pins, host::sysctl};
 
 const SYSCTLS: [&str; 2] = ["accept_local", "route_localnet"];
 
-fn path(name: &str) -> String {
-    format!("/proc/sys/net/ipv4/conf/lo/{name}")
+fn path(name: &str) -> PathBuf {
+    sysctl::path(&format!("ipv4/conf/lo/{name}"))
 }
 
 pub fn prepare(pins: &Pins) -> io::Result<()> {

@@ -18,6 +18,7 @@ use flows::Flows;
 use hooks::Hooks;
 use nat::Nat;
 use node::NodeMaps;
+pub use node::ensure_node_ports_stay_open;
 use proxy_common::{
     base::symbol::Feature,
     node::{Occupancy, Status},

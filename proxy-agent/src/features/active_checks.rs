@@ -1,7 +1,7 @@
 //! Active checks, which do for a plain host what a kubelet's probes do for a cluster.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     net::SocketAddr,
     sync::Arc,
 };
@@ -41,8 +41,6 @@ static PERMITS: Semaphore = Semaphore::const_new(256);
 pub struct ActiveChecks {
     /// False in a cluster, where a tenant could otherwise make every node send requests.
     is_allowed: bool,
-    /// The Services that were warned that their check is ignored.
-    ignored: HashSet<ObjectName>,
     health_maps: HealthMaps,
     services: HashMap<ObjectName, BTreeMap<SocketAddr, Checked>>,
     sender: mpsc::UnboundedSender<Change>,
@@ -104,15 +102,7 @@ impl ActiveChecks {
             checked.recorded.push(key);
         }
         let (sender, changes) = mpsc::unbounded_channel();
-        Ok(Self {
-            is_allowed,
-            ignored: HashSet::new(),
-            health_maps,
-            services,
-            sender,
-            changes,
-            received: None,
-        })
+        Ok(Self { is_allowed, health_maps, services, sender, changes, received: None })
     }
 
     fn take(&mut self, Change { service, backend, result }: Change, cluster: &mut Cluster) {
@@ -134,13 +124,6 @@ impl ActiveChecks {
     /// Checks the backends of a Service's new plan, and no others.
     fn follow(&mut self, name: &ObjectName, plan: Option<&ServicePlan>, cluster: &mut Cluster) {
         let check = cluster.service(name).and_then(|service| service.check.clone());
-        if check.is_none() {
-            self.ignored.remove(name);
-        } else if !self.is_allowed && self.ignored.insert(name.clone()) {
-            warn!(
-                "ignoring the health-check of Service {name}: in a cluster, use a readinessProbe"
-            );
-        }
         let mut old = self.services.remove(name).unwrap_or_default();
         let mut new = BTreeMap::new();
         if let Some((check, plan)) = check.zip(plan).filter(|_| self.is_allowed) {

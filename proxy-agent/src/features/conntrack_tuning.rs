@@ -7,9 +7,8 @@ use proxy_common::node::nat::Engine;
 use tracing::{debug, info, warn};
 
 use super::interface::{Context, Feature, Trigger};
-use crate::config::Conntrack;
+use crate::{config::Conntrack, host::sysctl};
 
-const NETFILTER: &str = "/proc/sys/net/netfilter";
 const HASH_SIZE: &str = "/sys/module/nf_conntrack/parameters/hashsize";
 /// kube-proxy's bound, for machines with many processors.
 const MOST_BY_CORES: u64 = 1 << 20;
@@ -42,7 +41,7 @@ impl Feature for ConntrackTuning {
 pub fn tune_conntrack(conntrack: &Conntrack) -> Result<(), ReadOnlySysFs> {
     // Online CPUs, not those that this container may use: the table serves the whole node.
     let cpus = sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1);
-    tune(conntrack, cpus.unsigned_abs(), Path::new(NETFILTER), Path::new(HASH_SIZE))
+    tune(conntrack, cpus.unsigned_abs(), &sysctl::path("netfilter"), Path::new(HASH_SIZE))
 }
 
 fn tune(

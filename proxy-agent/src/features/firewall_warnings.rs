@@ -13,10 +13,11 @@ use tracing::warn;
 
 use super::interface::{Context, Feature, Trigger};
 use crate::{
-    firewall::findings::{self, Serving},
+    firewall::findings::{self, Code, Serving},
     host::Inventory,
     model::ObjectName,
     plan::ServicePlan,
+    problems::{Problems, Work},
     util::pacing::paced,
 };
 
@@ -33,9 +34,9 @@ type Request = (Serving, Vec<IpAddr>);
 
 impl FirewallWarnings {
     /// A large rule set takes a while to read, so the work has a thread of its own.
-    pub fn start() -> io::Result<Self> {
+    pub fn start(problems: Problems) -> io::Result<Self> {
         let (requests, queue) = mpsc::channel();
-        thread::Builder::new().name("audit".into()).spawn(move || audit(&queue))?;
+        thread::Builder::new().name("audit".into()).spawn(move || audit(&queue, &problems))?;
         let (health_check_ports, direct) = Default::default();
         Ok(Self { health_check_ports, direct, audited: None, requests })
     }
@@ -83,7 +84,7 @@ impl Feature for FirewallWarnings {
     }
 }
 
-fn audit(requests: &mpsc::Receiver<Request>) {
+fn audit(requests: &mpsc::Receiver<Request>, problems: &Problems) {
     /// The pause after an audit keeps rules that change often to a hundredth of a processor.
     const PAUSE_FACTOR: u32 = 100;
     let mut known = Vec::new();
@@ -100,6 +101,9 @@ fn audit(requests: &mpsc::Receiver<Request>) {
                 .chain(findings::firewall(&serving, &inventory));
             let before = BTreeSet::from_iter(std::mem::replace(&mut known, findings.collect()));
             known.iter().filter(|it| !before.contains(it)).for_each(|finding| warn!("{finding}"));
+            // Stale rules catch what the agent does not, such as the node's flows to a new Service.
+            let leftovers = known.iter().find(|it| it.code == Code::KubeProxyRules);
+            problems.set(Work::KubeProxyRules, leftovers.map(ToString::to_string));
         });
     }
 }

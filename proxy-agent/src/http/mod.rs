@@ -8,7 +8,7 @@ mod server;
 pub use health::Health;
 pub use node_ports::HealthCheckPorts;
 pub use routes::{health_routes, metrics_routes, readiness_routes};
-pub use server::{bind, bind_with_retries, serve};
+pub use server::{accept, answer, bind, bind_with_retries, serve};
 
 #[cfg(test)]
 mod tests;

@@ -13,6 +13,7 @@ use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use proxy_common::features::absence::AGENT_PRIORITY;
 use socket2::{Domain, Socket, Type};
 use tokio::{
+    io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
     task::{self, AbortHandle},
     time,
@@ -82,6 +83,13 @@ pub async fn bind_with_retries(
 
 /// Answers one request on each connection, until the future is dropped.
 pub async fn serve(listener: TcpListener, routes: Router) {
+    accept(listener, |stream| answer(stream, routes.clone(), CONNECTION_LIFETIME)).await
+}
+
+pub async fn accept<F>(listener: TcpListener, serve_one: impl Fn(TcpStream) -> F)
+where
+    F: Future<Output = ()> + Send + 'static,
+{
     let mut connections = VecDeque::<Task>::new();
     loop {
         match listener.accept().await {
@@ -90,7 +98,7 @@ pub async fn serve(listener: TcpListener, routes: Router) {
                 if connections.len() == MAX_CONNECTIONS {
                     connections.pop_front();
                 }
-                connections.push_back(Task::spawn(answer(stream, routes.clone())));
+                connections.push_back(Task::spawn(serve_one(stream)));
                 // A burst must not push a connection out before it has had its turn.
                 task::yield_now().await;
             }
@@ -102,7 +110,11 @@ pub async fn serve(listener: TcpListener, routes: Router) {
     }
 }
 
-async fn answer(stream: TcpStream, routes: Router) {
+pub async fn answer(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    routes: Router,
+    lifetime: Duration,
+) {
     let connection = http1::Builder::new()
         .keep_alive(false)
         .half_close(true)
@@ -110,7 +122,7 @@ async fn answer(stream: TcpStream, routes: Router) {
         .max_buf_size(MAX_REQUEST_BYTES)
         .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
     // A client's mistakes are no reason to fill the log.
-    let _ = time::timeout(CONNECTION_LIFETIME, connection).await;
+    let _ = time::timeout(lifetime, connection).await;
 }
 
 /// A task that ends with its owner.

@@ -3,9 +3,12 @@
 //! kube's own loader reads the proxy variables by rules that are not Go's, and fails on values
 //! that kube-proxy and kubectl take.
 
+mod authority;
 mod proxy;
+pub mod transport;
 
 use anyhow::{Context, Result};
+pub use authority::crypto;
 use kube::{
     Config,
     config::{Cluster, ExecAuthCluster, Kubeconfig},
@@ -35,11 +38,10 @@ pub fn settings(file: &Kubeconfig, server: Option<String>) -> Result<Config> {
 
     let described = ExecAuthCluster::try_from(&cluster)?;
     if let Some(bundle) = &described.certificate_authority_data {
-        let blocks = pem::parse_many(bundle).context("cannot read its certificate authority")?;
-        let certificates = blocks.into_iter().filter(|block| block.tag() == "CERTIFICATE");
-        config.root_cert = Some(certificates.map(pem::Pem::into_contents).collect());
+        let certificates = authority::certificates(bundle);
+        config.root_cert = Some(certificates.context("cannot read its certificate authority")?);
     }
-    // kube reads this file again every minute, and so follows its rotation.
+    // The file is read again for each connection, which follows its rotation.
     let file_counts = cluster.certificate_authority_data.is_none();
     config.root_cert_file = cluster.certificate_authority.filter(|_| file_counts).map(Into::into);
     config.accept_invalid_certs = cluster.insecure_skip_tls_verify.unwrap_or(false);

@@ -29,6 +29,7 @@ use crate::{
     http::{self, Health},
     metrics::Metrics,
     problems::Problems,
+    remote,
     shared::Shared,
     source::{Event, PeerAddresses, api, manifests},
 };
@@ -93,7 +94,8 @@ async fn serve(
 
     let (objects, object_queue) = mpsc::channel(QUEUE_LENGTH);
     let (need_of_peers, peers_needed) = watch::channel(None);
-    let events = start_source(&config, objects, reloads, peers_needed)?;
+    let client = start_source(&config, objects, reloads, peers_needed)?;
+    let events = Events::new(client.clone(), config.node_name.as_str().into());
     process::tune(config.oom_score_adj);
     let health = Health::new(families.clone(), config.sync_period, problems.clone());
     let metrics =
@@ -121,27 +123,38 @@ async fn serve(
         failure = listen(&shared, config.readyz_address, readiness_routes, events::HEALTH_FAILED) => failure,
         failure = listen(&shared, config.healthz_address, health_routes, events::HEALTH_FAILED) => failure,
         failure = listen(&shared, config.metrics_address, metrics_routes, events::METRICS_FAILED) => failure,
+        failure = serve_readers(&shared, client) => failure,
         failure = sync => failure,
         _ = host::watch_filters(filters) => bail!("the watch of netfilter has ended"),
         _ = host::watch(inventory) => bail!("the watch of the host's devices has ended"),
     }
 }
 
+/// Returns the API server's client, unless the source is a folder.
 fn start_source(
     config: &Config,
     objects: mpsc::Sender<Event>,
     reloads: watch::Receiver<()>,
     peers_needed: watch::Receiver<Option<PeerAddresses>>,
-) -> Result<Events> {
+) -> Result<Option<kube::Client>> {
     let node_name: Arc<str> = config.node_name.as_str().into();
     if let Some(path) = &config.manifests {
-        tokio::spawn(manifests::run(path.clone(), node_name.clone(), objects, reloads));
-        return Ok(Events::new(None, node_name));
+        tokio::spawn(manifests::run(path.clone(), node_name, objects, reloads));
+        return Ok(None);
     }
     let client = api::client(config.kubeconfig.as_deref(), config.master.as_deref())?;
     tokio::spawn(api::run_peers(client.clone(), objects.clone(), peers_needed));
-    tokio::spawn(api::run(client.clone(), node_name.clone(), objects));
-    Ok(Events::new(Some(client), node_name))
+    tokio::spawn(api::run(client.clone(), node_name, objects));
+    Ok(Some(client))
+}
+
+async fn serve_readers(shared: &Shared, client: Option<kube::Client>) -> Result<()> {
+    let Shared { config, problems, .. } = shared;
+    let Some((address, client)) = config.reader_address.zip(client) else {
+        return future::pending().await;
+    };
+    let socket = http::bind_with_retries(address, http::bind, |_| ()).await;
+    remote::Listener::new(client, config, problems.clone()).serve(socket).await
 }
 
 async fn listen(

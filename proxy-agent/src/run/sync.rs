@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     bpf::attach::UnservedDevices,
-    dataplane::{Dataplane, FLOW_TICK, Outcome, WaitingFlows, Wakeup},
+    dataplane::{Dataplane, FLOW_TICK, Outcome, WaitingFlows, Wakeup, ensure_node_ports_stay_open},
     features::{Context, Features, Trigger},
     metrics::SyncKind,
     model::ObjectName,
@@ -55,6 +55,11 @@ pub async fn run(shared: Arc<Shared>, mut inputs: Inputs) -> Result<()> {
     let began = Instant::now();
     let (dataplane, features) = inputs.start().await?;
     let node_policy = inputs.node.policy(&shared.config, &shared.families)?;
+    // Under `primary`, a Node that has yet to get its addresses is no mistake in the settings.
+    let is_guarded = shared.config.guards_node_ports && !node_policy.node_ips.is_empty();
+    if let Some(inventory) = inputs.inventory().filter(|_| is_guarded) {
+        ensure_node_ports_stay_open(dataplane.pins(), &node_policy, &inventory)?;
+    }
     let mut syncer = Syncer {
         plan_policy: node::plan_policy(&shared.config, &shared.families, &node_policy),
         node_policy,

@@ -1,10 +1,12 @@
 //! What the programs know of the node: its devices, addresses and IPsec peers.
 
+mod closing;
 mod describe;
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
+pub use closing::ensure_node_ports_stay_open;
 pub use describe::{leads_to_one_pod, settings};
 
 use crate::{

@@ -7,7 +7,11 @@ use std::fs;
 use anyhow::{Context, Result};
 use proxy_common::features::offload::OffloadSettings;
 
-use crate::{bpf::pins::Pins, dataplane::tag::table, host::conntrack};
+use crate::{
+    bpf::pins::Pins,
+    dataplane::tag::table,
+    host::{conntrack, sysctl},
+};
 
 const BE_LIBERAL: &str = "nf_conntrack_tcp_be_liberal";
 const IGNORE_INVALID_RST: &str = "nf_conntrack_tcp_ignore_invalid_rst";
@@ -35,13 +39,13 @@ pub fn restore(pins: &Pins, settings: &OffloadSettings, keeps_liberal: bool) -> 
             .context("cannot make the entries of open connections liberal")?;
     }
     for (name, value) in noted.into_iter().flatten() {
-        let path = format!("/proc/sys/net/netfilter/{name}");
+        let path = sysctl::path("netfilter").join(name);
         if !(name == BE_LIBERAL && keeps_liberal)
             && fs::read_to_string(&path).is_ok_and(|it| it.trim() != value)
         {
             fs::write(&path, &value)
-                .with_context(|| format!("cannot set {path} back to {value}"))?;
-            tracing::info!("set {path} back to {value}");
+                .with_context(|| format!("cannot set {name} back to {value}"))?;
+            tracing::info!("set {name} back to {value}");
         }
         pins.forget_undo(name)?;
     }

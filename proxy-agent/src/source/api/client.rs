@@ -10,8 +10,7 @@ use http::{HeaderValue, Request, header::AUTHORIZATION};
 use kube::{Client, Config, client::Body, config::Kubeconfig};
 use tower::util::MapRequestLayer;
 
-use super::transport;
-use crate::kubeconfig;
+use crate::kubeconfig::{self, transport};
 
 /// A client for the kubeconfig's cluster, or else for the cluster that this pod runs in. `master`
 /// overrides the server's address. The client makes no retries of its own.

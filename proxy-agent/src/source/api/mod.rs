@@ -9,7 +9,6 @@ mod split;
 mod table;
 #[cfg(test)]
 mod tests;
-mod transport;
 mod watcher;
 
 use std::sync::Arc;

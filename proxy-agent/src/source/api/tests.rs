@@ -249,8 +249,8 @@ async fn pauses_grow_even_if_lists_succeed_and_shrink_after_a_steady_watch() {
         scene.call().await.refuse("410 Gone").await;
     }
     scene.call().await.list("1", &[]).await;
-    // 0.2 s, doubled each time up to 10 s.
-    assert!(started.elapsed() >= Duration::from_millis(22_600));
+    // 0.2 s, doubled each time up to 30 s.
+    assert!(started.elapsed() >= Duration::from_millis(25_400));
 
     let mut watch = scene.watch_from("1").await;
     time::sleep(Duration::from_secs(15)).await;

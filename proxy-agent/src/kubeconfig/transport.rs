@@ -2,7 +2,7 @@
 //!
 //! HTTP/2's pings tell a quiet cluster from a connection that was cut, without any request.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use http::{Request, Response};
@@ -14,10 +14,12 @@ use hyper_util::{
 };
 use kube::{
     Config,
-    client::{Body, ClientBuilder, ConfigExt, DynBody},
+    client::{Body, ClientBuilder, ConfigExt, DynBody, retry::RetryPolicy},
 };
-use tower::{BoxError, ServiceBuilder, util::BoxService};
+use tower::{BoxError, ServiceBuilder, retry::RetryLayer, util::BoxService};
 use tower_http::decompression::DecompressionLayer;
+
+use super::authority::Authority;
 
 /// The ping's interval and timeout are kube-proxy's.
 const PING_AFTER: Duration = Duration::from_secs(30);
@@ -34,9 +36,11 @@ pub fn builder(config: Config) -> Result<ClientBuilder<Stack>> {
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_connect_timeout(config.connect_timeout);
-    let mut tls = HttpsConnectorBuilder::new()
-        .with_tls_config(config.rustls_client_config()?)
-        .https_or_http();
+    let mut tls = config.rustls_client_config()?;
+    if let Some(authority) = Authority::of(&config)? {
+        tls.dangerous().set_certificate_verifier(Arc::new(authority));
+    }
+    let mut tls = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
     if let Some(name) = config.tls_server_name.clone() {
         tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
     }
@@ -56,6 +60,7 @@ pub fn builder(config: Config) -> Result<ClientBuilder<Stack>> {
         })
         .layer(config.base_uri_layer())
         .layer(DecompressionLayer::new().gzip(!config.disable_compression))
+        .option_layer(config.default_retry.then(|| RetryLayer::new(RetryPolicy::server_retry())))
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
