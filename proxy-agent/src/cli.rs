@@ -70,6 +70,8 @@ enum Command {
     NodeStep(node_step::NodeStep),
     #[command(hide = true)]
     CleanNodes(install::CleanNodes),
+    #[command(hide = true)]
+    ReadOnly(inspect::ReadOnly),
     /// Print a script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -83,6 +85,7 @@ impl Command {
             Self::CleanNodes(clean) => clean.run(),
             Self::Uninstall(uninstall) => uninstall.run(),
             Self::Inspect(command) => command.run(),
+            Self::ReadOnly(command) => command.run(),
             Self::Validate(validate) => validate.run(),
             Self::Completions { shell } => {
                 let mut script = Vec::new();

@@ -29,6 +29,7 @@ mod events;
 mod metrics;
 
 mod http;
+mod remote;
 
 mod shared;
 

@@ -14,6 +14,8 @@ use crate::commands::inspect::{
 pub struct Call {
     pub node: Option<String>,
     pub output: Output,
+    /// After how many events a trace ends, on all nodes together.
+    pub count: Option<u64>,
     /// The agent's arguments, without the output's format.
     words: Vec<String>,
 }
@@ -23,8 +25,14 @@ impl Call {
         let mut call = Self {
             node: given.get_one("node").cloned(),
             output: Output::from_arg_matches(given)?,
+            count: given.try_get_one("count").ok().flatten().copied(),
             words: vec![command.get_name().into()],
         };
+        let has = |id| given.try_contains_id(id).unwrap_or(false);
+        // A trace whose kubectl has gone would otherwise run on for ever.
+        if command.get_name() == "trace" && !has("timeout") {
+            call.words.push("--timeout=1h".into());
+        }
         for arg in command.get_arguments() {
             let id = arg.get_id().as_str();
             if given.value_source(id) != Some(ValueSource::CommandLine) {
@@ -35,6 +43,8 @@ impl Call {
                 let word = match arg.get_long() {
                     None => qualify(value, kubectl)?,
                     Some("output") => continue,
+                    // The namespace is then that of the pod or of the name, and filters nothing.
+                    Some("namespace") if has("from") || has("name") => continue,
                     Some("from") if command.get_name() == "explain" => {
                         format!("--from={}", call.locate(value, kubectl)?)
                     }

@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    os::unix::process::CommandExt,
     process::{Command, Stdio},
 };
 
@@ -12,11 +11,11 @@ use k8s_openapi::api::core::v1::Pod;
 use serde::de::DeserializeOwned;
 
 use crate::{
-    commands::install::{AGENT, NAME, NAME_LABEL, NAMESPACE},
+    commands::install::{KUBE_SYSTEM, NAME, NAME_LABEL},
     util::printable::Printable,
 };
 
-const MISSING: &str = "cannot run kubectl; put it in the PATH";
+pub const MISSING: &str = "cannot run kubectl; put it in the PATH";
 
 pub struct Kubectl {
     flags: Vec<String>,
@@ -26,7 +25,8 @@ pub struct Kubectl {
 /// The pod in which a node's agent runs.
 pub struct Agent {
     pub node: String,
-    pod: String,
+    pub namespace: String,
+    pub pod: String,
 }
 
 impl Kubectl {
@@ -48,75 +48,69 @@ impl Kubectl {
         self.json(&["get", &format!("pod/{name}"), &namespace, "--output=json"])
     }
 
-    pub fn nodes(&self) -> Result<Vec<String>> {
-        let names = self.text(&["get", "nodes", "--output=jsonpath={.items[*].metadata.name}"])?;
+    pub fn nodes(&self, labels: &str) -> Result<Vec<String>> {
+        let names = self.text(&[
+            "get",
+            "nodes",
+            &format!("--selector={labels}"),
+            "--output=jsonpath={.items[*].metadata.name}",
+        ])?;
         Ok(names.split_whitespace().map(Into::into).collect())
     }
 
+    /// The agent's namespace is its ServiceAccount's in the binding, which no tenant can forge.
+    pub fn agents_namespace(&self) -> String {
+        let named = self.text(&[
+            "get",
+            "clusterrolebinding",
+            NAME,
+            "--output=jsonpath={.subjects[0].namespace}",
+        ]);
+        named.ok().filter(|it| !it.is_empty()).unwrap_or(KUBE_SYSTEM.into())
+    }
+
     /// The agents, sorted by node. If kube-proxy's DaemonSet runs our image, its pods count too.
-    pub fn agents(&self, node: Option<&str>) -> Result<Vec<Agent>> {
+    pub fn agents(&self, namespace: &str, node: Option<&str>) -> Result<Vec<Agent>> {
         const COLUMNS: &str = r#"--output=jsonpath={range .items[*]}{.spec.nodeName} {.metadata.name} {.metadata.ownerReferences[0].kind} {.spec.containers[0].image}{"\n"}{end}"#;
         let on_node = node.map(|node| format!(",spec.nodeName={node}")).unwrap_or_default();
         let running = format!("--field-selector=status.phase=Running{on_node}");
         let mut pods = BTreeMap::new();
-        for (label, may_be_kube_proxy) in
-            [("k8s-app=kube-proxy".into(), true), (format!("{NAME_LABEL}={NAME}"), false)]
-        {
+        for (namespace, label, may_be_kube_proxy) in [
+            (KUBE_SYSTEM, "k8s-app=kube-proxy".into(), true),
+            (namespace, format!("{NAME_LABEL}={NAME}"), false),
+        ] {
             for line in self
-                .text(&["get", "pods", "-n", NAMESPACE, "-l", &label, &running, COLUMNS])?
+                .text(&["get", "pods", "-n", namespace, "-l", &label, &running, COLUMNS])?
                 .lines()
             {
                 if let [node, pod, "DaemonSet", image] = Vec::from_iter(line.split(' '))[..]
                     && !(may_be_kube_proxy && is_kube_proxy(image))
                 {
-                    pods.insert(node.to_owned(), pod.to_owned());
+                    let agent =
+                        Agent { node: node.into(), namespace: namespace.into(), pod: pod.into() };
+                    pods.insert(agent.node.clone(), agent);
                 }
             }
         }
-        Ok(pods.into_iter().map(|(node, pod)| Agent { node, pod }).collect())
-    }
-
-    /// Returns an agent's JSON answer, and its standard error.
-    pub fn ask<T: DeserializeOwned>(&self, agent: &Agent, words: &[&str]) -> Result<(T, String)> {
-        let (json, remarks) = self.output(&agent.exec(&["--request-timeout=30s"], words))?;
-        Ok((
-            serde_json::from_str(&json)
-                .context("its answer is unreadable; use the plugin of its release")?,
-            remarks,
-        ))
-    }
-
-    /// Replaces this process with `kubectl exec`, whose output and exit status become ours.
-    pub fn hand_over(&self, agent: &Agent, words: &[&str]) -> Result<()> {
-        Err(self.command(&agent.exec(&[], words)).exec()).context(MISSING)
+        Ok(pods.into_values().collect())
     }
 
     fn json<T: DeserializeOwned>(&self, words: &[&str]) -> Result<T> {
         serde_json::from_str(&self.text(words)?).context("kubectl's answer is unreadable")
     }
 
-    fn text(&self, words: &[&str]) -> Result<String> {
-        Ok(self.output(words)?.0)
-    }
-
-    fn output(&self, words: &[&str]) -> Result<(String, String)> {
+    pub fn text(&self, words: &[&str]) -> Result<String> {
         let output = self.command(words).stdin(Stdio::inherit()).output().context(MISSING)?;
         let [text, remarks] =
-            [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned());
+            [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
         ensure!(output.status.success(), "{}", Printable(&remarks.trim().replace('\n', "; ")));
-        Ok((text, remarks))
+        Ok(text.into_owned())
     }
 
-    fn command(&self, words: &[&str]) -> Command {
+    pub fn command(&self, words: &[&str]) -> Command {
         let mut command = Command::new("kubectl");
         command.args(&self.flags).args(words);
         command
-    }
-}
-
-impl Agent {
-    fn exec<'a>(&'a self, flags: &[&'a str], words: &[&'a str]) -> Vec<&'a str> {
-        [&["exec", "--quiet", "-n", NAMESPACE, &self.pod], flags, &["--", AGENT], words].concat()
     }
 }
 

@@ -1,7 +1,9 @@
 //! `kubectl ebpf-proxy`: the commands that read a node's maps, asked of a cluster by names.
 
+mod access;
 mod call;
 mod kubectl;
+mod relay;
 mod survey;
 
 use std::{
@@ -13,7 +15,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use clap::{Arg, ArgMatches, Command, Subcommand, value_parser};
 
-use self::{call::Call, kubectl::Kubectl};
+use self::{access::Access, call::Call, kubectl::Kubectl};
 use super::inspect;
 
 /// kubectl runs the program of this name for `kubectl ebpf-proxy`.
@@ -26,7 +28,9 @@ Examples:
   kubectl ebpf-proxy explain svc/web --from pod/client --probe
       Tell what a pod's node does with its connections to a Service, and try each backend
   kubectl ebpf-proxy trace svc/web --from pod/client
-      Follow those connections";
+      Follow those connections
+  kubectl ebpf-proxy trace svc/web
+      Follow the Service's connections on all nodes";
 
 pub fn is_called() -> bool {
     env::args_os().next().is_some_and(|path| Path::new(&path).ends_with(PROGRAM))
@@ -49,6 +53,7 @@ pub fn command() -> Command {
         .subcommand_required(true)
         .args([
             option("node", "NAME", "Ask this node").global(true),
+            option("selector", "LABELS", "Ask the nodes with these labels").short('l').global(true),
             option("kubeconfig", "FILE", "As for kubectl").global(true),
             option("context", "NAME", "As for kubectl").global(true),
             namespace.global(true),
@@ -68,28 +73,35 @@ pub fn run(matches: &ArgMatches) -> Result<()> {
     let kubectl = Kubectl::new(given);
     let call =
         Call::new(command().find_subcommand(name).context("no such command")?, given, &kubectl)?;
-    let agents = kubectl.agents(call.node.as_deref())?;
-    let out = &mut BufWriter::new(io::stdout().lock());
-    let agent = match (name, &call.node, &agents[..]) {
-        (_, None, []) => {
-            bail!("no agent runs in kube-system; install it with `proxy-agent migrate`")
-        }
-        (_, Some(node), []) => {
+    let namespace = kubectl.agents_namespace();
+    let mut agents = kubectl.agents(&namespace, call.node.as_deref())?;
+    let labels = given.get_one::<String>("selector");
+    if let Some(labels) = labels {
+        let chosen = kubectl.nodes(labels)?;
+        agents.retain(|agent| chosen.contains(&agent.node));
+    }
+    match (&call.node, &agents[..]) {
+        (None, []) if labels.is_some() => bail!("no agent runs on a node with these labels"),
+        (None, []) => bail!("no agent runs in {namespace}; install it with `proxy-agent migrate`"),
+        (Some(node), []) => {
             bail!("no agent runs on a node {node:?}; `kubectl ebpf-proxy status` lists the nodes")
         }
-        ("status", None, _) => {
-            return survey::status(&kubectl, &agents, &call, out).and(Ok(out.flush()?));
+        (_, [_, _, ..]) if matches!(name, "flows" | "check") => {
+            bail!("{name} is of one node: give --node NAME, or for flows --from pod/NAME")
         }
-        ("backends", ..) => {
-            return survey::backends(&kubectl, &agents, &call, out).and(Ok(out.flush()?));
+        _ => {}
+    }
+    let (access, out) = (&Access::choose(&kubectl, &namespace)?, &mut BufWriter::new(io::stdout()));
+    let outcome = match (name, &call.node) {
+        ("status", None) => {
+            let nodes = kubectl.nodes(labels.map_or("", String::as_str))?;
+            survey::status(access, &nodes, &agents, &call, out)
         }
-        ("flows" | "trace" | "check", None, [_, _, ..]) => {
-            bail!("{name} is of one node: give --node NAME, or for flows and trace --from pod/NAME")
-        }
-        (.., [first, ..]) => first,
+        ("backends", _) => survey::backends(access, &agents, &call, out),
+        ("trace", None) => relay::traces(access, &agents, &call),
+        _ => relay::one(access, &agents[0], &call),
     };
-    writeln!(io::stderr(), "On node {}:", agent.node.escape_debug())?;
-    kubectl.hand_over(agent, &call.words())
+    outcome.and(Ok(out.flush()?))
 }
 
 #[cfg(test)]

@@ -4,23 +4,21 @@ use std::{
     array,
     collections::BTreeMap,
     io::{self, Write},
-    thread,
+    sync::mpsc,
 };
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{
-    call::Call,
-    kubectl::{Agent, Kubectl},
-};
+use super::{access::Access, call::Call, kubectl::Agent};
 use crate::{
     commands::inspect::{
         backends::Item,
         output::{age, or_none, seconds_since},
     },
+    remote::Frame,
     util::printable::Printable,
 };
 
@@ -41,12 +39,13 @@ struct Report<'a> {
 }
 
 pub fn status(
-    kubectl: &Kubectl,
+    access: &Access,
+    nodes: &[String],
     agents: &[Agent],
     call: &Call,
     out: &mut impl Write,
 ) -> Result<()> {
-    let (nodes, answers) = (kubectl.nodes()?, ask_all::<Value>(kubectl, agents, call)?);
+    let answers = ask_all::<Value>(access, agents, call)?;
     let items = Vec::from_iter(nodes.iter().map(|node| {
         let answer = answers.get(&**node).map(Result::as_ref);
         let error = answer.and_then(Result::err).map(|error| format!("{error:#}"));
@@ -83,7 +82,7 @@ fn status_row(OnNode { node, item }: &OnNode<Report>) -> [String; 8] {
 }
 
 pub fn backends(
-    kubectl: &Kubectl,
+    access: &Access,
     agents: &[Agent],
     call: &Call,
     out: &mut impl Write,
@@ -92,12 +91,12 @@ pub fn backends(
     struct List {
         items: Vec<Item>,
     }
-    let (answers, mut items) = (ask_all::<List>(kubectl, agents, call)?, Vec::new());
+    let (answers, mut items) = (ask_all::<List>(access, agents, call)?, Vec::new());
     for (node, answer) in &answers {
         items.extend(answer.iter().flat_map(|list| &list.items).map(|item| OnNode { node, item }));
     }
     items.sort_by_key(|it| it.item.rank());
-    fn after<T: Clone>(first: T, rest: [T; 8]) -> [T; 9] {
+    fn after<T: Clone>(first: T, rest: [T; 9]) -> [T; 10] {
         array::from_fn(|column| column.checked_sub(1).map_or(&first, |at| &rest[at]).clone())
     }
     call.output.list(out, &items, after("NODE", Item::HEADINGS), |it| {
@@ -109,26 +108,41 @@ pub fn backends(
 type Answers<'a, T> = BTreeMap<&'a str, Result<T>>;
 
 /// Asks every agent, and prints each one's standard error and failure.
-fn ask_all<'a, T: DeserializeOwned + Send>(
-    kubectl: &Kubectl,
+fn ask_all<'a, T: DeserializeOwned>(
+    access: &Access,
     agents: &'a [Agent],
     call: &Call,
 ) -> Result<Answers<'a, T>> {
     let (words, mut answers) = (call.words_for(true), BTreeMap::new());
     for batch in agents.chunks(AT_ONCE) {
-        let replies = thread::scope(|scope| {
-            let asking =
-                Vec::from_iter(batch.iter().map(|it| scope.spawn(|| kubectl.ask(it, &words))));
-            Vec::from_iter(
-                asking.into_iter().map(|it| it.join().unwrap_or_else(|_| Err(anyhow!("crashed")))),
-            )
-        });
-        for (Agent { node, .. }, reply) in batch.iter().zip(replies) {
-            let remarks = reply.as_ref().map_or_else(|it| format!("{it:#}"), |(_, it)| it.clone());
-            for line in remarks.lines() {
-                writeln!(io::stderr(), "{}: {}", Printable(node), Printable(line))?;
+        let (sender, frames) = mpsc::sync_channel(AT_ONCE);
+        let start = |(place, it)| {
+            access.start(it, (&["--request-timeout=30s"], &words), (place, sender.clone()))
+        };
+        let _sessions: Vec<_> = batch.iter().enumerate().map(start).collect::<Result<_>>()?;
+        drop(sender);
+        let mut printed = vec![(String::new(), String::new()); batch.len()];
+        for (place, frame) in frames {
+            let (node, (json, last_remark)) = (&*batch[place].node, &mut printed[place]);
+            match frame {
+                Frame::Out(line) => json.push_str(&line),
+                Frame::Err(line) => {
+                    *last_remark = Printable(&line).to_string();
+                    writeln!(io::stderr(), "{}: {last_remark}", Printable(node))?;
+                }
+                Frame::KeepAlive => {}
+                Frame::End { succeeded: false } => {
+                    _ = answers.insert(node, Err(anyhow!("{last_remark}")))
+                }
+                Frame::End { succeeded: true } => {
+                    let remedy = "its answer is unreadable; use the plugin of its release";
+                    let answer = serde_json::from_str(json).context(remedy);
+                    if answer.is_err() {
+                        writeln!(io::stderr(), "{}: {remedy}", Printable(node))?;
+                    }
+                    answers.insert(node, answer);
+                }
             }
-            answers.insert(&**node, reply.map(|(answer, _)| answer));
         }
     }
     Ok(answers)
