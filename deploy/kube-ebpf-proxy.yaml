@@ -54,11 +54,6 @@ subjects:
 ---
 apiVersion: v1
 data:
-  config.conf: |
-    apiVersion: kubeproxy.config.k8s.io/v1alpha1
-    clientConnection:
-      kubeconfig: /var/lib/kube-proxy/kubeconfig.conf
-    kind: KubeProxyConfiguration
   kubeconfig.conf: |
     apiVersion: v1
     kind: Config
@@ -94,6 +89,12 @@ spec:
       app.kubernetes.io/name: kube-ebpf-proxy
   template:
     metadata:
+      annotations:
+        kube-ebpf-proxy.io/config: |
+          apiVersion: kubeproxy.config.k8s.io/v1alpha1
+          clientConnection:
+            kubeconfig: /var/lib/kube-proxy/kubeconfig.conf
+          kind: KubeProxyConfiguration
       labels:
         app.kubernetes.io/name: kube-ebpf-proxy
     spec:
@@ -168,6 +169,16 @@ spec:
           path: /sys/fs/cgroup
           type: Directory
         name: cgroup
-      - configMap:
-          name: kube-ebpf-proxy
-        name: config
+      - name: config
+        projected:
+          sources:
+          - configMap:
+              items:
+              - key: kubeconfig.conf
+                path: kubeconfig.conf
+              name: kube-ebpf-proxy
+          - downwardAPI:
+              items:
+              - fieldRef:
+                  fieldPath: metadata.annotations['kube-ebpf-proxy.io/config']
+                path: config.conf

@@ -8,6 +8,18 @@ apiServer: ""
 #   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# Where the objects go, whatever namespace Helm is given [default: kube-system]. It must exist, and
+# Pod Security must allow privileged pods there.
+namespace: ""
+
+# Run with only the capabilities that the agent needs and a read-only root, instead of privileged.
+hardened: false
+# Fields that replace those of the container's securityContext.
+securityContext: {}
+
+# Add the read-only role kube-ebpf-proxy-reader, and its listener on port 10268 of each node.
+reader: {enabled: false}
+
 # Fields of a KubeProxyConfiguration, such as clusterCIDR. A change is a rolling update.
 config: {}
 

@@ -1,5 +1,24 @@
 {{/* `--reuse-values` brings none of a later chart's defaults, so any value may be missing. */}}
 
+{{- define "kube-ebpf-proxy.namespace" -}}
+{{ .Values.namespace | default "kube-system" | toJson }}
+{{- end }}
+
+{{- define "kube-ebpf-proxy.securityContext" -}}
+{{- $context := dict "privileged" true }}
+{{- if .Values.hardened }}
+{{- $context = dict "readOnlyRootFilesystem" true "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- $_ := set $context "capabilities" (dict "drop" (list "ALL") "add" (list "NET_ADMIN" "SYS_ADMIN")) }}
+{{- /* The runtimes' default profile and label forbid writing below /sys/fs/bpf. */}}
+{{- $_ = set $context "appArmorProfile" (dict "type" "Unconfined") }}
+{{- $_ = set $context "seLinuxOptions" (dict "type" "spc_t") }}
+{{- end }}
+{{- range $field, $value := .Values.securityContext }}
+{{- $_ := set $context $field $value }}
+{{- end }}
+{{- toJson $context }}
+{{- end }}
+
 {{- define "kube-ebpf-proxy.image" -}}
 {{- $image := .Values.image | default dict -}}
 {{- if kindIs "string" $image -}}

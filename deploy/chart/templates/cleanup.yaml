@@ -12,7 +12,7 @@ annotations:
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  namespace: kube-system
+  namespace: {{ include "kube-ebpf-proxy.namespace" $ }}
   {{- include "kube-ebpf-proxy.hook" dict | nindent 2 }}
 {{- range $kind := list "ClusterRole" "Role" }}
 ---
@@ -21,13 +21,13 @@ kind: {{ $kind }}
 metadata:
   {{- include "kube-ebpf-proxy.hook" dict | nindent 2 }}
 {{- if eq $kind "Role" }}
-  namespace: kube-system
+  namespace: {{ include "kube-ebpf-proxy.namespace" $ }}
 rules:
-  - {apiGroups: [""], resources: [pods], verbs: [create, deletecollection, get, list]}
-  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [kube-proxy], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [create, delete, deletecollection, get, list, watch]}
 {{- else }}
 rules:
-  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [list]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [kube-proxy], verbs: [get]}
 {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -35,11 +35,11 @@ kind: {{ $kind }}Binding
 metadata:
   {{- include "kube-ebpf-proxy.hook" dict | nindent 2 }}
   {{- if eq $kind "Role" }}
-  namespace: kube-system
+  namespace: {{ include "kube-ebpf-proxy.namespace" $ }}
   {{- end }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: kube-ebpf-proxy-cleanup}
 subjects:
-  - {kind: ServiceAccount, name: kube-ebpf-proxy-cleanup, namespace: kube-system}
+  - {kind: ServiceAccount, name: kube-ebpf-proxy-cleanup, namespace: {{ include "kube-ebpf-proxy.namespace" $ }}}
 {{- end }}
 {{- /* The first refuses while a node would be left with no proxy. */}}
 {{- range $hook := list "pre-delete" "post-delete" }}
@@ -47,7 +47,7 @@ subjects:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  namespace: kube-system
+  namespace: {{ include "kube-ebpf-proxy.namespace" $ }}
   {{- include "kube-ebpf-proxy.hook" (dict "hook" $hook "name" (print "kube-ebpf-proxy-" $hook)) | nindent 2 }}
 spec:
   backoffLimit: 0
@@ -67,6 +67,10 @@ spec:
       containers:
         - name: proxy-agent
           {{- include "kube-ebpf-proxy.image" $ | nindent 10 }}
+          {{- if $.Values.hardened }}
+          # The cleaning pods are hardened if this one is.
+          securityContext: {capabilities: {drop: [ALL]}, readOnlyRootFilesystem: true}
+          {{- end }}
           command:
             - /usr/local/bin/proxy-agent
             - clean-nodes

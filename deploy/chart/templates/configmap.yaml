@@ -2,7 +2,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: kube-ebpf-proxy
-  namespace: kube-system
+  namespace: {{ include "kube-ebpf-proxy.namespace" $ }}
   labels:
     app.kubernetes.io/name: kube-ebpf-proxy
 data:

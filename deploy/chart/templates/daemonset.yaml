@@ -4,11 +4,13 @@
 {{- $own := dict "app.kubernetes.io/name" "kube-ebpf-proxy" }}
 {{- $familiar := (.Values.monitoring).asKubeProxy | default false | ternary (dict "k8s-app" "kube-proxy") dict }}
 {{- $config := include "kube-ebpf-proxy.config" . }}
+{{- $context := include "kube-ebpf-proxy.securityContext" . }}
+{{- $privileged := (fromJson $context).privileged }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: kube-ebpf-proxy
-  namespace: kube-system
+  namespace: {{ include "kube-ebpf-proxy.namespace" $ }}
   labels: {{ merge dict $own (.Values.labels | default dict) | toJson }}
   {{- with .Values.annotations }}
   annotations: {{ toJson . }}
@@ -46,6 +48,12 @@ spec:
             - --hostname-override=$(NODE_NAME)
             - {{ print "--master=" .Values.apiServer | toJson }}
             - --readyz-bind-address=127.0.0.1:10266
+            {{- if (.Values.reader).enabled }}
+            - --reader-bind-address=[::]:10268
+            {{- with .Values.namespace }}
+            - {{ print "--reader-namespace=" . | toJson }}
+            {{- end }}
+            {{- end }}
           {{- with .Values.extraArgs }}
           args: {{ toJson . }}
           {{- end }}
@@ -75,22 +83,30 @@ spec:
           {{- with .Values.resources }}
           resources: {{ toJson . }}
           {{- end }}
-          securityContext:
-            privileged: true
+          securityContext: {{ $context }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
-            - {name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: Bidirectional}
+            - {name: bpffs, mountPath: /sys/fs/bpf{{ if $privileged }}, mountPropagation: Bidirectional{{ end }}}
             - {name: cgroup, mountPath: /sys/fs/cgroup, readOnly: true}
+            {{- if not $privileged }}
+            - {name: sysctls, mountPath: /host/proc/sys/net}
+            {{- end }}
             - {name: config, mountPath: /var/lib/kube-proxy, readOnly: true}
       volumes:
         - name: bpffs
           hostPath: {path: /sys/fs/bpf, type: Directory}
         - name: cgroup
           hostPath: {path: /sys/fs/cgroup, type: Directory}
+        {{- if not $privileged }}
+        - name: sysctls
+          hostPath: {path: /proc/sys/net, type: Directory}
+        {{- end }}
         - name: config
           projected:
             sources:
-              - configMap: {name: kube-ebpf-proxy}
+              - configMap:
+                  name: kube-ebpf-proxy
+                  items: [{key: kubeconfig.conf, path: kubeconfig.conf}]
               - downwardAPI:
                   items:
                     - path: config.conf

@@ -4,7 +4,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: kube-ebpf-proxy
-  namespace: kube-system
+  namespace: {{ include "kube-ebpf-proxy.namespace" $ }}
   labels: {{ merge dict $own (.Values.monitoring.podMonitor.labels | default dict) | toJson }}
 spec:
   selector:
@@ -18,7 +18,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: kube-ebpf-proxy
-  namespace: kube-system
+  namespace: {{ include "kube-ebpf-proxy.namespace" $ }}
   labels: {{ merge dict $own (.Values.monitoring.rules.labels | default dict) | toJson }}
 spec:
   {{- .Files.Get "files/alerts.yaml" | nindent 2 }}

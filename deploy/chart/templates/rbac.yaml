@@ -2,7 +2,7 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: kube-ebpf-proxy
-  namespace: kube-system
+  namespace: {{ include "kube-ebpf-proxy.namespace" $ }}
   labels:
     app.kubernetes.io/name: kube-ebpf-proxy
 ---
@@ -22,6 +22,11 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
+  {{- if (.Values.reader).enabled }}
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -36,4 +41,4 @@ roleRef:
 subjects:
   - kind: ServiceAccount
     name: kube-ebpf-proxy
-    namespace: kube-system
+    namespace: {{ include "kube-ebpf-proxy.namespace" $ }}

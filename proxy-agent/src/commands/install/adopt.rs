@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
-    core::v1::{ConfigMap, Container},
+    core::v1::{ConfigMap, Container, LocalObjectReference, PodSpec},
 };
 use kube::ResourceExt;
 
@@ -14,10 +14,11 @@ use super::{
     api::Api,
     kube_proxy::{Adopted, KubeProxy, parse, proxy_variables},
     objects::{
-        CONFIG_KEY, IMAGE, MASTER_FLAG, NAME, ServerUrl, Settings, kubeconfig_path, proxy_of,
-        words_of,
+        CONFIG_ANNOTATION, CONFIG_KEY, IMAGE, KUBE_SYSTEM, MASTER_FLAG, NAME, READER_FLAG,
+        ServerUrl, Settings, kubeconfig_path,
     },
     placement::{Scope, pod_of},
+    pods::{Privilege, proxy_of, tolerate_all, words_of},
     tell,
 };
 use crate::config::{Config, arguments};
@@ -40,12 +41,40 @@ pub struct Choices {
     /// settings]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+
+    /// A Secret in kube-system with which nodes pull the image [default: the installed ones, or else
+    /// kube-proxy's]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    pub image_pull_secret: Vec<String>,
+
+    /// Run the agent with only the capabilities that it needs, and a read-only root [default: as
+    /// installed, or else false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true")]
+    pub hardened: Option<bool>,
+
+    /// Add the read-only role kube-ebpf-proxy-reader, and its listener on each node [default: as
+    /// installed, or else false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true")]
+    pub reader: Option<bool>,
 }
 
 impl Choices {
     pub fn are_empty(&self) -> bool {
-        self.image.is_none() && self.api_server.is_none() && self.config.is_none()
+        self.image.is_none()
+            && self.api_server.is_none()
+            && self.config.is_none()
+            && self.image_pull_secret.is_empty()
+            && self.hardened.or(self.reader).is_none()
     }
+}
+
+/// `None` if there are no names.
+pub fn pull_secrets(names: &[String]) -> Option<Vec<LocalObjectReference>> {
+    let secrets =
+        Vec::from_iter(names.iter().map(|name| LocalObjectReference { name: name.clone() }));
+    (!secrets.is_empty()).then_some(secrets)
 }
 
 /// What the cluster holds already.
@@ -58,8 +87,10 @@ pub struct Existing {
     pub url: String,
 }
 
-pub fn is_helms(set: &DaemonSet) -> bool {
+/// Only the chart can choose another namespace.
+fn is_helms(set: &DaemonSet) -> bool {
     set.annotations().contains_key("meta.helm.sh/release-name")
+        || set.namespace().is_some_and(|it| it != KUBE_SYSTEM)
 }
 
 impl Existing {
@@ -86,7 +117,23 @@ impl Existing {
         let server = adopted.iter().flatten().find_map(|(_, server)| server.clone());
         let kube_proxy = self.kube_proxy.as_ref().and_then(|it| it.container().ok());
         let image = choices.image.clone().or(installed.and_then(|it| it.image.clone()));
+        let kube_proxys_pod = self.kube_proxy.as_ref().map(|it| &it.pod);
+        let secrets_of = |pod: Option<&PodSpec>| pod?.image_pull_secrets.clone();
+        // A static pod's tolerations say nothing of other nodes.
+        let tolerating = self.pod().or(kube_proxys_pod.filter(|pod| pod.node_name.is_none()));
+        let privilege =
+            choices.hardened.map(|it| if it { Privilege::Hardened } else { Privilege::Full });
+        let had_reader =
+            installed.into_iter().flat_map(words_of).any(|it| it.starts_with(READER_FLAG));
         Ok(Settings {
+            pull_secrets: pull_secrets(&choices.image_pull_secret)
+                .or(secrets_of(self.pod()))
+                .or(secrets_of(kube_proxys_pod)),
+            tolerations: tolerating
+                .map_or(Some(vec![tolerate_all()]), |pod| pod.tolerations.clone()),
+            privilege: privilege.or(installed.map(Privilege::of)).unwrap_or(Privilege::Full),
+            has_reader: choices.reader.unwrap_or(had_reader),
+            mounted_config: self.config_in_map().filter(|_| self.may_mount_config()).cloned(),
             image: image.unwrap_or(IMAGE.into()),
             config: self.config(choices, adopted.map(|it| it.map(|(text, _)| text)))?,
             api_server: choices.api_server.clone().map_or_else(|| self.api_server(server), Ok)?,
@@ -95,8 +142,32 @@ impl Existing {
         })
     }
 
+    fn pod(&self) -> Option<&PodSpec> {
+        pod_of(self.daemon_set.as_ref()?)
+    }
+
     fn container(&self) -> Option<&Container> {
-        proxy_of(pod_of(self.daemon_set.as_ref()?)?)
+        proxy_of(self.pod()?)
+    }
+
+    fn config_in_pod(&self) -> Option<&String> {
+        let template = &self.daemon_set.as_ref()?.spec.as_ref()?.template;
+        template.metadata.as_ref()?.annotations.as_ref()?.get(CONFIG_ANNOTATION)
+    }
+
+    /// Earlier releases kept the settings here.
+    fn config_in_map(&self) -> Option<&String> {
+        self.config_map.as_ref()?.data.as_ref()?.get(CONFIG_KEY)
+    }
+
+    /// Whether a pod of such a release may still run.
+    fn may_mount_config(&self) -> bool {
+        let Some(set) = &self.daemon_set else { return false };
+        let is_rolled_out = set.status.as_ref().is_some_and(|it| {
+            it.observed_generation == set.metadata.generation
+                && it.updated_number_scheduled.unwrap_or(0) == it.current_number_scheduled
+        });
+        self.config_in_pod().is_none() || !is_rolled_out
     }
 
     fn api_server(&self, kube_proxys: Option<String>) -> Result<ServerUrl> {
@@ -124,14 +195,12 @@ impl Existing {
 
     fn config(&self, choices: &Choices, kube_proxys: Result<Option<String>>) -> Result<String> {
         if let Some(path) = &choices.config {
-            // The file is checked here, since every agent would get a bad one at once.
+            // The file is checked here, so that a bad one reaches no node.
             let config = Config::load(&arguments::flags(&["--config", &path.to_string_lossy()])?)?;
             return with_our_kubeconfig(config.file_text());
         }
-        if let Some(installed) =
-            self.config_map.as_ref().and_then(|it| it.data.as_ref()?.get(CONFIG_KEY))
-        {
-            tell(&format!("keeping the settings in the ConfigMap {NAME}"));
+        if let Some(installed) = self.config_in_pod().or(self.config_in_map()) {
+            tell("keeping the installed settings");
             return Ok(installed.clone());
         }
         let adopted = kube_proxys.and_then(|text| {

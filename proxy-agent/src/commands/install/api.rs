@@ -5,29 +5,31 @@ use std::{fmt::Debug, path::Path, time::Duration};
 use anyhow::{Context, Result, anyhow};
 use k8s_openapi::{
     NamespaceResourceScope,
-    api::core::v1::{Node, Pod},
+    api::{apps::v1::DaemonSet, core::v1::Node, rbac::v1::ClusterRoleBinding},
 };
 use kube::{
     Client, Resource, ResourceExt,
-    api::{DeleteParams, ListParams, LogParams, Patch, PatchParams, PostParams},
+    api::{DeleteParams, ListParams, Patch, PatchParams, PostParams},
     config::Kubeconfig,
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::objects::{NAME, NAMESPACE, ServerUrl};
+use super::objects::{KUBE_SYSTEM, NAME, ServerUrl};
 use crate::{
     kubeconfig, source,
     util::{duration::GoDuration, printable::Printable},
 };
 
 const PATIENCE: Duration = Duration::from_secs(70);
-const POLL: Duration = Duration::from_millis(500);
+const POLL: Duration = Duration::from_millis(100);
 
 pub struct Api {
     client: Client,
     pub url: String,
+    /// The agent's. Only the chart can choose another than `kube-system`.
+    pub namespace: String,
 }
 
 pub trait Object:
@@ -38,28 +40,43 @@ impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Serializ
 
 /// The objects of one kind.
 pub struct Objects<'a, K> {
-    api: kube::Api<K>,
+    pub api: kube::Api<K>,
     url: &'a str,
 }
 
 impl Api {
-    pub fn connect(path: Option<&Path>) -> Result<Self> {
+    pub async fn connect(path: Option<&Path>) -> Result<Self> {
         let file = path.map_or_else(Kubeconfig::read, Kubeconfig::read_from).map_err(Into::into);
         let config = file.and_then(|file| kubeconfig::settings(&file, None));
         let config = config.context("no cluster: pass --kubeconfig, or set KUBECONFIG")?;
         let url = config.cluster_url.to_string();
-        Ok(Self { client: config.try_into().context("cannot set up the API client")?, url })
+        let client =
+            kubeconfig::transport::builder(config).context("cannot set up the API client")?;
+        let mut api = Self { client: client.build(), url, namespace: KUBE_SYSTEM.into() };
+        let binding = api.global::<ClusterRoleBinding>().get(NAME).await?;
+        if let Some(bound) = binding.and_then(|it| it.subjects?.into_iter().next()?.namespace)
+            && api.within::<DaemonSet>(&bound).get(NAME).await?.is_some()
+        {
+            api.namespace = bound;
+        }
+        Ok(api)
     }
 
     /// Connects with the credentials of the pod that this process runs in.
     pub fn inside(server: &ServerUrl) -> Result<Self> {
         let url = server.to_string();
-        Ok(Self { client: source::api::client(None, Some(&url))?, url })
+        let client = source::api::client(None, Some(&url))?;
+        Ok(Self { namespace: client.default_namespace().into(), client, url })
     }
 
     /// The objects in the agent's namespace.
     pub fn local<K: Object<Scope = NamespaceResourceScope>>(&self) -> Objects<'_, K> {
-        self.within(NAMESPACE)
+        self.within(&self.namespace)
+    }
+
+    /// The objects in kube-proxy's namespace.
+    pub fn system<K: Object<Scope = NamespaceResourceScope>>(&self) -> Objects<'_, K> {
+        self.within(KUBE_SYSTEM)
     }
 
     pub fn within<K: Object<Scope = NamespaceResourceScope>>(
@@ -73,15 +90,14 @@ impl Api {
         Objects { api: kube::Api::all(self.client.clone()), url: &self.url }
     }
 
-    /// The Linux nodes that have these labels.
     pub async fn nodes(&self, labels: &str) -> Result<Vec<Node>> {
-        let labels = format!("kubernetes.io/os=linux,{labels}");
-        self.global().list(labels.trim_end_matches(','), "").await
+        self.global().list(&linux_with(labels), "").await
     }
+}
 
-    pub async fn pods_on(&self, node: &str) -> Result<Vec<Pod>> {
-        self.local().list("", &format!("spec.nodeName={node}")).await
-    }
+/// Narrows a selector to the nodes that run Linux.
+pub fn linux_with(labels: &str) -> String {
+    format!("kubernetes.io/os=linux,{labels}").trim_end_matches(',').into()
 }
 
 impl<K: Object> Objects<'_, K> {
@@ -97,6 +113,18 @@ impl<K: Object> Objects<'_, K> {
     pub async fn create(&self, object: &K) -> Result<K> {
         self.call("create", &object.name_any(), self.api.create(&PostParams::default(), object))
             .await
+    }
+
+    /// Has admission judge an object, and stores nothing. Returns why it is forbidden, if it is.
+    pub async fn try_out(&self, object: &K) -> Result<Option<String>> {
+        let attempt = async {
+            match self.api.create(&PostParams { dry_run: true, field_manager: None }, object).await
+            {
+                Err(kube::Error::Api(status)) if status.code == 403 => Ok(Some(status.message)),
+                outcome => outcome.map(|_| None),
+            }
+        };
+        self.call("try out", &object.name_any(), attempt).await
     }
 
     /// Creates or updates. Fields that others added stay.
@@ -115,8 +143,17 @@ impl<K: Object> Objects<'_, K> {
 
     /// Returns whether there was something to delete.
     pub async fn delete(&self, name: &str) -> Result<bool> {
+        self.delete_with(name, DeleteParams::default()).await
+    }
+
+    /// Deletes without waiting for a kubelet, which may be gone.
+    pub async fn delete_at_once(&self, name: &str) -> Result<bool> {
+        self.delete_with(name, DeleteParams::default().grace_period(0)).await
+    }
+
+    async fn delete_with(&self, name: &str, options: DeleteParams) -> Result<bool> {
         let deleting = async {
-            match self.api.delete(name, &DeleteParams::default()).await {
+            match self.api.delete(name, &options).await {
                 Err(kube::Error::Api(status)) if status.code == 404 => Ok(false),
                 outcome => outcome.map(|_| true),
             }
@@ -124,10 +161,10 @@ impl<K: Object> Objects<'_, K> {
         self.call("delete", name, deleting).await
     }
 
-    /// Deletes without waiting for a kubelet, which may be gone.
-    pub async fn purge(&self, labels: &str, fields: &str) -> Result<()> {
+    /// Deletes all that have these labels, at once.
+    pub async fn purge(&self, labels: &str) -> Result<()> {
         let at_once = DeleteParams::default().grace_period(0);
-        let filter = ListParams::default().labels(labels).fields(fields);
+        let filter = ListParams::default().labels(labels);
         self.call("delete", labels, self.api.delete_collection(&at_once, &filter)).await.map(drop)
     }
 
@@ -145,13 +182,6 @@ impl<K: Object> Objects<'_, K> {
         };
         let (kind, url) = (K::plural(&()), self.url.trim_end_matches('/'));
         Err(anyhow!("{}", Printable(&format!("cannot {verb} {kind} {name} at {url}: {cause}"))))
-    }
-}
-
-impl Objects<'_, Pod> {
-    pub async fn log(&self, name: &str) -> Result<String> {
-        let bounded = LogParams { limit_bytes: Some(1 << 20), ..LogParams::default() };
-        self.call("read the log of", name, self.api.logs(name, &bounded)).await
     }
 }
 

@@ -2,17 +2,22 @@
 
 mod adopt;
 mod api;
+mod guard;
 mod kube_proxy;
 mod migrate;
 mod node_pods;
 mod objects;
 mod placement;
+mod pods;
+mod preflight;
+mod reader;
 mod scheduling;
 mod selector;
 mod status;
 #[cfg(test)]
 mod tests;
 mod uninstall;
+mod watch;
 
 use std::{
     io::{self, Write},
@@ -29,12 +34,12 @@ use self::{
     api::Api,
     kube_proxy::KubeProxy,
     objects::Settings,
-    placement::Stage,
+    placement::{Scope, Stage},
     selector::Selector,
 };
 pub use self::{
     migrate::Migrate,
-    objects::{AGENT, NAME, NAME_LABEL, NAMESPACE},
+    objects::{AGENT, KUBE_SYSTEM, NAME, NAME_LABEL},
     uninstall::{CleanNodes, Uninstall},
 };
 use crate::util::printable::Printable;
@@ -52,8 +57,8 @@ struct Target {
 }
 
 impl Target {
-    fn connect(&self) -> Result<Api> {
-        Api::connect(self.kubeconfig.as_deref())
+    async fn connect(&self) -> Result<Api> {
+        Api::connect(self.kubeconfig.as_deref()).await
     }
 
     async fn nodes(&self, api: &Api) -> Result<Vec<Node>> {
@@ -87,11 +92,11 @@ impl Install {
                 && self.choices.api_server.is_some()
                 && self.target.kubeconfig.is_none()
             {
-                return print(&self.settings(&Existing::default())?);
+                return print(&self.settings(&Existing::default(), &KubeProxy::Absent)?);
             }
-            let api = self.target.connect()?;
-            let settings =
-                self.settings(&Existing::read(&api, &KubeProxy::find(&api).await?).await?)?;
+            let api = self.target.connect().await?;
+            let kube_proxy = KubeProxy::find(&api).await?;
+            let settings = self.settings(&Existing::read(&api, &kube_proxy).await?, &kube_proxy)?;
             if self.print_manifest {
                 return print(&settings);
             }
@@ -100,6 +105,7 @@ impl Install {
             } else {
                 Vec::new()
             };
+            preflight::check(&api, &settings).await?;
             apply(&api, &settings).await?;
             // A selector brings the agent back to the nodes from which it was removed.
             for node in named
@@ -108,16 +114,17 @@ impl Install {
             {
                 scheduling::set_stage(&api, &node.name_any(), Some(Stage::Both)).await?;
             }
-            tell(&format!("to wait for it: kubectl -n {NAMESPACE} rollout status ds/{NAME}"));
+            tell(&format!("to wait for it: kubectl -n {KUBE_SYSTEM} rollout status ds/{NAME}"));
             Ok(())
         })
     }
 
     /// An upgrade keeps to the nodes that have the agent.
-    fn settings(&self, existing: &Existing) -> Result<Settings> {
+    fn settings(&self, existing: &Existing, kube_proxy: &KubeProxy) -> Result<Settings> {
         let mut settings = existing.settings(&self.choices)?;
         if self.target.selector.is_some() || existing.daemon_set.is_none() {
-            settings.scope.widen(&self.target.selector.clone().unwrap_or_default());
+            let chosen = self.target.selector.as_ref().map(Scope::from);
+            settings.scope.widen(chosen.unwrap_or_else(|| kube_proxy.scope()));
         }
         Ok(settings)
     }
@@ -126,20 +133,32 @@ impl Install {
 /// Each object comes before those that need it.
 async fn apply(api: &Api, settings: &Settings) -> Result<()> {
     api.local().apply(&objects::service_account()).await?;
-    api.global().apply(&objects::cluster_role()).await?;
+    api.global().apply(&settings.cluster_role()).await?;
     api.global().apply(&objects::cluster_role_binding()).await?;
     api.local().apply(&settings.config_map()).await?;
+    if settings.has_reader {
+        reader::apply(api).await?
+    } else {
+        reader::delete(api).await?
+    }
     api.local().apply(&settings.daemon_set()).await
 }
 
 fn print(settings: &Settings) -> Result<()> {
-    let objects = [
+    let mut objects = vec![
         json!(objects::service_account()),
-        json!(objects::cluster_role()),
+        json!(settings.cluster_role()),
         json!(objects::cluster_role_binding()),
         json!(settings.config_map()),
         json!(settings.daemon_set()),
     ];
+    if settings.has_reader {
+        objects.extend([
+            json!(reader::service_account()),
+            json!(reader::service()),
+            json!(reader::cluster_role()),
+        ]);
+    }
     Ok(io::stdout().write_all(serde_saphyr::to_string_multiple(&objects)?.as_bytes())?)
 }
 

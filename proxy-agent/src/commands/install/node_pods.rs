@@ -1,6 +1,6 @@
 //! Runs a command on a node, in a pod that is gone afterwards.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, fmt, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
@@ -14,18 +14,31 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::{
     api::{Api, retry_until},
     kube_proxy::KUBE_PROXY,
-    objects::{
-        AGENT, Mounted, NAME_LABEL, critical_pod, privileged_pod, proxy_of, texts, words_of,
-    },
+    objects::{AGENT, NAME_LABEL, texts},
+    pods::{Mounted, Privilege, critical_pod, proxy_of, words_of},
     status,
+    watch::Pods,
 };
 use crate::{host::cni, options::Options, util::duration::GoDuration};
 
 const NODE_STEP: &str = "kube-ebpf-proxy-errand";
 const RUN_LABEL: &str = "kube-ebpf-proxy.io/run";
 
+/// The kubelet has not admitted a pod, as when its node is full.
+#[derive(Debug)]
+pub struct Rejected(String);
+
+impl fmt::Display for Rejected {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Rejected {}
+
 pub struct NodePods<'a> {
     api: &'a Api,
+    pub pods: &'a Pods,
     /// The spec of the agents' pods. The pods of node steps copy its image, pull settings and options.
     agent: PodSpec,
     /// Tells this process's pods from another's.
@@ -34,8 +47,8 @@ pub struct NodePods<'a> {
 }
 
 impl<'a> NodePods<'a> {
-    pub fn new(api: &'a Api, agent: PodSpec, patience: Duration) -> Self {
-        Self { api, agent, run: fastrand::u32(..).to_string(), patience }
+    pub fn new(api: &'a Api, pods: &'a Pods, agent: PodSpec, patience: Duration) -> Self {
+        Self { api, pods, agent, run: fastrand::u32(..).to_string(), patience }
     }
 
     /// Runs `work` and leaves no pod behind, even on Ctrl-C. A pod that started late could undo
@@ -48,24 +61,24 @@ impl<'a> NodePods<'a> {
             _ = interrupt.recv() => None,
             _ = terminate.recv() => None,
         };
-        let removal = self.api.local::<Pod>().purge(&format!("{RUN_LABEL}={}", self.run), "").await;
+        let removal = self.api.local::<Pod>().purge(&format!("{RUN_LABEL}={}", self.run)).await;
         outcome.context("interrupted; the same command goes on from here")?.and(removal)
     }
 
     /// Runs the agent's binary, with the agent's privileges.
     pub async fn agent(&self, node: &str, arguments: &[&str]) -> Result<()> {
-        succeeded(&self.start(node, self.agent_pod(arguments)?).await?)
+        succeeded(&*self.start(node, self.agent_pod(arguments)?).await?)
     }
 
-    /// Runs `check`, and returns what that printed, whether or not it succeeded.
-    pub async fn check(&self, node: &str) -> Result<String> {
+    /// Returns the report of `errand audit`. Unless it `may_evict`, a full node rejects its pod.
+    pub async fn audit(&self, node: &str, may_evict: bool) -> Result<String> {
         // Without a type, since some distributions keep that folder elsewhere.
         let cni = Mounted::from_host("cni", cni::FOLDER, None).read_only();
-        let volumes = Mounted::for_agent().into_iter().chain([cni]);
-        let spec = privileged_pod(self.container(&["check", "--output=json"])?, volumes);
+        let mut spec = self.privilege()?.agent_pod(self.container(&["errand", "audit"])?, [cni]);
+        spec.priority_class_name.take_if(|_| !may_evict);
         let pod = self.start(node, spec).await?;
-        let log = self.api.local::<Pod>().log(&pod.name_any()).await;
-        log.with_context(|| status::account(&pod))
+        succeeded(&pod)?;
+        status::last_words(&pod).map(Into::into).with_context(|| status::account(&pod))
     }
 
     /// Runs one of the steps in [`crate::commands::node_step`].
@@ -77,7 +90,7 @@ impl<'a> NodePods<'a> {
     pub async fn probe(&self, node: &str, service: SocketAddr) -> Result<()> {
         let container =
             self.container(&["errand", &self.timeout_flag(), "probe", &service.to_string()])?;
-        succeeded(&self.start(node, critical_pod(container)).await?)
+        succeeded(&*self.start(node, critical_pod(container)).await?)
     }
 
     pub async fn remove_rules(
@@ -98,8 +111,11 @@ impl<'a> NodePods<'a> {
         ];
         let image_pull_secrets = kube_proxy.and_then(|pod| pod.image_pull_secrets.clone());
         succeeded(
-            &self
-                .start(node, PodSpec { image_pull_secrets, ..privileged_pod(container, volumes) })
+            &*self
+                .start(
+                    node,
+                    PodSpec { image_pull_secrets, ..Privilege::Full.host_pod(container, volumes) },
+                )
                 .await?,
         )
     }
@@ -109,7 +125,11 @@ impl<'a> NodePods<'a> {
     }
 
     fn agent_pod(&self, arguments: &[&str]) -> Result<PodSpec> {
-        Ok(privileged_pod(self.container(arguments)?, Mounted::for_agent()))
+        Ok(self.privilege()?.agent_pod(self.container(arguments)?, []))
+    }
+
+    fn privilege(&self) -> Result<Privilege> {
+        proxy_of(&self.agent).map(Privilege::of).context("the agent's pod has no container")
     }
 
     fn container(&self, arguments: &[&str]) -> Result<Container> {
@@ -126,11 +146,18 @@ impl<'a> NodePods<'a> {
         })
     }
 
-    /// Returns the pod once it has ended. The pod stays until the node's next step.
-    async fn start(&self, node: &str, spec: PodSpec) -> Result<Pod> {
+    /// Returns the pod once it has ended, and deletes it.
+    async fn start(&self, node: &str, spec: PodSpec) -> Result<Arc<Pod>> {
         // A node step may itself wait for the timeout twice.
         let (pods, patience) = (self.api.local::<Pod>(), 3 * self.patience);
-        pods.purge(&format!("{NAME_LABEL}={NODE_STEP}"), &format!("spec.nodeName={node}")).await?;
+        // A pod that a killed run has left could undo this step.
+        for stale in self
+            .pods
+            .on(node)
+            .filter(|pod| pod.labels().get(RUN_LABEL).is_some_and(|run| *run != self.run))
+        {
+            pods.delete_at_once(&stale.name_any()).await?;
+        }
         let metadata = ObjectMeta {
             generate_name: Some(format!("{NODE_STEP}-")),
             labels: Some(
@@ -147,30 +174,39 @@ impl<'a> NodePods<'a> {
             active_deadline_seconds: Some(
                 patience.as_secs().clamp(1, i32::MAX as u64).cast_signed(),
             ),
-            image_pull_secrets: spec
-                .image_pull_secrets
-                .clone()
-                .or(self.agent.image_pull_secrets.clone()),
+            image_pull_secrets: Some(
+                [&spec, &self.agent]
+                    .into_iter()
+                    .flat_map(|it| &it.image_pull_secrets)
+                    .flatten()
+                    .map(|it| (&it.name, it.clone()))
+                    .collect::<BTreeMap<_, _>>()
+                    .into_values()
+                    .collect(),
+            ),
             ..spec
         };
         let name = pods.create(&Pod { metadata, spec: Some(spec), status: None }).await?.name_any();
         let reaches = async |phases: &[&str]| {
-            let pod =
-                pods.get(&name).await?.with_context(|| format!("the pod {name} was deleted"))?;
+            let pod = self.pods.find(node, |pod| pod.name_any() == name);
+            let pod = pod.with_context(|| format!("the pod {name} was deleted"))?;
             ensure!(phases.contains(&status::phase(&pod)), status::account(&pod));
             Ok(pod)
         };
         retry_until(self.patience, async || reaches(&["Running", "Succeeded", "Failed"]).await)
             .await?;
-        retry_until(patience, async || reaches(&["Succeeded", "Failed"]).await).await
+        let pod = retry_until(patience, async || reaches(&["Succeeded", "Failed"]).await).await?;
+        pods.delete_at_once(&name).await?;
+        Ok(pod)
     }
 }
 
 fn succeeded(pod: &Pod) -> Result<()> {
-    if status::phase(pod) != "Succeeded" {
-        bail!(status::account(pod));
+    match status::phase(pod) {
+        "Succeeded" => Ok(()),
+        _ if status::is_rejected(pod) => bail!(Rejected(status::account(pod))),
+        _ => bail!(status::account(pod)),
     }
-    Ok(())
 }
 
 /// Passes the agent's options as variables, which every command reads. Not every one takes the flags.

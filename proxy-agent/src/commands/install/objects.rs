@@ -16,22 +16,29 @@ use k8s_openapi::{
     },
 };
 
-use super::placement::{self, Scope};
+use super::{
+    placement::{self, Scope},
+    pods::{Mounted, Privilege},
+};
 
 pub const NAME: &str = "kube-ebpf-proxy";
-pub const NAMESPACE: &str = "kube-system";
+pub const KUBE_SYSTEM: &str = "kube-system";
 pub const IMAGE: &str = concat!("kube-ebpf-proxy:", env!("CARGO_PKG_VERSION"));
 pub const NAME_LABEL: &str = "app.kubernetes.io/name";
 
 /// The paths are kubeadm's, so that its configuration file needs no change.
 const CONFIG_FOLDER: &str = "/var/lib/kube-proxy";
 pub const CONFIG_KEY: &str = "config.conf";
+/// Each pod carries its configuration, so a bad one reaches only the first that is replaced.
+pub const CONFIG_ANNOTATION: &str = "kube-ebpf-proxy.io/config";
 pub const KUBECONFIG_KEY: &str = "kubeconfig.conf";
 
 pub const MASTER_FLAG: &str = "--master=";
 pub const AGENT: &str = "/usr/local/bin/proxy-agent";
 /// The readiness probe has its own port, because kube-proxy holds the health port while it runs.
 const READYZ_PORT: u16 = 10266;
+pub const READER_FLAG: &str = "--reader-bind-address=";
+pub const READER_PORT: u16 = 10268;
 
 /// The kubeconfig names the token's file, so the agent follows rotation. `--master` adds the address.
 const KUBECONFIG: &str = "\
@@ -60,9 +67,14 @@ pub fn kubeconfig_path() -> String {
 pub struct ServerUrl(Uri);
 
 impl ServerUrl {
+    /// An IPv6 address has no brackets here.
+    pub fn host(&self) -> &str {
+        self.0.host().unwrap_or_default().trim_matches(['[', ']'])
+    }
+
     pub fn is_loopback(&self) -> bool {
-        let host = self.0.host().unwrap_or_default();
-        host == "localhost" || host == "[::1]" || host.starts_with("127.")
+        let host = self.host();
+        host == "localhost" || host == "::1" || host.starts_with("127.")
     }
 }
 
@@ -92,6 +104,13 @@ pub struct Settings {
     pub config: String,
     pub variables: Variables,
     pub scope: Scope,
+    pub pull_secrets: Option<Vec<LocalObjectReference>>,
+    pub tolerations: Option<Vec<Toleration>>,
+    pub privilege: Privilege,
+    /// Whether there is a read-only role, and its listener.
+    pub has_reader: bool,
+    /// The text that running pods still read from the ConfigMap. A change would restart all at once.
+    pub mounted_config: Option<String>,
 }
 
 /// What a container's environment has, beside the node's name.
@@ -101,7 +120,7 @@ pub struct Variables {
     pub sources: Option<Vec<EnvFromSource>>,
 }
 
-fn labels() -> Option<BTreeMap<String, String>> {
+pub fn labels() -> Option<BTreeMap<String, String>> {
     one(NAME_LABEL, NAME)
 }
 
@@ -113,38 +132,32 @@ pub fn texts(texts: &[&str]) -> Vec<String> {
     texts.iter().map(|&text| text.into()).collect()
 }
 
-fn global() -> ObjectMeta {
+pub fn global() -> ObjectMeta {
     ObjectMeta { name: Some(NAME.into()), labels: labels(), ..ObjectMeta::default() }
 }
 
-fn local() -> ObjectMeta {
-    ObjectMeta { namespace: Some(NAMESPACE.into()), ..global() }
+pub fn local() -> ObjectMeta {
+    ObjectMeta { namespace: Some(KUBE_SYSTEM.into()), ..global() }
 }
 
 pub fn service_account() -> ServiceAccount {
     ServiceAccount { metadata: local(), ..ServiceAccount::default() }
 }
 
-pub fn cluster_role() -> ClusterRole {
-    let rule = |group, resources: &[&str], verbs: &[&str]| PolicyRule {
+pub fn rule(group: &str, resources: &[&str], verbs: &[&str]) -> PolicyRule {
+    PolicyRule {
         api_groups: Some(texts(&[group])),
         resources: Some(texts(resources)),
         verbs: texts(verbs),
         ..PolicyRule::default()
-    };
-    let rules = vec![
-        rule("", &["nodes", "services"], &["list", "watch"]),
-        rule("discovery.k8s.io", &["endpointslices"], &["list", "watch"]),
-        rule("events.k8s.io", &["events"], &["create"]),
-    ];
-    ClusterRole { metadata: global(), rules: Some(rules), aggregation_rule: None }
+    }
 }
 
 pub fn cluster_role_binding() -> ClusterRoleBinding {
     let account = Subject {
         kind: "ServiceAccount".into(),
         name: NAME.into(),
-        namespace: Some(NAMESPACE.into()),
+        namespace: Some(KUBE_SYSTEM.into()),
         api_group: None,
     };
     let role_ref = RoleRef {
@@ -156,15 +169,28 @@ pub fn cluster_role_binding() -> ClusterRoleBinding {
 }
 
 impl Settings {
+    pub fn cluster_role(&self) -> ClusterRole {
+        let mut rules = vec![
+            rule("", &["nodes", "services"], &["list", "watch"]),
+            rule("discovery.k8s.io", &["endpointslices"], &["list", "watch"]),
+            rule("events.k8s.io", &["events"], &["create"]),
+        ];
+        rules.extend(
+            self.has_reader.then(|| rule("authentication.k8s.io", &["tokenreviews"], &["create"])),
+        );
+        ClusterRole { metadata: global(), rules: Some(rules), aggregation_rule: None }
+    }
+
     pub fn config_map(&self) -> ConfigMap {
-        let files =
-            [(CONFIG_KEY.into(), self.config.clone()), (KUBECONFIG_KEY.into(), KUBECONFIG.into())];
-        ConfigMap { metadata: local(), data: Some(files.into()), ..ConfigMap::default() }
+        let mut files = BTreeMap::from([(KUBECONFIG_KEY.into(), KUBECONFIG.into())]);
+        files.extend(self.mounted_config.clone().map(|text| (CONFIG_KEY.into(), text)));
+        ConfigMap { metadata: local(), data: Some(files), ..ConfigMap::default() }
     }
 
     pub fn daemon_set(&self) -> DaemonSet {
+        let annotations = one(CONFIG_ANNOTATION, &self.config);
         let template = PodTemplateSpec {
-            metadata: Some(ObjectMeta { labels: labels(), ..ObjectMeta::default() }),
+            metadata: Some(ObjectMeta { labels: labels(), annotations, ..ObjectMeta::default() }),
             spec: Some(self.agent_pod()),
         };
         let selector = LabelSelector { match_labels: labels(), match_expressions: None };
@@ -189,13 +215,18 @@ impl Settings {
             .map(|(name, it)| (name.into(), Quantity(it.into())));
         let container = Container {
             image: Some(self.image.clone()),
-            command: Some(vec![
-                AGENT.into(),
-                format!("--config={CONFIG_FOLDER}/{CONFIG_KEY}"),
-                "--hostname-override=$(NODE_NAME)".into(),
-                format!("{MASTER_FLAG}{}", self.api_server),
-                format!("--readyz-bind-address=127.0.0.1:{READYZ_PORT}"),
-            ]),
+            command: Some(
+                [
+                    AGENT.into(),
+                    format!("--config={CONFIG_FOLDER}/{CONFIG_KEY}"),
+                    "--hostname-override=$(NODE_NAME)".into(),
+                    format!("{MASTER_FLAG}{}", self.api_server),
+                    format!("--readyz-bind-address=127.0.0.1:{READYZ_PORT}"),
+                ]
+                .into_iter()
+                .chain(self.has_reader.then(|| format!("{READER_FLAG}[::]:{READER_PORT}")))
+                .collect(),
+            ),
             env: Some([&[node_name], &self.variables.listed[..]].concat()),
             env_from: self.variables.sources.clone(),
             readiness_probe: Some(Probe {
@@ -210,97 +241,33 @@ impl Settings {
             }),
             ..Container::default()
         };
-        let source =
-            ConfigMapVolumeSource { name: NAME.into(), ..ConfigMapVolumeSource::default() };
-        let config = Mounted::new(
-            "config",
-            CONFIG_FOLDER,
-            Volume { config_map: Some(source), ..Volume::default() },
-        );
+        let config = Mounted::new("config", CONFIG_FOLDER, config_volume()).read_only();
         PodSpec {
             service_account_name: Some(NAME.into()),
             node_selector: one("kubernetes.io/os", "linux"),
             affinity: Some(placement::affinity(Some(self.scope.for_agent()))),
-            ..privileged_pod(
-                container,
-                Mounted::for_agent().into_iter().chain([config.read_only()]),
-            )
+            image_pull_secrets: self.pull_secrets.clone(),
+            tolerations: self.tolerations.clone(),
+            ..self.privilege.agent_pod(container, [config])
         }
     }
 }
 
-/// A volume, and its place in the container.
-pub struct Mounted(Volume, VolumeMount);
-
-impl Mounted {
-    fn new(name: &str, path: &str, source: Volume) -> Self {
-        let mount =
-            VolumeMount { name: name.into(), mount_path: path.into(), ..VolumeMount::default() };
-        Self(Volume { name: name.into(), ..source }, mount)
-    }
-
-    pub fn from_host(name: &str, path: &str, kind: Option<&str>) -> Self {
-        let source = HostPathVolumeSource { path: path.into(), type_: kind.map(Into::into) };
-        Self::new(name, path, Volume { host_path: Some(source), ..Volume::default() })
-    }
-
-    pub fn read_only(mut self) -> Self {
-        self.1.read_only = Some(true);
-        self
-    }
-
-    pub fn for_agent() -> [Self; 2] {
-        let mut bpffs = Self::from_host("bpffs", "/sys/fs/bpf", Some("Directory"));
-        // If the node has no BPF file system, the one that the agent mounts must outlive the pod.
-        bpffs.1.mount_propagation = Some("Bidirectional".into());
-        // The node's own cgroups are mounted, since the runtime may give the container a cgroup
-        // namespace.
-        [bpffs, Self::from_host("cgroup", "/sys/fs/cgroup", Some("Directory")).read_only()]
-    }
-}
-
-/// A pod that any node takes.
-pub fn critical_pod(container: Container) -> PodSpec {
-    let container = Container {
-        name: "proxy-agent".into(),
-        termination_message_policy: Some("FallbackToLogsOnError".into()),
-        ..container
+fn config_volume() -> Volume {
+    let item = KeyToPath { key: KUBECONFIG_KEY.into(), path: KUBECONFIG_KEY.into(), mode: None };
+    let kubeconfig =
+        ConfigMapProjection { name: NAME.into(), items: Some(vec![item]), optional: None };
+    let field_path = format!("metadata.annotations['{CONFIG_ANNOTATION}']");
+    let config = DownwardAPIVolumeFile {
+        path: CONFIG_KEY.into(),
+        field_ref: Some(ObjectFieldSelector { field_path, api_version: None }),
+        ..DownwardAPIVolumeFile::default()
     };
-    PodSpec {
-        containers: vec![container],
-        priority_class_name: Some("system-node-critical".into()),
-        tolerations: Some(vec![Toleration {
-            operator: Some("Exists".into()),
-            ..Toleration::default()
-        }]),
-        ..PodSpec::default()
-    }
-}
-
-pub fn privileged_pod(container: Container, volumes: impl IntoIterator<Item = Mounted>) -> PodSpec {
-    let (sources, mounts) =
-        volumes.into_iter().map(|Mounted(source, mount)| (source, mount)).unzip();
-    let container = Container {
-        security_context: Some(SecurityContext {
-            privileged: Some(true),
-            ..SecurityContext::default()
-        }),
-        volume_mounts: Some(mounts),
-        ..container
-    };
-    PodSpec { host_network: Some(true), volumes: Some(sources), ..critical_pod(container) }
-}
-
-/// The container of either proxy.
-pub fn proxy_of(pod: &PodSpec) -> Option<&Container> {
-    let named = pod.containers.iter().find(|it| ["proxy-agent", "kube-proxy"].contains(&&*it.name));
-    named.or(pod.containers.first())
-}
-
-pub fn image_of(pod: &PodSpec) -> Option<&str> {
-    proxy_of(pod)?.image.as_deref()
-}
-
-pub fn words_of(container: &Container) -> impl Iterator<Item = &str> {
-    container.command.iter().chain(&container.args).flatten().map(String::as_str)
+    let config = DownwardAPIProjection { items: Some(vec![config]) };
+    let sources = vec![
+        VolumeProjection { config_map: Some(kubeconfig), ..VolumeProjection::default() },
+        VolumeProjection { downward_api: Some(config), ..VolumeProjection::default() },
+    ];
+    let projected = ProjectedVolumeSource { sources: Some(sources), default_mode: None };
+    Volume { projected: Some(projected), ..Volume::default() }
 }

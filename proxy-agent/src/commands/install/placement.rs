@@ -9,7 +9,7 @@ use k8s_openapi::api::{
 };
 use kube::ResourceExt;
 
-use super::selector::{Selector, requirement};
+use super::selector::{Selector, holds, requirement};
 
 pub const LABEL: &str = "kube-ebpf-proxy.io/proxy";
 
@@ -71,15 +71,50 @@ impl Scope {
         Self(terms)
     }
 
+    /// The scope with the pod's `nodeSelector` in it, but for the operating system.
+    pub fn with_node_selector(set: &DaemonSet) -> Self {
+        let pairs = pod_of(set).into_iter().flat_map(|pod| &pod.node_selector).flatten();
+        let mut scope = Self::of(set);
+        for requirements in
+            scope.0.iter_mut().map(|term| term.match_expressions.get_or_insert_default())
+        {
+            requirements.extend(pairs.clone().map(|(key, value)| requirement(key, "In", &[value])));
+            requirements.retain(|it| !it.key.ends_with("kubernetes.io/os"));
+        }
+        scope
+    }
+
+    pub fn contains(&self, node: &Node) -> bool {
+        self.0.iter().any(|term| {
+            term.match_expressions.iter().flatten().all(|it| holds(it, node.labels().get(&it.key)))
+                && term
+                    .match_fields
+                    .iter()
+                    .flatten()
+                    .all(|it| holds(it, node.metadata.name.as_ref()))
+        })
+    }
+
+    /// Whether this scope has every node that `other` could ever have.
+    pub fn covers(&self, other: &Self) -> bool {
+        let implies = |narrow: &NodeSelectorTerm, wide: &NodeSelectorTerm| {
+            let has = |it| narrow.match_expressions.iter().flatten().any(|own| own == it);
+            wide.match_expressions.iter().flatten().all(has)
+                && (wide.match_fields.is_none() || wide.match_fields == narrow.match_fields)
+        };
+        other.0.iter().all(|narrow| self.0.iter().any(|wide| implies(narrow, wide)))
+    }
+
     pub fn is_everywhere(&self) -> bool {
         self.0.contains(&term(Vec::new()))
     }
 
     /// The scope never shrinks, since a node that the agent leaves must be cleaned.
-    pub fn widen(&mut self, selector: &Selector) {
-        let new = term(selector.requirements.clone());
-        if !self.is_everywhere() && !self.0.contains(&new) {
-            self.0.push(new);
+    pub fn widen(&mut self, other: Self) {
+        for new in other.0 {
+            if !self.covers(&Self(vec![new.clone()])) {
+                self.0.push(new);
+            }
         }
     }
 
@@ -95,6 +130,30 @@ impl Scope {
         let own = self.terms_with(Some(stages("NotIn", &[Leaving, KubeProxy])));
         NodeSelector { node_selector_terms: [vec![migrated()], own].concat() }
     }
+}
+
+impl From<&Selector> for Scope {
+    fn from(selector: &Selector) -> Self {
+        Self(vec![term(selector.requirements.clone())])
+    }
+}
+
+/// Whether a DaemonSet's pods tolerate a node's taints. Its controller adds those of `node.kubernetes.io`.
+pub fn tolerates(set: &DaemonSet, node: &Node) -> bool {
+    let tolerations = pod_of(set).into_iter().flat_map(|pod| &pod.tolerations).flatten();
+    let mut taints = node.spec.iter().flat_map(|spec| &spec.taints).flatten();
+    let fits = |own: &Option<String>, taints: &String| {
+        own.as_ref().is_none_or(|it| it.is_empty() || it == taints)
+    };
+    taints.all(|taint| {
+        taint.effect == "PreferNoSchedule"
+            || taint.key.starts_with("node.kubernetes.io/")
+            || tolerations.clone().any(|it| {
+                fits(&it.key, &taint.key)
+                    && fits(&it.effect, &taint.effect)
+                    && (it.operator.as_deref() == Some("Exists") || it.value == taint.value)
+            })
+    })
 }
 
 pub fn pod_of(set: &DaemonSet) -> Option<&PodSpec> {
@@ -130,6 +189,11 @@ impl Reach {
             Self::UnlessMigrated => Some(stages("NotIn", &[Switching, Ebpf])),
             Self::OnlyIfAsked => Some(stages("In", &[Both, Leaving, KubeProxy])),
         }
+    }
+
+    pub fn includes(self, stage: Option<Stage>) -> bool {
+        let label = stage.map(|stage| stage.name().to_owned());
+        self.requirement().is_none_or(|it| holds(&it, label.as_ref()))
     }
 
     pub fn of(kube_proxy: &DaemonSet) -> Self {
@@ -176,14 +240,23 @@ mod tests {
     }
 
     #[test]
+    fn a_scope_covers_those_with_more_requirements() {
+        let scope = |labels: &str| Scope::from(&labels.parse::<Selector>().unwrap());
+        assert!(
+            scope("a=1").covers(&scope("b!=2,a=1")) && !scope("b!=2,a=1").covers(&scope("a=1"))
+        );
+        assert!(Scope::everywhere().covers(&scope("a=1")) && !Scope::NOWHERE.covers(&scope("a=1")));
+    }
+
+    #[test]
     fn the_agents_scope_is_read_back_and_only_grows() {
         let mut scope = Scope::NOWHERE;
         for (labels, terms) in [("pool=a", 1), ("pool=a", 1), ("pool=b", 2)] {
             assert_eq!(Scope::of(&with(Some(scope.for_agent()))), scope);
-            scope.widen(&labels.parse().unwrap());
+            scope.widen((&labels.parse::<Selector>().unwrap()).into());
             assert_eq!((scope.0.len(), scope.is_everywhere()), (terms, false));
         }
-        scope.widen(&Selector::default());
+        scope.widen(Scope::everywhere());
         assert!(Scope::of(&with(Some(scope.for_agent()))).is_everywhere());
     }
 }

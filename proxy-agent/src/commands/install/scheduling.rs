@@ -10,8 +10,11 @@ use serde_json::{Value, json};
 
 use super::{
     api::Api,
+    objects::NAME,
     placement::{LABEL, Reach, Scope, Stage, affinity, pod_of, required},
 };
+
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 pub async fn set_stage(api: &Api, node: &str, stage: Option<Stage>) -> Result<()> {
     let labels = json!({ LABEL: stage.map(Stage::name) });
@@ -43,5 +46,16 @@ async fn place(api: &Api, set: &DaemonSet, wanted: Option<NodeSelector>) -> Resu
         }
     };
     let patch = json!({ "spec": { "template": { "spec": { "affinity": affinity } } } });
-    api.local::<DaemonSet>().change(&set.name_any(), patch).await
+    api.within::<DaemonSet>(&set.namespace().unwrap_or_default())
+        .change(&set.name_any(), patch)
+        .await
+}
+
+/// Whether the DaemonSet is the installer's alone. Helm, `kubectl apply` or a GitOps controller
+/// would undo a change to their own.
+pub fn is_installers(set: &DaemonSet) -> bool {
+    let appliers =
+        set.managed_fields().iter().filter(|it| it.operation.as_deref() == Some("Apply"));
+    let appliers = Vec::from_iter(appliers.map(|it| it.manager.as_deref()));
+    appliers == [Some(NAME)] && !set.annotations().contains_key(LAST_APPLIED)
 }

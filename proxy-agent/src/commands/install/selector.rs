@@ -2,12 +2,36 @@
 
 use std::str::FromStr;
 
-use k8s_openapi::api::core::v1::NodeSelectorRequirement;
+use k8s_openapi::api::core::v1::{Node, NodeSelectorRequirement};
+use kube::ResourceExt;
 
 #[derive(Clone, Debug, Default)]
 pub struct Selector {
     pub text: String,
     pub requirements: Vec<NodeSelectorRequirement>,
+}
+
+impl Selector {
+    pub fn matches(&self, node: &Node) -> bool {
+        self.requirements.iter().all(|it| holds(it, node.labels().get(&it.key)))
+    }
+}
+
+/// Whether a label's value, or its absence, meets a requirement.
+pub fn holds(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool {
+    let values = requirement.values.as_deref().unwrap_or_default();
+    let is_in = value.is_some_and(|value| values.contains(value));
+    let number = |text: Option<&String>| text?.parse::<i64>().ok();
+    let numbers = number(value).zip(number(values.first()));
+    match &*requirement.operator {
+        "In" => is_in,
+        "NotIn" => !is_in,
+        "Exists" => value.is_some(),
+        "DoesNotExist" => value.is_none(),
+        "Gt" => numbers.is_some_and(|(value, bound)| value > bound),
+        "Lt" => numbers.is_some_and(|(value, bound)| value < bound),
+        _ => false,
+    }
 }
 
 impl FromStr for Selector {

@@ -130,10 +130,13 @@ fn installing_again_keeps_what_was_chosen() {
     let choices = Choices {
         image: Some("mine:1".into()),
         api_server: "https://[fd00::1]:3".parse().ok(),
+        image_pull_secret: vec!["mine".into()],
+        hardened: Some(true),
+        reader: Some(true),
         config: None,
     };
     let mut first = beside(KUBEADM).settings(&choices).unwrap();
-    first.scope.widen(&"pool=a".parse().unwrap());
+    first.scope.widen((&"pool=a".parse::<super::Selector>().unwrap()).into());
     let installed = Existing {
         daemon_set: Some(first.daemon_set()),
         config_map: Some(first.config_map()),
@@ -153,4 +156,25 @@ fn the_installers_own_address_serves_unless_it_is_local() {
     for url in ["https://127.0.0.1:1", "https://[::1]", "http://api", "api:1", "https://$(A)"] {
         assert!(at(url).err().unwrap().to_string().contains("--api-server"), "{url}");
     }
+}
+
+#[test]
+fn pods_of_an_earlier_release_keep_their_file_while_new_settings_roll_out() {
+    let first = settings(&beside(KUBEADM)).unwrap();
+    let (mut daemon_set, mut config_map) = (first.daemon_set(), first.config_map());
+    daemon_set.spec.as_mut().unwrap().template.metadata = None;
+    config_map.data.as_mut().unwrap().insert(CONFIG_KEY.into(), first.config.clone() + "# mine\n");
+    let earlier = Existing {
+        daemon_set: Some(daemon_set),
+        config_map: Some(config_map.clone()),
+        ..beside(KUBEADM)
+    };
+    assert!(settings(&earlier).unwrap().config.ends_with("# mine\n"));
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, &first.config).unwrap();
+    let changed = earlier
+        .settings(&Choices { config: Some(file.path().into()), ..Choices::default() })
+        .unwrap();
+    assert_eq!((changed.config_map(), changed.config), (config_map, first.config));
 }

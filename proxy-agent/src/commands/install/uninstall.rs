@@ -1,6 +1,6 @@
 //! Takes the agent off nodes, and cleans each once its agent has stopped.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
@@ -14,13 +14,16 @@ use kube::ResourceExt;
 
 use super::{
     Target,
+    adopt::pull_secrets,
     api::{Api, Object, Objects, retry_until},
-    block_on,
+    block_on, guard,
     kube_proxy::KubeProxy,
     node_pods::NodePods,
-    objects::{IMAGE, NAME, NAME_LABEL, ServerUrl, critical_pod, image_of},
+    objects::{IMAGE, NAME, NAME_LABEL, ServerUrl},
     placement::{Reach, Scope, Stage, pod_of},
-    scheduling, status, tell,
+    pods::{critical_pod, image_of},
+    reader, scheduling, status, tell,
+    watch::Pods,
 };
 use crate::util::{duration::GoDuration, printable::Printable};
 
@@ -35,6 +38,10 @@ pub struct Uninstall {
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     image: Option<String>,
 
+    /// A Secret with which nodes pull that image [default: the installed ones, or else kube-proxy's]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    image_pull_secret: Vec<String>,
+
     /// Give up on a node that has made no progress for this long
     #[arg(long, value_name = "DURATION", default_value = "2m")]
     timeout: GoDuration,
@@ -43,14 +50,18 @@ pub struct Uninstall {
 impl Uninstall {
     pub fn run(self) -> Result<()> {
         block_on(async {
-            let api = &self.target.connect()?;
+            let api = &self.target.connect().await?;
             let (installed, nodes) =
                 (api.local::<DaemonSet>().get(NAME).await?, self.target.nodes(api).await?);
             let kube_proxy = KubeProxy::find(api).await?;
             if let Some(set) = kube_proxy.daemon_set() {
                 ensure_kube_proxy_runs(set, &nodes)?;
             }
-            let agent = pod_template(installed.as_ref(), self.image.as_deref());
+            let nodes = served(api, nodes, &kube_proxy).await?;
+            let mut agent = pod_template(installed.as_ref(), self.image.as_deref());
+            agent.image_pull_secrets = (pull_secrets(&self.image_pull_secret)
+                .or(agent.image_pull_secrets))
+            .or(kube_proxy.pod().and_then(|pod| pod.image_pull_secrets.clone()));
             if self.target.selector.is_none() {
                 delete_objects(api).await?;
                 if let Some(set) = kube_proxy.daemon_set() {
@@ -99,23 +110,31 @@ impl CleanNodes {
             let api = &Api::inside(&self.api_server)?;
             let own = api.local::<Pod>().get(&self.own_pod).await?.and_then(|pod| pod.spec);
             let (own, nodes) = (own.context("this pod is gone")?, api.nodes("").await?);
+            let kube_proxy = KubeProxy::find(api).await?;
             if self.check {
-                let kube_proxy = KubeProxy::find(api).await?;
                 return kube_proxy
                     .daemon_set()
                     .map_or(Ok(()), |set| ensure_kube_proxy_runs(set, &nodes));
             }
-            clean(api, own, &nodes, self.timeout.0, async |_| Ok(())).await
+            clean(api, own, &served(api, nodes, &kube_proxy).await?, self.timeout.0, async |_| {
+                Ok(())
+            })
+            .await
         })
     }
 }
 
+/// Leaves out the nodes that need no proxy and run no agent, such as virtual ones.
+async fn served(api: &Api, mut nodes: Vec<Node>, kube_proxy: &KubeProxy) -> Result<Vec<Node>> {
+    let agents =
+        api.local::<Pod>().list(&format!("{NAME_LABEL}={NAME}"), "status.phase=Running").await?;
+    let with_agent = BTreeSet::from_iter(agents.into_iter().filter_map(|pod| pod.spec?.node_name));
+    nodes.retain(|node| kube_proxy.is_for(node) || with_agent.contains(&node.name_any()));
+    Ok(nodes)
+}
+
 fn ensure_kube_proxy_runs(kube_proxy: &DaemonSet, nodes: &[Node]) -> Result<()> {
-    let lacks_it = |node: &&Node| match (Reach::of(kube_proxy), Stage::of(node)) {
-        (Reach::Unchanged, _) => false,
-        (reach, None) => reach == Reach::OnlyIfAsked,
-        (_, Some(stage)) => matches!(stage, Stage::Switching | Stage::Ebpf),
-    };
+    let lacks_it = |node: &&Node| !Reach::of(kube_proxy).includes(Stage::of(node));
     let node = nodes.iter().find(lacks_it).map(ResourceExt::name_any);
     ensure!(
         node.is_none(),
@@ -141,6 +160,8 @@ async fn delete_objects(api: &Api) -> Result<()> {
         }
         Ok(())
     }
+    guard::delete(api).await?;
+    reader::delete(api).await?;
     delete(api.local::<DaemonSet>()).await?;
     delete(api.local::<ConfigMap>()).await?;
     delete(api.global::<ClusterRoleBinding>()).await?;
@@ -148,14 +169,14 @@ async fn delete_objects(api: &Api) -> Result<()> {
     delete(api.local::<ServiceAccount>()).await
 }
 
+pub fn is_agent(pod: &Pod) -> bool {
+    pod.labels().get(NAME_LABEL).is_some_and(|it| it == NAME)
+}
+
 /// Waits until a node's agent has stopped, and removes what it left.
-pub async fn clean_node(api: &Api, node_pods: &NodePods<'_>, node: &str) -> Result<()> {
+pub async fn clean_node(node_pods: &NodePods<'_>, node: &str) -> Result<()> {
     retry_until(node_pods.patience, async || {
-        let (ours, here) = (format!("{NAME_LABEL}={NAME}"), format!("spec.nodeName={node}"));
-        ensure!(
-            api.local::<Pod>().list(&ours, &here).await?.is_empty(),
-            "its agent has not stopped"
-        );
+        ensure!(node_pods.pods.find(node, is_agent).is_none(), "its agent has not stopped");
         Ok(())
     })
     .await?;
@@ -171,10 +192,11 @@ async fn clean(
     afterwards: impl AsyncFn(&Node) -> Result<()>,
 ) -> Result<()> {
     let image = image_of(&agent).unwrap_or(IMAGE).to_owned();
-    let node_pods = NodePods::new(api, agent, patience);
+    let pods = Pods::of_agent(api).await?;
+    let node_pods = NodePods::new(api, &pods, agent, patience);
     let attempt = async |node: &Node| {
         ensure!(status::is_node_ready(node), "the node is not ready");
-        clean_node(api, &node_pods, &node.name_any()).await?;
+        clean_node(&node_pods, &node.name_any()).await?;
         tell(&format!("cleaned node {}", node.name_any()));
         afterwards(node).await
     };

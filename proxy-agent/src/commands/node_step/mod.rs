@@ -1,5 +1,6 @@
 //! The steps of a migration that run on the node, each in a short-lived pod.
 
+mod audit;
 mod probe;
 mod to_agent;
 mod to_kube_proxy;
@@ -13,7 +14,7 @@ use std::{
 use anyhow::{Context, Result};
 
 use crate::{
-    options::PinDir,
+    options::{Options, PinDir},
     util::{duration::GoDuration, logging},
 };
 
@@ -32,6 +33,8 @@ pub struct NodeStep {
 
 #[derive(Debug, clap::Subcommand)]
 enum Step {
+    #[command(hide = true)]
+    Audit(Box<Options>),
     /// See to it that no connection needs kube-proxy's rules
     Prepare {
         /// Go on after the timeout, although IPVS still carries connections
@@ -54,6 +57,7 @@ impl NodeStep {
             Step::Prepare { end_ipvs_connections } => {
                 to_agent::prepare(pin_dir, patience, end_ipvs_connections)
             }
+            Step::Audit(options) => audit::run(&options),
             Step::Finish => to_agent::finish(pin_dir),
             Step::AwaitRules => to_kube_proxy::await_rules(pin_dir, patience),
             Step::Probe { service } => probe::run(service, patience),

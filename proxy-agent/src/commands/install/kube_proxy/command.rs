@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::Container;
 
 use super::KUBE_PROXY;
-use crate::commands::install::{objects::words_of, tell};
+use crate::commands::install::{pods::words_of, tell};
 
 pub fn flags(container: &Container) -> Vec<String> {
     let mut words = Vec::from_iter(words_of(container).map(|word| expand(word, container)));

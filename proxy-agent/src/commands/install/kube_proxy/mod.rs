@@ -6,21 +6,26 @@ mod settings;
 use anyhow::Result;
 use k8s_openapi::api::{
     apps::v1::{ControllerRevision, DaemonSet},
-    core::v1::{Pod, PodSpec},
+    core::v1::{Node, Pod, PodSpec},
 };
 use kube::ResourceExt;
 pub use settings::{Adopted, parse, proxy_variables};
 
 use super::{
     api::Api,
-    objects::{NAME, image_of},
-    placement::{Reach, pod_of},
+    objects::NAME,
+    placement::{Reach, Scope, Stage, pod_of, tolerates},
+    pods::image_of,
     status,
 };
 
 pub const KUBE_PROXY: &str = "kube-proxy";
 /// kube-proxy has the first label in kubeadm, EKS and kops, and the second in AKS, GKE and RKE2.
 const LABELS: [&str; 2] = ["k8s-app=kube-proxy", "component=kube-proxy"];
+
+/// The labels of nodes that run no DaemonSet's pods.
+const VIRTUAL: [(&str, &str); 2] =
+    [("type", "virtual-kubelet"), ("eks.amazonaws.com/compute-type", "fargate")];
 
 pub enum KubeProxy {
     DaemonSet(Box<DaemonSet>),
@@ -32,7 +37,7 @@ pub enum KubeProxy {
 
 impl KubeProxy {
     pub async fn find(api: &Api) -> Result<Self> {
-        if let Some(set) = api.local::<DaemonSet>().get(KUBE_PROXY).await? {
+        if let Some(set) = api.system::<DaemonSet>().get(KUBE_PROXY).await? {
             // GKE has a DaemonSet that matches no node, beside its static pods.
             let is_idle = set.status.as_ref().is_none_or(|it| it.desired_number_scheduled == 0);
             let is_ours = Reach::of(&set) != Reach::Unchanged;
@@ -44,7 +49,7 @@ impl KubeProxy {
 
     async fn static_pods(api: &Api) -> Result<Option<Self>> {
         for labels in LABELS {
-            let pods = api.local::<Pod>().list(labels, "").await?;
+            let pods = api.system::<Pod>().list(labels, "").await?;
             if let Some(spec) = pods.into_iter().find(is_static).and_then(|pod| pod.spec) {
                 return Ok(Some(Self::StaticPods(spec.into())));
             }
@@ -64,6 +69,20 @@ impl KubeProxy {
         }
     }
 
+    /// The nodes that need a proxy, apart from their stages.
+    pub fn scope(&self) -> Scope {
+        self.daemon_set().map_or_else(Scope::everywhere, Scope::with_node_selector)
+    }
+
+    /// A node that kube-proxy leaves out needs no proxy, unless it has been given one.
+    pub fn is_for(&self, node: &Node) -> bool {
+        let is_virtual = VIRTUAL
+            .iter()
+            .any(|(key, value)| node.labels().get(*key).is_some_and(|it| it == value));
+        let is_tolerated = self.daemon_set().is_none_or(|set| tolerates(set, node));
+        Stage::of(node).is_some() || (!is_virtual && is_tolerated && self.scope().contains(node))
+    }
+
     /// Whether kube-proxy's DaemonSet runs the agent. `ours` is an image of ours under any name.
     pub fn is_swapped(&self, ours: Option<&str>) -> bool {
         self.daemon_set().and_then(pod_of).and_then(image_of).is_some_and(|it| is_agent(it, ours))
@@ -76,7 +95,7 @@ fn is_agent(image: &str, ours: Option<&str>) -> bool {
 
 /// The image that kube-proxy's DaemonSet had before the agent's.
 pub async fn earlier_image(api: &Api, ours: Option<&str>) -> Result<Option<String>> {
-    let revisions = api.local::<ControllerRevision>().list("", "").await?;
+    let revisions = api.system::<ControllerRevision>().list("", "").await?;
     let images = revisions.into_iter().filter_map(|revision| {
         revision
             .owner_references()

@@ -3,7 +3,9 @@
 use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Context, Result, anyhow};
-use k8s_openapi::api::core::v1::{ConfigMap, Container, KeyToPath, PodSpec, Volume};
+use k8s_openapi::api::core::v1::{
+    ConfigMap, Container, KeyToPath, PodSpec, ServiceAccount, Volume,
+};
 use kube::config::Kubeconfig;
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
@@ -12,7 +14,8 @@ use super::command;
 use crate::{
     commands::install::{
         api::Api,
-        objects::{ServerUrl, Variables, proxy_of},
+        objects::{ServerUrl, Variables},
+        pods::proxy_of,
     },
     config::{Config, arguments},
     kubeconfig::{self, PROXY_VARIABLES},
@@ -29,9 +32,17 @@ impl Adopted {
     pub async fn read(api: &Api, pod: &PodSpec) -> Result<Self> {
         let mut config_maps = BTreeMap::new();
         for (name, _) in pod.volumes.iter().flatten().flat_map(sources) {
-            config_maps.extend(api.local().get(name).await?.map(|found| (name.to_owned(), found)));
+            config_maps.extend(api.system().get(name).await?.map(|found| (name.to_owned(), found)));
         }
-        Ok(Self { pod: pod.clone(), config_maps })
+        let mut pod = pod.clone();
+        // Admission gives a pod without pull secrets those of its ServiceAccount.
+        if let Some(name) =
+            pod.service_account_name.as_ref().filter(|_| pod.image_pull_secrets.is_none())
+        {
+            let account = api.system::<ServiceAccount>().get(name).await?;
+            pod.image_pull_secrets = account.and_then(|it| it.image_pull_secrets);
+        }
+        Ok(Self { pod, config_maps })
     }
 
     pub fn container(&self) -> Result<&Container> {

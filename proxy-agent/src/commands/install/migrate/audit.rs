@@ -3,58 +3,49 @@
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
 
-use super::Migration;
-use crate::{firewall::findings::Code, util::printable::Printable};
+use crate::{
+    commands::inspect::check::{Grade, Item},
+    firewall::findings::Code,
+    util::printable::Printable,
+};
 
-#[derive(Deserialize)]
-struct Report {
-    items: Vec<Item>,
+pub struct Audit {
+    findings: Vec<Item>,
+    pub has_rules_of_kube_proxy: bool,
 }
 
-#[derive(Deserialize)]
-struct Item {
-    check: String,
-    result: String,
-    /// A warning has a code if some Service traffic would suffer.
-    code: Option<Code>,
-    message: String,
-}
+impl Audit {
+    pub fn read(report: &str) -> Result<Self> {
+        let findings = serde_json::from_str::<Vec<Item>>(report).ok();
+        let mut findings =
+            findings.with_context(|| format!("the audit gave no report: {}", Printable(report)))?;
+        let rules = findings.extract_if(.., |item| item.code == Some(Code::KubeProxyRules)).count();
+        Ok(Self { findings, has_rules_of_kube_proxy: rules > 0 })
+    }
 
-impl Migration<'_> {
-    pub(super) async fn audit(&self, node: &str) -> Result<()> {
-        let findings = findings(&self.node_pods.check(node).await?)?;
+    pub fn print(&self, node: &str) -> io::Result<()> {
         let out = &mut io::stdout();
-        if findings.is_empty() {
+        if self.findings.is_empty() {
             writeln!(out, "{}: the audit finds nothing", Printable(node))?;
         }
-        for Item { check, result, message, .. } in &findings {
-            writeln!(out, "{}", Printable(&format!("{node}: {result}: {check}: {message}")))?;
-        }
-        verdict(&findings, self.options.accept_warnings)
+        self.findings.iter().try_for_each(|Item { check, result, message, .. }| {
+            writeln!(out, "{}", Printable(&format!("{node}: {result:?}: {check}: {message}")))
+        })
     }
-}
 
-fn findings(log: &str) -> Result<Vec<Item>> {
-    // A pod's log has the lines of standard error among those of the JSON.
-    let json: String = log.lines().filter(|line| line.starts_with(['{', ' ', '}'])).collect();
-    let report = serde_json::from_str::<Report>(&json).ok();
-    let last_words = Printable(log.lines().last().unwrap_or_default());
-    let mut items = report.with_context(|| format!("`check` gave no report: {last_words}"))?.items;
-    items.retain(|item| {
-        matches!(&*item.result, "Warn" | "Fail") && item.code != Some(Code::KubeProxyRules)
-    });
-    Ok(items)
-}
-
-fn verdict(findings: &[Item], accepts_warnings: bool) -> Result<()> {
-    ensure!(findings.iter().all(|item| item.result != "Fail"), "the agent cannot run there");
-    ensure!(
-        accepts_warnings || findings.iter().all(|item| item.code.is_none()),
-        "some Service traffic would suffer; follow the audit's remedy, or pass --accept-warnings"
-    );
-    Ok(())
+    /// A warning has a code if some Service traffic would suffer.
+    pub fn verdict(&self, accepts_warnings: bool) -> Result<()> {
+        ensure!(
+            self.findings.iter().all(|item| item.result != Grade::Fail),
+            "the agent cannot run there"
+        );
+        ensure!(
+            accepts_warnings || self.findings.iter().all(|item| item.code.is_none()),
+            "some Service traffic would suffer; follow the audit's remedy, or pass --accept-warnings"
+        );
+        Ok(())
+    }
 }
 
 #[cfg(test)]
@@ -72,18 +63,20 @@ mod tests {
             ("kernel", "Fail", None, [false, false]),
         ] {
             let item = json!({ "check": check, "result": result, "code": code, "message": "text" });
-            let report = json!({ "items": [item] });
-            let log =
-                format!("2026 WARN early\n{report:#}").replacen("[\n", "[\nerror: between\n", 1);
-            let findings = findings(&log).unwrap();
+            let audit = Audit::read(&json!([item]).to_string()).unwrap();
             assert_eq!(
-                [false, true].map(|accepts| verdict(&findings, accepts).is_ok()),
+                [false, true].map(|accepts| audit.verdict(accepts).is_ok()),
                 passes,
                 "{check} {code:?}"
             );
+            assert_eq!(audit.has_rules_of_kube_proxy, code == Some("KubeProxyRules"));
         }
         assert!(
-            findings("exec format error").err().unwrap().to_string().ends_with("exec format error")
+            Audit::read("exec format error")
+                .err()
+                .unwrap()
+                .to_string()
+                .ends_with("exec format error")
         );
     }
 }

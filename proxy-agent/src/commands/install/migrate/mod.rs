@@ -1,170 +1,214 @@
 //! `migrate`: from kube-proxy to the agent, or back.
 //!
-//! The progress is kept in the nodes' labels, and each step can be repeated. So a migration can be
-//! interrupted anywhere, and the same command resumes it.
+//! Each run goes by what the nodes have, and each step can be repeated. So a migration can be
+//! interrupted or undone anywhere, and the same command brings it to its end.
+//!
+//! A first round moves the nodes that are there. Then new nodes are made to start with the same
+//! proxy, so that a second round, for those that have joined meanwhile, is the last.
 
 mod audit;
 mod cluster;
+mod options;
+mod state;
 mod steps;
+mod survey;
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
+    collections::{BTreeMap, BTreeSet},
+    future,
     io::{self, Write},
-    num::NonZeroUsize,
 };
 
-use anyhow::{Context, Result, ensure};
-use clap::builder::NonEmptyStringValueParser;
-use futures::{StreamExt, future::join_all, stream};
-use k8s_openapi::api::core::v1::Node;
+use anyhow::{Context, Error, Result, bail, ensure};
+use futures::{StreamExt, stream};
 use kube::ResourceExt;
 
-use self::{cluster::Cluster, steps::Step};
-use super::{
-    Target, adopt::Choices, block_on, node_pods::NodePods, placement::Stage, status, tell,
+pub use self::options::Migrate;
+use self::{
+    cluster::Cluster,
+    state::Step,
+    steps::Steps,
+    survey::{Finding, Survey, unless_lost},
 };
-use crate::util::{duration::GoDuration, printable::Printable};
+use super::{block_on, node_pods::NodePods, status::is_node_ready, tell};
+use crate::util::printable::Printable;
 
-/// Many audits can run at once, because an audit changes nothing.
-const AUDITS_AT_ONCE: usize = 20;
+/// If this many nodes have gone down while they moved, the move itself may be the cause.
+const MOST_CASUALTIES: usize = 3;
 
-#[derive(Debug, clap::Args)]
-pub struct Migrate {
-    #[command(flatten)]
-    target: Target,
+/// A node's name, and what is left to do there.
+type Move = (String, &'static [Step]);
 
-    #[command(flatten)]
-    choices: Choices,
-
-    /// Give the nodes back to kube-proxy
-    #[arg(long)]
-    back: bool,
-
-    /// Print the audit and the plan, and change nothing
-    #[arg(long)]
-    dry_run: bool,
-
-    /// How many nodes move at once, after the first has moved alone
-    #[arg(long, value_name = "N", default_value = "3")]
-    parallel: NonZeroUsize,
-
-    /// Go on although the audit warns of a firewall, forwarding or a device
-    #[arg(long)]
-    accept_warnings: bool,
-
-    /// Break the connections that IPVS still carries after the timeout, instead of stopping
-    #[arg(long)]
-    end_ipvs_connections: bool,
-
-    /// The image that removes kube-proxy's rules [default: the one that wrote them]
-    #[arg(long, value_name = "IMAGE", value_parser = NonEmptyStringValueParser::new())]
-    kube_proxy_image: Option<String>,
-
-    /// Stop at a node that has made no progress for this long
-    #[arg(long, value_name = "DURATION", default_value = "2m")]
-    timeout: GoDuration,
-}
-
-/// A node, and what is left to do there.
-struct Move<'a> {
-    node: &'a Node,
-    steps: &'static [Step],
-}
-
-/// What all nodes' moves share.
 struct Migration<'a> {
-    options: &'a Migrate,
     cluster: &'a Cluster<'a>,
-    node_pods: NodePods<'a>,
+    node_pods: &'a NodePods<'a>,
+    done: RefCell<BTreeSet<String>>,
+    /// The nodes that could not be moved, each with the cause.
+    left: RefCell<BTreeMap<String, Error>>,
+    /// The nodes that stopped being ready while they moved.
+    casualties: RefCell<Vec<String>>,
+    /// Until one node has come through, each moves alone.
+    has_moved_one: Cell<bool>,
 }
 
 impl Migrate {
-    /// The stage of a node that has moved.
-    fn goal(&self) -> Stage {
-        if self.back { Stage::KubeProxy } else { Stage::Ebpf }
-    }
-
     pub fn run(self) -> Result<()> {
         block_on(async {
-            let api = &self.target.connect()?;
-            let nodes = self.target.nodes(api).await?;
+            let api = &self.target.connect().await?;
+            if self.target.selector.is_some() {
+                self.target.nodes(api).await?;
+            }
             let cluster = &Cluster::read(api, &self).await?;
-            let node_pods = NodePods::new(api, cluster.agent.clone(), self.timeout.0);
-            let migration = Migration { options: &self, cluster, node_pods };
-            migration.node_pods.supervise(migration.run(&nodes)).await
+            let node_pods =
+                &NodePods::new(api, &cluster.pods, cluster.agent.clone(), self.timeout.0);
+            let (done, left, casualties, has_moved_one) = Default::default();
+            let migration = Migration { cluster, node_pods, done, left, casualties, has_moved_one };
+            node_pods.supervise(migration.run()).await
         })
     }
 }
 
 impl Migration<'_> {
-    async fn run(&self, nodes: &[Node]) -> Result<()> {
-        let Self { options, cluster, .. } = self;
-        let moves = nodes.iter().map(|node| Move { node, steps: self.steps_for(node) });
-        let moves = Vec::from_iter(moves.filter(|it| !it.steps.is_empty()));
-        let audit = self.audit_all(&moves).await;
+    async fn run(&self) -> Result<()> {
+        let (cluster, options) = (self.cluster, self.cluster.options);
+        // Every node is audited before anything changes, so that a cause which could be known does
+        // not leave the cluster half moved.
+        let (moves, unfit) = self.survey(false).await;
         if options.dry_run {
             self.print_plan(&moves)?;
-            return audit;
         }
-        audit?;
-        cluster.prepare().await?;
-        let (first, rest) = moves.split_at(moves.len().min(1));
-        let done = Cell::new(0);
-        // A batch always runs to its end, so that a failure leaves no other node halfway.
-        for batch in [first].into_iter().chain(rest.chunks(options.parallel.get())) {
-            let outcomes = join_all(batch.iter().map(async |it| {
-                self.apply(it).await?;
-                done.set(done.get() + 1);
-                tell(&format!("{}: done ({} of {})", it.node.name_any(), done.get(), moves.len()));
-                anyhow::Ok(())
-            }));
-            let mut failures = outcomes.await.into_iter().filter_map(Result::err);
-            if let Some(first) = failures.next() {
-                failures.for_each(|other| tell(&format!("{other:#}")));
-                tell(
-                    "stopping. Fix the cause and run the same command, or undo this node with --back and --selector",
-                );
-                return Err(first);
-            }
-        }
-        cluster.conclude().await?;
-        let proxy = if options.back { "kube-proxy" } else { "the agent" };
-        tell(&format!("{proxy} serves the chosen nodes: {}", nodes.len()));
-        Ok(())
-    }
-
-    async fn apply(&self, Move { node, steps }: &Move<'_>) -> Result<()> {
-        let name = node.name_any();
-        for step in *steps {
-            tell(&format!("{name}: {step}"));
-            self.take(*step, &name)
-                .await
-                .with_context(|| format!("{}: cannot {step}", Printable(&name)))?;
-        }
-        Ok(())
-    }
-
-    /// Audits every node before anything changes, so that a cause which could be known does not
-    /// leave the cluster half moved.
-    async fn audit_all(&self, moves: &[Move<'_>]) -> Result<()> {
-        let verdict = async |Move { node, steps }: &Move<'_>| {
-            let name = node.name_any();
-            let outcome = match status::is_node_ready(node) {
-                true if steps.contains(&Step::StartAgent) => self.audit(&name).await,
-                true => Ok(()),
-                false => Err(anyhow::anyhow!("the node is not ready")),
-            };
-            outcome
-                .err()
-                .map(|error| format!("\n  {}: {error:#}", Printable(&name)))
-                .unwrap_or_default()
-        };
-        let unfit: String =
-            stream::iter(moves).map(verdict).buffered(AUDITS_AT_ONCE).collect().await;
         ensure!(
             unfit.is_empty(),
-            "nothing was changed; fix these nodes, or leave them out with --selector:{unfit}"
+            "nothing was changed; fix these nodes, or leave them out with --selector:{}",
+            listing(&unfit)
         );
+        if options.dry_run {
+            return self.ensure_none_is_left();
+        }
+        if moves.is_empty() && self.done.borrow().is_empty() {
+            self.ensure_none_is_left()?;
+        }
+        cluster.prepare().await?;
+        self.move_all(moves).await?;
+        if self.done.borrow().is_empty() {
+            self.ensure_none_is_left()?;
+        }
+        let conclusion = cluster.conclude().await?;
+
+        let (moves, unfit) = self.survey(true).await;
+        self.left.borrow_mut().extend(unfit);
+        self.move_all(moves).await?;
+        let proxy = if options.back { "kube-proxy" } else { "the agent" };
+        tell(&format!("nodes that {proxy} serves: {}", self.done.borrow().len()));
+        self.ensure_none_is_left().and(conclusion)
+    }
+
+    /// Looks at the chosen nodes that are not done. Returns the moves, and the nodes that are unfit.
+    async fn survey(&self, waits_for_joining_nodes: bool) -> (Vec<Move>, BTreeMap<String, Error>) {
+        let Self { cluster, node_pods, .. } = self;
+        let mut nodes = cluster.chosen();
+        nodes.retain(|node| !self.done.borrow().contains(&node.name_any()));
+        self.left.borrow_mut().clear();
+        let (mut moves, mut unfit) = (Vec::new(), BTreeMap::new());
+        for (node, finding) in
+            (Survey { cluster, node_pods, waits_for_joining_nodes }).run(nodes).await
+        {
+            match finding {
+                Finding::Done => _ = self.done.borrow_mut().insert(node),
+                Finding::Due(steps) => moves.push((node, steps)),
+                Finding::Unfit(cause) => _ = unfit.insert(node, cause),
+                Finding::Left(cause) => _ = self.left.borrow_mut().insert(node, cause),
+                Finding::Gone => {}
+            }
+        }
+        (moves, unfit)
+    }
+
+    /// After a failure no further move begins, and those under way run to their end.
+    async fn move_all(&self, moves: Vec<Move>) -> Result<()> {
+        let (total, count, failures) = (moves.len(), Cell::new(0), RefCell::new(Vec::new()));
+        let attempt = async |(node, steps): Move| match self.move_one(&node, steps).await {
+            Ok(outcome) => {
+                count.update(|count| count + 1);
+                tell(&format!("{node}: {outcome} ({} of {total})", count.get()));
+            }
+            Err(error) => failures.borrow_mut().push(error),
+        };
+        let mut moves = moves.into_iter().take_while(|_| failures.borrow().is_empty());
+        while !self.has_moved_one.get()
+            && let Some(first) = moves.next()
+        {
+            attempt(first).await;
+        }
+        let parallel = self.cluster.options.parallel.get();
+        stream::iter(moves)
+            .map(|it| attempt(it))
+            .buffer_unordered(parallel)
+            .for_each(future::ready)
+            .await;
+
+        let mut failures = failures.take().into_iter();
+        let Some(first) = failures.next() else { return Ok(()) };
+        failures.for_each(|other| tell(&format!("{other:#}")));
+        tell(
+            "stopping. Fix the cause and run the same command, or undo this node with --back and --selector",
+        );
+        Err(first)
+    }
+
+    /// Returns what has become of the node.
+    async fn move_one(&self, node: &str, steps: &[Step]) -> Result<&'static str> {
+        let (Self { cluster, node_pods, .. }, has_begun) = (self, Cell::new(false));
+        let work = async {
+            has_begun.set(true);
+            for &step in steps {
+                tell(&format!("{node}: {step}"));
+                let taken = Steps { cluster, node_pods }.take(step, node).await;
+                taken.with_context(|| format!("{}: cannot {step}", Printable(node)))?;
+            }
+            Ok(())
+        };
+        match unless_lost(cluster, node, work).await {
+            Ok(outcome) => {
+                outcome?;
+                self.done.borrow_mut().insert(node.into());
+                self.has_moved_one.set(true);
+                Ok("done")
+            }
+            Err(Finding::Left(cause)) => {
+                self.left.borrow_mut().insert(node.into(), cause);
+                if has_begun.get() {
+                    self.note_casualty(node)?;
+                }
+                Ok("not ready")
+            }
+            Err(_) => Ok("gone"),
+        }
+    }
+
+    fn note_casualty(&self, node: &str) -> Result<()> {
+        let mut casualties = self.casualties.borrow_mut();
+        casualties.push(node.into());
+        casualties
+            .retain(|name| self.cluster.nodes.get(name).is_some_and(|node| !is_node_ready(&node)));
+        ensure!(
+            casualties.len() < MOST_CASUALTIES,
+            "these nodes stopped being ready while they moved: {}",
+            Printable(&casualties.join(", "))
+        );
+        Ok(())
+    }
+
+    fn ensure_none_is_left(&self) -> Result<()> {
+        let mut left = self.left.borrow_mut();
+        left.retain(|name, _| self.cluster.nodes.get(name).is_some());
+        if !left.is_empty() {
+            bail!(
+                "these nodes are left as they are; run this again once they can move:{}",
+                listing(&left)
+            );
+        }
         Ok(())
     }
 
@@ -175,15 +219,15 @@ impl Migration<'_> {
             .preparations()
             .iter()
             .try_for_each(|line| writeln!(out, "  {}", Printable(line)))?;
-        for Move { node, steps } in moves {
+        for (node, steps) in moves {
             let steps = Vec::from_iter(steps.iter().map(Step::to_string)).join(", ");
-            writeln!(out, "  {}: {steps}", Printable(&node.name_any()))?;
+            writeln!(out, "  {}: {steps}", Printable(node))?;
         }
-        writeln!(
-            out,
-            "Nodes to move: {}; the first alone, then {} at a time",
-            moves.len(),
-            self.options.parallel
-        )
+        let parallel = self.cluster.options.parallel;
+        writeln!(out, "Nodes to move: {}; the first alone, then {parallel} at a time", moves.len())
     }
+}
+
+fn listing(causes: &BTreeMap<String, Error>) -> String {
+    causes.iter().map(|(node, cause)| format!("\n  {}: {cause:#}", Printable(node))).collect()
 }

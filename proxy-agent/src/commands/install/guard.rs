@@ -1,0 +1,51 @@
+//! While new nodes get no kube-proxy, the API server refuses to narrow the agent to labelled nodes.
+//! A sync of an earlier revision would do that, and leave each new node without a proxy.
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::{
+    admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding},
+    rbac::v1::ClusterRoleBinding,
+};
+use kube::Resource;
+use serde_json::{from_value, json};
+
+use super::{
+    api::Api,
+    objects::{NAME, global},
+    placement::LABEL,
+};
+
+pub async fn apply(api: &Api) -> Result<()> {
+    // The guard goes with the agent's own objects, whatever tool deletes those.
+    let (binding, mut metadata) = (api.global::<ClusterRoleBinding>().get(NAME).await?, global());
+    metadata.owner_references = binding.and_then(|it| it.owner_ref(&())).map(|it| vec![it]);
+    let terms = "object.spec.template.spec.?affinity.?nodeAffinity\
+                 .?requiredDuringSchedulingIgnoredDuringExecution.?nodeSelectorTerms";
+    let needs_label = format!(
+        "term.?matchExpressions.orValue([]).exists(it, it.key == '{LABEL}' && it.operator == 'In')"
+    );
+    let policy = json!({
+        "matchConstraints": { "resourceRules": [{
+            "apiGroups": ["apps"], "apiVersions": ["v1"], "operations": ["CREATE", "UPDATE"],
+            "resources": ["daemonsets"], "resourceNames": [NAME],
+        }] },
+        "validations": [{
+            "expression": format!("!{terms}.hasValue() || {terms}.value().exists(term, !{needs_label})"),
+            "message": "new nodes would have no proxy, since they get no kube-proxy; keep \
+                        migratedNodesOnly false, or run `proxy-agent migrate --back` first",
+        }],
+    });
+    let policy: ValidatingAdmissionPolicy =
+        from_value(json!({ "metadata": metadata, "spec": policy }))?;
+    let binding = json!({ "policyName": NAME, "validationActions": ["Deny"] });
+    let binding: ValidatingAdmissionPolicyBinding =
+        from_value(json!({ "metadata": metadata, "spec": binding }))?;
+    let applied =
+        async { api.global().apply(&policy).await.and(api.global().apply(&binding).await) };
+    applied.await.context("cannot guard the agent's DaemonSet, so new nodes still get kube-proxy")
+}
+
+pub async fn delete(api: &Api) -> Result<()> {
+    api.global::<ValidatingAdmissionPolicyBinding>().delete(NAME).await?;
+    api.global::<ValidatingAdmissionPolicy>().delete(NAME).await.map(drop)
+}
