@@ -36,6 +36,7 @@ pub mod queue;
 pub mod random_nodes;
 pub mod scenarios;
 mod software;
+pub mod stand_ins;
 pub mod stress;
 pub mod tcp_info;
 mod tun;

@@ -233,7 +233,7 @@ pub struct Pod {
 
 impl Pod {
     pub fn endpoint(&self) -> Endpoint {
-        Endpoint::new(self.ips()).on(self.node.name())
+        Endpoint { pod: Some(self.name().into()), ..Endpoint::new(self.ips()).on(self.node.name()) }
     }
 
     /// The node's end of the pod's `eth0`.

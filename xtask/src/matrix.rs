@@ -26,6 +26,7 @@ const FULL_ONLY: &[&str] = &[
     "stress::queries_",
     "api_load::",
     "faults::the_node_is_kept_in_order_through_a_silent_cut",
+    "fleet::autoscaling::slow_",
     "install::slow_",
 ];
 

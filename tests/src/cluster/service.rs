@@ -37,6 +37,7 @@ pub struct ServicePort {
 pub struct Endpoint {
     pub ips: Dual<IpAddr>,
     pub node: Option<String>,
+    pub pod: Option<String>,
     pub ready: bool,
     pub serving: bool,
     pub terminating: bool,
@@ -48,8 +49,18 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn new(ips: Dual<IpAddr>) -> Self {
-        let (node, for_zone, for_node, port) = Default::default();
-        Self { ips, node, ready: true, serving: true, terminating: false, for_zone, for_node, port }
+        let (node, pod, for_zone, for_node, port) = Default::default();
+        Self {
+            ips,
+            node,
+            pod,
+            ready: true,
+            serving: true,
+            terminating: false,
+            for_zone,
+            for_node,
+            port,
+        }
     }
 
     pub fn on(self, node: &str) -> Self {
@@ -84,6 +95,7 @@ impl Endpoint {
             "addresses": [self.ips.get(family)],
             "conditions": { "ready": ready, "serving": serving, "terminating": terminating },
             "nodeName": self.node,
+            "targetRef": self.pod.as_ref().map(|name| json!({ "kind": "Pod", "name": name })),
             "hints": { "forZones": hint(&self.for_zone), "forNodes": hint(&self.for_node) },
         })
     }

@@ -15,8 +15,8 @@ pub const BUSYBOX_IMAGE: &str = "docker.io/lab/busybox:1";
 /// On each node.
 pub const STATIC_PODS: &str = "/run/node/manifests";
 
-const KUBECONFIG: &str = "/run/admin.conf";
-const CONTROLLERS: &str = "daemonset,deployment,replicaset,job,endpointslice,garbagecollector,\
+pub(crate) const KUBECONFIG: &str = "/run/admin.conf";
+const CONTROLLERS: &str = "daemonset,deployment,replicaset,job,endpoint,endpointslice,garbagecollector,\
     nodelifecycle,serviceaccount,root-ca-cert-publisher";
 /// The places before this one in the node's range are left to [`Node::pod`].
 const FIRST_POD: u32 = 100;
@@ -74,11 +74,8 @@ impl<'a> RealCluster<'a> {
         });
     }
 
-    /// A command on the router, with the administrator's `KUBECONFIG` and no HTTP proxy.
     pub fn as_admin(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = self.lab.router().command(program);
-        without_proxy(&mut command).env("KUBECONFIG", KUBECONFIG).env("HOME", "/run");
-        command
+        as_admin(self.lab, program)
     }
 
     pub fn kubectl(&self, arguments: &[&str]) -> Result<String> {
@@ -162,6 +159,13 @@ impl<'a> RealCluster<'a> {
     }
 }
 
+/// A command on the router, with the administrator's `KUBECONFIG` and no HTTP proxy.
+pub(crate) fn as_admin(lab: &Lab, program: impl AsRef<OsStr>) -> Command {
+    let mut command = lab.router().command(program);
+    without_proxy(&mut command).env("KUBECONFIG", KUBECONFIG).env("HOME", "/run");
+    command
+}
+
 fn import(node: &Node, archive: &str) {
     eventually("containerd to import an image", || ctr(node, &["import", archive]));
 }
@@ -189,7 +193,7 @@ fn pod_network(node: &Node) -> Value {
     json!({ "cniVersion": "0.4.0", "name": "lab", "plugins": [{ "type": "ptp", "ipam": ipam }] })
 }
 
-fn spawn(host: &Host, program: &str, arguments: &[&str]) -> Daemon {
+pub(crate) fn spawn(host: &Host, program: &str, arguments: &[&str]) -> Daemon {
     let path = kubernetes_binary(program);
     // containerd looks for its shim on the PATH.
     let script = r#"PATH=${0%/*}:$PATH exec "$0" "$@""#;

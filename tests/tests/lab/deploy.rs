@@ -36,7 +36,7 @@ fn objects(manifest: &str) -> Vec<Value> {
     let stream = succeed(kubectl.arg(file.path())).unwrap();
     let mut objects: Vec<Value> =
         serde_json::Deserializer::from_str(&stream).into_iter().map(Result::unwrap).collect();
-    objects.sort_by_key(|object| object["kind"].to_string());
+    objects.sort_by_key(|object| format!("{} {}", object["kind"], object["metadata"]["name"]));
     objects
 }
 
@@ -44,14 +44,9 @@ fn pod(objects: &mut [Value]) -> &mut Value {
     &mut objects.iter_mut().find(|it| it["kind"] == "DaemonSet").unwrap()["spec"]["template"]
 }
 
-/// Takes out the configuration and its volume, which the chart keeps in the pod.
+/// Takes out the configuration, whose text the chart writes in its own way.
 fn take_config(objects: &mut [Value]) -> Value {
-    let in_config_map = objects[2]["data"].as_object_mut().unwrap().remove("config.conf");
-    let pod = pod(objects);
-    pod["spec"]["volumes"].as_array_mut().unwrap().retain(|it| it["name"] != "config");
-    let annotations = pod["metadata"].as_object_mut().unwrap().remove("annotations");
-    let text =
-        in_config_map.unwrap_or_else(|| annotations.unwrap()["kube-ebpf-proxy.io/config"].take());
+    let text = pod(objects)["metadata"]["annotations"]["kube-ebpf-proxy.io/config"].take();
     serde_saphyr::from_str(text.as_str().unwrap()).unwrap()
 }
 
@@ -65,7 +60,7 @@ fn the_manifest_and_the_chart_match_the_installer() {
 
     // As `--reuse-values` leaves them after the first release.
     let later = "extraArgs migratedNodesOnly affinity updateStrategy minReadySeconds labels annotations podLabels \
-                 podAnnotations readinessProbe livenessProbe startupProbe monitoring cleanup";
+                 podAnnotations readinessProbe livenessProbe startupProbe monitoring cleanup namespace hardened securityContext reader";
     let mut first_release = Value::from_iter(later.split(' ').map(|key| (key, Value::Null)));
     first_release["image"] = "".into();
     for values in [json!({}), first_release] {
@@ -73,6 +68,11 @@ fn the_manifest_and_the_chart_match_the_installer() {
         assert_eq!(take_config(&mut rendered), config);
         assert_eq!(rendered, expected);
     }
+
+    let mut expected = objects(&installer(&["--hardened", "--reader"]));
+    let mut rendered = chart(json!({ "hardened": true, "reader": { "enabled": true } })).unwrap();
+    assert_eq!(take_config(&mut rendered), take_config(&mut expected));
+    assert_eq!(rendered, expected);
 }
 
 #[test]
@@ -100,12 +100,15 @@ fn each_value_reaches_its_place() {
         "affinity": { "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": terms } },
         "updateStrategy": { "type": "OnDelete" },
         "minReadySeconds": 3,
+        "namespace": "net",
+        "securityContext": { "runAsGroup": 7 },
         "labels": pair, "annotations": pair, "podLabels": pair, "podAnnotations": pair,
         "readinessProbe": probe, "livenessProbe": probe, "startupProbe": probe,
         "config": { "metricsBindAddress": "[::]:9000" },
         "monitoring": { "asKubeProxy": true, "podMonitor": monitor, "rules": monitor },
     }))
     .unwrap();
+    assert!(!json!(rendered).to_string().contains("kube-system"));
     let [set, monitor, rules] = [3, 4, 5].map(|place| rendered[place].clone());
     let pod = pod(&mut rendered).take();
     let agent = &pod["spec"]["containers"][0];
@@ -116,6 +119,8 @@ fn each_value_reaches_its_place() {
         (agent, "/args/0", json!("--nat=bpf")),
         (agent, "/readinessProbe/periodSeconds", json!(9)),
         (agent, "/readinessProbe/httpGet/path", json!("/readyz")),
+        (agent, "/securityContext", json!({ "privileged": true, "runAsGroup": 7 })),
+        (&set, "/metadata/namespace", json!("net")),
         (agent, "/livenessProbe", probe.clone()),
         (agent, "/startupProbe", probe),
         (agent, "/ports/0", json!({ "name": "metrics", "containerPort": 9000 })),

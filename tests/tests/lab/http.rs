@@ -67,6 +67,13 @@ pub fn answers_are_kube_proxys(lab: &Lab) {
     let [ours, theirs] = get("/configz").map(|(status, headers, body)| {
         (status, headers, serde_json::from_str::<Value>(&body).unwrap())
     });
+    // This kube-proxy is older than 1.36, whose fields begin in lower case.
+    let mut ours = ours;
+    let fields = ours.2["kubeproxy.config.k8s.io"].as_object_mut().unwrap();
+    assert!(
+        fields["kind"] == "KubeProxyConfiguration" && fields["iptables"]["syncPeriod"].is_string()
+    );
+    fields.retain(|name, _| name.starts_with(char::is_uppercase));
     assert_eq!(ours, theirs);
 
     let [ours, theirs] = nodes.map(series);

@@ -54,6 +54,7 @@ fn every_script_of_the_guides_has_a_test() {
         include_str!("install/migrate.rs"),
         include_str!("install/mod.rs"),
         include_str!("install/plugin.rs"),
+        include_str!("install/reader.rs"),
         include_str!("manual.rs"),
         include_str!("migration.rs"),
     ]

@@ -74,3 +74,29 @@ fn the_agent_tells_systemd_reloads_on_sighup_and_warns() {
     wait_until("the file to be read again", || readings() > before);
     assert!(node.proxy_is_running());
 }
+
+#[test]
+fn strict_validation_fails_on_a_misspelt_annotation() {
+    let typo =
+        "  name: web\n  annotations: {kube-ebpf-proxy.io/nodeport-source-range: 10.0.0.0/8}\n";
+    for (text, flags, passes) in [
+        (EXAMPLE.into(), &["--strict"][..], true),
+        (EXAMPLE.replacen("  name: web\n", typo, 1), &[], true),
+        (EXAMPLE.replacen("  name: web\n", typo, 1), &["--strict"], false),
+    ] {
+        let file = tempfile::Builder::new().suffix(".yaml").tempfile().unwrap();
+        fs::write(&file, &text).unwrap();
+        let output = Command::new(agent_binary())
+            .arg("validate")
+            .args(flags)
+            .arg(file.path())
+            .output()
+            .unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(
+            (output.status.success(), said.contains("did you mean")),
+            (passes, text != EXAMPLE),
+            "{said}"
+        );
+    }
+}

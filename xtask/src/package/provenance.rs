@@ -35,7 +35,12 @@ pub fn write(folder: &Path, files: &[String]) -> Result<()> {
 /// `Cargo.lock` without the packages that only build or test the agent and its programs.
 fn shipped_packages() -> Result<String> {
     let tree = cargo()
-        .args(["tree", "--package=proxy-agent", "--package=proxy-ebpf", "--edges=normal,no-proc-macro"])
+        .args([
+            "tree",
+            "--package=proxy-agent",
+            "--package=proxy-ebpf",
+            "--edges=normal,no-proc-macro",
+        ])
         .args(["--prefix=none", "--format={p}"])
         .read()?;
     let entry = |line: &str| {
@@ -44,7 +49,8 @@ fn shipped_packages() -> Result<String> {
     };
     let shipped = Vec::from_iter(tree.lines().filter_map(entry));
     let lock = fs::read_to_string(host::workspace().join("Cargo.lock"))?;
-    let packages = lock.split("[[package]]").filter(|it| shipped.iter().any(|start| it.starts_with(start)));
+    let packages =
+        lock.split("[[package]]").filter(|it| shipped.iter().any(|start| it.starts_with(start)));
     Ok(packages.fold("version = 4\n".into(), |text, package| text + "[[package]]" + package))
 }
 
@@ -54,9 +60,14 @@ fn the_bill_names_what_is_shipped_and_the_checksums_hold() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("a.tar.gz"), "a").unwrap();
     write(folder.path(), &["a.tar.gz".into()]).unwrap();
-    let checked = command("sha256sum").args(["--check", CHECKSUMS]).current_dir(&folder).read().unwrap();
+    let checked =
+        command("sha256sum").args(["--check", CHECKSUMS]).current_dir(&folder).read().unwrap();
     assert_eq!(checked.matches(": OK").count(), 2);
-    let sbom = fs::read_to_string(folder.path().join(format!("{NAME}-{VERSION}.cdx.json"))).unwrap();
+    let sbom =
+        fs::read_to_string(folder.path().join(format!("{NAME}-{VERSION}.cdx.json"))).unwrap();
     let has = |name| sbom.contains(&format!("\"pkg:cargo/{name}@"));
-    assert_eq!(["aya", "aya-ebpf", "rustls", "proptest", "ureq"].map(has), [true, true, true, false, false]);
+    assert_eq!(
+        ["aya", "aya-ebpf", "rustls", "proptest", "ureq"].map(has),
+        [true, true, true, false, false]
+    );
 }

@@ -144,7 +144,9 @@ pub fn for_tests<'a>(
             (!tests.is_empty()).then_some(job)
         };
         for (turn, guest) in guests.iter_mut().enumerate() {
-            let is_its = |test: &&String| set != Selection::Shared || is_in_guests_share(suite.name(), test, turn == 0);
+            let is_its = |test: &&String| {
+                set != Selection::Shared || is_in_guests_share(suite.name(), test, turn == 0)
+            };
             let can_run =
                 |test: &&String| Version::parse(guest.kernel).is_none_or(|it| it.can_run(test));
             let its = tests.iter().filter(is_its).filter(can_run);

@@ -7,7 +7,7 @@ use tests::{
     Endpoint, Family, Host, Lab, Outcome, PATIENCE, Protocol::Tcp, Proxy, eventually, wait_until,
 };
 
-use super::row;
+use super::{BlackHole, row};
 use crate::commands::{assert_fields, assert_row, failure, items, json};
 
 #[test]
@@ -55,7 +55,7 @@ fn handshakes_are_counted_on_each_path_on_every_kernel() {
     assert!(rows[5]["handshakeMicroseconds"].as_u64() > Some(0), "{rows:?}");
     assert_fields(
         &rows[0],
-        "service address state answered refused timedOut failuresInARow handshakeMicroseconds \
+        "service address pod state answered refused timedOut failuresInARow handshakeMicroseconds \
          secondsSinceFailure ejection",
     );
     let page = node.metrics().unwrap();
@@ -100,7 +100,7 @@ fn commands_take_names_and_a_probe_tells_a_dead_backend_from_a_wrong_port() {
     let backends = &json(node, "explain default/web:80 -p tcp --probe")["backends"];
     assert_fields(&backends[0]["probe"], "outcome microseconds message");
     assert_eq!([0, 1].map(|at| &backends[at]["probe"]["outcome"]), ["answered", "timed_out"]);
-    assert!(backends[1]["probe"]["message"].as_str().unwrap().starts_with("dead"));
+    assert!(backends[1]["probe"]["message"].as_str().unwrap().starts_with("cannot tell"));
     assert_row(&node.inspect("explain typo --probe"), "wrong port");
     let from = server.ip(Family::V6);
     assert_eq!(
@@ -124,4 +124,22 @@ fn commands_take_names_and_a_probe_tells_a_dead_backend_from_a_wrong_port() {
 
     assert_eq!(server.probe(Tcp, typo.cluster_ip(Family::V4), PATIENCE), Outcome::Refused);
     assert!(items(node, "backends").is_empty(), "counted under --count-handshakes=off");
+}
+
+#[test]
+fn a_probe_calls_no_backend_dead_that_a_policy_keeps_only_the_node_from() {
+    let lab = Lab::builder().nodes(1).start();
+    let node = &lab.nodes()[0];
+    let (client, open, guarded) = (node.pod("client"), node.pod("open"), node.pod("guarded"));
+    let web = lab.service("web").only(Family::V4).endpoints([open.endpoint(), guarded.endpoint()]);
+    lab.apply(&web);
+    lab.settle();
+    let from = client.ip(Family::V4);
+    let _policy = BlackHole::barring(&guarded, &format!("ip saddr != {from}"));
+    let explain = || node.inspect(&format!("explain web:tcp --from {from} --probe"));
+    assert_row(&explain(), "cannot tell: it is dead, or a NetworkPolicy");
+    wait_until("the client to be served", || {
+        client.ask(Tcp, web.cluster_ip(Family::V4)).backend == "guarded"
+    });
+    assert_row(&explain(), "cannot tell: it answered its last client");
 }

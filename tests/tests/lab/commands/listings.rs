@@ -97,7 +97,7 @@ fn flows_shows_each_translation_and_its_state() {
             assert_fields(
                 &flows[0],
                 "service protocol client frontend backend source state ageSeconds idleSeconds engine \
-                 offloaded path",
+                 offloaded path pod",
             );
             assert_eq!(flows[0]["engine"], "conntrack");
             assert!(flows[0]["idleSeconds"].as_u64() < Some(120), "{flows:?}");

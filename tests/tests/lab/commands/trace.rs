@@ -29,11 +29,8 @@ fn trace_shows_choices_and_drops_on_the_path_that_explain_names() {
     lab.settle();
     node.stop();
 
-    // As one whose terminal has gone.
-    let mut forgotten = listen(node, "--drops");
+    let mut beside = listen(node, "--drops");
     let mut trace = listen(node, "-a :80 -o json");
-    assert_eq!(forgotten.wait().code(), Some(1));
-    assert_row(&forgotten.log(), "a newer trace has taken over");
     let frontends = [
         web.cluster_ip(Family::V4),
         web.external_ip(Family::V6),
@@ -56,7 +53,7 @@ fn trace_shows_choices_and_drops_on_the_path_that_explain_names() {
                 serde_json::from_str(lines.nth(events).unwrap_or_default())
             });
             events += 1;
-            let fields = "time path service protocol client frontend backend masquerade dropReason \
+            let fields = "time path service protocol client frontend backend pod masquerade dropReason \
                           engine outcome handshakeMicroseconds";
             assert_fields(&event, fields);
             if protocol == "tcp" && said["verdict"] == "Forwarded" {
@@ -78,6 +75,9 @@ fn trace_shows_choices_and_drops_on_the_path_that_explain_names() {
     }
     // Not SIGINT, which a shell's background jobs and their children ignore.
     trace.end(nix::sys::signal::Signal::SIGTERM);
+    wait_until("the other trace to show each drop", || beside.log().matches("drop: ").count() == 9);
+    beside.end(nix::sys::signal::Signal::SIGTERM);
+    assert!(listen(node, "--timeout 1ms").wait().success());
 
     let mut trace = listen(node, "--drops --count 1");
     let refused = empty.external_ip(Family::V4);
@@ -91,6 +91,8 @@ fn trace_shows_choices_and_drops_on_the_path_that_explain_names() {
     // More than the ring and the pipe hold together.
     let sent = (0..10_000).filter(|_| flood.send_to(b"x", refused).is_ok()).count();
     assert!(blocked.lost() < sent);
+    node.start(&tests::Proxy::agent());
+    assert!(tests::faults::inspect::metric(node, "kube_ebpf_proxy_trace_events_lost_total") > 0);
 }
 
 /// A trace whose output nobody reads.

@@ -11,6 +11,8 @@ use crate::{
     manual::{INSTALL, script},
 };
 
+const STATUS: &str = "kubectl ebpf-proxy status";
+
 impl Cluster<'_> {
     /// The manual's file, for the lab's addresses.
     fn write_values(&self, mode: &str) {
@@ -27,7 +29,7 @@ impl Cluster<'_> {
         fs::write(self.folder.path().join("values.yaml"), values.to_string()).unwrap();
     }
 
-    fn agents(&self) -> Vec<Value> {
+    pub fn agents(&self) -> Vec<Value> {
         self.lab.nodes().iter().flat_map(|node| self.real.pods(node, OURS).unwrap()).collect()
     }
 
@@ -65,6 +67,25 @@ impl Cluster<'_> {
         self.assert_nothing_is_installed();
     }
 
+    pub fn use_the_chart_hardened_in_another_namespace(&self) {
+        self.run(
+            "kubectl label nodes --all kube-ebpf-proxy.io/proxy-
+             kubectl create namespace net
+             helm install kube-ebpf-proxy deploy/chart --values values.yaml --set namespace=net,hardened=true,reader.enabled=true
+             kubectl -n net rollout status ds/kube-ebpf-proxy
+             proxy-agent migrate",
+        );
+        self.lab.nodes().iter().for_each(|node| self.assert_hardened(node));
+        self.add_a_reader();
+        for said in [self.run(STATUS), self.read(STATUS)] {
+            assert_eq!(said.matches(" running ").count(), 2, "{said}");
+        }
+        self.run(
+            "kubectl delete clusterrolebinding network-readers; helm uninstall kube-ebpf-proxy",
+        );
+        self.assert_nothing_is_installed();
+    }
+
     /// It must leave the DaemonSet to Helm. This kube-proxy writes no rules, and cannot remove any.
     fn migrate_under_the_chart(&self) {
         let labels = json!({ "app": "idle" });
@@ -84,12 +105,16 @@ impl Cluster<'_> {
         let before = self.agents();
         self.write_values("userspace");
         self.run("helm upgrade kube-ebpf-proxy deploy/chart --namespace kube-system --values values.yaml");
+        self.assert_rollout_stops(&before, "mode cannot be");
+    }
+
+    pub fn assert_rollout_stops(&self, before: &[Value], cause: &str) {
         eventually("a pod to fail again", || {
             let mut agents =
                 self.agents().into_iter().map(|it| it["status"]["containerStatuses"][0].clone());
             let failed =
                 agents.find(|it| it["restartCount"].as_u64() > Some(0)).ok_or("none has")?;
-            failed.to_string().contains("mode cannot be").then_some(()).ok_or("it names no cause")
+            failed.to_string().contains(cause).then_some(()).ok_or("it names no cause")
         });
         let is_untouched = |pod: &&Value| {
             before.iter().any(|old| {

@@ -15,8 +15,9 @@ use super::{
 };
 use crate::manual::{INSTALL, TROUBLESHOOTING};
 
+pub const ON_NODE_A: &str = r#"{"spec":{"nodeName":"node-a"}}"#;
 const MOVE_A: &str = "proxy-agent migrate --selector kubernetes.io/hostname=node-a";
-const ROLLOUT: &str = "kubectl -n kube-system rollout status ds/kube-ebpf-proxy";
+pub const ROLLOUT: &str = "kubectl -n kube-system rollout status ds/kube-ebpf-proxy";
 
 impl Cluster<'_> {
     pub fn install_beside_a_static_pod(&self) {
@@ -91,7 +92,7 @@ impl Cluster<'_> {
     }
 
     fn assert_a_real_pod_is_served(&self) {
-        self.run(&format!(r#"kubectl run client --image={BUSYBOX_IMAGE} --overrides='{{"spec":{{"nodeName":"node-a"}}}}'"#));
+        self.run(&format!("kubectl run client --image={BUSYBOX_IMAGE} --overrides='{ON_NODE_A}'"));
         let client = self.real.ready_pod(&self.lab.nodes()[0], "run=client");
         let script = format!("timeout 10 wget -qO- https://{}/version", SERVICE_RANGE.nth(1).v4);
         assert!(
@@ -106,6 +107,19 @@ impl Cluster<'_> {
                 .iter()
                 .any(|it| it["involvedObject"]["name"] == "node-b")
         );
+    }
+
+    /// The earlier programs go on serving there, and the other node keeps its agent.
+    pub fn a_wrong_setting_stops_at_the_first_node(&self) {
+        let load = self.load().during(|_| {
+            self.follow(INSTALL, "> config.yaml");
+            let before = self.agents();
+            let wrong = "sed '/^nodePortAddresses/d' config.yaml >wrong.yaml; echo 'nodePortAddresses: [192.0.2.0/24]' >>wrong.yaml";
+            self.run(&format!("{wrong}; proxy-agent install --config wrong.yaml"));
+            self.assert_rollout_stops(&before, "would close every IPv4 NodePort");
+            self.follow(INSTALL, "--config config.yaml");
+        });
+        load.assert_nothing_lost();
     }
 
     pub fn uninstall(&self) {

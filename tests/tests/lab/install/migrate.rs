@@ -1,7 +1,6 @@
 //! `migrate` and the image swap, from kubeadm's own DaemonSet.
 
 use nix::sys::signal::Signal;
-use serde_json::json;
 use tests::{
     Daemon, Family, Protocol,
     addresses::POD_RANGE,
@@ -15,6 +14,8 @@ use super::{
     has_rules_of_kube_proxy, kubernetes_binary, list, parse, succeed,
 };
 use crate::manual::MIGRATION;
+
+const ADD_ON: &str = "/run/kube-proxy.json";
 
 /// The guide allows the node's own connected UDP to lose an answer as it chooses again.
 fn assert_costs_no_more_than_stated(mut report: Report) {
@@ -66,7 +67,8 @@ oomScoreAdj: 0
         );
         let objects = parse(&manifest);
         assert_spares_the_machine(&objects);
-        self.real.apply(&list(objects));
+        self.lab.router().write(ADD_ON, list(objects));
+        self.run(&format!("kubectl apply --validate=false --filename={ADD_ON}"));
         self.lab.nodes().iter().for_each(|node| self.wait_for_proxy(node, "iptables"));
     }
 
@@ -92,7 +94,7 @@ oomScoreAdj: 0
         assert_costs_no_more_than_stated(way_in);
         self.assert_no_pod("k8s-app=kube-proxy");
         self.assert_no_pod(NODE_STEPS);
-        self.a_new_node_gets_only_the_agent();
+        self.migrate_again_after_kubeadm_has_restored_kube_proxy();
         self.assert_refused("proxy-agent uninstall", "would have no proxy at all");
 
         self.run("kubectl -n kube-system get cm kube-proxy -o yaml | sed 's/mode: iptables/mode: nftables/' | kubectl replace -f -");
@@ -146,19 +148,23 @@ oomScoreAdj: 0
         self.assert_no_pod(NODE_STEPS);
     }
 
-    fn a_new_node_gets_only_the_agent(&self) {
-        let metadata = json!({ "name": "node-new", "labels": { "kubernetes.io/os": "linux" } });
-        let node = json!({ "apiVersion": "v1", "kind": "Node", "metadata": metadata });
-        self.lab.apply_object(&node);
-        let wanted = |name| self.daemon_set(name)["status"]["desiredNumberScheduled"].take();
-        wait_until("the new node to be wanted", || wanted("kube-ebpf-proxy") == 3);
-        assert_eq!(wanted("kube-proxy"), 0);
-        self.lab.delete_object(&node);
+    fn migrate_again_after_kubeadm_has_restored_kube_proxy(&self) {
+        let nodes = self.lab.two_nodes();
+        // kubeadm updates the whole objects, as `replace` does.
+        self.run(&format!("kubectl replace --validate=false --filename={ADD_ON}"));
+        for node in nodes {
+            wait_until("the agent to name the rules", || {
+                node.health("/livez")
+                    .is_ok_and(|it| it.body.contains("kube-proxy's rules are on this node"))
+            });
+        }
+        self.run("proxy-agent migrate");
+        assert_eq!(nodes.map(has_rules_of_kube_proxy), [false, false]);
+        self.assert_no_pod("k8s-app=kube-proxy");
     }
 
     pub fn swap_the_image_and_back(&self) {
         let nodes @ [a, _] = self.lab.two_nodes();
-        self.run("proxy-agent uninstall; kubectl -n kube-system rollout status ds/kube-proxy");
         let way_in = self.load().during(|_| _ = self.follow(MIGRATION, "kube-proxy=$IMAGE"));
         assert_costs_no_more_than_stated(way_in);
         for node in nodes {

@@ -4,6 +4,7 @@ mod helm;
 mod installer;
 mod migrate;
 mod plugin;
+mod reader;
 
 use std::{env, process::Command, thread, time::Instant};
 
@@ -171,8 +172,7 @@ impl<'a> Cluster<'a> {
     #[track_caller]
     fn assert_nothing_is_installed(&self) {
         self.lab.nodes().iter().for_each(assert_clean);
-        let kinds =
-            "sa,roles,rolebindings,clusterroles,clusterrolebindings,configmaps,ds,jobs,pods";
+        let kinds = "sa,svc,validatingadmissionpolicies,roles,rolebindings,clusterroles,clusterrolebindings,configmaps,ds,jobs,pods";
         wait_until("our objects to go", || {
             !self
                 .real
@@ -209,8 +209,11 @@ fn has_rules_of_kube_proxy(node: &Node) -> bool {
 
 /// The size of the conntrack table is the machine's, and a privileged pod could change it.
 fn assert_spares_the_machine(objects: &[Value]) {
-    let text = objects.iter().find_map(|object| object["data"]["config.conf"].as_str());
-    let config = &parse(text.expect("a ConfigMap"))[0];
+    let in_pod = "/spec/template/metadata/annotations/kube-ebpf-proxy.io~1config";
+    let text = objects
+        .iter()
+        .find_map(|it| it.pointer("/data/config.conf").or(it.pointer(in_pod))?.as_str());
+    let config = &parse(text.expect("a configuration"))[0];
     assert!(config["conntrack"]["maxPerCore"] == 0 && config["oomScoreAdj"] == 0, "{config}");
 }
 
@@ -223,20 +226,37 @@ fn list(items: Vec<Value>) -> String {
 }
 
 #[test]
-fn nodes_move_one_by_one_and_back_and_the_image_is_swapped() {
+fn nodes_move_one_by_one_again_after_an_upgrade_and_back() {
     let lab = lab().start();
     let cluster = Cluster::start(&lab);
     cluster.start_kubeadms_kube_proxy();
     cluster.migrate_and_go_back();
+}
+
+#[test]
+fn slow_the_image_is_swapped_and_swapped_back() {
+    let lab = lab().start();
+    let cluster = Cluster::start(&lab);
+    cluster.start_kubeadms_kube_proxy();
     cluster.swap_the_image_and_back();
 }
 
 #[test]
-fn the_installer_and_the_chart_install_upgrade_and_uninstall() {
+fn the_installer_installs_hardens_and_uninstalls_and_a_reader_finds_a_dead_backend() {
     let lab = lab().start();
     let cluster = Cluster::start(&lab);
     cluster.install_beside_a_static_pod();
+    cluster.harden_and_add_a_reader();
     cluster.find_a_dead_backend_by_names();
+    cluster.assert_the_reader_can_only_read();
+    cluster.a_wrong_setting_stops_at_the_first_node();
     cluster.uninstall();
+}
+
+#[test]
+fn slow_the_chart_installs_upgrades_and_uninstalls() {
+    let lab = lab().start();
+    let cluster = Cluster::start(&lab);
     cluster.use_the_chart();
+    cluster.use_the_chart_hardened_in_another_namespace();
 }

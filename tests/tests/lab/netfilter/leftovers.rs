@@ -1,6 +1,6 @@
 //! Rules that kube-proxy has left behind, for endpoints that have changed since.
 
-use tests::{Family, KubeProxyMode, Lab, Proxy, Service};
+use tests::{Family, KubeProxyMode, Lab, Proxy, Service, faults::inspect::metric, wait_until};
 
 use super::{
     dials::{assert_refused, assert_served},
@@ -51,5 +51,11 @@ fn stale_rules_of_kube_proxy_never_win() {
     for (node, listing) in [(a, "iptables-save"), (b, "nft list table ip kube-proxy")] {
         let stale = node.sh(listing).contains(&old.ips().v4.to_string());
         assert!(stale, "{} has no stale rules", node.name());
+        wait_until("the problem", || {
+            metric(node, r#"kube_ebpf_proxy_problems{work="kube_proxy_rules"}"#) == 1
+        });
+        assert!(
+            node.health("/livez").unwrap().body.contains("kube-proxy's rules are on this node")
+        );
     }
 }
