@@ -7,8 +7,9 @@
 use std::{fs, path::Path};
 
 const MIB: u64 = 1 << 20;
-/// What an agent with few Services takes, with its programs and its fixed maps.
-const BASE: u64 = 32 * MIB;
+/// What an agent takes while it loads its programs on a distribution's kernel, with its fixed maps.
+/// A restart needs that beside a full table.
+const BASE: u64 = 80 * MIB;
 /// A record of 256 bytes and two tuples of 128, with their buckets and the allocator's overhead.
 const PER_FLOW: u64 = 640;
 const LEAST_FLOWS: u64 = 1024;
@@ -74,7 +75,7 @@ mod tests {
 
     #[test]
     fn a_limit_only_ever_lowers_the_size() {
-        let fitted = [0, 96 * MIB, 672 * MIB, u64::MAX].map(|limit| fit(524_288, limit));
+        let fitted = [0, 144 * MIB, 720 * MIB, u64::MAX].map(|limit| fit(524_288, limit));
         assert_eq!(fitted, [1024, 52_428, 524_288, 524_288]);
         assert_eq!(fit(10, 0), 10);
     }

@@ -25,7 +25,7 @@ fn the_flow_table_fits_the_memory_limit() {
     let web = lab.service("web").with_node_port().endpoints([node.endpoint()]);
     lab.apply_all([&sink, &web]);
     let memory = Memory::of(node);
-    memory.limit(96 * MIB);
+    memory.limit(144 * MIB);
     let proxy = Proxy::own_table().flag("--conntrack-udp-timeout=1h");
     node.start(&proxy);
     let mut established = Held::connected(outside, Tcp, web.node_port(node.ip(Family::V4)));
