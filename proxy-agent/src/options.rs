@@ -180,6 +180,7 @@ pub struct NodePolicy {
     /// The primary address first, then at most one of the other family.
     pub node_ips: Vec<IpAddr>,
     pub pod_detector: PodDetector,
+    pub is_plain_host: bool,
     pub node_port_addresses: NodePortAddresses,
     pub localhost_node_ports: bool,
     pub masquerade_all: bool,

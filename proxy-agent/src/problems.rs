@@ -37,6 +37,8 @@ pub enum Work {
     Xdp,
     KubeProxyRules,
     FlowLog,
+    LeastConnections,
+    DeadConnections,
 }
 
 impl From<Origin> for Work {
@@ -67,6 +69,8 @@ impl fmt::Display for Work {
             Self::Xdp => "attaching the XDP program",
             Self::KubeProxyRules => "replacing kube-proxy",
             Self::FlowLog => "writing the flow log",
+            Self::LeastConnections => "checking the counts of open connections",
+            Self::DeadConnections => "listing the connections of backends that have left",
         })
     }
 }

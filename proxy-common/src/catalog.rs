@@ -6,16 +6,18 @@ pub use crate::{
     features::{
         absence::{Heartbeat, Successor},
         anchor::{PinText, Pinned},
+        dead_connections::Orphan,
         dsr::PeerNode,
         early_fragments::EarlyFragments,
         handshake::{Bucket, Counting, Ejection, Expiry, Tally},
+        least_connections::Load,
         offload::{Cell, EntryChange, Lease},
         pod_names::PodKey,
         socket::{Binding, Connected, SocketCookie, UdpBindings},
         tag::{BackendNumber, NumberKey, Pending, RecentFlows},
     },
     flow::{
-        Flow, FlowFilter, FlowId, FlowKey, FragmentKey, FragmentPorts, Hook, Owner,
+        Connection, Flow, FlowFilter, FlowId, FlowKey, FragmentKey, FragmentPorts, Hook, Owner,
         table::{FlowSettings, IdPage, Sweep, TableStats},
         v1,
     },
@@ -26,7 +28,7 @@ pub use crate::{
     service::{
         Affinity, AffinityKey, Cursor, EndpointKey, EndpointState, Frontend, FrontendKey, Label,
         MaglevChunk, OfferedAffinity, PortSet, ServiceId, ServiceLabel, SetId, SlotKey,
-        SourceRange, SourceRangeKey, shards::ShardDirectory,
+        SourceRange, SourceRangeKey, Weight, shards::ShardDirectory,
     },
     settings::Settings,
 };
@@ -61,6 +63,7 @@ macro_rules! for_each_map {
             ENDPOINTS = "endpoints", Derived 1, Maps: Table[1] EndpointKey => EndpointState;
             SERVICES = "services", Derived 1, Maps: Table[1] ServiceId => ServiceLabel;
             PODS = "pods", Derived 1, Maps: Table[1] PodKey => Label;
+            WEIGHTS = "weights", Derived 1, Maps: Table[1] EndpointKey => Weight;
             SOURCE_RANGES = "source_ranges", Derived 1, Maps: Trie[1048576] SourceRangeKey => bool;
             NUMBERS = "numbers", Derived 1, Internal: Table[1] NumberKey => BackendNumber;
             DEVICES = "devices", Derived 1, Maps: Table[1] IfIndex => Device;
@@ -94,10 +97,15 @@ macro_rules! for_each_map {
             HEARTBEAT = "heartbeat", Disposable 1, Maps: Array[1] u32 => Heartbeat;
             SUCCESSOR = "successor", Disposable 1, Maps: Array[1] u32 => Successor;
             COUNTING = "counting", Disposable 1, Maps: Array[1] u32 => Counting;
-            HANDSHAKES = "handshakes", Disposable 1, Internal: Array[1024] u32 => Bucket;
+            HANDSHAKES = "handshakes", Disposable 2, Internal: Array[1024] u32 => Bucket;
             CONNECTED = "connected", Disposable 1, Maps: Hash[65536] SocketCookie => Connected;
-            TALLIES = "tallies", Disposable 1, Maps: Hash[32768] EndpointKey => Tally;
+            TALLIES = "tallies", Disposable 2, Maps: Hash[32768] EndpointKey => Tally;
             EJECTIONS = "ejections", Disposable 1, Maps: Hash[4096] EndpointKey => Ejection;
+            LOADS = "loads", Disposable 1, Maps: Table[1] EndpointKey => Load;
+            COUNTED = "counted", Disposable 1, Maps: Table[1] Connection => EndpointKey;
+            STARTS = "starts", Disposable 1, Maps: Table[1] EndpointKey => Seconds;
+            ORPHANS = "orphans", Disposable 1, Maps: Table[1] Connection => Orphan;
+            DEPARTED = "departed", Disposable 1, Maps: Table[1] Peer => Seconds;
             ALARMS = "alarms", Disposable 1, Internal: Ring[65536] () => EndpointKey;
             EXPIRY = "expiry", Disposable 1, Internal: Timer[1] u32 => Expiry;
             EVENTS = "events", Disposable 3, Internal: Array[4096] u32 => EventSlot;

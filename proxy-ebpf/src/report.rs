@@ -3,7 +3,7 @@
 use proxy_common::{
     base::{
         drop::DropReason,
-        net::{Family, Peer, Protocol, Seconds},
+        net::{Family, Peer, Protocol},
         platform::{Platform, Shared},
     },
     event::{Counters, EVENT_SLOTS, Event, EventCount, EventScope},

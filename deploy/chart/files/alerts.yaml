@@ -117,7 +117,7 @@ groups:
         for: 6m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.backend }} of {{ $labels.service_namespace }}/{{ $labels.service_name }} fails the connections of {{ $value }} nodes"
+          summary: "{{ $labels.backend }} of {{ $labels.service_namespace }}/{{ $labels.service_name }} fails the connections or UDP flows of {{ $value }} nodes"
           description: "`kubectl ebpf-proxy backends --failing` names the nodes, and `explain --probe` the cause."
 
       - alert: KubeEbpfProxyBackendEjected

@@ -70,6 +70,11 @@ impl Table {
         }
     }
 
+    /// Makes room for the programs' own entries. What they add meanwhile may be lost.
+    pub fn reserve(&mut self, capacity: u32) -> io::Result<()> {
+        if self.map.capacity() < capacity { self.grow(capacity) } else { Ok(()) }
+    }
+
     fn grow(&mut self, capacity: u32) -> io::Result<()> {
         let larger = self.map.sibling(capacity)?;
         let (mut keys, mut values) = (Vec::new(), Vec::new());

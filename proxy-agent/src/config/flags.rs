@@ -35,9 +35,13 @@ pub struct Flags {
     #[arg(long, env = "KUBE_EBPF_PROXY_ALGORITHM", value_parser = algorithm())]
     pub(super) algorithm: Option<Algorithm>,
 
-    /// Route around backends that fail their TCP handshakes, unless a Service says otherwise
+    /// Route around backends that do not answer, unless a Service says otherwise
     #[arg(long, env = "KUBE_EBPF_PROXY_EJECT_FAILING_BACKENDS")]
     pub(super) eject_failing_backends: bool,
+
+    /// Reset TCP connections whose backend has left and is silent, unless a Service says otherwise
+    #[arg(long, env = "KUBE_EBPF_PROXY_RESET_DEAD_CONNECTIONS")]
+    pub(super) reset_dead_connections: bool,
 
     /// Leave Service addresses in these ranges alone
     #[arg(long, env = "KUBE_EBPF_PROXY_EXCLUDE_CIDRS", value_name = "CIDR,...")]

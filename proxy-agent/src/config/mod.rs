@@ -67,6 +67,7 @@ pub struct Config {
     pub uses_node_cidrs: bool,
     pub algorithm: Algorithm,
     pub eject_failing_backends: bool,
+    pub reset_dead_connections: bool,
     pub exclude_cidrs: Vec<IpNet>,
     pub node_port_source_ranges: Vec<IpNet>,
     pub prefer_same_traffic_distribution: bool,
@@ -133,10 +134,14 @@ impl Config {
             metrics_address: settings.metrics_bind_address.socket(),
             exit_if_bind_fails: settings.bind_address_hard_fail,
             sync_period,
-            node_policy: node_policy(&settings)?,
+            node_policy: NodePolicy {
+                is_plain_host: flags.manifests.is_some(),
+                ..node_policy(&settings)?
+            },
             uses_node_cidrs: settings.detect_local_mode == DetectLocalMode::NodeCIDR,
             algorithm: flags.algorithm.or(scheduler_algorithm(&settings)).unwrap_or_default(),
             eject_failing_backends: flags.eject_failing_backends,
+            reset_dead_connections: flags.reset_dead_connections,
             exclude_cidrs: flags.exclude_cidrs(),
             node_port_source_ranges: flags.nodeport_source_ranges.concat(),
             prefer_same_traffic_distribution: gate(PREFER_SAME_GATE).or(gate("AllBeta"))
@@ -296,8 +301,10 @@ fn pod_detector(settings: &Settings) -> Result<PodDetector> {
 
 fn scheduler_algorithm(settings: &Settings) -> Option<Algorithm> {
     (settings.mode == Mode::Ipvs).then_some(match settings.ipvs_scheduler.as_str() {
-        "" | "rr" | "wrr" | "lc" | "wlc" | "sed" | "nq" => Algorithm::RoundRobin,
-        "mh" | "sh" | "dh" | "lblc" | "lblcr" => Algorithm::Maglev,
+        "" | "rr" | "wrr" => Algorithm::RoundRobin,
+        "lc" | "wlc" | "sed" | "nq" | "twos" => Algorithm::LeastConnections,
+        "sh" => Algorithm::SourceHash,
+        "mh" | "dh" | "lblc" | "lblcr" => Algorithm::Maglev,
         _ => Algorithm::Random,
     })
 }

@@ -13,6 +13,7 @@ use proxy_common::{
     features::handshake::{Cause, Ejection, Outcome},
     service::EndpointKey,
 };
+use simple_dns::RCODE;
 use tokio::{
     sync::{Semaphore, mpsc},
     task::AbortHandle,
@@ -26,8 +27,8 @@ use crate::{bpf::pins::Pins, config::Config};
 use crate::{
     cluster::Cluster,
     dataplane::service_id,
-    host::probe,
-    model::{Check, ObjectName},
+    host::probe::{Method, dns, http},
+    model::{Check, CheckRequest, ObjectName},
     plan::ServicePlan,
     util::printable::Printable,
 };
@@ -158,19 +159,21 @@ impl Checked {
     }
 }
 
-/// The backends to check. A UDP backend is checked only if the check names a port, or if the same
-/// address and port serve TCP too.
+/// The backends to check. One of another protocol than the check's is checked only if the check
+/// names a port, or if the same address and port serve both.
 fn targets(
     name: &ObjectName,
     plan: &ServicePlan,
     check: &Check,
 ) -> impl Iterator<Item = (SocketAddr, Vec<EndpointKey>)> {
+    let is_dns = matches!(check.request, CheckRequest::Dns(_));
+    let protocol = if is_dns { Protocol::Udp } else { Protocol::Tcp };
     let mut targets = BTreeMap::<_, (bool, Vec<_>)>::new();
     for port in &plan.ports {
         let service = service_id(name, port);
         for endpoint in &port.endpoints {
             let (is_checked, keys) = targets.entry(endpoint.address).or_default();
-            *is_checked |= port.protocol == Protocol::Tcp || check.port.is_some();
+            *is_checked |= port.protocol == protocol || check.port.is_some();
             keys.push(EndpointKey { service, backend: endpoint.address.into() });
         }
     }
@@ -201,12 +204,21 @@ async fn run(
 
 async fn attempt(target: SocketAddr, check: &Check) -> Result<(), String> {
     let _permit = PERMITS.acquire().await;
-    match &check.path {
-        Some(path) => probe::get(target, path).await.map_err(|it| format!("GET {path}: {it:#}")),
-        None => match probe::handshake(target).await.map_err(|error| error.to_string())? {
-            Outcome::Answered => Ok(()),
-            Outcome::Refused => Err(format!("{target} refuses the connection")),
-            _ => Err(format!("{target} does not answer")),
+    match &check.request {
+        CheckRequest::Handshake => match Method::Handshake.probe(target).await {
+            Ok(Outcome::Answered) => Ok(()),
+            Ok(Outcome::Refused) => Err(format!("{target} refuses the connection")),
+            Ok(_) => Err(format!("{target} does not answer")),
+            Err(error) => Err(error.to_string()),
+        },
+        CheckRequest::Http { path, host, uses_tls } => {
+            let got = http::get(target, (host.as_ref(), path), *uses_tls).await;
+            got.map_err(|error| format!("GET {path}: {error:#}"))
+        }
+        CheckRequest::Dns(name) => match (dns::ask(target, name.as_deref()).await, name) {
+            (Ok(code), Some(name)) if code != RCODE::NoError => Err(format!("{name}: {code:?}")),
+            (Ok(_), _) => Ok(()),
+            (Err(error), _) => Err(format!("DNS query: {error}")),
         },
     }
 }

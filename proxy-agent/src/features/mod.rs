@@ -1,8 +1,10 @@
 //! All that the running proxy does beside serving Services. [`start`] has the one list of features.
 
 mod active_checks;
+mod backend_table;
 mod connection_counts;
 pub mod conntrack_tuning;
+mod dead_connections;
 mod dsr;
 mod ejection;
 mod firewall_warnings;
@@ -10,9 +12,13 @@ mod flow_log;
 mod handshake;
 mod health_check_ports;
 mod interface;
+mod least_connections;
 pub mod offload;
 mod pod_names;
+mod scan;
 mod service_events;
+mod slow_start;
+mod weights;
 pub mod xdp;
 
 use anyhow::Result;
@@ -34,6 +40,11 @@ pub fn start(
         Box::new(connection_counts::ConnectionCounts::new(config, pins)),
         Box::new(active_checks::ActiveChecks::adopt(config, pins, cluster)?),
         Box::new(ejection::Ejector::adopt(config, pins)?),
+        // Slow start takes a backend that returns from ejection for new, and changes its weight.
+        Box::new(slow_start::SlowStart::adopt(dataplane)?),
+        Box::new(weights::Weights::open(dataplane)?),
+        Box::new(least_connections::LeastConnections::adopt(dataplane)?),
+        Box::new(dead_connections::DeadConnections::adopt(dataplane)?),
         Box::new(dsr::DirectReturn::adopt(dataplane)?),
         Box::new(xdp::Xdp::default()),
         // The tuning comes before the offload, which reads the timeouts that it sets.

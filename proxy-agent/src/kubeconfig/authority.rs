@@ -14,10 +14,11 @@ use rustls::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_name,
     },
-    crypto::CryptoProvider,
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::ParsedCertificate,
 };
+
+use crate::util::crypto;
 
 /// Each in DER.
 type Certificates = Vec<Vec<u8>>;
@@ -29,12 +30,6 @@ pub struct Authority {
     first: (Certificates, Arc<WebPkiServerVerifier>),
 }
 
-/// The library that kube's own connections use.
-#[expect(deprecated, reason = "a second cryptographic library would only add to the binary")]
-pub fn crypto() -> Arc<CryptoProvider> {
-    rustls::crypto::ring::default_provider().into()
-}
-
 pub fn certificates(bundle: &[u8]) -> Result<Certificates> {
     let blocks = pem::parse_many(bundle)?.into_iter();
     Ok(blocks.filter(|block| block.tag() == "CERTIFICATE").map(pem::Pem::into_contents).collect())
@@ -43,7 +38,10 @@ pub fn certificates(bundle: &[u8]) -> Result<Certificates> {
 fn with_verifier(roots: Certificates) -> Result<(Certificates, Arc<WebPkiServerVerifier>)> {
     let mut store = RootCertStore::empty();
     store.add_parsable_certificates(roots.iter().map(|root| CertificateDer::from(&root[..])));
-    Ok((roots, WebPkiServerVerifier::builder_with_provider(store.into(), crypto()).build()?))
+    Ok((
+        roots,
+        WebPkiServerVerifier::builder_with_provider(store.into(), crypto::provider()).build()?,
+    ))
 }
 
 impl Authority {

@@ -8,7 +8,6 @@ mod proxy;
 pub mod transport;
 
 use anyhow::{Context, Result};
-pub use authority::crypto;
 use kube::{
     Config,
     config::{Cluster, ExecAuthCluster, Kubeconfig},

@@ -1,6 +1,6 @@
-//! Handshakes, and the backends that fail them.
+//! Handshakes and UDP flows, and the backends that fail them.
 
-use std::{fmt, net::SocketAddr, path::PathBuf};
+use std::{cmp::Reverse, fmt, net::SocketAddr, path::PathBuf};
 
 use anyhow::Result;
 use prometheus_client::{
@@ -12,12 +12,12 @@ use prometheus_client::{
         gauge::ConstGauge,
     },
 };
-use proxy_common::{event::Counters, features::handshake::Outcome};
+use proxy_common::{event::Counters, features::handshake::Outcome, service::EndpointKey};
 
 use super::{Labels, encode_counters, service_labels};
 use crate::reader::{BackendHealth, Reader};
 
-/// How many backends each of the two metrics names. The totals count all.
+/// How many backends each metric names. The totals count all.
 const MAX_NAMED: usize = 100;
 
 #[derive(Debug)]
@@ -33,10 +33,7 @@ impl Backends {
         let group = |test: fn(&BackendHealth) -> bool| -> Result<Group> {
             let (members, mut named) = (bad.iter().filter(|(_, it)| test(it)), Vec::new());
             for (key, _) in members.clone().take(MAX_NAMED) {
-                let backend = ("backend", SocketAddr::from(key.backend).to_string());
-                let labels = reader.label(key.service)?.as_ref().map(service_labels);
-                named
-                    .extend(labels.map(|[namespace, name, port]| [namespace, name, port, backend]));
+                named.extend(labels(&reader, key)?);
             }
             // A TCP and a UDP port can have one name.
             named.sort_unstable();
@@ -45,6 +42,28 @@ impl Backends {
         };
         Ok((reader.counters()?, [group(|it| it.is_failing)?, group(|it| it.ejection.is_some())?]))
     }
+}
+
+fn labels(reader: &Reader, key: &EndpointKey) -> Result<Option<Labels<4>>> {
+    let backend = ("backend", SocketAddr::from(key.backend).to_string());
+    let labels = reader.label(key.service)?.as_ref().map(service_labels);
+    Ok(labels.map(|[namespace, name, port]| [namespace, name, port, backend]))
+}
+
+/// The UDP flows of the backends that have left the most unanswered, by their outcome.
+fn udp_flows(reader: &Reader) -> Result<Vec<(Labels<5>, u64)>> {
+    let tallies = reader.backend_health()?.into_iter().map(|(key, health)| (key, health.tally));
+    let (mut tallies, mut flows) =
+        (Vec::from_iter(tallies.filter(|(_, it)| it.is_udp)), Vec::new());
+    tallies.sort_unstable_by_key(|(key, it)| (Reverse((it.timed_out, it.answered)), *key));
+    for (key, tally) in tallies.iter().take(MAX_NAMED) {
+        let Some(labels) = labels(reader, key)? else { continue };
+        for (outcome, count) in [("answered", tally.answered), ("unanswered", tally.timed_out)] {
+            let [namespace, name, port, backend] = labels.clone();
+            flows.push(([namespace, name, port, backend, ("outcome", outcome.into())], count));
+        }
+    }
+    Ok(flows)
 }
 
 impl Collector for Backends {
@@ -57,6 +76,10 @@ impl Collector for Backends {
         let help = "The time that the answered handshakes have taken together.";
         ConstCounter::new(counters.handshake_micros as f64 / 1e6)
             .encode(encoder.encode_descriptor("handshake_seconds", help, None, Counter)?)?;
+
+        let flows = Reader::open(&self.0).and_then(|reader| udp_flows(&reader));
+        let help = "UDP flows to a backend, by whether it has answered their first datagram.";
+        encode_counters(&mut encoder, "backend_udp_flows", help, flows.unwrap_or_default())?;
 
         for (state, (count, named)) in ["failing", "ejected"].into_iter().zip(groups) {
             let (name, help) = (format!("backends_{state}"), format!("Backends that are {state}."));

@@ -12,8 +12,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use http::uri::PathAndQuery;
+use http::uri::{Authority, PathAndQuery};
 use ipnet::IpNet;
+pub use proxy_common::service::Weight;
 use proxy_common::{
     base::net::{Family, Port, Protocol, Seconds},
     service::{Algorithm, FrontendKind, TrafficPolicy},
@@ -104,6 +105,10 @@ pub struct Service {
     pub health_check_port: Option<Port>,
     /// Whether to eject failing backends, if the Service's annotation says.
     pub ejects: Option<bool>,
+    /// Whether to reset the connections of a backend that has vanished, if its annotation says.
+    pub resets: Option<bool>,
+    /// How long a new backend takes to reach its full weight.
+    pub slow_start: Option<Seconds>,
     pub check: Option<Arc<Check>>,
     /// The weights are sorted by address, and take precedence over a slice's.
     pub weights: Box<[(IpAddr, Weight)]>,
@@ -125,33 +130,23 @@ pub enum Forwarding {
 /// An active check of each backend of a Service.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Check {
-    /// What to ask for over HTTP. Without it, a TCP handshake passes.
-    pub path: Option<PathAndQuery>,
+    pub request: CheckRequest,
     /// The port to check instead of the backend's own.
     pub port: Option<Port>,
     pub interval: Duration,
 }
 
-/// A backend's share of new connections, relative to the others of its set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Weight(u8);
-
-impl Weight {
-    pub const MAX: u8 = 100;
-
-    pub fn new(number: u8) -> Option<Self> {
-        (1..=Self::MAX).contains(&number).then_some(Self(number))
-    }
-
-    pub fn get(self) -> usize {
-        self.0.into()
-    }
-}
-
-impl Default for Weight {
-    fn default() -> Self {
-        Self(1)
-    }
+#[derive(Debug, PartialEq, Eq)]
+pub enum CheckRequest {
+    Handshake,
+    /// Without a `host`, the header has the backend's address.
+    Http {
+        path: PathAndQuery,
+        host: Option<Authority>,
+        uses_tls: bool,
+    },
+    /// A query for a name's address. Without a name, any answer passes.
+    Dns(Option<String>),
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -24,12 +24,14 @@ pub(super) fn plan(
     let ready = || candidates.iter().filter(|it| it.endpoint.ready && it.is_up);
     let any_ready = ready().next().is_some();
     let any_ready_here = ready().any(|candidate| candidate.local);
+    let all_drain = ready().all(|candidate| candidate.weight.drains());
 
     let node = policy.node_hints.then_some(Hint::Node(&policy.node_name));
     // Partial hints would overload the endpoints that have them, and hints that all point
     // elsewhere would leave this node with nothing.
     let hint = [node, zone.map(Hint::Zone)].into_iter().flatten().find(|hint| {
-        let mut verdicts = ready().map(|candidate| hint.selects(&candidate.endpoint.placement));
+        let usable = ready().filter(|candidate| all_drain || !candidate.weight.drains());
+        let mut verdicts = usable.map(|candidate| hint.selects(&candidate.endpoint.placement));
         verdicts.clone().all(|verdict| verdict.is_some()) && verdicts.any(|it| it == Some(true))
     });
 
@@ -45,7 +47,18 @@ pub(super) fn plan(
             EndpointState { ready, serving, terminating, local, in_cluster_set, in_local_set };
         EndpointPlan { address, state, weight }
     };
-    candidates.iter().map(plan).collect()
+    let mut endpoints: Box<[_]> = candidates.iter().map(plan).collect();
+    drain(&mut endpoints, |state| &mut state.in_cluster_set);
+    drain(&mut endpoints, |state| &mut state.in_local_set);
+    endpoints
+}
+
+/// Takes the endpoints of weight zero out of a set, unless it has no others.
+fn drain(endpoints: &mut [EndpointPlan], is_member: fn(&mut EndpointState) -> &mut bool) {
+    if endpoints.iter_mut().any(|it| *is_member(&mut it.state) && !it.weight.drains()) {
+        let drained = endpoints.iter_mut().filter(|it| it.weight.drains());
+        drained.for_each(|it| *is_member(&mut it.state) = false);
+    }
 }
 
 pub(super) fn backend_nodes(candidates: &[Candidate]) -> Box<[Arc<Placement>]> {

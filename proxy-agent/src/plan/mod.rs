@@ -16,7 +16,7 @@ use std::{
 use ipnet::IpNet;
 pub use output::{EndpointPlan, FrontendPlan, HealthCheckPlan, PortPlan, Refusal, ServicePlan};
 use proxy_common::{
-    base::net::Family,
+    base::net::{Family, Protocol},
     service::{Algorithm, FrontendKind, TrafficPolicy},
 };
 
@@ -79,7 +79,7 @@ pub fn plan(
                 name: port.name.clone(),
                 protocol: port.protocol,
                 family,
-                algorithm: service.algorithm.unwrap_or(policy.algorithm),
+                algorithm: algorithm(service.algorithm.unwrap_or(policy.algorithm), port.protocol),
                 socket_lb: service.socket_lb,
                 affinity: service.affinity,
                 frontends: frontends.into(),
@@ -98,6 +98,14 @@ pub fn plan(
         local_endpoints: families.map(|family| (family, ready_here(&ports, family))).collect(),
     });
     (!ports.is_empty()).then(|| ServicePlan { ports: ports.into(), health_check, refusals })
+}
+
+/// Only TCP shows when a connection ends, so the other protocols take turns instead.
+fn algorithm(asked: Algorithm, protocol: Protocol) -> Algorithm {
+    match asked {
+        Algorithm::LeastConnections if protocol != Protocol::Tcp => Algorithm::RoundRobin,
+        _ => asked,
+    }
 }
 
 /// How many distinct addresses of `family` are ready on this node.

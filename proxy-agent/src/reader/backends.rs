@@ -1,6 +1,9 @@
 //! How each backend has answered this node, and which are ejected.
 
-use std::{cmp::Reverse, collections::HashMap};
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+};
 
 use anyhow::Result;
 use proxy_common::{
@@ -38,10 +41,16 @@ impl Reader {
     /// The health of the backends that have had a handshake or are ejected.
     pub(crate) fn backend_health(&self) -> Result<HashMap<EndpointKey, BackendHealth>> {
         let (mut backend_health, now) = (HashMap::new(), kernel_time()?);
-        self.pins.map(&map::TALLIES)?.scan(|key, tally| {
-            let is_failing = tally.is_failing(now);
+        let mut tallies = Vec::new();
+        self.pins.map(&map::TALLIES)?.scan(|key, tally| tallies.push((key, tally)))?;
+        // Silence is no failure in a UDP Service of which no backend answers.
+        let answering = tallies.iter().filter(|(_, tally)| tally.usually_answers());
+        let answering = HashSet::<_>::from_iter(answering.map(|(key, _)| key.service));
+        for (key, tally) in tallies {
+            let is_failing =
+                tally.is_failing(now) && (!tally.is_udp || answering.contains(&key.service));
             backend_health.insert(key, BackendHealth { tally, is_failing, ejection: None });
-        })?;
+        }
         for (key, ejection) in self.ejections()? {
             backend_health.entry(key).or_default().ejection = Some(ejection);
         }

@@ -1,6 +1,7 @@
 //! Reads the pinned maps, whether or not an agent is running.
 
 mod backends;
+mod connections;
 mod events;
 mod flows;
 mod leases;
@@ -27,6 +28,7 @@ use proxy_common::{
 
 pub use self::{
     backends::BackendHealth,
+    connections::Shares,
     events::{Batch, Record},
     flows::TrackedFlow,
     leases::OffloadedFlow,

@@ -24,7 +24,7 @@ use tokio::{net::TcpListener, sync::mpsc, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::{Frame, PATH, Request, command, review::Reviewer};
-use crate::{config, http, kubeconfig, problems::Problems};
+use crate::{config, http, problems::Problems, util::crypto};
 
 const MAX_REQUEST_BYTES: usize = 16 * 1024;
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -54,7 +54,7 @@ impl Listener {
     pub async fn serve(self, socket: TcpListener) -> Result<()> {
         // The API server's proxy verifies no certificate, so any will do.
         let own = rcgen::generate_simple_self_signed([super::READER.to_owned()])?;
-        let tls = ServerConfig::builder_with_provider(kubeconfig::crypto());
+        let tls = ServerConfig::builder_with_provider(crypto::provider());
         let tls = tls.with_safe_default_protocol_versions()?.with_no_client_auth();
         let tls = tls.with_single_cert(vec![own.cert.into()], own.signing_key.into())?;
         let (acceptor, port) = (TlsAcceptor::from(Arc::new(tls)), socket.local_addr()?.port());

@@ -1,5 +1,6 @@
 //! What any program needs. Nothing here knows of Kubernetes or the kernel.
 
+pub mod crypto;
 pub mod digest;
 pub mod document;
 pub mod duration;

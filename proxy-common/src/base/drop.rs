@@ -31,5 +31,7 @@ choice! {
         TooBig,
         /// Another node has encapsulated the packet for a backend or a frontend that is not here.
         Misdirected,
+        /// The backend has left its Service and no longer answers. The client gets a reset.
+        BackendGone,
     }
 }

@@ -4,7 +4,7 @@ use super::{Balancer, Tables, Target};
 use crate::{
     base::{
         drop::DropReason,
-        net::{Addr, Peer, Seconds},
+        net::{Addr, Peer, Port, Seconds},
     },
     layout,
     node::NodeSettings,
@@ -193,7 +193,15 @@ impl Target {
             && (self.recall(tables, choice, policy, tables.now())
                 || self.follow_offer(tables, choice, policy));
         if !is_bound {
-            self.pick(tables, choice, self.frontend.backends(policy))?;
+            let backends = self.frontend.backends(policy);
+            if self.frontend.algorithm == Algorithm::LeastConnections
+                && choice.commit_mode != CommitMode::None
+            {
+                // From `pick`, this call would be too deep for the BPF stack.
+                choice.entropy =
+                    tables.least_loaded(self.frontend.service, backends, choice.entropy);
+            }
+            self.pick(tables, choice, backends)?;
         }
         if is_sticky {
             self.remember(tables, choice, is_bound);
@@ -220,11 +228,11 @@ impl Target {
     ) -> Result<(), DropReason> {
         let (count, algorithm) = (backends.count.max(1), self.frontend.algorithm);
         let slot = if backends.maglev_size != 0 {
-            let index = flow_hash(&choice.client) % backends.maglev_size;
+            let index = self.hash(&choice.client) % backends.maglev_size;
             let chunk = SlotKey::new(backends.set, index / MAGLEV_CHUNK as u32);
             tables.maglev(&chunk, |it| it.slots[index as usize % MAGLEV_CHUNK].into())
-        } else if algorithm == Algorithm::Maglev && maglev::is_ranked(count) {
-            tables.best_ranked(backends.set, flow_hash(&choice.client))
+        } else if algorithm.is_hashed() && maglev::is_ranked(count) {
+            tables.best_ranked(backends.set, self.hash(&choice.client))
         } else if algorithm == Algorithm::RoundRobin && choice.commit_mode != CommitMode::None {
             choice.turn = match choice.commit_mode {
                 CommitMode::Final => tables.next_turn(self.frontend.service),
@@ -238,6 +246,11 @@ impl Target {
         let slot = slot.ok_or(DropReason::Changing)?;
         choice.backend = backend_at(tables, backends, slot).ok_or(DropReason::Changing)?;
         Ok(())
+    }
+
+    fn hash(&self, client: &Peer) -> u32 {
+        let has_port = self.frontend.algorithm == Algorithm::Maglev;
+        flow_hash(&client.addr, if has_port { client.port } else { Port::new(0) })
     }
 }
 

@@ -19,8 +19,8 @@ use crate::{
     },
     node::{Device, LocalAddress, shortcuts::Shortcut},
     service::{
-        Affinity, AffinityKey, EndpointKey, EndpointState, Frontend, FrontendKey, MaglevChunk,
-        ServiceId, SetId, SlotKey, SourceRange, Turn, shards::ShardDirectory,
+        Affinity, AffinityKey, BackendSet, EndpointKey, EndpointState, Frontend, FrontendKey,
+        MaglevChunk, ServiceId, SetId, SlotKey, SourceRange, Turn, shards::ShardDirectory,
     },
 };
 
@@ -60,6 +60,8 @@ pub trait Balancer: Tables + Platform {
     /// The slot that a small Maglev set gives a flow: [`crate::service::maglev::best_ranked`] of
     /// its rankings.
     fn best_ranked(self, set: SetId, flow_hash: u32) -> Option<u32>;
+    /// [`crate::features::least_connections::least_loaded`] of a set.
+    fn least_loaded(self, service: ServiceId, backends: &BackendSet, entropy: u32) -> u32;
     fn set_affinity(self, key: &AffinityKey, backend: &Peer);
     fn offer_affinity(self, key: &AffinityKey, backend: &Peer);
     fn offered_affinity(self, key: &AffinityKey) -> Option<Affinity>;

@@ -7,7 +7,7 @@ use crate::{
         net::{Addr, Peer, Protocol},
     },
     node::{LOOPBACK, NodeSettings, nat::Engine, shortcuts::Permit},
-    service::{Client, EndpointKey, Frontend, FrontendKind},
+    service::{Algorithm, Client, EndpointKey, Frontend, FrontendKind},
 };
 
 /// A socket call on this node. The methods come in the order of their cost.
@@ -102,6 +102,8 @@ pub fn socket_path(
         require(settings.translate_node_sockets, PacketPath::Disabled)?;
         let meets_rules = matches!(socket_policy, SocketPolicy::Pods | SocketPolicy::Withheld);
         require(!meets_rules, PacketPath::NodeSocket)?;
+        // Unlike a pod, the node has no one address that the socket is sure to get.
+        require(frontend.algorithm != Algorithm::SourceHash, PacketPath::Frontend)?;
         return Ok(Client::Node);
     }
     require(settings.translate_pod_sockets, PacketPath::Disabled)?;

@@ -122,6 +122,10 @@ impl Platform for &Maps {
 }
 
 impl Balancer for &Maps {
+    fn least_loaded(self, _: ServiceId, backends: &BackendSet, entropy: u32) -> u32 {
+        crate::features::least_connections::least_loaded(backends.count, entropy, |_| 0)
+    }
+
     fn next_turn(self, _: ServiceId) -> Turn {
         Turn { number: self.turn.replace(self.turn.get() + 1) }
     }

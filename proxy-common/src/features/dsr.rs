@@ -11,7 +11,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    base::net::{Addr, Family, Port, Protocol},
+    base::net::{Addr, Family, IfIndex, Port, Protocol},
     choice,
     choose::{Choice, Tables, Target},
     layout,
@@ -141,7 +141,7 @@ impl DsrPath {
     pub fn of(
         tables: impl Peers,
         target: &Target,
-        (Choice { client: from, backend, .. }, client): (&Choice, Client),
+        (Choice { client: from, backend, .. }, client, entry): (&Choice, Client, IfIndex),
         settings: &NodeSettings,
         backend_node: &mut Addr,
     ) -> Option<Self> {
@@ -150,9 +150,11 @@ impl DsrPath {
         (is_external && frontend.policy == TrafficPolicy::Cluster).then_some(())?;
         let key = EndpointKey { service: frontend.service, backend: *backend };
         *backend_node = tables.backend_node(&key)?;
+        let is_from_afar =
+            || settings.is_plain_host && tables.device(entry, |it| it.leads_to_pods) == Some(false);
         Some(if target.key.protocol == Protocol::Sctp {
             Self::Sctp
-        } else if !settings.pod_test(from.addr.family()).exists() {
+        } else if !settings.pod_test(from.addr.family()).exists() && !is_from_afar() {
             Self::NoPodTest
         } else if tables.peer_state(&from.addr).is_some() {
             Self::FromNode

@@ -1,7 +1,8 @@
-//! What becomes of TCP's handshakes with each backend.
+//! What becomes of TCP's handshakes with each backend, and of the first datagrams of UDP flows.
 //!
 //! A SYN is recorded under its sequence number, which no NAT changes. So whichever hook first sees
-//! the answer can find it, on any path.
+//! the answer can find it, on any path. A datagram stands in for a SYN, with a digest of its source
+//! for a number.
 
 use crate::{
     base::{
@@ -20,6 +21,8 @@ pub const SYN_TIMEOUT: Micros = Micros { micros: 1_500_000 };
 
 pub const BUCKETS: u32 = 1024;
 pub const SLOTS: usize = 8;
+/// Datagrams take only this many slots of a bucket, so that one-way traffic leaves room for SYNs.
+pub const DATAGRAM_SLOTS: usize = 4;
 
 layout! {
     /// A span of time, or a reading of the monotonic clock that wraps.
@@ -98,7 +101,7 @@ layout! {
         /// `engine` and `masquerade` are set only on the packet path.
         pub engine: Engine,
         pub masquerade: bool,
-        pub _pad: u8,
+        pub is_udp: bool,
     }
 }
 
@@ -157,7 +160,8 @@ layout! {
         pub first_socket: ClientDigest,
         /// Whether another client's socket has failed since.
         pub has_second_client: bool,
-        pub _pad: [u8; 3],
+        pub is_udp: bool,
+        pub _pad: [u8; 2],
     }
 }
 
@@ -169,7 +173,7 @@ impl Tally {
     /// Records an outcome in every field but the sums, which take atomic additions. Two processors
     /// may lose an update here.
     pub fn note(&mut self, handshake: &Handshake, outcome: Outcome, now: Seconds) {
-        self.client_digest = handshake.client_digest();
+        (self.client_digest, self.is_udp) = (handshake.client_digest(), handshake.is_udp);
         if outcome == Outcome::Answered {
             self.last_answer = now;
             return self.end_streak();
@@ -186,6 +190,11 @@ impl Tally {
     pub fn end_streak(&mut self) {
         (self.streak, self.first_socket, self.has_second_client) =
             (0, ClientDigest::default(), false);
+    }
+
+    /// Whether the backend answered most flows before its streak. That of one-way traffic never has.
+    pub fn usually_answers(&self) -> bool {
+        self.answered > self.timed_out.saturating_sub(self.streak.into())
     }
 
     pub fn is_failing(&self, now: Seconds) -> bool {

@@ -29,6 +29,13 @@ pub enum Phase {
     Closed,
 }
 
+impl Phase {
+    /// Whether neither end has begun to close.
+    pub fn is_open(self) -> bool {
+        !matches!(self, Self::HalfClosed | Self::Closed)
+    }
+}
+
 /// Whether something is running out: room in the table, or source ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pressure {

@@ -64,6 +64,20 @@ impl FlowKey {
 }
 
 layout! {
+    /// A TCP connection's two ends, as they are in the client's packets.
+    pub struct Connection [48] {
+        pub client: Peer,
+        pub server: Peer,
+    }
+}
+
+impl Connection {
+    pub fn of(request: &FlowKey) -> Self {
+        Self { client: request.source(), server: request.destination() }
+    }
+}
+
+layout! {
     /// A fragmented datagram.
     pub struct FragmentKey [40] {
         pub src: Addr,

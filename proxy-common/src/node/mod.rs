@@ -82,7 +82,9 @@ layout! {
         pub translate_pod_sockets: bool,
         pub masquerade_all: bool,
         pub count_connections: bool,
-        pub _pad: [u8; 4],
+        /// Whether Services come from files, so that the only pods are the host's own containers.
+        pub is_plain_host: bool,
+        pub _pad: [u8; 3],
     }
 }
 

@@ -4,9 +4,11 @@ mod cursor;
 pub mod maglev;
 mod ports;
 pub mod shards;
+mod weight;
 
 pub use cursor::{Cursor, Turn};
 pub use ports::PortSet;
+pub use weight::Weight;
 
 use crate::{
     base::{
@@ -71,6 +73,16 @@ choice! {
         Random,
         RoundRobin,
         Maglev,
+        LeastConnections,
+        /// Maglev over the client's address, without its port.
+        SourceHash,
+    }
+}
+
+impl Algorithm {
+    /// Whether every node gives a flow the same backend.
+    pub fn is_hashed(self) -> bool {
+        matches!(self, Self::Maglev | Self::SourceHash)
     }
 }
 
@@ -164,6 +176,11 @@ impl Frontend {
         self.affinity.seconds != 0
     }
 
+    /// Whether all flows from one address must get one backend.
+    pub fn keeps_clients(&self) -> bool {
+        self.has_affinity() || self.algorithm == Algorithm::SourceHash
+    }
+
     pub fn remembers(&self, affinity: &Affinity, now: Seconds) -> bool {
         now.since(affinity.last_used) <= self.affinity
     }
@@ -195,9 +212,9 @@ pub struct MaglevChunk {
 
 /// Where a client's flow falls in a Maglev table. It ignores the destination, which for a
 /// NodePort differs from node to node.
-pub fn flow_hash(client: &Peer) -> u32 {
-    let [high, low]: [u64; 2] = bytemuck::cast(client.addr);
-    let mixed = mix(mix(u64::from_be(high) ^ u64::from(client.port.number)) ^ u64::from_be(low));
+pub fn flow_hash(client: &Addr, port: Port) -> u32 {
+    let [high, low]: [u64; 2] = bytemuck::cast(*client);
+    let mixed = mix(mix(u64::from_be(high) ^ u64::from(port.number)) ^ u64::from_be(low));
     (mixed >> 32) as u32
 }
 

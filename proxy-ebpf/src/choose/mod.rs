@@ -2,6 +2,7 @@
 
 mod endpoints;
 mod ipsec;
+mod loads;
 mod misses;
 mod route;
 
@@ -19,7 +20,7 @@ use proxy_common::{
     catalog::*,
     choose::{Balancer, Tables},
     node::shortcuts::Shortcut,
-    service::{Turn, maglev},
+    service::{BackendSet, Turn, maglev},
 };
 pub use route::{find_entry, find_exit, find_route, find_way_back, is_on_node};
 
@@ -119,6 +120,10 @@ impl Balancer for Kernel {
 
     fn best_ranked(self, set: SetId, flow_hash: u32) -> Option<u32> {
         Some(best_ranked(set.id, flow_hash)).filter(|&slot| slot != FAILURE)
+    }
+
+    fn least_loaded(self, service: ServiceId, backends: &BackendSet, entropy: u32) -> u32 {
+        loads::least_loaded(service.id, backends, entropy)
     }
 
     fn set_affinity(self, key: &AffinityKey, backend: &Peer) {

@@ -1,4 +1,4 @@
-//! Turns a packet into its own refusal: its Service has no endpoints, or it is too big.
+//! Turns a packet into its own refusal: it has no backend, or it is too big.
 
 use core::num::NonZero;
 
@@ -69,6 +69,7 @@ fn reset(skb: Skb, packet: &Packet) -> Result<(), DropReason> {
     skb.truncate(packet.transport + size::<Tcp>())?;
     let mut tcp = Tcp {
         ports: Ports::of(&packet.key.answer()),
+        seq: Be32::new(packet.segment.ack.number),
         ack: Be32::new(packet.segment.next.number),
         data_offset: 5 << 4,
         flags: Tcp::RST | Tcp::ACK,

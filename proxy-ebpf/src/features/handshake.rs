@@ -8,8 +8,8 @@ use proxy_common::{
         platform::{Platform, Shared},
     },
     features::handshake::{
-        BUCKETS, Bucket, Expiry, Handshake, Micros, Outcome, SLOTS, SYN_TIMEOUT, Syn, Tally,
-        bucket_of,
+        BUCKETS, Bucket, DATAGRAM_SLOTS, Expiry, Handshake, Micros, Outcome, SLOTS, SYN_TIMEOUT,
+        Syn, Tally, bucket_of,
     },
     flow::{FlowKey, Segment, Seq, Signal},
     service::EndpointKey,
@@ -29,10 +29,17 @@ pub fn is_counting() -> bool {
 
 /// Records a SYN that is about to leave. Until it has, nothing reads what `describe` writes.
 pub fn begin(seq: Seq, describe: impl FnOnce(&mut Handshake)) -> Option<()> {
+    begin_in::<SLOTS>(seq, describe)
+}
+
+/// As [`begin`], in one of the first `N` slots of its bucket.
+pub fn begin_in<const N: usize>(seq: Seq, describe: impl FnOnce(&mut Handshake)) -> Option<()> {
     let counting = COUNTING.value().filter(|it| it.read(|it| it.is_on))?;
     let bucket = HANDSHAKES.find(&bucket_of(seq))?;
-    let Some(place) = claim(bucket, Syn::new(seq, precise_time().0)) else {
-        report::count(|counters| &mut counters.handshakes[Outcome::Unknown as usize]);
+    let Some(place) = claim::<N>(bucket, Syn::new(seq, precise_time().0)) else {
+        if N == SLOTS {
+            report::count(|counters| &mut counters.handshakes[Outcome::Unknown as usize]);
+        }
         return None;
     };
     bucket.write(|bucket| describe(&mut bucket.handshakes[black_box(place) % SLOTS]));
@@ -43,8 +50,8 @@ pub fn begin(seq: Seq, describe: impl FnOnce(&mut Handshake)) -> Option<()> {
     Some(())
 }
 
-fn claim(bucket: Handle<Bucket>, syn: Syn) -> Option<usize> {
-    (0..SLOTS).find(|&place| {
+fn claim<const N: usize>(bucket: Handle<Bucket>, syn: Syn) -> Option<usize> {
+    (0..N).find(|&place| {
         let slot = bucket.field(|bucket| &bucket.syns[place]);
         slot.read(|it| *it == Syn::NONE) && slot.swap(Syn::NONE, syn)
     })
@@ -57,6 +64,16 @@ pub fn observe(key: &FlowKey, segment: &Segment) {
         let outcome = if is_reset { Outcome::Refused } else { Outcome::Answered };
         match_answer(&key.src, segment.ack.number.wrapping_sub(1), outcome as u32);
     }
+}
+
+/// False for nearly every datagram that answers none, at the cost of one cache line.
+pub fn may_await_datagram(number: Seq) -> bool {
+    HANDSHAKES.find(&bucket_of(number)).is_some_and(|bucket| {
+        let syns = &bucket.view().syns[..DATAGRAM_SLOTS];
+        // Without a branch, each of whose outcomes the verifier would follow.
+        let differs = |syn: &Syn| u64::from(syn.seq().number ^ number.number).wrapping_neg();
+        black_box(syns.iter().fold(u64::MAX, |all, syn| all & differs(syn))) >> 63 == 0
+    })
 }
 
 /// Concludes the handshake whose SYN a backend has acknowledged up to `last`.
@@ -100,7 +117,9 @@ global! {
 fn count(handshake: &Handshake, syn: Syn, outcome: Outcome) {
     let (moment, now) = precise_time();
     let waited = syn.age(moment);
-    report::concluded(handshake, outcome, waited);
+    if !handshake.is_udp {
+        report::concluded(handshake, outcome, waited);
+    }
     let key = EndpointKey { service: handshake.service, backend: handshake.backend };
     let Some(tally) = TALLIES.find(&key).or_else(|| open_tally(&key)) else { return };
     if outcome == Outcome::Answered {

@@ -19,6 +19,7 @@ use proxy_common::{
     service::EndpointKey,
 };
 
+use super::{least_connections, udp_answers};
 use crate::{
     choose::{is_local, note_chosen},
     kernel::{Handle, Kernel, Lookup, Skb, global},
@@ -173,6 +174,9 @@ global! {
         };
         if let Some(pending) = pending_in(flow.slot()).filter(|it| it.read(is_its)) {
             pending.write(|it| it.backend = packet.key.destination());
+            let Pending { key, claims, backend, .. } = pending.view();
+            let number = udp_answers::number_of(&packet.key.src, packet.key.src_port);
+            udp_answers::expect(number, key, claims.service, backend);
             commit(pending, true);
         }
     }
@@ -191,6 +195,7 @@ fn commit(pending: Handle<Pending>, has_its_backend: bool) {
     if has_its_backend {
         claims.commit(Kernel, &key.src, backend);
         note_chosen(backend, key.protocol, claims.service);
+        least_connections::opened(key, claims.service, backend);
         report::opened(Engine::Conntrack);
         let how = Served::Packet { engine: Engine::Conntrack, masquerade: *masquerade };
         report::served(key, claims.service, backend, how);

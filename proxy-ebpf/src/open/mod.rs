@@ -35,6 +35,7 @@ use crate::{
     features::{
         absence, dsr, handshake,
         tag::{self, Tagged},
+        udp_answers,
     },
     kernel::{Clock, Kernel, RouteQuery, Single, Skb, conntrack::Query, global},
     maps::{SETTINGS, scratch},
@@ -107,7 +108,11 @@ pub fn open(
         Err(reason) => Err(reason),
     };
     match engine_choice {
-        Ok(EngineChoice::Conntrack) if hook == Hook::Ingress => tag_packet(skb, packet),
+        Ok(EngineChoice::Conntrack) if hook == Hook::Ingress => {
+            if tag_packet(skb, packet) {
+                tag::pass_if_unseen(OPENING.with(|it| it.flow.slot()));
+            }
+        }
         Err(reason) if uses_tags => tag_failure(skb, packet, reason as u32),
         _ => {
             let added =
@@ -166,11 +171,8 @@ global! {
 }
 
 global! {
-    fn tag_packet(skb: Skb, packet: &Packet) {
-        let is_first = OPENING.with(|it| it.tag(skb, packet));
-        if is_first {
-            tag::pass_if_unseen(OPENING.with(|it| it.flow.slot()));
-        }
+    fn tag_packet(skb: Skb, packet: &Packet) -> bool {
+        OPENING.with(|it| it.tag(skb, packet))
     }
 }
 
@@ -270,13 +272,14 @@ impl Opening {
         }
     }
 
-    /// Records a SYN, so that its outcome is counted for its backend.
+    /// Records a SYN or a first datagram, so that its outcome is counted for its backend.
     fn await_answer(&self, Packet { key, segment, .. }: &Packet, engine: Engine) {
+        let (service, backend) = (self.target.frontend.service, &self.new_flow.choice.backend);
+        udp_answers::expect(udp_answers::number_of(&key.src, key.src_port), key, service, backend);
         if key.protocol == Protocol::Tcp && segment.signal == Signal::Syn {
             handshake::begin(segment.seq, |it| {
                 (it.client, it.frontend) = (key.source(), key.destination());
-                (it.backend, it.service) =
-                    (self.new_flow.choice.backend, self.target.frontend.service);
+                (it.backend, it.service, it.is_udp) = (*backend, service, false);
                 it.last = Seq { number: segment.next.number.wrapping_sub(1) };
                 (it.path, it.engine) = (Path::Packet, engine);
                 it.masquerade = self.new_flow.source.is_masqueraded();

@@ -15,6 +15,7 @@ use proxy_common::{
 use super::{OPENING, Opening};
 use crate::{
     choose::{find_entry, find_exit, find_route, note_chosen},
+    features::least_connections,
     kernel::{Kernel, Lookup, Single, Skb, global},
     maps::{SETTINGS, XDP_DEVICES},
     parse::Packet,
@@ -79,6 +80,7 @@ global! {
             }
             target.claims(&new_flow.choice).commit(Kernel, &draft.original.src, backend);
             note_chosen(backend, draft.original.protocol, draft.service);
+            least_connections::opened(&draft.original, draft.service, backend);
             let how = Served::Packet {
                 engine: Engine::Bpf,
                 masquerade: new_flow.source.is_masqueraded(),

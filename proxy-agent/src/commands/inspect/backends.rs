@@ -1,4 +1,4 @@
-//! `backends`: how each backend has answered this node's handshakes, worst first.
+//! `backends`: how each backend has answered this node's handshakes and UDP flows, worst first.
 
 use std::{cmp::Reverse, io::Write, net::SocketAddr};
 

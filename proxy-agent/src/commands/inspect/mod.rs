@@ -6,6 +6,7 @@ mod dry_run;
 mod explain;
 mod filter;
 mod flows;
+mod has_backend;
 pub mod name;
 mod notice;
 pub mod output;
@@ -37,6 +38,8 @@ pub enum Command {
     Explain(explain::Arguments),
     /// Follow new connections and drops as they happen
     Trace(trace::Arguments),
+    /// Exit with 0 if a Service has a live backend, and otherwise with 1
+    HasBackend(has_backend::Arguments),
     /// Tell whether this node can run the proxy, without changing it
     Check(check::Arguments),
 }
@@ -51,6 +54,7 @@ impl Command {
             Self::Flows(arguments) => flows::run(&arguments, out),
             Self::Explain(arguments) => explain::run(&arguments, out),
             Self::Trace(arguments) => trace::run(&arguments, out),
+            Self::HasBackend(arguments) => has_backend::run(&arguments),
             Self::Check(arguments) => check::run(&arguments, out),
         };
         result.and(out.flush().map_err(Into::into))

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::{
     Common,
     filter::Filter,
-    output::{self, NONE, joined},
+    output::{self, NONE, joined, or_none},
     view::{Backend, Frontend, ServicePort, service_ports},
 };
 
@@ -18,7 +18,7 @@ pub struct Arguments {
     #[command(flatten)]
     filter: Filter,
 
-    /// Print a row for each backend, with its state
+    /// Print a row for each backend, with its state, weight and open connections
     #[arg(short, long)]
     backends: bool,
 
@@ -40,6 +40,7 @@ pub fn run(Arguments { filter, backends, common }: &Arguments, out: &mut impl Wr
     ports.retain(|_, port| filter.takes_service(Some(port)));
     let endpoints = reader.endpoints(|service| ports.contains_key(&service))?;
     let ejections = reader.ejections()?;
+    let shares = reader.shares(backends.then_some(|service| ports.contains_key(&service)))?;
     let source_ranges = reader.source_ranges()?;
 
     let mut frontends: Vec<_> = (reader.frontends()?.into_iter())
@@ -51,8 +52,13 @@ pub fn run(Arguments { filter, backends, common }: &Arguments, out: &mut impl Wr
         frontend: Frontend::new(&key, &frontend, &source_ranges),
         backends: (endpoints.get(&frontend.service).into_iter().flatten())
             .map(|&(backend, state)| {
-                let ejection = ejections.get(&EndpointKey { service: frontend.service, backend });
-                Backend::new(backend, state, state.is_in(frontend.policy), ejection)
+                let key = EndpointKey { service: frontend.service, backend };
+                Backend::new(
+                    &key,
+                    state,
+                    state.is_in(frontend.policy),
+                    (ejections.get(&key), &shares),
+                )
             })
             .collect(),
     });
@@ -64,7 +70,8 @@ pub fn run(Arguments { filter, backends, common }: &Arguments, out: &mut impl Wr
         .collect();
 
     if *backends && !common.output.is_json() && !items.is_empty() {
-        let headings = ["SERVICE", "FRONTEND", "BACKEND", "STATE", "NODE", "ELIGIBLE"];
+        let headings =
+            ["SERVICE", "FRONTEND", "BACKEND", "STATE", "NODE", "ELIGIBLE", "WEIGHT", "OPEN"];
         return Ok(output::table(out, headings, items.iter().flat_map(Item::backend_rows))?);
     }
     let headings = ["SERVICE", "TYPE", "FRONTEND", "POLICY", "OPTIONS", "ELIGIBLE", "BACKENDS"];
@@ -88,14 +95,16 @@ impl Item<'_> {
         ]
     }
 
-    fn backend_rows(&self) -> Vec<[String; 6]> {
+    fn backend_rows(&self) -> Vec<[String; 8]> {
         let (service, frontend) = (self.service.to_string(), self.frontend.to_string());
         if self.backends.is_empty() {
-            return vec![[&service, &frontend, NONE, "", "", ""].map(String::from)];
+            return vec![[&service, &frontend, NONE, "", "", "", "", ""].map(String::from)];
         }
         let row = |backend: &Backend| {
             let (address, eligible) = (backend.address.to_string(), backend.eligible.to_string());
-            [&service, &frontend, &address, backend.condition(), backend.place(), &eligible]
+            let (weight, open) = (backend.weight.to_string(), or_none(backend.open_connections));
+            let (condition, place) = (backend.condition(), backend.place());
+            [&service, &frontend, &address, condition, place, &eligible, &weight, &open]
                 .map(String::from)
         };
         self.backends.iter().map(row).collect()

@@ -7,12 +7,18 @@ use ipnet::IpNet;
 use proxy_common::{
     base::net::Peer,
     features::handshake::Ejection,
-    service::{self, EndpointState, FrontendKey, FrontendKind, ServiceId, SetId, TrafficPolicy},
+    service::{
+        self, EndpointKey, EndpointState, FrontendKey, FrontendKind, ServiceId, SetId,
+        TrafficPolicy,
+    },
 };
 use serde::Serialize;
 
 pub use crate::reader::ServicePort;
-use crate::{model::decode::algorithm_name, reader::Reader};
+use crate::{
+    model::decode::algorithm_name,
+    reader::{Reader, Shares},
+};
 
 /// The name of every Service port in the maps.
 pub fn service_ports(reader: &Reader) -> Result<HashMap<ServiceId, ServicePort>> {
@@ -73,6 +79,7 @@ impl fmt::Display for Frontend {
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Backend {
     pub address: SocketAddr,
     pub ready: bool,
@@ -83,18 +90,30 @@ pub struct Backend {
     pub eligible: bool,
     /// The cause, if this node has ejected the backend.
     pub ejected: Option<&'static str>,
+    /// Below what was asked for during a slow start.
+    pub weight: f64,
+    pub open_connections: Option<u32>,
 }
 
 impl Backend {
     pub fn new(
-        address: Peer,
+        key: &EndpointKey,
         state: EndpointState,
         eligible: bool,
-        ejection: Option<&Ejection>,
+        (ejection, shares): (Option<&Ejection>, &Shares),
     ) -> Self {
         let EndpointState { ready, serving, terminating, local, .. } = state;
-        let ejected = ejection.map(|ejection| ejection.cause.name());
-        Self { address: address.into(), ready, serving, terminating, local, eligible, ejected }
+        Self {
+            address: key.backend.into(),
+            ready,
+            serving,
+            terminating,
+            local,
+            eligible,
+            ejected: ejection.map(|ejection| ejection.cause.name()),
+            weight: f64::from(shares.weight(key).tenths) / 10.0,
+            open_connections: shares.open(key),
+        }
     }
 
     pub fn condition(&self) -> &'static str {

@@ -86,7 +86,7 @@ pub fn run(matches: &ArgMatches) -> Result<()> {
         (Some(node), []) => {
             bail!("no agent runs on a node {node:?}; `kubectl ebpf-proxy status` lists the nodes")
         }
-        (_, [_, _, ..]) if matches!(name, "flows" | "check") => {
+        (_, [_, _, ..]) if matches!(name, "flows" | "check" | "has-backend") => {
             bail!("{name} is of one node: give --node NAME, or for flows --from pod/NAME")
         }
         _ => {}

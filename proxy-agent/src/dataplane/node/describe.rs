@@ -26,6 +26,7 @@ pub fn settings(options: &Options, policy: &NodePolicy, node_netns: NetnsCookie)
         translate_pod_sockets: matches!(options.socket_lb, SocketLb::Auto | SocketLb::All),
         masquerade_all: policy.masquerade_all,
         count_connections: options.count_connections,
+        is_plain_host: policy.is_plain_host,
         ..NodeSettings::default()
     }
 }
@@ -73,7 +74,11 @@ pub fn devices(policy: &NodePolicy, inventory: &Inventory) -> BTreeMap<IfIndex, 
             mac: upper.mac,
             ethernet: device.framing == Framing::Ethernet,
             leads_to_pods: match &policy.pod_detector {
-                PodDetector::Cidrs(_) => false,
+                // Direct return must leave a plain host's own containers and guests alone.
+                PodDetector::Cidrs(_) => {
+                    let is_for_guests = device.has_peer() || upper.kind == "bridge";
+                    policy.is_plain_host && is_for_guests && !is_uplink(upper)
+                }
                 PodDetector::Bridge(bridge) => upper.name == *bridge,
                 PodDetector::NamePrefix(prefix) => upper.name.starts_with(prefix),
             },

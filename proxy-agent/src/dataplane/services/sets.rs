@@ -39,7 +39,7 @@ impl Sets {
         }
         let (turns, is_flat) = (weights::turns(weights), backends.len() <= MAX_FLAT_SET);
         let mut maglev = match &turns {
-            _ if algorithm != Algorithm::Maglev => None,
+            _ if !algorithm.is_hashed() => None,
             Some(turns) => Lookup::weighted(backends, turns),
             None => Lookup::of(backends),
         };

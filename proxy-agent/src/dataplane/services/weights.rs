@@ -13,12 +13,13 @@ pub fn turns(weights: &[Weight]) -> Option<Vec<u32>> {
     if weights.windows(2).all(|pair| pair[0] == pair[1]) {
         return None;
     }
-    let unit = weights.iter().map(|weight| weight.get()).fold(0, gcd);
-    let total: usize = weights.iter().map(|weight| weight.get() / unit).sum();
+    let numbers = || weights.iter().map(|weight| weight.tenths as usize);
+    let unit = numbers().fold(0, gcd);
+    let total: usize = numbers().map(|weight| weight / unit).sum();
     let length = total.min(MAX_TURNS.max(MAX_TURNS_EACH * weights.len()));
     let mut turns = Vec::with_capacity(length);
-    for (backend, weight) in (0..).zip(weights) {
-        let count = ((weight.get() / unit * length + total / 2) / total).max(1);
+    for (backend, weight) in (0..).zip(numbers()) {
+        let count = ((weight / unit * length + total / 2) / total).max(1);
         // Each turn is in the middle of its part of the round.
         turns.extend((0..count).map(|turn| (((2 * turn + 1) << 16) / count, backend)));
     }

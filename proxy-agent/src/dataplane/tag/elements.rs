@@ -55,7 +55,7 @@ pub struct Elements {
 impl Served {
     /// Whether the node's flows without a tag must keep to one backend.
     pub fn is_sticky(&self) -> bool {
-        self.frontend.has_affinity()
+        self.frontend.keeps_clients()
     }
 
     fn is_rarely_tagged(&self, node: &NodeFacts) -> bool {
@@ -120,7 +120,7 @@ impl Served {
         let Some(&first) = slots.first() else { return elements };
         let fallback = held.filter(|held| slots.contains(held)).unwrap_or(first);
         elements.all.insert(Key::Plain(*key, Fact::Fallback), Some(fallback));
-        if self.is_rarely_tagged(node) && !frontend.has_affinity() {
+        if self.is_rarely_tagged(node) && !self.is_sticky() {
             let draws = (0..=SPREAD_MASK).filter(|bits| bits & !SPREAD_MASK == 0);
             let others =
                 draws.zip(slots.iter().cycle()).filter(|(_, backend)| **backend != fallback);

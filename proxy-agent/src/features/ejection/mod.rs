@@ -1,6 +1,6 @@
 //! Routes around backends that are Ready but dead.
 //!
-//! The programs raise an alarm for a failed handshake, a [`probe`] confirms it, and the backend is
+//! The programs raise an alarm for a failed handshake or an unanswered UDP flow, a [`probe`] confirms it, and the backend is
 //! left out of its Service's plan for an ejection time. While all is well, nothing here runs.
 
 mod decision;
@@ -38,6 +38,7 @@ use crate::{
     cluster::Cluster,
     config::Config,
     dataplane::service_id,
+    host::probe::Method,
     model::ObjectName,
     plan::{Policy, PortPlan, ServicePlan},
 };
@@ -257,24 +258,31 @@ impl Ejector {
             };
             self.pod_ranges.as_ref().is_none_or(is_pod)
         };
-        let mut probe = Probe { target, is_local: false, remote_siblings: Vec::new() };
+        let (mut is_local, mut remote_siblings) = (false, Vec::new());
         for endpoint in &port.endpoints {
             let sibling = EndpointKey { backend: endpoint.address.into(), ..key };
             if endpoint.address == target {
-                probe.is_local = endpoint.state.local;
+                is_local = endpoint.state.local;
             } else if endpoint.state.ready
                 && !endpoint.state.local
                 && may_dial(endpoint.address)
                 && self.ejection(&name, &sibling).is_none()
             {
-                probe.remote_siblings.push(endpoint.address);
+                remote_siblings.push(endpoint.address);
             }
         }
         let subject = ProbedBackend { name, key, tally: self.health_maps.tally(&key)? };
-        let (is_dialled, by_clients) = (may_dial(target), ProbeResult::by_clients(&subject.tally));
+        let mut methods =
+            port.frontends.iter().map(|it| Method::of(port.protocol, it.address.port()));
+        let method = methods.find_map(|method| method).filter(|_| may_dial(target));
+        let probe = method.map(|method| Probe { method, target, is_local, remote_siblings });
         self.being_probed.insert(key);
         self.probes.spawn(async move {
-            (subject, if is_dialled { probe.run().await } else { by_clients })
+            let result = match probe {
+                Some(probe) => probe.run().await,
+                None => ProbeResult::by_clients(&subject.tally),
+            };
+            (subject, result)
         });
         Ok(())
     }

@@ -7,16 +7,25 @@
 use std::{net::SocketAddr, time::Duration};
 
 use futures::future::{join_all, try_join};
-use proxy_common::features::handshake::{Cause, Outcome, Tally};
+use proxy_common::{
+    base::net::Seconds,
+    features::handshake::{Cause, Outcome, Tally},
+};
 use tokio::time::sleep;
 
-use crate::host::probe;
+use crate::host::probe::Method;
 
 /// How many siblings are probed, and how long the target has to answer before they are.
 const SIBLINGS: usize = 2;
 const HEAD_START: Duration = Duration::from_millis(200);
 
+/// For UDP that no probe can ask: how many flows in a row the target must leave unanswered, and for
+/// how long a sibling must have answered all of its own.
+const SILENT_STREAK: u32 = 8;
+const CLEAN_RECORD: Seconds = Seconds::new(5);
+
 pub struct Probe {
+    pub method: Method,
     pub target: SocketAddr,
     /// A local target needs no siblings, since no NetworkPolicy keeps a node from its own pods.
     pub is_local: bool,
@@ -44,7 +53,7 @@ impl Probe {
         fastrand::shuffle(&mut self.remote_siblings);
         self.remote_siblings.truncate(if self.is_local { 0 } else { SIBLINGS });
         let target = async {
-            match probe::handshake(self.target).await {
+            match self.method.probe(self.target).await {
                 Ok(Outcome::Answered) => Err(ProbeResult::Alive),
                 Ok(Outcome::Refused) => Ok(Cause::Refused),
                 Ok(_) => Ok(Cause::Unanswered),
@@ -53,7 +62,7 @@ impl Probe {
         };
         let siblings = async {
             sleep(HEAD_START).await;
-            let outcomes = join_all(self.remote_siblings.iter().map(|&it| probe::handshake(it)));
+            let outcomes = join_all(self.remote_siblings.iter().map(|&it| self.method.probe(it)));
             Ok(outcomes.await.iter().any(|outcome| matches!(outcome, Ok(Outcome::Answered))))
         };
         match try_join(target, siblings).await {
@@ -79,13 +88,24 @@ impl ProbeResult {
     pub fn verdict(
         self,
         [before, after]: [&Tally; 2],
-        siblings: impl Iterator<Item = Tally>,
+        mut siblings: impl Iterator<Item = Tally>,
     ) -> Option<Cause> {
         if after.streak == 0 || after.answered != before.answered {
             return None;
         }
         match self {
             Self::Dead(cause) => Some(cause),
+            // A policy or a flood of forged datagrams makes flows fail on every backend, and one-way
+            // traffic is answered by none.
+            Self::Unproven { cause, .. } if after.is_udp => {
+                let confirms = |it: Tally| {
+                    it.streak == 0
+                        && it.client_digest == after.client_digest
+                        && after.last_failure.since(it.last_answer) < CLEAN_RECORD
+                        && after.last_failure.since(it.last_failure) > CLEAN_RECORD
+                };
+                (after.streak >= SILENT_STREAK && siblings.any(confirms)).then_some(cause)
+            }
             // An unproven failure needs evidence from clients: two that cannot be spoofed, or one
             // that a sibling serves.
             Self::Unproven { cause, is_blocked } if after.streak >= Tally::FAILING_STREAK => {

@@ -8,19 +8,23 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use http::uri::PathAndQuery;
+use http::uri::{Authority, PathAndQuery};
 use ipnet::IpNet;
 use jiff::Timestamp;
-use proxy_common::{base::net::Protocol, service::Algorithm};
+use proxy_common::{
+    base::net::{Protocol, Seconds},
+    service::Algorithm,
+};
 use serde::{
     Deserialize, Deserializer,
     de::{IgnoredAny, MapAccess, Visitor},
 };
 use serde_json::Value;
+use simple_dns::Name;
 
 use super::{Flaw, address, choose, port};
 use crate::{
-    model::{Check, Forwarding, Kind, ServicePort, Weight},
+    model::{Check, CheckRequest, Forwarding, Kind, ServicePort, Weight},
     util::duration::GoDuration,
 };
 
@@ -37,10 +41,13 @@ const CHECK: &str = "health-check";
 const CHECK_PATH: &str = "health-check-path";
 const CHECK_PORT: &str = "health-check-port";
 const CHECK_INTERVAL: &str = "health-check-interval";
+const CHECK_HOST: &str = "health-check-host";
+const RESET: &str = "reset-dead-connections";
+const SLOW_START: &str = "slow-start";
 const WEIGHTS: &str = "weights";
 const WEIGHT: &str = "weight";
 
-const OF_SERVICES: [&str; 10] = [
+const OF_SERVICES: [&str; 13] = [
     ALGORITHM,
     FORWARDING,
     NODE_PORT_RANGES,
@@ -50,16 +57,37 @@ const OF_SERVICES: [&str; 10] = [
     CHECK_PATH,
     CHECK_PORT,
     CHECK_INTERVAL,
+    CHECK_HOST,
+    RESET,
+    SLOW_START,
     WEIGHTS,
 ];
 
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(2);
 const INTERVALS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(1);
+const SLOW_STARTS: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_hours(1);
 
-pub const ALGORITHMS: [(&str, Algorithm); 3] = [
+pub const ALGORITHMS: [(&str, Algorithm); 5] = [
     ("random", Algorithm::Random),
     ("round-robin", Algorithm::RoundRobin),
     ("maglev", Algorithm::Maglev),
+    ("least-connections", Algorithm::LeastConnections),
+    ("source-hash", Algorithm::SourceHash),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum CheckKind {
+    Tcp,
+    Http,
+    Https,
+    Dns,
+}
+
+const CHECK_KINDS: [(&str, CheckKind); 4] = [
+    ("tcp", CheckKind::Tcp),
+    ("http", CheckKind::Http),
+    ("https", CheckKind::Https),
+    ("dns", CheckKind::Dns),
 ];
 
 pub fn algorithm_name(algorithm: Algorithm) -> &'static str {
@@ -105,6 +133,15 @@ impl Annotations {
         self.read(EJECT, skipped, switch)
     }
 
+    pub fn resets(&self, skipped: &mut Vec<Flaw>) -> Option<bool> {
+        self.read(RESET, skipped, switch)
+    }
+
+    pub fn slow_start(&self, skipped: &mut Vec<Flaw>) -> Option<Seconds> {
+        let time = self.read(SLOW_START, skipped, |text| duration(text, SLOW_STARTS))?;
+        (!time.is_zero()).then(|| Seconds::new(time.as_secs_f32().ceil() as u32))
+    }
+
     pub fn weight(&self, skipped: &mut Vec<Flaw>) -> Weight {
         self.read(WEIGHT, skipped, weight).unwrap_or_default()
     }
@@ -113,27 +150,47 @@ impl Annotations {
         self.read(WEIGHTS, skipped, weights).unwrap_or_default()
     }
 
-    /// A bad port or path leaves no check, since checking something else could fail every backend.
+    /// A bad port, path or host leaves no check, since checking something else could fail every
+    /// backend.
     pub fn check(&self, ports: &[ServicePort], skipped: &mut Vec<Flaw>) -> Option<Check> {
-        let interval = self.read(CHECK_INTERVAL, skipped, interval).unwrap_or(DEFAULT_INTERVAL);
+        use CheckKind::*;
+        let interval = self.read(CHECK_INTERVAL, skipped, |text| duration(text, INTERVALS));
         let flaws = skipped.len();
-        let is_http = self.read(CHECK, skipped, |it| one_of(it, &[("tcp", false), ("http", true)]));
-        let path = self.read(CHECK_PATH, skipped, path);
+        let kind = self.read(CHECK, skipped, |text| one_of(text, &CHECK_KINDS));
+        let (path, host) =
+            (self.read(CHECK_PATH, skipped, path), self.read(CHECK_HOST, skipped, host));
         let port = self.read(CHECK_PORT, skipped, |text| {
             port(text.parse().ok()).ok_or(format!("{text:?} is not a port from 1 to 65535"))
         });
-        let has_tcp = ports.iter().any(|port| port.protocol == Protocol::Tcp);
-        let (name, cause) = match is_http {
+        let lacks = |protocol| port.is_none() && ports.iter().all(|it| it.protocol != protocol);
+        let is_name = |it: &Authority| it.port().is_none() && Name::new(it.host()).is_ok();
+        let (name, cause) = match kind {
             _ if skipped.len() > flaws => return None,
             None if !self.ours.keys().any(|name| name.starts_with(CHECK)) => return None,
-            None => (CHECK, "missing: set it to tcp or http"),
-            Some(false) if path.is_some() => (CHECK_PATH, "only an http check has a path"),
-            Some(_) if port.is_none() && !has_tcp => {
+            None => (CHECK, "missing: set it to tcp, http, https or dns"),
+            Some(Tcp | Dns) if path.is_some() => (CHECK_PATH, "only an http check has a path"),
+            Some(Tcp) if host.is_some() => (CHECK_HOST, "a tcp check has no host"),
+            Some(Dns) if !host.iter().all(is_name) => {
+                (CHECK_HOST, "a dns check needs a name like example.org")
+            }
+            Some(Dns) if lacks(Protocol::Udp) => {
+                (CHECK_PORT, "missing, and the Service has no UDP port to check")
+            }
+            Some(Tcp | Http | Https) if lacks(Protocol::Tcp) => {
                 (CHECK_PORT, "missing, and the Service has no TCP port to check")
             }
-            Some(is_http) => {
-                let path = is_http.then(|| path.unwrap_or(PathAndQuery::from_static("/")));
-                return Some(Check { path, port, interval });
+            Some(kind) => {
+                let path = path.unwrap_or(PathAndQuery::from_static("/"));
+                let request = match kind {
+                    Tcp => CheckRequest::Handshake,
+                    Http | Https => CheckRequest::Http { path, host, uses_tls: kind == Https },
+                    Dns => CheckRequest::Dns(host.map(|it| it.to_string())),
+                };
+                return Some(Check {
+                    request,
+                    port,
+                    interval: interval.unwrap_or(DEFAULT_INTERVAL),
+                });
             }
         };
         skipped.push(flaw(name, cause));
@@ -183,7 +240,7 @@ fn switch(text: &str) -> Result<bool, String> {
 
 fn weight(text: &str) -> Result<Weight, String> {
     let weight = text.parse().ok().and_then(Weight::new);
-    weight.ok_or_else(|| format!("{text:?} is not a whole number from 1 to {}", Weight::MAX))
+    weight.ok_or_else(|| format!("{text:?} is not a whole number from 0 to {}", Weight::MAX))
 }
 
 fn weights(text: &str) -> Result<Box<[(IpAddr, Weight)]>, String> {
@@ -204,11 +261,16 @@ fn path(text: &str) -> Result<PathAndQuery, String> {
     path.ok_or_else(|| format!("{text:?} is not a path like /healthz"))
 }
 
-fn interval(text: &str) -> Result<Duration, String> {
-    let GoDuration(interval) = text.parse().map_err(|remedy| format!("{text:?}: {remedy}"))?;
-    let (least, most) = (GoDuration(*INTERVALS.start()), GoDuration(*INTERVALS.end()));
-    let interval = Some(interval).filter(|it| INTERVALS.contains(it));
-    interval.ok_or_else(|| format!("{text:?} is not from {least} to {most}"))
+fn host(text: &str) -> Result<Authority, String> {
+    let host = text.parse().ok().filter(|_| !text.contains('@'));
+    host.ok_or_else(|| format!("{text:?} is not a host like www.example.org"))
+}
+
+fn duration(text: &str, range: RangeInclusive<Duration>) -> Result<Duration, String> {
+    let GoDuration(duration) = text.parse().map_err(|remedy| format!("{text:?}: {remedy}"))?;
+    let (least, most) = (GoDuration(*range.start()), GoDuration(*range.end()));
+    let duration = Some(duration).filter(|it| range.contains(it));
+    duration.ok_or_else(|| format!("{text:?} is not from {least} to {most}"))
 }
 
 impl<'de> Deserialize<'de> for Annotations {

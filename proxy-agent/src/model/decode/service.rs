@@ -120,6 +120,8 @@ impl Wire for Service {
             socket_lb: annotations.socket_lb(skipped),
             health_check_port: port(spec.health_check_node_port).filter(|_| health_checked),
             ejects: annotations.ejects(skipped),
+            resets: annotations.resets(skipped),
+            slow_start: annotations.slow_start(skipped),
             check: annotations.check(&ports, skipped).map(Arc::new),
             weights: annotations.weights(skipped),
             ports,

@@ -46,7 +46,7 @@ impl OuterHeader {
         (key.dst, key.dst_port, key.protocol) = (flow.backend_node, PORT, Protocol::Udp);
         self.encap_key = PEERS.find(&key.dst)?.view().outbound_key;
         // The source port varies by flow, because ECMP and RSS hash it.
-        key.src_port = Port::new(0xc000 | flow_hash(&flow.to.source()) as u16);
+        key.src_port = Port::new(0xc000 | flow_hash(&flow.to.src, flow.to.src_port) as u16);
         Some(())
     }
 

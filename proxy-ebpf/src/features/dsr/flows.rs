@@ -8,7 +8,7 @@ use proxy_common::{
     choose::{CommitMode, NewFlow, Source, Tables, Target},
     features::dsr::{DsrPath, PeerState, Peers},
     flow::{Flow, FlowKind, Signal, TupleState},
-    service::{Algorithm, Client, EndpointKey, FrontendKey, FrontendKind},
+    service::{Client, EndpointKey, FrontendKey, FrontendKind},
 };
 
 use crate::{
@@ -32,8 +32,8 @@ pub fn amend_draft(
     is_resumed: bool,
 ) -> Option<()> {
     let (NewFlow { choice, client, route, source }, settings) = (new_flow, SETTINGS.value()?);
-    let path =
-        DsrPath::of(Kernel, target, (choice, *client), &settings.view().node, &mut draft.snat.addr);
+    let flow = (&*choice, *client, skb.device());
+    let path = DsrPath::of(Kernel, target, flow, &settings.view().node, &mut draft.snat.addr);
     draft.kind = match path? {
         DsrPath::Encapsulated => FlowKind::Encapsulated,
         DsrPath::NoAgent if is_resumed => FlowKind::Encapsulated,
@@ -48,7 +48,7 @@ pub fn amend_draft(
 
 /// Whether every first node chooses the same backend, so that any can take a connection over.
 pub fn is_resumable(Target { frontend, .. }: &Target, new_flow: &NewFlow) -> bool {
-    let is_hashed = frontend.algorithm == Algorithm::Maglev && !frontend.has_affinity();
+    let is_hashed = frontend.algorithm.is_hashed() && !frontend.has_affinity();
     is_hashed && new_flow.client == Client::Outside && frontend.kind != FrontendKind::ClusterIp
 }
 

@@ -25,7 +25,7 @@ use proxy_common::{
         nat::{Engine, Path},
         shortcuts::{Shortcut, Shortcuts},
     },
-    service::Client,
+    service::{Algorithm, Client},
 };
 pub use tcp::follow;
 pub use udp::{receive, send};
@@ -111,7 +111,9 @@ impl Call {
         } else {
             let client = path.ok()?;
             let is_trusted = client == Client::Node || socket_policy == SocketPolicy::Forced;
-            (is_trusted || self.look_into_pod(socket)).then_some((client, socket_policy))
+            let needs_address = self.target.frontend.algorithm == Algorithm::SourceHash;
+            ((is_trusted && !needs_address) || self.look_into_pod(socket))
+                .then_some((client, socket_policy))
         }
     }
 

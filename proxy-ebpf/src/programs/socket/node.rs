@@ -19,7 +19,7 @@ use proxy_common::{
 use super::Call;
 use crate::{
     choose::is_ipsec_peer,
-    features::{absence, handshake, tag},
+    features::{absence, handshake, least_connections, tag},
     kernel::{Kernel, Single, Socket},
     maps::{SETTINGS, TCP_SOCKETS},
     report,
@@ -51,7 +51,7 @@ pub fn tag_socket(socket: Socket) {
         call.find_source(socket, |source| socket.bind(source))?;
         // All of the node's UDP sockets must agree, and only connected ones can be tagged.
         let is_left_to_fallback =
-            call.protocol == Protocol::Udp && call.target.frontend.has_affinity();
+            call.protocol == Protocol::Udp && call.target.frontend.keeps_clients();
         match is_left_to_fallback || !Tag::can_keep(socket.priority()) {
             true => call.await_fallback(socket, settings),
             false => call.tag(socket, settings),
@@ -95,7 +95,8 @@ impl Call {
             socket.limit_segments(IPSEC_SEGMENT);
         }
         self.await_packet(socket, masquerade);
-        let is_counted = self.protocol == Protocol::Tcp && handshake::is_counting();
+        let is_counted = self.protocol == Protocol::Tcp
+            && (handshake::is_counting() || least_connections::is_on());
         is_counted.then(|| socket.store(&TCP_SOCKETS))??.write(|binding| self.record(binding));
         Some(())
     }

@@ -2,7 +2,7 @@
 
 use proxy_common::{
     base::{
-        net::Protocol,
+        net::{Peer, Protocol},
         platform::{Platform, Shared},
     },
     features::{
@@ -10,13 +10,16 @@ use proxy_common::{
         socket::{Binding, Connected, SocketState},
         tag::{Tag, Verdict},
     },
-    flow::Seq,
+    flow::{FlowKey, Seq},
     node::nat::{Engine, Path},
 };
 
 use super::{Call, Outcome};
 use crate::{
-    features::handshake,
+    features::{
+        handshake,
+        least_connections::{self, uncount_connection},
+    },
     kernel::{Kernel, Lookup, Permission, Single, Socket, SocketEvent, Stage, Update},
     maps::{CONNECTED, SETTINGS, TCP_SOCKETS},
     report::Served,
@@ -52,13 +55,41 @@ pub fn peer_name(socket: Socket) -> Permission {
 pub fn follow(event: SocketEvent) -> Option<()> {
     let binding = || event.stored(&TCP_SOCKETS).filter(|binding| binding.view().in_use);
     match event.stage()? {
-        Stage::Connecting(seq) => begin(event, binding()?.view(), seq)?,
+        Stage::Connecting(seq) => {
+            let binding = binding()?;
+            if least_connections::is_on() {
+                count_load(event, binding.view());
+            }
+            begin(event, binding.view(), seq)?;
+        }
         // For an answer that has met no hook on its way, as a pod's to itself.
         Stage::Connected(seq) => handshake::answered(&binding()?.view().backend.addr, seq),
-        Stage::Entering(SocketState::CLOSE) => _ = CONNECTED.delete(&event.cookie()),
-        Stage::Entering(state) => CONNECTED.find(&event.cookie())?.write(|it| it.state = state),
+        Stage::Entering(state) => {
+            if !state.phase().is_open()
+                && least_connections::is_on()
+                && let Some(binding) = binding()
+            {
+                uncount_connection(&request(event, binding.view()), false);
+            }
+            match state {
+                SocketState::CLOSE => _ = CONNECTED.delete(&event.cookie()),
+                _ => CONNECTED.find(&event.cookie())?.write(|it| it.state = state),
+            }
+        }
     }
     Some(())
+}
+
+fn request(event: SocketEvent, Binding { frontend, .. }: &Binding) -> FlowKey {
+    let Peer { addr: src, port: src_port, .. } = event.local(frontend.addr.family());
+    FlowKey { src, src_port, dst: frontend.addr, dst_port: frontend.port, ..FlowKey::default() }
+}
+
+#[inline(never)]
+fn count_load(event: SocketEvent, binding: &Binding) {
+    if least_connections::count(&request(event, binding), binding.service, &binding.backend) {
+        event.announce_states();
+    }
 }
 
 fn begin(event: SocketEvent, binding: &Binding, seq: Seq) -> Option<()> {

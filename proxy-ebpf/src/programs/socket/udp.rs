@@ -12,7 +12,10 @@ use proxy_common::{
 
 use super::{Call, Outcome, node};
 use crate::{
-    features::absence,
+    features::{
+        absence,
+        udp_answers::{self, number_of_socket},
+    },
     kernel::{Kernel, Permission, Single, Socket},
     maps::{SETTINGS, UDP_SOCKETS},
     report::Served,
@@ -41,6 +44,7 @@ pub fn send(socket: Socket) -> Permission {
 pub fn receive(socket: Socket) -> Permission {
     if let Some(state) = socket.stored(&UDP_SOCKETS) {
         let from = socket.address();
+        udp_answers::answered(number_of_socket(socket.cookie()), &from.addr);
         state.write(|state| {
             let binding = search(state, |binding| binding.in_use && binding.backend.is(&from));
             binding.map(|binding| socket.set_address(&binding.frontend))
@@ -68,6 +72,8 @@ fn translate(socket: Socket) -> Outcome {
         && state.write(|state| bind(socket, state, &call, epoch)).is_some()
     {
         call.report_served(Served::Socket);
+        let (number, service) = (number_of_socket(socket.cookie()), call.target.frontend.service);
+        call.report(|key| udp_answers::expect(number, key, service, &call.choice.backend));
         return Outcome::Chosen;
     }
     // The packet path may choose a backend that this socket is bound to, and would then claim all

@@ -19,9 +19,9 @@ use table::Found;
 use crate::{
     deliver::{self, Refusals},
     features::{
-        dsr, early_fragments, handshake,
+        dead_connections, dsr, early_fragments, handshake, least_connections,
         offload::{self, Arrival},
-        tag,
+        tag, udp_answers,
     },
     kernel::{Clock, Kernel, Single, Skb, Verdict, global},
     maps::{SETTINGS, scratch},
@@ -56,14 +56,17 @@ pub fn ingress(skb: Skb, link: Link) -> Verdict {
     }
     tag::remove(skb);
     parse(skb, Hook::Ingress, link, |locals| {
-        let Locals { packet, clock, .. } = locals;
+        let Locals { packet, clock, refusals, .. } = locals;
         if dsr::is_encapsulated(packet) {
             match dsr::decap_packet(skb, packet) {
                 Verdict::Pass => {}
                 verdict => return verdict,
             }
         }
-        observe_handshake(packet);
+        observe(packet);
+        if let Some(verdict) = dead_connections::reset(skb, packet, refusals) {
+            return verdict;
+        }
         let arrival =
             if link == Link::Ip { Arrival::Stack } else { offload::arrive(skb, packet, clock) };
         if let Arrival::Forwarded(verdict) = arrival {
@@ -88,7 +91,10 @@ pub fn egress(skb: Skb, link: Link) -> Verdict {
     }
     parse(skb, Hook::Egress, link, |locals| {
         let Locals { packet, refusals, .. } = locals;
-        observe_handshake(packet);
+        observe(packet);
+        if let Some(verdict) = dead_connections::reset(skb, packet, refusals) {
+            return verdict;
+        }
         if packet.content == Content::Transport {
             if packet.key.protocol == Protocol::Sctp && is_refused_init(packet) {
                 return deliver::refuse(skb, packet, refusals);
@@ -140,9 +146,12 @@ fn parse(skb: Skb, hook: Hook, link: Link, work: impl FnOnce(&mut Locals) -> Ver
     })
 }
 
-fn observe_handshake(packet: &Packet) {
+/// Shows a packet to the features that follow how connections begin and end.
+fn observe(packet: &Packet) {
     if packet.content == Content::Transport {
         handshake::observe(&packet.key, &packet.segment);
+        udp_answers::observe(&packet.key);
+        least_connections::observe(packet);
     }
 }
 

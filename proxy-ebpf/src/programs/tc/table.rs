@@ -15,7 +15,7 @@ use proxy_common::{
 use crate::{
     choose::is_local,
     deliver::{self, Exit, Refusals},
-    features::{dsr, early_fragments, fast_path},
+    features::{dsr, early_fragments, fast_path, least_connections, udp_answers},
     flow::{self, Record},
     kernel::{Clock, Kernel, RouteQuery, Skb, Verdict},
     marks, open,
@@ -100,6 +100,9 @@ impl Locals {
         }
         let Some(record) = record else { return Ok(Verdict::Pass) };
         self.has_flow = true;
+        if packet.content == Content::Transport && least_connections::is_end(packet) {
+            least_connections::uncount_connection(&record.view().original, false);
+        }
         let is_first_fragment = hook == Hook::Ingress && packet.fragment == Fragment::First;
         if is_first_fragment && self.translation.kind != FlowKind::NullBinding {
             early_fragments::repeat_fragments(skb, packet);
@@ -159,6 +162,7 @@ fn translate(
         }
         if translation.step.rewrites() {
             rewrite::packet(skb, packet, &translation.to)?;
+            udp_answers::observe(&translation.to);
         }
         if needs_policy {
             return deliver::through_stack(skb, packet);

@@ -17,7 +17,11 @@ use proxy_common::{
 
 use crate::{
     choose::is_ipsec_peer,
-    features::{dsr::OuterHeader, handshake},
+    features::{
+        dead_connections::{self, is_dead_connection},
+        dsr::OuterHeader,
+        handshake, least_connections, udp_answers,
+    },
     flow::{self, Record},
     kernel::{Action, Clock, Frame, Kernel, Xdp},
     maps::scratch,
@@ -48,6 +52,8 @@ pub fn handle(frame: Xdp) -> Action {
 fn serve(frame: Xdp, locals: &mut Locals) -> Option<Action> {
     let Locals { packet, clock, translation, outer, hops } = locals;
     parse(frame, packet)?;
+    let is_dead = dead_connections::may_concern(packet) && is_dead_connection(packet);
+    (!is_dead && !least_connections::is_end(packet)).then_some(())?;
     let record = translation.find(Kernel, &packet.key);
     match record {
         Some(record) => is_settled(packet, record, translation),
@@ -66,6 +72,7 @@ fn serve(frame: Xdp, locals: &mut Locals) -> Option<Action> {
     };
     let hop = hops.find(frame, key, length.try_into().ok()?, clock.tick())?;
     handshake::observe(&packet.key, &packet.segment);
+    udp_answers::observe(&translation.to);
     match record {
         Some(record) => flow::track_through(packet, record, translation, clock),
         None => open::record_in_driver(packet, clock.moment().units).then_some(())?,

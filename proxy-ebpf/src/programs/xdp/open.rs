@@ -1,7 +1,7 @@
 //! Opens the flows of direct return in the driver.
 //!
 //! Whatever is not encapsulated is left to TC, which chooses again. So only a choice that TC would
-//! repeat is made here: one without affinity or round-robin.
+//! repeat is made here: one without affinity, round-robin or least connections.
 
 use proxy_common::{
     base::{
@@ -85,8 +85,9 @@ impl Opening {
         target.find(Kernel, &key.dst, key.dst_port, key.protocol, nat.engine).ok()?;
         new_flow.client =
             Kernel.device(frame.device(), |it| node.pod_test(packet.family).client(key.src, it))?;
-        let is_repeatable =
-            target.frontend.algorithm != Algorithm::RoundRobin && !target.frontend.has_affinity();
+        let algorithm = target.frontend.algorithm;
+        let is_repeatable = (algorithm == Algorithm::Random || algorithm.is_hashed())
+            && !target.frontend.has_affinity();
         let may_open = packet.may_open_flow() || dsr::is_resumable(target, new_flow);
         (is_repeatable && may_open && !key.dst.is_loopback()).then_some(())?;
         // The epoch is read before choosing, so that the next packet notices a change in between.
@@ -107,7 +108,8 @@ impl Opening {
             (choice.backend.addr, choice.backend.port);
         (draft.service, draft.epoch) = (target.frontend.service, epoch);
         let Settings { node, nat, .. } = settings.view();
-        let path = DsrPath::of(Kernel, target, (choice, *client), node, &mut draft.snat.addr)?;
+        let flow = (&*choice, *client, frame.device());
+        let path = DsrPath::of(Kernel, target, flow, node, &mut draft.snat.addr)?;
         let is_resumed = !packet.may_open_flow();
         (path == DsrPath::Encapsulated || (path == DsrPath::NoAgent && is_resumed)).then_some(())?;
         // A flow from before direct return was turned on stays with conntrack.

@@ -2,6 +2,7 @@
 //!
 //! Pinned maps outlive the agent. If a layout changed under the same version, the next release
 //! would misread them. So a record is never edited: a change needs a new version, and a new record.
+//! Only a variant at the end of an enum may be added, since every stored value keeps its meaning.
 
 use std::{collections::BTreeMap, fmt::Write, fs, net::SocketAddr, path::PathBuf};
 
@@ -97,7 +98,7 @@ fn hashes(map: &str) -> String {
         "services" | "backends" | "source_ranges" | "affinity" | "tcp_sockets" | "udp_sockets" => {
             format!("{:x?}", peers.map(|peer| digest(&[b"web", bytes_of(&peer)])))
         }
-        "maglev" => format!("{:x?}", peers.map(|peer| flow_hash(&peer))),
+        "maglev" => format!("{:x?}", peers.map(|peer| flow_hash(&peer.addr, peer.port))),
         "shards" => format!("{:?}", peers.map(|peer| shard_of(&peer))),
         "flow_filter" => {
             let hashes = peers.map(|peer| TupleHash::of(&tuple(peer)));

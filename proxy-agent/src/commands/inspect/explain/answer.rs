@@ -111,6 +111,8 @@ impl Answer {
                 let (source, engine) = (or_none(*source), or_none(*engine));
                 let (address, eligible) =
                     (backend.address.to_string(), backend.eligible.to_string());
+                let (weight, open) =
+                    (backend.weight.to_string(), or_none(backend.open_connections));
                 [
                     &address,
                     backend.condition(),
@@ -118,11 +120,17 @@ impl Answer {
                     &eligible,
                     &source,
                     &engine,
+                    &weight,
+                    &open,
                     message,
                 ]
                 .map(String::from)
             });
-        table(out, ["BACKEND", "STATE", "NODE", "ELIGIBLE", "SEES", "ENGINE", "BECAUSE"], rows)?;
+        table(
+            out,
+            ["BACKEND", "STATE", "NODE", "ELIGIBLE", "SEES", "ENGINE", "WEIGHT", "OPEN", "BECAUSE"],
+            rows,
+        )?;
         self.print_probes(out)
     }
 

@@ -13,17 +13,17 @@ use crate::{host::probe, reader::BackendHealth};
 const AT_ONCE: usize = 128;
 
 pub fn backends(answer: &mut Answer, protocol: Protocol) -> Result<()> {
-    if protocol != Protocol::Tcp {
-        answer.warnings.push("only TCP can be probed".into());
+    let Some(method) = probe::Method::of(protocol, answer.to.port()) else {
+        answer.warnings.push("only TCP and DNS can be probed".into());
         return Ok(());
-    }
+    };
     let candidates = answer.backends.iter_mut();
     let mut probed =
         Vec::from_iter(candidates.filter(|it| it.backend.eligible || it.backend.ejected.is_some()));
     let attempts =
         stream::iter(probed.iter().map(|it| it.backend.address)).map(|address| async move {
             let began = Instant::now();
-            let outcome = probe::handshake(address).await;
+            let outcome = method.probe(address).await;
             outcome
                 .map(|it| (it, began.elapsed()))
                 .with_context(|| format!("cannot probe {address}"))

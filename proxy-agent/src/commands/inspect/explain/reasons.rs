@@ -7,7 +7,7 @@ use proxy_common::{
         dsr::DsrPath,
         handshake::{Cause, Ejection},
     },
-    service::{Client, EndpointState, TrafficPolicy},
+    service::{Client, EndpointState, TrafficPolicy, Weight},
 };
 
 use super::answer::Verdict;
@@ -41,7 +41,7 @@ pub fn packet_path(reason: PacketPath) -> &'static str {
     match reason {
         PacketPath::Protocol => "only TCP and unconnected UDP are translated in the socket",
         PacketPath::Frontend => {
-            "affinity, source ranges, the NFS and SMB ports or the Service's annotation ask for it"
+            "affinity, source ranges, the NFS and SMB ports or the Service's annotations ask for it"
         }
         PacketPath::Bound => "the socket is bound",
         PacketPath::Disabled => "--socket-lb leaves this client out",
@@ -123,7 +123,7 @@ pub fn failure(reason: DropReason) -> (Verdict, &'static str) {
 }
 
 pub fn not_a_member(
-    state: EndpointState,
+    (state, weight): (EndpointState, Weight),
     policy: TrafficPolicy,
     ejection: Option<Ejection>,
 ) -> &'static str {
@@ -131,10 +131,12 @@ pub fn not_a_member(
         "the policy is Local, and it is not on this node"
     } else if let Some(Ejection { cause, .. }) = ejection {
         match cause {
-            Cause::Unanswered => "it is ejected: it does not answer handshakes",
+            Cause::Unanswered => "it is ejected: it does not answer",
             Cause::Refused => "it is ejected: it refuses connections",
             Cause::Check => "it fails the Service's health check",
         }
+    } else if state.ready && weight.drains() {
+        "its weight is 0, and others take its share"
     } else if state.ready {
         "topology hints prefer other endpoints"
     } else if state.terminating && state.serving {

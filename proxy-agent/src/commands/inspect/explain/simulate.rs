@@ -34,7 +34,7 @@ use crate::{
     bpf::clock::kernel_time,
     commands::inspect::view::{self, Backend},
     host::Route,
-    reader::{BackendHealth, OffloadedFlow, PinnedTables, Reader},
+    reader::{BackendHealth, OffloadedFlow, PinnedTables, Reader, Shares},
 };
 
 /// What several questions share, read once.
@@ -50,6 +50,7 @@ pub struct Node {
     endpoints: HashMap<ServiceId, Vec<(Peer, EndpointState)>>,
     source_ranges: HashMap<SetId, Vec<IpNet>>,
     backend_health: HashMap<EndpointKey, BackendHealth>,
+    shares: Shares,
 }
 
 /// The client, as the programs see it.
@@ -121,6 +122,7 @@ impl Node {
             endpoints: reader.endpoints(|service| services.contains(&service))?,
             source_ranges: reader.source_ranges()?,
             backend_health: reader.backend_health()?,
+            shares: reader.shares(Some(|service| services.contains(&service)))?,
             reader,
             tables,
         })
@@ -232,7 +234,11 @@ impl Node {
             let health @ BackendHealth { tally, is_failing, ejection } =
                 self.backend_health.get(&key).copied().unwrap_or_default();
             let excluded = if !members.contains(&address) {
-                Some(reasons::not_a_member(state, treatment.policy, ejection))
+                Some(reasons::not_a_member(
+                    (state, self.shares.weight(&key)),
+                    treatment.policy,
+                    ejection,
+                ))
             } else if failure.is_some() {
                 Some("the client is not admitted")
             } else {
@@ -240,14 +246,20 @@ impl Node {
             };
             if is_failing && excluded.is_none() {
                 let (address, streak) = (SocketAddr::from(address), tally.streak);
-                answer.warnings.push(format!("{address} has failed its last {streak} handshakes"));
+                let what = if tally.is_udp { "UDP flows" } else { "handshakes" };
+                answer.warnings.push(format!("{address} has failed its last {streak} {what}"));
             }
             let (source, message, engine_choice) = match excluded {
                 Some(reason) => (None, reason, None),
                 None => self.reach(call, on_socket_path, address),
             };
             answer.backends.push(Candidate {
-                backend: Backend::new(address, state, excluded.is_none(), ejection.as_ref()),
+                backend: Backend::new(
+                    &key,
+                    state,
+                    excluded.is_none(),
+                    (ejection.as_ref(), &self.shares),
+                ),
                 probe: None,
                 health,
                 source,
@@ -360,8 +372,8 @@ impl Node {
                 .any(|(&index, it)| it.routed == caller.entry && tables.has_xdp(index)),
         };
         let (choice, client) = (caller.choice(backend), caller.kind);
-        let way =
-            DsrPath::of(tables, target, (&choice, client), &self.settings, &mut Addr::default());
+        let flow = (&choice, client, caller.entry);
+        let way = DsrPath::of(tables, target, flow, &self.settings, &mut Addr::default());
         if let Some(way @ (DsrPath::Here | DsrPath::Encapsulated)) = way {
             return (
                 Some(caller.ip),

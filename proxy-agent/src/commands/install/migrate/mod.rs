@@ -142,11 +142,7 @@ impl Migration<'_> {
             attempt(first).await;
         }
         let parallel = self.cluster.options.parallel.get();
-        stream::iter(moves)
-            .map(|it| attempt(it))
-            .buffer_unordered(parallel)
-            .for_each(future::ready)
-            .await;
+        stream::iter(moves).map(&attempt).buffer_unordered(parallel).for_each(future::ready).await;
 
         let mut failures = failures.take().into_iter();
         let Some(first) = failures.next() else { return Ok(()) };

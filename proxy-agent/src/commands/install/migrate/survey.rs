@@ -41,7 +41,7 @@ pub struct Survey<'a> {
 impl Survey<'_> {
     pub async fn run(&self, nodes: Vec<Arc<Node>>) -> Vec<(String, Finding)> {
         let look = async |node: Arc<Node>| (node.name_any(), self.look_at(node).await);
-        stream::iter(nodes).map(|node| look(node)).buffered(AT_ONCE).collect().await
+        stream::iter(nodes).map(&look).buffered(AT_ONCE).collect().await
     }
 
     async fn look_at(&self, node: Arc<Node>) -> Finding {

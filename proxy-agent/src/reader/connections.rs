@@ -1,0 +1,73 @@
+//! The open connections of both paths, and the backends' weights.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use proxy_common::{
+    flow::Connection,
+    service::{EndpointKey, ServiceId, Weight},
+};
+
+use super::Reader;
+use crate::bpf::map;
+
+pub struct OpenConnection {
+    pub endpoint: EndpointKey,
+    /// The connection before its translation, and after.
+    pub to_frontend: Connection,
+    pub to_backend: Connection,
+}
+
+/// What decides each backend's share of new connections.
+pub struct Shares {
+    weights: HashMap<EndpointKey, Weight>,
+    open: Option<HashMap<EndpointKey, u32>>,
+}
+
+impl Shares {
+    pub fn weight(&self, key: &EndpointKey) -> Weight {
+        self.weights.get(key).copied().unwrap_or_default()
+    }
+
+    pub fn open(&self, key: &EndpointKey) -> Option<u32> {
+        Some(self.open.as_ref()?.get(key).copied().unwrap_or_default())
+    }
+}
+
+impl Reader {
+    pub(crate) fn open_connections(
+        &self,
+        wanted: impl Fn(ServiceId) -> bool,
+        mut visit: impl FnMut(OpenConnection),
+    ) -> Result<()> {
+        let mut visit = |service, [client, frontend, source, backend]: [_; 4]| {
+            visit(OpenConnection {
+                endpoint: EndpointKey { service, backend },
+                to_frontend: Connection { client, server: frontend },
+                to_backend: Connection { client: source, server: backend },
+            })
+        };
+        for it in self.sockets()? {
+            if wanted(it.service) && it.state.phase().is_open() {
+                visit(it.service, [it.client, it.frontend, it.client, it.backend]);
+            }
+        }
+        self.flows(&wanted, |it| {
+            if it.phase.is_open() {
+                visit(it.service, [it.client, it.frontend, it.source, it.backend]);
+            }
+        })
+    }
+
+    /// The weights, and the open connections of the `counted` Services. Counting reads all of
+    /// conntrack, and gives nothing outside the node's network.
+    pub(crate) fn shares(&self, counted: Option<impl Fn(ServiceId) -> bool>) -> Result<Shares> {
+        let (mut weights, mut open) = (HashMap::new(), HashMap::new());
+        self.pins.map(&map::WEIGHTS)?.scan(|key, weight| _ = weights.insert(key, weight))?;
+        let Some(counted) = counted.filter(|_| self.ensure_on_node().is_ok()) else {
+            return Ok(Shares { weights, open: None });
+        };
+        self.open_connections(counted, |it| *open.entry(it.endpoint).or_default() += 1)?;
+        Ok(Shares { weights, open: Some(open) })
+    }
+}
