@@ -1,12 +1,17 @@
 //! How connections spread over backends.
 
-use std::{collections::BTreeMap, net::SocketAddr};
+use std::{
+    collections::BTreeMap,
+    net::{Ipv4Addr, SocketAddr},
+};
 
 use tests::{
-    Echo, Endpoint, Family, Host, Lab,
+    Connection, Echo, Endpoint, Family, Host, Lab, Outcome, PATIENCE,
     Protocol::{Tcp, Udp},
     Proxy,
 };
+
+use crate::commands::assert_row;
 
 const BACKENDS: usize = 5;
 const FLOWS: usize = 500;
@@ -72,4 +77,64 @@ fn each_algorithm_spreads_evenly_and_maglev_agrees_across_nodes() {
             chosen.iter().zip(&after).filter(|(old, new)| *old != "9000" && old != new).count();
         assert!(moved <= FLOWS / 50, "{moved} flows of the remaining backends moved");
     }
+}
+
+#[test]
+fn source_hash_keeps_each_address_on_one_backend_on_every_node_and_path() {
+    let lab = Lab::builder().no_proxy().start();
+    let [a, b] = lab.two_nodes();
+    a.start(&Proxy::agent().flag("--proxy-mode=ipvs").flag("--ipvs-scheduler=sh"));
+    b.start(&Proxy::own_table().flag("--algorithm=source-hash"));
+    let server = b.pod("server");
+    let ports = (9000..).take(BACKENDS);
+    let _echoes = Vec::from_iter(
+        ports.clone().map(|port| Echo::start_on(&server, &port.to_string(), &[Tcp, Udp], port)),
+    );
+    let endpoints = Vec::from_iter(ports.map(|port| server.endpoint().port(port)));
+    let [web, smaller] = [("web", 0), ("smaller", 1)].map(|(name, first)| {
+        lab.service(name).with_node_port().endpoints(endpoints[first..].to_vec())
+    });
+    lab.apply_all([&web, &smaller]);
+    lab.settle();
+
+    let pods = [a.pod("client"), b.pod("client")];
+    for (host, family) in
+        [&*pods[0], &pods[1], a, b].into_iter().flat_map(|it| Family::BOTH.map(|f| (it, f)))
+    {
+        let to = web.cluster_ip(family);
+        let mut bound = host.connect_from(40000, Tcp, to);
+        let streams = (0..8).map(|_| host.ask(Tcp, to)).chain(bound.ping());
+        let datagrams = (0..8)
+            .flat_map(|_| [host.probe(Udp, to, PATIENCE), host.probe_unconnected(to, PATIENCE)]);
+        let datagrams = datagrams.map(|it| match it {
+            Outcome::Answered(answer) => answer.backend,
+            other => panic!("{other:?}"),
+        });
+        assert_eq!(
+            (shares(streams.map(|it| it.backend)), shares(datagrams)),
+            (vec![9], vec![16]),
+            "{} to {to}",
+            host.name()
+        );
+    }
+    let from_pod = format!("explain web --from {}", pods[0].ip(Family::V4));
+    assert_row(&a.inspect(&from_pod), "Path: socket");
+
+    lab.outside().configure("route add local 198.18.32.0/23 dev lo");
+    let way_back = format!("route add 198.18.32.0/23 via {}", lab.outside().ip(Family::V4));
+    lab.nodes().iter().for_each(|node| node.configure(&way_back));
+    let through = |service: &tests::Service, node: &Host| {
+        Vec::from_iter((0..FLOWS as u32).map(|number| {
+            let source = Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 32, 1).to_bits() + number);
+            let socket = lab.outside().socket(Tcp, Family::V4);
+            socket.bind(&SocketAddr::from((source, 0)).into()).unwrap();
+            let to = service.node_port(node.ip(Family::V4));
+            Connection::open(socket, to, PATIENCE).unwrap().ping().unwrap().backend
+        }))
+    };
+    let chosen = through(&web, a);
+    assert_even(&shares(chosen.clone()));
+    assert_eq!(chosen, through(&web, b));
+    let after = through(&smaller, a);
+    assert!(chosen.iter().zip(&after).all(|(old, new)| old == "9000" || old == new));
 }

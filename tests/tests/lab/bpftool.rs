@@ -31,7 +31,16 @@ fn every_map_is_documented_and_dumps_with_named_fields() {
     let failing =
         (lab.service("failing").endpoints([server.endpoint(), server.endpoint().port(9)]))
             .ejects(true);
+    let weights = format!("{}=2", server.ip(Family::V4));
+    let mut counted = lab.service("counted").algorithm("least-connections");
+    for (key, value) in
+        [("weights", &*weights), ("slow-start", "1s"), ("reset-dead-connections", "true")]
+    {
+        counted = counted.annotation(&format!("kube-ebpf-proxy.io/{key}"), value);
+    }
+    let counted = counted.endpoints([server.endpoint()]);
     lab.apply_all(services.iter().chain([
+        &counted,
         &lab.service("sharded").endpoints(many),
         &direct,
         &failing,
@@ -42,6 +51,10 @@ fn every_map_is_documented_and_dumps_with_named_fields() {
         node.inspect("backends --failing").contains("Ejected")
     });
     let _connected = node.connect(Protocol::Tcp, failing.cluster_ip(Family::V4)).unwrap();
+    let _orphan = lab.outside().connect(Protocol::Tcp, counted.cluster_ip(Family::V4)).unwrap();
+    lab.apply(&counted.clone().endpoints([server.endpoint().unready(), node.endpoint()]));
+    let orphans = format!("bpftool map dump pinned {PIN_DIR}/maps/orphans");
+    wait_until("a connection without a backend", || node.sh(&orphans).contains("since"));
     let frontend = services[1].cluster_ip(Family::V4);
     let mut fragmented = lab.outside().connect(Protocol::Udp, frontend).unwrap();
     fragmented.ping().unwrap();

@@ -14,13 +14,15 @@ use crate::commands::assert_row;
 pub const INSTALL: &str = include_str!("../../../docs/install.md");
 pub const MIGRATION: &str = include_str!("../../../docs/migration.md");
 pub const TROUBLESHOOTING: &str = include_str!("../../../docs/troubleshooting.md");
+pub const PLAIN_HOST: &str = include_str!("../../../docs/plain-host.md");
 const TRY: &str = include_str!("../../../docs/try.md");
 const README: &str = include_str!("../../../README.md");
 
 /// Each with the name of its constant.
-const GUIDES: [(&str, &str); 4] = [
+const GUIDES: [(&str, &str); 5] = [
     ("INSTALL", INSTALL),
     ("MIGRATION", MIGRATION),
+    ("PLAIN_HOST", PLAIN_HOST),
     ("TROUBLESHOOTING", TROUBLESHOOTING),
     ("TRY", TRY),
 ];
@@ -57,6 +59,7 @@ fn every_script_of_the_guides_has_a_test() {
         include_str!("install/reader.rs"),
         include_str!("manual.rs"),
         include_str!("migration.rs"),
+        include_str!("plain_host.rs"),
     ]
     .concat();
     for (name, page) in GUIDES {

@@ -10,9 +10,9 @@ use std::{
     thread,
 };
 
-use tests::{Echo, Family, Host, Lab, Protocol::Tcp, Proxy, Service};
+use tests::{Daemon, Echo, Family, Host, Lab, Protocol::Tcp, Proxy, Service};
 
-use super::{row, wait_for_state};
+use super::{row, udp::dns_server, wait_for_state};
 use crate::commands::assert_row;
 
 const HTTP_PORT: u16 = 9100;
@@ -23,7 +23,7 @@ fn checked(service: Service, settings: &[(&str, &str)]) -> Service {
     })
 }
 
-/// Answers `/healthz` with the status that the result holds.
+/// Answers `/healthz`, and any request for `www.test`, with the status that the result holds.
 fn serve_http(host: &Host) -> Arc<AtomicU16> {
     let socket = host.bound_socket(Tcp, Family::V4, HTTP_PORT);
     socket.listen(16).unwrap();
@@ -34,7 +34,8 @@ fn serve_http(host: &Host) -> Arc<AtomicU16> {
             let Some(status) = shared.upgrade() else { return };
             let lines = BufReader::new(&stream).lines().map_while(Result::ok);
             let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
-            let is_known = head.first().is_some_and(|it| it.starts_with("GET /healthz "));
+            let is_known = head.first().is_some_and(|it| it.starts_with("GET /healthz "))
+                || head.iter().any(|line| line == "host: www.test");
             let status = if is_known { status.load(Relaxed) } else { 404 };
             let _ = write!(stream, "HTTP/1.1 {status} X\r\nContent-Length: 0\r\n\r\n");
         }
@@ -85,4 +86,46 @@ fn a_backend_that_fails_its_check_is_out_until_it_passes() {
     let _listener = listen(&shaky);
     status.store(204, Relaxed);
     assert_served_by("Ready", ["shaky", "steady"]);
+}
+
+#[test]
+fn checks_speak_tls_name_a_host_and_ask_dns() {
+    let lab = Lab::builder().nodes(1).start();
+    let (node, family) = (&lab.nodes()[0], Family::V4);
+    let [server, mute] = ["server", "mute"].map(|name| node.pod(name));
+    server.sh(
+        "cd /run; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=other \\
+         -keyout key.pem -out cert.pem 2>/dev/null",
+    );
+    let tls = "s_server -www -accept 443 -cert /run/cert.pem -key /run/key.pem";
+    let _tls = Daemon::spawn("openssl", server.command("openssl").args(tls.split(' ')));
+    let (_dns, _status) = (dns_server(&server), serve_http(&server));
+    let cases = [
+        ("https", 443, &[("", "https"), ("-host", "www.test")][..], true),
+        ("plain", HTTP_PORT, &[("", "https")], false),
+        ("host", HTTP_PORT, &[("", "http"), ("-host", "www.test")], true),
+        ("no-host", HTTP_PORT, &[("", "http")], false),
+        ("dns", 53, &[("", "dns")], true),
+        ("name", 53, &[("", "dns"), ("-host", "www.test")], true),
+        ("no-name", 53, &[("", "dns"), ("-host", "www.invalid")], false),
+    ];
+    let services = cases.map(|(name, port, settings, _)| {
+        let service = lab.service(name).only(family).target_port(port);
+        checked(service.endpoints([server.endpoint(), mute.endpoint()]), settings)
+    });
+    lab.apply_all(&services);
+    lab.settle();
+    for (service, (name, port, _, passes)) in services.iter().zip(cases) {
+        wait_for_state(node, service, mute.ips().at(family, port), "Down");
+        wait_for_state(
+            node,
+            service,
+            server.ips().at(family, port),
+            if passes { "Ready" } else { "Down" },
+        );
+        lab.settle();
+        let status = node.cli().args(["has-backend", name]).status().unwrap();
+        assert_eq!(status.code(), Some(i32::from(!passes)), "{name}");
+    }
+    assert_row(&node.log(), "no-name fails its check: www.invalid: Refused");
 }

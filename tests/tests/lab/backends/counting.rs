@@ -49,7 +49,8 @@ fn handshakes_are_counted_on_each_path_on_every_kernel() {
             });
         }
     }
-    let rows = items(node, "backends");
+    let mut rows = items(node, "backends");
+    rows.retain(|row| row["service"]["portName"] == "tcp");
     let states = Vec::from_iter(rows.iter().map(|it| it["state"].as_str().unwrap()));
     assert_eq!(states, ["Failing", "Failing", "Failing", "Failing", "Ready", "Ready"]);
     assert!(rows[5]["handshakeMicroseconds"].as_u64() > Some(0), "{rows:?}");

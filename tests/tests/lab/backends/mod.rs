@@ -1,14 +1,17 @@
-//! Backends' health: handshakes, ejection, active checks and weights.
+//! Backends: their health, their weights and their open connections.
 
 mod checks;
 mod counting;
 mod ejection;
+mod least_connections;
+mod resets;
+mod udp;
 mod weights;
 
 use std::net::SocketAddr;
 
 use serde_json::Value;
-use tests::{Host, Node, Service, eventually};
+use tests::{Family, Host, Lab, Node, Proxy, Service, concurrently, eventually};
 
 use crate::commands::items;
 
@@ -26,6 +29,22 @@ fn wait_for_state(node: &Node, service: &Service, backend: SocketAddr, state: &s
     });
 }
 
+/// One field of each backend of a Service's TCP port, as `services --backends` shows it.
+#[track_caller]
+fn column(node: &Node, service: &Service, family: Family, field: &str) -> Vec<f64> {
+    let address = service.cluster_ip(family);
+    let frontends = items(node, &format!("services --backends {}:tcp -a {address}", service.name));
+    let backends = frontends[0]["backends"].as_array().unwrap();
+    backends.iter().map(|backend| backend[field].as_f64().unwrap()).collect()
+}
+
+/// The default paths, our own table, and the sockets that only a flag translates.
+fn each_path(case: impl Fn(&Lab, &Proxy) + Sync) {
+    concurrently(2, [Proxy::agent(), Proxy::own_table().flag("--socket-lb=all")], |proxy| {
+        case(&Lab::builder().proxy(proxy.clone()).start(), &proxy);
+    });
+}
+
 /// Drops a host's SYNs while it lasts. Open connections go on.
 pub struct BlackHole<'a>(&'a Host);
 
@@ -36,10 +55,15 @@ impl<'a> BlackHole<'a> {
 
     /// Only the SYNs that an nftables match selects.
     fn barring(host: &'a Host, clients: &str) -> Self {
+        Self::dropping(host, &format!("{clients} tcp flags syn"))
+    }
+
+    /// Any packet that an nftables match selects.
+    fn dropping(host: &'a Host, packets: &str) -> Self {
         host.sh(&format!(
             "nft 'add table inet hole
              add chain inet hole in {{ type filter hook input priority 0; }}
-             add rule inet hole in {clients} tcp flags syn drop'"
+             add rule inet hole in {packets} drop'"
         ));
         Self(host)
     }

@@ -172,9 +172,9 @@ fn explain_gives_its_reasons() {
         "Engine: conntrack",
         "Verdict: Forwarded",
         &format!("{}:8080 Ready local true {outside} conntrack", ready.ip(Family::V4)),
-        "Terminating local false <none> <none> it is terminating",
-        "NotReady local false <none> <none> it is not ready",
-        "Ready remote false <none> <none> the policy is Local",
+        "Terminating local false <none> <none> 1 0 it is terminating",
+        "NotReady local false <none> <none> 1 0 it is not ready",
+        "Ready remote false <none> <none> 1 0 the policy is Local",
     ] {
         assert_row(&text, row);
     }
@@ -185,7 +185,8 @@ fn explain_gives_its_reasons() {
         "to from protocol clientType clientMessage verdict verdictMessage dropReason service \
          frontend path pathMessage offload backends warnings",
     );
-    let fields = "address ready serving terminating local eligible ejected probe source message engine engineMessage";
+    let fields = "address ready serving terminating local eligible ejected weight openConnections \
+                  probe source message engine engineMessage";
     assert_fields(&answer["backends"][0], fields);
     assert_eq!([&answer["clientType"], &answer["path"]], ["Outside", "packet"]);
 

@@ -42,7 +42,10 @@ fn services_lists_and_filters_frontends() {
     });
     assert_eq!(items(node, "services -n shop")[0], expected);
     let backend = &items(node, "services -s web")[0]["backends"][0];
-    assert_fields(backend, "address ready serving terminating local eligible ejected");
+    assert_fields(
+        backend,
+        "address ready serving terminating local eligible ejected weight openConnections",
+    );
 
     // `web` has four kinds of frontend, each with two protocols and two families.
     for (filter, count) in [
