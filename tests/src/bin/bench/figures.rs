@@ -27,6 +27,7 @@ pub enum Measure {
     Packet {
         load: Load,
     },
+    Response,
     Start,
     BareList,
     Change,
@@ -62,7 +63,9 @@ impl Measure {
             Self::Packet { .. } => "ns a packet",
             Self::ApiBytes => "KiB",
             Self::ApiWatches | Self::ApiOtherRequests => "an hour",
-            Self::Start | Self::BareList | Self::Change | Self::Command { .. } => "ms",
+            Self::Response | Self::Start | Self::BareList | Self::Change | Self::Command { .. } => {
+                "ms"
+            }
             Self::PeakRss | Self::RssAndMaps | Self::Ruleset => "MiB",
             Self::Endpoints => "entries",
             Self::Idle => "% of a core",
@@ -83,6 +86,7 @@ impl fmt::Display for Measure {
             Self::ApiBytes => "From the API server at start",
             Self::ApiWatches => "Watches renewed",
             Self::ApiOtherRequests => "Other requests while idle",
+            Self::Response => "Mean response time",
             Self::Start => "Start to first answer",
             Self::BareList => "Bare list of the objects",
             Self::Change => "Endpoint change to first answer",

@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: the agent beside kube-proxy and no proxy. `docs/performance.md` has the method.
 
 mod api_load;
+mod balance;
 mod commands;
 mod control;
 mod edge;
@@ -112,6 +113,8 @@ fn main() -> Result<()> {
         eprintln!("{scene}");
         if scene.part == Part::Edge {
             edge::measure(scene, &options, &mut figures)?;
+        } else if scene.part == Part::Balance {
+            balance::measure(scene, &options, &mut figures);
         } else {
             let stage = Stage::new(scene, scene.contenders(&options));
             control::measure(&stage, &options, &mut figures)?;

@@ -51,7 +51,10 @@ fn bar(figure: &Figure, y: f64, scale: f64) -> String {
         Contender::AgentFastPath => "#56b4e9",
         Contender::Baseline => "#009e73",
         Contender::BaselineFastPath => "#7fceb9",
-        Contender::AgentDsr
+        Contender::AgentLeastConnections
+        | Contender::AgentFlowLog
+        | Contender::Ipvs
+        | Contender::AgentDsr
         | Contender::AgentXdp
         | Contender::AgentXdpDsr
         | Contender::AgentXdpDsrMaglev

@@ -21,6 +21,10 @@ pub enum Contender {
     AgentNoOffload,
     AgentFastPath,
     AgentNoCounting,
+    AgentLeastConnections,
+    AgentFlowLog,
+    /// The kernel's own least connections, which few machines have outside `cargo xtask vm`
+    Ipvs,
     AgentDsr,
     AgentXdp,
     AgentXdpDsr,
@@ -59,7 +63,7 @@ impl Contender {
     pub fn proxy(self, options: &Options) -> Option<Proxy> {
         let other_build = |of: Self| Some(of.proxy(options)?.binary(options.baseline.as_ref()?));
         match self {
-            Self::NoProxy | Self::BareXdp | Self::BareTc => None,
+            Self::NoProxy | Self::BareXdp | Self::BareTc | Self::Ipvs => None,
             Self::AgentDsr => Some(Proxy::agent().flag("--forwarding=dsr")),
             Self::AgentXdp => Some(Proxy::agent().flag("--xdp-devices=eth0")),
             Self::AgentXdpDsr => Some(Self::AgentXdp.proxy(options)?.flag("--forwarding=dsr")),
@@ -72,6 +76,10 @@ impl Contender {
             Self::AgentNoOffload => Some(Proxy::agent().flag("--offload=off")),
             Self::AgentFastPath => Some(Proxy::agent().flag("--fast-path")),
             Self::AgentNoCounting => Some(Proxy::agent().flag("--count-handshakes=off")),
+            Self::AgentLeastConnections => {
+                Some(Proxy::agent().flag("--algorithm=least-connections"))
+            }
+            Self::AgentFlowLog => Some(Proxy::agent().flag("--flow-log=all")),
             Self::Baseline => other_build(Self::Agent),
             Self::BaselineFastPath => other_build(Self::AgentFastPath),
         }
@@ -99,6 +107,9 @@ impl Contender {
             Self::AgentNoOffload => "agent --offload=off",
             Self::AgentFastPath => "agent --fast-path",
             Self::AgentNoCounting => "agent --count-handshakes=off",
+            Self::AgentLeastConnections => "agent --algorithm=least-connections",
+            Self::AgentFlowLog => "agent --flow-log=all",
+            Self::Ipvs => "IPVS lc",
             Self::AgentDsr => "DSR",
             Self::AgentXdp => "XDP",
             Self::AgentXdpDsr => "XDP and DSR",
@@ -125,6 +136,10 @@ pub enum Part {
     Bare,
     /// The agent, with and without its counting of handshakes
     Handshakes,
+    /// The agent, with least connections and with the flow log
+    Options,
+    /// Response times with one slow backend among four
+    Balance,
     /// Packets a second from outside to a remote backend, also with XDP and direct return
     Edge,
     /// The agent alone, with very many Services in manifests
@@ -156,6 +171,8 @@ impl Scene {
             scene(Part::Vxlan, sizes[0]),
             scene(Part::Bare, sizes[0]),
             scene(Part::Handshakes, sizes[0]),
+            scene(Part::Options, sizes[0]),
+            scene(Part::Balance, 1),
             scene(Part::Edge, 1),
             scene(Part::Manifests, options.manifest_services / 10),
             scene(Part::Manifests, options.manifest_services),
@@ -167,11 +184,17 @@ impl Scene {
     }
 
     pub fn contenders(self, options: &Options) -> Vec<Contender> {
+        use Contender::{Agent, AgentLeastConnections, Ipvs};
         let usual: &[_] = match self.part {
             Part::Compare | Part::Bridge | Part::Vxlan | Part::Bare => &Contender::USUAL,
-            Part::Handshakes => &[Contender::NoProxy, Contender::Agent, Contender::AgentNoCounting],
+            Part::Handshakes => &[Contender::NoProxy, Agent, Contender::AgentNoCounting],
+            Part::Options => &[Agent, AgentLeastConnections, Contender::AgentFlowLog],
+            Part::Balance if options.contenders.contains(&Ipvs) => {
+                &[Agent, AgentLeastConnections, Ipvs]
+            }
+            Part::Balance => &[Agent, AgentLeastConnections],
             Part::Edge => &Contender::AT_THE_EDGE,
-            _ => &[Contender::NoProxy, Contender::Agent],
+            _ => &[Contender::NoProxy, Agent],
         };
         let is_wanted = |it: &_| options.contenders.is_empty() || options.contenders.contains(it);
         let wanted = usual.iter().copied().filter(is_wanted);
@@ -206,6 +229,8 @@ impl fmt::Display for Scene {
             Part::Vxlan => write!(f, ", bridge and VXLAN"),
             Part::Bare => write!(f, ", no netfilter rule"),
             Part::Handshakes => write!(f, ", with and without counting"),
+            Part::Options => write!(f, ", with options"),
+            Part::Balance => write!(f, ", one of four backends ten times slower"),
             Part::Edge => write!(f, ", from outside on one core"),
             Part::Manifests => write!(f, " in manifests"),
             Part::Endpoints => write!(f, ", one with {} endpoints", self.endpoints),

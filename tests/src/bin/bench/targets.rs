@@ -25,6 +25,9 @@ pub enum Base {
     Best,
     BestRss,
     NoCounting,
+    /// The agent with its default settings.
+    Defaults,
+    Ipvs,
     BareXdp,
     /// The contender's own figure in the smallest cluster.
     Smallest,
@@ -91,6 +94,13 @@ const XDP_TARGETS: &[(Sizes, Measure, Base, f64)] = &[
 const DSR_TARGETS: &[(Sizes, Measure, Base, f64)] =
     &[(ANY, Measure::Packet { load: Load::ManySyns }, Base::BareXdp, 1.0 / 0.12)];
 
+const LEAST_CONNECTIONS_TARGETS: &[(Sizes, Measure, Base, f64)] = &[
+    (ANY, Measure::connection(ClusterIp), Base::Defaults, 1.03),
+    (ANY, Measure::connection(NodePort), Base::Defaults, 1.03),
+    (ANY, Measure::Response, Base::Defaults, 0.5),
+    (ANY, Measure::Response, Base::Ipvs, 1.1),
+];
+
 #[derive(Serialize)]
 pub struct Verdict {
     pub scene: Scene,
@@ -105,11 +115,12 @@ pub struct Verdict {
 
 pub fn verdicts(figures: &Figures) -> Vec<Verdict> {
     let mut scenes = figures.scenes();
-    let parts = [Part::Compare, Part::Bridge, Part::Handshakes, Part::Edge, Part::Manifests];
-    scenes.retain(|scene| parts.contains(&scene.part));
+    let without_targets = [Part::Vxlan, Part::Bare, Part::Endpoints, Part::Limits];
+    scenes.retain(|scene| !without_targets.contains(&scene.part));
     let mut verdicts = Vec::new();
     let all = [
         (Agent, TARGETS),
+        (Contender::AgentLeastConnections, LEAST_CONNECTIONS_TARGETS),
         (AgentXdp, XDP_TARGETS),
         (AgentXdpDsr, XDP_TARGETS),
         (AgentXdpDsrMaglev, DSR_TARGETS),
@@ -144,6 +155,8 @@ impl Base {
             Self::Best => ("best", to_best(measure)),
             Self::BestRss => ("best's RSS", to_best(Measure::PeakRss)),
             Self::NoCounting => ("no counting", to(measure, Contender::AgentNoCounting)),
+            Self::Defaults => ("the defaults", to(measure, Agent)),
+            Self::Ipvs => ("IPVS", to(measure, Contender::Ipvs)),
             Self::BareXdp => ("bare XDP", to(measure, Contender::BareXdp)),
             Self::Smallest => {
                 let is_smaller = |other: &Scene| other.services < scene.services;

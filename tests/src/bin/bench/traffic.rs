@@ -77,8 +77,10 @@ fn cases(part: Part) -> Vec<(Route, Workload)> {
         Part::Vxlan => {
             vec![(ClusterIpRemote, all), (ClusterIpRemote, programs), (NodePortRemote, all)]
         }
-        Part::Edge => Vec::new(),
-        Part::Handshakes => vec![(ClusterIp, &[Connection][..]), (NodePort, &[Connection])],
+        Part::Edge | Part::Balance => Vec::new(),
+        Part::Handshakes | Part::Options => {
+            vec![(ClusterIp, &[Connection, Dns][..]), (NodePort, &[Connection])]
+        }
         Part::Manifests | Part::Limits => vec![(ClusterIp, basic), (NodePort, basic)],
         Part::Endpoints => vec![(ClusterIpRemote, basic), (LargeService, basic)],
     };
