@@ -51,10 +51,10 @@ const DEBIAN: &[(Need, &str, &str, Method)] = &[
     (Need::Test, "runc", "runc", Install),
     (Need::Vm, "busybox", "busybox-static", Install),
     (Need::Vm, "ipset", "ipset", Install),
-    (Need::Vm, "ipvsadm", "ipvsadm", Unpack),
     (Need::Vm, "modprobe", "kmod", Install),
     (Need::Vm, "wg", "wireguard-tools", Install),
     (Need::Bench, "dnsmasq", "dnsmasq-base", Unpack),
+    (Need::Bench, "ipvsadm", "ipvsadm", Install),
     (Need::Bench, "nginx", "nginx", Unpack),
     (Need::Bench, "redis-server", "redis-server", Unpack),
 ];

@@ -2,9 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use tests::{
-    Echo, Family, Lab, Protocol::Tcp, concurrently, kubernetes_binary, unpacked_libraries,
-};
+use tests::{Echo, Family, Lab, Protocol::Tcp, concurrently};
 
 use crate::{
     Options,
@@ -35,11 +33,9 @@ pub fn measure(scene: Scene, options: &Options, figures: &mut Figures) {
         lab.apply(&web);
         if contender == Contender::Ipvs {
             node.configure(&format!("address add {} dev lo", to.ip()));
-            let (libraries, program) = (unpacked_libraries(), kubernetes_binary("ipvsadm"));
-            let ipvsadm = format!("LD_LIBRARY_PATH={libraries:?} {program:?}");
-            node.sh(&format!("modprobe ip_vs_lc; {ipvsadm} --add-service -t {to} --scheduler lc"));
+            node.sh(&format!("modprobe ip_vs_lc; ipvsadm --add-service -t {to} --scheduler lc"));
             for (backend, _) in backends {
-                node.sh(&format!("{ipvsadm} --add-server -t {to} -r {backend} --masquerading"));
+                node.sh(&format!("ipvsadm --add-server -t {to} -r {backend} --masquerading"));
             }
         }
         contender.proxy(options).iter().for_each(|proxy| node.start(proxy));
