@@ -1,4 +1,4 @@
-//! While new nodes get no kube-proxy, the API server refuses to narrow the agent to labelled nodes.
+//! While new nodes get no kube-proxy, the API server refuses to narrow the agent to fewer nodes.
 //! A sync of an earlier revision would do that, and leave each new node without a proxy.
 
 use anyhow::{Context, Result};
@@ -24,6 +24,16 @@ pub async fn apply(api: &Api) -> Result<()> {
     let needs_label = format!(
         "term.?matchExpressions.orValue([]).exists(it, it.key == '{LABEL}' && it.operator == 'In')"
     );
+    let both = |field, empty| {
+        ["object", "oldObject"]
+            .map(|it| format!("{it}.spec.template.spec.?{field}.orValue({empty})"))
+    };
+    let [new, old] = both("nodeSelector", "{}");
+    let selects_as_many = format!("{new}.all(key, key in {old} && {old}[key] == {new}[key])");
+    let [new, old] = both("tolerations", "[]");
+    let tolerates_as_much = format!(
+        "({old}.all(it, it in {new}) || {new}.exists(it, !has(it.key) && !has(it.effect)))"
+    );
     let policy = json!({
         "matchConstraints": { "resourceRules": [{
             "apiGroups": ["apps"], "apiVersions": ["v1"], "operations": ["CREATE", "UPDATE"],
@@ -33,6 +43,10 @@ pub async fn apply(api: &Api) -> Result<()> {
             "expression": format!("!{terms}.hasValue() || {terms}.value().exists(term, !{needs_label})"),
             "message": "new nodes would have no proxy, since they get no kube-proxy; keep \
                         migratedNodesOnly false, or run `proxy-agent migrate --back` first",
+        }, {
+            "expression": format!("oldObject == null || ({selects_as_many} && {tolerates_as_much})"),
+            "message": "some nodes would have no proxy, since they get no kube-proxy; keep the \
+                        nodeSelector and the tolerations, or run `proxy-agent migrate --back` first",
         }],
     });
     let policy: ValidatingAdmissionPolicy =

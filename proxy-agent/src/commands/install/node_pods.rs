@@ -76,7 +76,7 @@ impl<'a> NodePods<'a> {
         let cni = Mounted::from_host("cni", cni::FOLDER, None).read_only();
         let mut spec = self.privilege()?.agent_pod(self.container(&["errand", "audit"])?, [cni]);
         spec.priority_class_name.take_if(|_| !may_evict);
-        let pod = self.start(node, spec).await?;
+        let pod = self.start_beside_others(node, spec).await?;
         succeeded(&pod)?;
         status::last_words(&pod).map(Into::into).with_context(|| status::account(&pod))
     }
@@ -146,18 +146,20 @@ impl<'a> NodePods<'a> {
         })
     }
 
-    /// Returns the pod once it has ended, and deletes it.
+    /// For a step that changes the node. A pod that a killed run has left could undo it.
     async fn start(&self, node: &str, spec: PodSpec) -> Result<Arc<Pod>> {
+        let is_stale =
+            |pod: &Arc<Pod>| pod.labels().get(RUN_LABEL).is_some_and(|run| *run != self.run);
+        for stale in self.pods.on(node).filter(is_stale) {
+            self.api.local::<Pod>().delete_at_once(&stale.name_any()).await?;
+        }
+        self.start_beside_others(node, spec).await
+    }
+
+    /// Returns the pod once it has ended, and deletes it.
+    async fn start_beside_others(&self, node: &str, spec: PodSpec) -> Result<Arc<Pod>> {
         // A node step may itself wait for the timeout twice.
         let (pods, patience) = (self.api.local::<Pod>(), 3 * self.patience);
-        // A pod that a killed run has left could undo this step.
-        for stale in self
-            .pods
-            .on(node)
-            .filter(|pod| pod.labels().get(RUN_LABEL).is_some_and(|run| *run != self.run))
-        {
-            pods.delete_at_once(&stale.name_any()).await?;
-        }
         let metadata = ObjectMeta {
             generate_name: Some(format!("{NODE_STEP}-")),
             labels: Some(

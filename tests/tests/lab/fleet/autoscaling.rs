@@ -111,6 +111,19 @@ fn a_migration_converges_whatever_has_undone_it_and_goes_back() {
 }
 
 #[test]
+fn a_run_after_kube_proxy_has_been_deleted_leaves_each_node_its_agent() {
+    Fleet::run(1, |fleet| {
+        fleet.succeed(MIGRATE);
+        fleet.nodes.request("DELETE", KUBE_PROXY, None).unwrap();
+        fleet.newcomer_gets("unlabelled", Has::Agent);
+        fleet.succeed("proxy-agent migrate");
+        let label = "kubectl get node unlabelled --label-columns kube-ebpf-proxy.io/proxy";
+        assert!(fleet.succeed(label).trim_end().ends_with("ebpf"));
+        fleet.wait_for(|_| Has::Agent);
+    });
+}
+
+#[test]
 fn slow_a_thousand_nodes_move_while_they_come_and_go() {
     Fleet::run(1000, |fleet| fleet.migrate_while_scaling(1000));
 }

@@ -29,6 +29,12 @@ fn no_order_of_syncs_leaves_a_new_node_without_a_proxy() {
             fleet.attempt(&format!("{} --dry-run=server", sync(true))).err().ok_or("it is not")
         });
         fleet.assert_refused(&sync(true), "new nodes would have no proxy");
+        for narrower in
+            ["nodeSelector.pool=canary", "tolerations[0].key=a,tolerations[0].operator=Exists"]
+        {
+            let sync = sync(false).replace("--no-hooks", &format!("--no-hooks --set {narrower}"));
+            fleet.assert_refused(&sync, "some nodes would have no proxy");
+        }
         fleet.succeed(&sync(false));
         fleet.newcomer_gets("second", Has::Agent);
 

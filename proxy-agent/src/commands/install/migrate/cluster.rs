@@ -173,8 +173,11 @@ impl<'a> Cluster<'a> {
             return Ok(());
         }
         // If kube-proxy has come back, it must not stop on all moved nodes at once, and leave its rules.
-        self.relabel(|stage| matches!(stage, Some(Stage::Switching | Stage::Ebpf)), Stage::Both)
-            .await?;
+        self.relabel(
+            |stage| matches!(stage, Some(Stage::Switching | Stage::Ebpf)),
+            |_| Stage::Both,
+        )
+        .await?;
         self.place_kube_proxy(Reach::UnlessMigrated).await
     }
 
@@ -207,7 +210,11 @@ impl<'a> Cluster<'a> {
             )));
         }
         if is_narrow || self.reach.get() == Some(Reach::UnlessMigrated) {
-            let stage = if is_narrow { Stage::KubeProxy } else { Stage::Both };
+            let stage = |state: NodeState| match (state.has_agent, state.has_kube_proxy) {
+                (true, false) => Stage::Ebpf,
+                (false, _) if is_narrow => Stage::KubeProxy,
+                _ => Stage::Both,
+            };
             self.relabel(|stage| stage.is_none(), stage).await?;
             self.has_concluded.set(true);
         }
@@ -238,7 +245,7 @@ impl<'a> Cluster<'a> {
             );
             return Ok(());
         }
-        self.relabel(|stage| stage.is_none(), Stage::Both).await?;
+        self.relabel(|stage| stage.is_none(), |_| Stage::Both).await?;
         self.has_concluded.set(true);
         // The policy that was deleted may still be in force for a moment.
         retry_until(self.options.timeout.0, async || {
@@ -255,11 +262,15 @@ impl<'a> Cluster<'a> {
     }
 
     /// Returns once the copies of the nodes show the new labels.
-    async fn relabel(&self, is_due: impl Fn(Option<Stage>) -> bool, stage: Stage) -> Result<()> {
+    async fn relabel(
+        &self,
+        is_due: impl Fn(Option<Stage>) -> bool,
+        stage: impl Fn(NodeState) -> Stage,
+    ) -> Result<()> {
         let nodes = self.api.nodes("").await?;
         let due =
             nodes.iter().filter(|node| is_due(Stage::of(node)) && self.kube_proxy.is_for(node));
-        let label = async |name: String| {
+        let label = async |name: String, stage| {
             let outcome = scheduling::set_stage(self.api, &name, Some(stage)).await;
             if outcome.is_err() && self.api.global::<Node>().get(&name).await?.is_some() {
                 return outcome;
@@ -273,7 +284,7 @@ impl<'a> Cluster<'a> {
             .await
         };
         stream::iter(due)
-            .map(|node| label(node.name_any()))
+            .map(|node| label(node.name_any(), stage(self.state(node))))
             .buffer_unordered(LABELS_AT_ONCE)
             .try_collect()
             .await
