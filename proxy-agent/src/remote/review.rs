@@ -30,6 +30,10 @@ impl Reviewer {
     }
 
     pub async fn admits(&self, token: &str) -> Result<bool> {
+        // The API server takes an empty token for an error of ours.
+        if token.is_empty() {
+            return Ok(false);
+        }
         let mut next = self.next.lock().await;
         sleep_until(*next).await;
         // The pause is set first, since a client that hangs up ends this future.

@@ -44,7 +44,7 @@ impl Record {
             time: time_of(event.time)?,
             path: event.path.name(),
             protocol: if event.is_opaque { "unknown".into() } else { event.protocol.to_string() },
-            client: (event.path == Path::Packet || outcome.is_some())
+            client: (event.path == Path::Packet || !event.client.addr.is_unspecified())
                 .then_some(event.client.into()),
             frontend: event.frontend.into(),
             pod: backend.and_then(|backend| names.pod(service.as_ref(), backend)),

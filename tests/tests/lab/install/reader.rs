@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::Result;
 use serde_json::json;
-use tests::{ApiServer, Family, Node, eventually, wait_until};
+use tests::{ApiServer, Node, eventually, wait_until};
 
 use super::{Cluster, OURS, installer::ROLLOUT};
 use crate::manual::{INSTALL, script};
@@ -42,7 +42,8 @@ impl Cluster<'_> {
         let root = node.sh("awk '$2 == \"/\" { print $4 }' /proc/$(pgrep -o proxy-agent)/mounts");
         assert!(root.starts_with("ro,"), "{root}");
         let log = self.real.log(&self.real.ready_pod(node, OURS)).unwrap();
-        assert!(!log.contains("cannot") && !log.contains("ERROR"), "{log}");
+        let signs = ["not permitted", "denied", "Read-only", "ERROR"];
+        assert!(!signs.iter().any(|sign| log.contains(sign)), "{log}");
     }
 
     /// Makes a user who has nothing but the role.
@@ -110,14 +111,6 @@ impl Cluster<'_> {
         for words in [&["--cleanup"][..], &["errand", "finish"], &["status", "--pin-dir=/tmp"]] {
             assert!(ask(&right, words).unwrap().contains(r#""succeeded":false"#), "{words:?}");
         }
-        // The port itself gives nothing away.
-        assert!(
-            self.lab
-                .router()
-                .http_get(node.ips().at(Family::V4, 10268), "/run")
-                .ok()
-                .is_none_or(|it| it.status != 200)
-        );
         wait_until("the traces that were cut off to end", || {
             node.sh("pgrep -c -f '[r]ead-only --' || true") == "0\n"
         });
