@@ -125,7 +125,7 @@ fn find_orphans(pins: &Pins, ports: &HashSet<ServiceId>) -> Result<Orphans> {
         let serving = endpoints.into_iter().filter(|(_, state)| state.keeps_flows());
         members.extend(serving.map(|(backend, _)| EndpointKey { service, backend }));
     }
-    reader.open_connections(is_wanted, |it| {
+    reader.live_connections(is_wanted, |it| {
         if !members.contains(&it.endpoint) {
             let EndpointKey { service, backend } = it.endpoint;
             // A hook sees the connection either before or after its translation.

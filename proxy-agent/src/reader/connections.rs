@@ -1,17 +1,19 @@
-//! The open connections of both paths, and the backends' weights.
+//! The connections of both paths, and the backends' weights.
 
 use std::collections::HashMap;
 
 use anyhow::Result;
 use proxy_common::{
-    flow::Connection,
+    flow::{Connection, Phase},
     service::{EndpointKey, ServiceId, Weight},
 };
 
 use super::Reader;
 use crate::bpf::map;
 
-pub struct OpenConnection {
+pub struct LiveConnection {
+    /// False once one end has closed.
+    pub is_open: bool,
     pub endpoint: EndpointKey,
     /// The connection before its translation, and after.
     pub to_frontend: Connection,
@@ -35,27 +37,26 @@ impl Shares {
 }
 
 impl Reader {
-    pub(crate) fn open_connections(
+    pub(crate) fn live_connections(
         &self,
         wanted: impl Fn(ServiceId) -> bool,
-        mut visit: impl FnMut(OpenConnection),
+        mut visit: impl FnMut(LiveConnection),
     ) -> Result<()> {
-        let mut visit = |service, [client, frontend, source, backend]: [_; 4]| {
-            visit(OpenConnection {
-                endpoint: EndpointKey { service, backend },
-                to_frontend: Connection { client, server: frontend },
-                to_backend: Connection { client: source, server: backend },
-            })
-        };
-        for it in self.sockets()? {
-            if wanted(it.service) && it.state.phase().is_open() {
-                visit(it.service, [it.client, it.frontend, it.client, it.backend]);
+        let mut visit = |service, phase: Phase, [client, frontend, source, backend]: [_; 4]| {
+            if phase != Phase::Closed {
+                visit(LiveConnection {
+                    is_open: phase.is_open(),
+                    endpoint: EndpointKey { service, backend },
+                    to_frontend: Connection { client, server: frontend },
+                    to_backend: Connection { client: source, server: backend },
+                });
             }
+        };
+        for it in self.sockets()?.into_iter().filter(|it| wanted(it.service)) {
+            visit(it.service, it.state.phase(), [it.client, it.frontend, it.client, it.backend]);
         }
         self.flows(&wanted, |it| {
-            if it.phase.is_open() {
-                visit(it.service, [it.client, it.frontend, it.source, it.backend]);
-            }
+            visit(it.service, it.phase, [it.client, it.frontend, it.source, it.backend])
         })
     }
 
@@ -67,7 +68,9 @@ impl Reader {
         let Some(counted) = counted.filter(|_| self.ensure_on_node().is_ok()) else {
             return Ok(Shares { weights, open: None });
         };
-        self.open_connections(counted, |it| *open.entry(it.endpoint).or_default() += 1)?;
+        self.live_connections(counted, |it| {
+            *open.entry(it.endpoint).or_default() += u32::from(it.is_open)
+        })?;
         Ok(Shares { weights, open: Some(open) })
     }
 }

@@ -18,7 +18,7 @@ layout! {
     pub struct Orphan [40] {
         pub backend: Peer,
         pub service: ServiceId,
-        /// The client's last segment with data, and when it was first seen. Zero is never.
+        /// The client's last segment with data, and since when it has had no answer.
         pub seq: Seq,
         pub since: Seconds,
     }
@@ -31,10 +31,10 @@ impl Orphan {
         if segment.next == segment.seq {
             return false;
         }
-        if self.seq != segment.seq || self.since.seconds == 0 {
+        if self.seq != segment.seq || self.since <= heard {
             (self.seq, self.since) = (segment.seq, now);
         }
-        now.since(self.since.max(heard)) >= PATIENCE
+        now.since(self.since) >= PATIENCE
     }
 }
 
@@ -51,9 +51,10 @@ mod tests {
             (4, 0, 0, 200, false),
             (5, 5, 0, 300, false),
             (5, 5, 0, 303, false),
-            // The backend answers, as it does while its window is closed.
-            (5, 5, 303, 306, false),
-            (5, 9, 303, 307, true),
+            // The backend answers a probe that has data, as those of Windows do.
+            (5, 1, 303, 310, false),
+            (5, 1, 310, 330, false),
+            (5, 9, 310, 334, true),
         ] {
             let (seq, next) = (Seq { number: seq }, Seq { number: seq + length });
             let segment = Segment { seq, next, ..Segment::default() };

@@ -156,7 +156,7 @@ layout! {
         /// The client of the last handshake.
         pub client_digest: ClientDigest,
         /// The client of the first translated socket that failed in this streak. Unlike a packet, a
-        /// socket cannot be forged.
+        /// socket cannot be forged. For UDP any client counts.
         pub first_socket: ClientDigest,
         /// Whether another client's socket has failed since.
         pub has_second_client: bool,
@@ -179,7 +179,9 @@ impl Tally {
             return self.end_streak();
         }
         (self.last_failure, self.streak) = (now, self.streak.saturating_add(1));
-        if handshake.path == Path::Socket && self.first_socket != self.client_digest {
+        if (handshake.path == Path::Socket || self.is_udp)
+            && self.first_socket != self.client_digest
+        {
             match self.first_socket.digest {
                 0 => self.first_socket = self.client_digest,
                 _ => self.has_second_client = true,

@@ -81,6 +81,11 @@ pub fn answered(from: &Addr, last: Seq) {
     match_answer(from, last.number, Outcome::Answered as u32);
 }
 
+/// Gives up on a datagram for `frontend` without counting it.
+pub fn forget(frontend: &Addr, number: Seq) {
+    match_answer(frontend, number.number, Outcome::Unknown as u32);
+}
+
 global! {
     fn match_answer(from: &Addr, last: u32, outcome: u32) {
         let last = Seq { number: last };
@@ -107,7 +112,9 @@ global! {
         let Ok(outcome) = bytemuck::checked::try_cast(outcome as u8) else { return };
         let slot = bucket.field(|bucket| &bucket.syns[place]);
         if slot.swap(syn, Syn::CONCLUDING) {
-            bucket.read(|bucket| count(&bucket.handshakes[place], syn, outcome));
+            if outcome != Outcome::Unknown {
+                bucket.read(|bucket| count(&bucket.handshakes[place], syn, outcome));
+            }
             slot.fence();
             slot.write(|slot| *slot = Syn::NONE);
         }

@@ -145,7 +145,11 @@ global! {
     /// sent it elsewhere.
     pub fn note_passed(packet: &Packet, slot: u32) {
         if let Some(pending) = pending_in(slot) {
-            commit(pending, pending.read(|it| it.backend.is(&packet.key.destination())));
+            let has_its_backend = pending.read(|it| it.backend.is(&packet.key.destination()));
+            commit(pending, has_its_backend);
+            if !has_its_backend {
+                udp_answers::forget(&pending.view().key);
+            }
         }
     }
 }

@@ -44,6 +44,13 @@ global! {
     }
 }
 
+/// For a datagram that has turned out to belong to an older flow, with another backend.
+pub fn forget(request: &FlowKey) {
+    if request.protocol == Protocol::Udp {
+        handshake::forget(&request.dst, number_of(&request.src, request.src_port));
+    }
+}
+
 /// Concludes the flow that a packet answers, if there is one.
 pub fn observe(key: &FlowKey) {
     if key.protocol == Protocol::Udp {

@@ -1,7 +1,7 @@
 //! Routes around backends that are Ready but dead.
 //!
 //! The programs raise an alarm for a failed handshake or an unanswered UDP flow, a [`probe`] confirms it, and the backend is
-//! left out of its Service's plan for an ejection time. While all is well, nothing here runs.
+//! left out of its Service's plan for an ejection time. While all backends answer, nothing here runs.
 
 mod decision;
 mod limit;

@@ -19,9 +19,10 @@ use crate::host::probe::Method;
 const SIBLINGS: usize = 2;
 const HEAD_START: Duration = Duration::from_millis(200);
 
-/// For UDP that no probe can ask: how many flows in a row the target must leave unanswered, and for
-/// how long a sibling must have answered all of its own.
+/// For UDP that no probe can ask: how many flows in a row the target must leave unanswered, for how
+/// long it must have answered none, and for how long a sibling must have answered all of its own.
 const SILENT_STREAK: u32 = 8;
+const SILENCE: Seconds = Seconds::new(3);
 const CLEAN_RECORD: Seconds = Seconds::new(5);
 
 pub struct Probe {
@@ -100,11 +101,13 @@ impl ProbeResult {
             Self::Unproven { cause, .. } if after.is_udp => {
                 let confirms = |it: Tally| {
                     it.streak == 0
-                        && it.client_digest == after.client_digest
+                        && (after.has_second_client || it.client_digest == after.client_digest)
                         && after.last_failure.since(it.last_answer) < CLEAN_RECORD
                         && after.last_failure.since(it.last_failure) > CLEAN_RECORD
                 };
-                (after.streak >= SILENT_STREAK && siblings.any(confirms)).then_some(cause)
+                let is_silent = after.streak >= SILENT_STREAK
+                    && after.last_failure.since(after.last_answer) >= SILENCE;
+                (is_silent && siblings.any(confirms)).then_some(cause)
             }
             // An unproven failure needs evidence from clients: two that cannot be spoofed, or one
             // that a sibling serves.

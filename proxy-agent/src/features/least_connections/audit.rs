@@ -41,9 +41,9 @@ impl Audit {
 
         let services = HashSet::<_>::from_iter(after.keys().map(|key| key.service));
         let mut open = Records::new();
-        Reader::of(pins).open_connections(
+        Reader::of(pins).live_connections(
             |service| services.contains(&service),
-            |it| _ = open.insert(it.to_frontend, it.endpoint),
+            |it| open.extend(it.is_open.then_some((it.to_frontend, it.endpoint))),
         )?;
         Ok(Self { errors, counted, open })
     }

@@ -118,6 +118,7 @@ fn counts_outlast(rounds: usize, lab: &Lab, proxy: &Proxy) {
         });
         report.assert_nothing_lost();
         wait_for_count(a, held.len());
+        lab.outside().sh("nft flush ruleset");
     }
     held.iter_mut().for_each(|(name, it)| assert_eq!(&it.ping().unwrap().backend, name));
     drop(held);

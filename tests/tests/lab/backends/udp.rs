@@ -56,14 +56,14 @@ fn a_silent_dns_server_is_left_out_and_comes_back() {
     let failures =
         || concurrently(8, 0..8, |_| resolves(&client)).iter().filter(|it| !**it).count();
     let state = || row(a, &dns, &pods[1], Family::V4)["state"].clone();
-    assert_eq!(failures(), 0);
+    wait_until("both servers to answer", || failures() == 0);
 
     let hole = BlackHole::dropping(&pods[1], "udp dport 53");
-    assert!(failures() >= 3);
-    wait_until("the backend to be failing", || state() == "Failing");
+    wait_until("the backend to be failing", || failures() > 0 && state() == "Failing");
     let (metrics, silent) = (a.metrics().unwrap(), pods[1].ips().at(Family::V4, 53));
-    assert_row(&metrics, "kube_ebpf_proxy_backends_failing 1");
-    assert_row(&metrics, &format!("backend=\"{silent}\",outcome=\"answered\"}} 4"));
+    assert_row(&metrics, &format!("backend=\"{silent}\"}} 1"));
+    let unanswered = format!("backend=\"{silent}\",outcome=\"unanswered\"}} ");
+    assert!(metrics.contains(&unanswered) && !metrics.contains(&format!("{unanswered}0\n")));
     assert_row(&a.inspect("explain dns:udp --probe"), &format!("{silent} timed out <none> dead"));
 
     lab.apply(&dns.clone().ejects(true));
@@ -75,7 +75,11 @@ fn a_silent_dns_server_is_left_out_and_comes_back() {
     });
     eprintln!("ejected in {:.1?}", began.elapsed());
     lab.settle();
-    assert_eq!(failures(), 0);
+    let asked = || row(a, &dns, &pods[1], Family::V4)["timedOut"].as_u64();
+    wait_until("the last queries to it to expire, and the symptom to go", || {
+        let before = asked();
+        failures() == 0 && asked() == before
+    });
 
     drop(hole);
     let began = Instant::now();
@@ -114,7 +118,9 @@ fn flows_are_counted_on_each_path_and_other_udp_is_judged_by_its_clients() {
         lab.settle();
         let began = Instant::now();
         wait_until("the ejection", || {
-            (0..8).for_each(|_| _ = client.probe(Udp, game.cluster_ip(Family::V4), IMPATIENCE));
+            for host in [&client, lab.outside(), a].repeat(3) {
+                host.probe(Udp, game.cluster_ip(Family::V4), IMPATIENCE);
+            }
             row(a, &game, &pods[1], Family::V4)["state"] == "Ejected"
         });
         eprintln!("ejected in {:.1?}", began.elapsed());

@@ -5,7 +5,7 @@ use std::{fs, path::PathBuf};
 use tests::{
     Family, Lab, Node,
     Protocol::Tcp,
-    Proxy,
+    Proxy, agent_binary,
     faults::inspect::capacity,
     flows,
     held::Held,
@@ -25,6 +25,8 @@ fn the_flow_table_fits_the_memory_limit() {
     let web = lab.service("web").with_node_port().endpoints([node.endpoint()]);
     lab.apply_all([&sink, &web]);
     let memory = Memory::of(node);
+    // Whoever reads a file first is charged for its pages, and a debug build is large.
+    fs::read(agent_binary()).unwrap();
     memory.limit(144 * MIB);
     let proxy = Proxy::own_table().flag("--conntrack-udp-timeout=1h");
     node.start(&proxy);
