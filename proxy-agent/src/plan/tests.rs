@@ -300,3 +300,19 @@ fn external_addresses_cannot_multiply_a_services_endpoints_without_end() {
         assert!(frontends(&plan)[0].starts_with("ClusterIp"));
     }
 }
+
+#[test]
+fn weight_zero_leaves_each_set_that_has_another_member() {
+    let drained = "spec: {internalTrafficPolicy: Local}, \
+                   metadata: {annotations: {kube-ebpf-proxy.io/weights: 10.0.0.1=0}}";
+    for (endpoints, sets) in [
+        (&["1 here", "2 here"][..], ["2", "2"]),
+        (&["1 here", "2"], ["2", "1"]),
+        (&["1 here", "2 here unready"], ["1", "1"]),
+        (&["1 zone=z", "2 zone=y"], ["2", ""]),
+        (&["1 draining", "2 draining"], ["2", ""]),
+    ] {
+        let plan = planned(drained, &slices(endpoints));
+        assert_eq!(TrafficPolicy::ALL.map(|set| members(&plan, set)), sets, "{endpoints:?}");
+    }
+}

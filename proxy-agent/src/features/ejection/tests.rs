@@ -66,3 +66,26 @@ fn it_takes_the_nodes_own_proof_or_clients_that_cannot_be_wrong() {
         assert_eq!(verdict.is_some(), ejects, "{subject}");
     }
 }
+
+#[test]
+fn udp_without_a_probe_takes_silence_beside_a_sibling_that_answers_all() {
+    let at = Seconds::new;
+    let by =
+        |digest| Tally { client_digest: ClientDigest { digest }, is_udp: true, ..Tally::default() };
+    let silent = Tally { streak: 8, last_failure: at(100), ..by(7) };
+    let (many, sound) =
+        (Tally { has_second_client: true, ..silent }, Tally { last_answer: at(99), ..by(7) });
+    let of_others = Tally { last_answer: at(99), ..by(8) };
+    for (subject, target, sibling, ejects) in [
+        ("a client that the sibling serves", silent, sound, true),
+        ("many clients", many, of_others, true),
+        ("one client that may be barred", silent, of_others, false),
+        ("one-way traffic", many, Tally { streak: 8, last_failure: at(100), ..by(7) }, false),
+        ("a flood on both", many, Tally { last_failure: at(98), ..sound }, false),
+        ("a burst between answers", Tally { last_answer: at(99), ..many }, sound, false),
+        ("a few losses", Tally { streak: 7, ..many }, sound, false),
+    ] {
+        let verdict = ProbeResult::by_clients(&target).verdict([&target; 2], [sibling].into_iter());
+        assert_eq!(verdict.is_some(), ejects, "{subject}");
+    }
+}

@@ -114,6 +114,23 @@ fn a_bad_part_is_reported_and_loses_no_other() {
     for bad in ["[0.0.0.0]", "[127.0.0.1]", "[224.0.0.1]", "['fd00::1']", "[x]", "[]", "[7]", "7"] {
         cases.push((endpoints(&format!("{{addresses: {bad}}}")), endpoints(""), "endpoints[1]"));
     }
+    let key = |name| format!("metadata.annotations.kube-ebpf-proxy.io/{name}");
+    let annotations = [
+        ("slow-start: 30", key("slow-start")),
+        ("slow-start: 2h", key("slow-start")),
+        ("reset-dead-connections: maybe", key("reset-dead-connections")),
+        ("weights: 10.0.0.1=-1", key("weights")),
+        ("health-check: dns", key("health-check-port")),
+        (
+            "health-check: https, kube-ebpf-proxy.io/health-check-host: a b",
+            key("health-check-host"),
+        ),
+        ("health-check: tcp, kube-ebpf-proxy.io/health-check-host: a", key("health-check-host")),
+    ];
+    cases.extend(annotations.iter().map(|(text, field)| {
+        let patch = format!("metadata: {{annotations: {{kube-ebpf-proxy.io/{text}}}}}");
+        (service("a", &patch), spec(""), &**field)
+    }));
     for (flawed, clean, field) in cases {
         let Decoded { object: kept, skipped, .. } = decoded(&flawed);
         let mut kept = kept.unwrap();

@@ -34,6 +34,8 @@ pub fn measure(scene: Scene, options: &Options, figures: &mut Figures) {
         if contender == Contender::Ipvs {
             node.configure(&format!("address add {} dev lo", to.ip()));
             node.sh(&format!("modprobe ip_vs_lc; ipvsadm --add-service -t {to} --scheduler lc"));
+            // As kube-proxy sets it. The node's firewall would otherwise drop the answers.
+            node.sysctls(&[("ipv4/vs/conntrack", "1")]);
             for (backend, _) in backends {
                 node.sh(&format!("ipvsadm --add-server -t {to} -r {backend} --masquerading"));
             }
