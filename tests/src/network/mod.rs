@@ -113,6 +113,13 @@ impl Network {
         };
         outside.configure(&self.node_numbers().flat_map(to_pods).collect::<Vec<_>>().join("\n"));
         route_services(&outside, self.outer_ips(1));
+        // Under any proxy, one untranslated packet, such as a FIN without a conntrack entry, has the
+        // node redirect its Service's address to the router for five minutes.
+        outside.sysctls(&[
+            ("ipv4/conf/all/accept_redirects", "0"),
+            ("ipv4/conf/eth0/accept_redirects", "0"),
+            ("ipv6/conf/eth0/accept_redirects", "0"),
+        ]);
         outside
     }
 

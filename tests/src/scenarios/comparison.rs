@@ -91,8 +91,6 @@ impl<'a> Comparison<'a> {
                     });
                     cast.use_fresh_ports();
                     cast.lab.settle();
-                    // While an address was not served, the node redirected it to the router.
-                    cast.lab.outside().sh("ip route flush cache; ip -6 route flush cache");
                 });
                 let dials: Vec<_> = generators.iter_mut().flat_map(Generator::dials).collect();
                 compared += dials.len();

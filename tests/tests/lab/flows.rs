@@ -183,8 +183,8 @@ fn udp_stays_with_a_terminating_backend_until_it_is_gone(scene: &Scene) {
 fn udp_older_than_its_service_gets_through(scene: &Scene) {
     let service = scene.service("late", &[&scene.remote]);
     let mut flows = scene.connect_all(Udp, &service);
-    // A closed node port refuses, and the client outside would be redirected to the router.
-    flows.retain(|flow| flow.name.ends_with(":80") && !flow.name.contains("outside"));
+    // A closed node port refuses.
+    flows.retain(|flow| flow.name.ends_with(":80"));
     for flow in &flows {
         flow.connection.socket().send(b"ping").unwrap();
     }

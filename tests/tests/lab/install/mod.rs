@@ -47,13 +47,6 @@ struct Cluster<'a> {
 
 impl<'a> Cluster<'a> {
     fn start(lab: &'a Lab) -> Self {
-        for node in lab.nodes() {
-            // While it has no proxy, a node would redirect the client outside to the router for good.
-            node.sysctls(&[
-                ("ipv4/conf/all/send_redirects", "0"),
-                ("ipv4/conf/eth0/send_redirects", "0"),
-            ]);
-        }
         let pods = lab.two_nodes().map(|node| node.pod("web"));
         let web = lab.service("web").with_node_port().endpoints(pods.each_ref().map(Pod::endpoint));
         lab.apply(&web);
