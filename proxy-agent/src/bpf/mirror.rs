@@ -24,6 +24,22 @@ pub fn mirror_map(map: &RawMap, wanted: &BTreeMap<impl Layout, impl Layout>) -> 
     difference.prune(map)
 }
 
+/// Takes a table that has the `old` entries to the `new` ones, without reading it.
+pub fn mirror_change<K: Layout + Ord, V: Layout + PartialEq>(
+    table: &mut Table,
+    old: &BTreeMap<K, V>,
+    new: &BTreeMap<K, V>,
+) -> io::Result<()> {
+    let (mut keys, mut values) = (Vec::new(), Vec::new());
+    for (key, value) in new.iter().filter(|&(key, value)| old.get(key) != Some(value)) {
+        keys.extend_from_slice(bytes_of(key));
+        values.extend_from_slice(bytes_of(value));
+    }
+    table.put(&keys, &values, u32::MAX)?;
+    let gone = old.keys().filter(|key| !new.contains_key(key));
+    table.map().delete(&Vec::from_iter(gone.flat_map(bytes_of).copied()))
+}
+
 /// The entries that a map lacks, and the keys that it should not have.
 struct Difference {
     keys: Vec<u8>,

@@ -1,18 +1,14 @@
 //! A map with a value for some backends, which a feature writes Service by Service.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    io,
-};
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context as _, Result};
-use bytemuck::{bytes_of, cast_slice};
 use proxy_common::service::EndpointKey;
 
 use crate::{
     bpf::{
         map::{Layout, Schema},
-        mirror::mirror_table,
+        mirror::{mirror_change, mirror_table},
         table::Table,
     },
     dataplane::{Dataplane, service_id},
@@ -51,18 +47,12 @@ impl<V: Layout + PartialEq> BackendTable<V> {
     /// Replaces a Service's rows. If that fails, [`Self::repair`] tries again and reports it.
     pub fn set(&mut self, service: &ObjectName, rows: Rows<V>) {
         let old = self.written.remove(service).unwrap_or_default();
-        let _ = self.write(&old, &rows);
+        if old != rows {
+            let _ = mirror_change(&mut self.table, &old, &rows);
+        }
         if !rows.is_empty() {
             self.written.insert(service.clone(), rows);
         }
-    }
-
-    fn write(&mut self, old: &Rows<V>, new: &Rows<V>) -> io::Result<()> {
-        for (key, value) in new.iter().filter(|(key, value)| old.get(key) != Some(value)) {
-            self.table.put(bytes_of(key), bytes_of(value), u32::MAX)?;
-        }
-        let gone = Vec::from_iter(old.keys().filter(|key| !new.contains_key(key)).copied());
-        if gone.is_empty() { Ok(()) } else { self.table.map().delete(cast_slice(&gone)) }
     }
 
     pub fn repair(&mut self) -> Result<()> {

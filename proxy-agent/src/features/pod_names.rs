@@ -7,12 +7,17 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use bytemuck::{bytes_of, cast_slice};
 use proxy_common::{features::pod_names::PodKey, service::Label};
 
 use super::interface::{Context, Feature, Trigger};
 use crate::{
-    bpf::{map, mirror::mirror_table, pins::Pins, programs::Programs, table::Table},
+    bpf::{
+        map,
+        mirror::{mirror_change, mirror_table},
+        pins::Pins,
+        programs::Programs,
+        table::Table,
+    },
     model::{EndpointSlice, ObjectName, PodName},
     plan::ServicePlan,
     reader::pod_key,
@@ -42,14 +47,7 @@ impl PodNames {
         if !new.is_empty() {
             self.written.insert(service, slices);
         }
-        let (mut keys, mut names) = (Vec::new(), Vec::new());
-        for (key, name) in new.iter().filter(|(key, name)| old.get(key) != Some(name)) {
-            keys.extend(bytes_of(key));
-            names.extend(bytes_of(name));
-        }
-        self.table.put(&keys, &names, u32::MAX)?;
-        let gone = Vec::from_iter(old.into_keys().filter(|key| !new.contains_key(key)));
-        self.table.map().delete(cast_slice(&gone))
+        mirror_change(&mut self.table, &old, &new)
     }
 }
 

@@ -12,7 +12,12 @@ use proxy_common::{
 };
 
 use crate::{
-    bpf::{map, mirror::mirror_table, pins::Pins, table::Table},
+    bpf::{
+        map,
+        mirror::{mirror_change, mirror_table},
+        pins::Pins,
+        table::Table,
+    },
     dataplane::Dataplane,
 };
 
@@ -88,13 +93,6 @@ impl DsrMaps {
         old: &BTreeMap<EndpointKey, Addr>,
         new: &BTreeMap<EndpointKey, Addr>,
     ) -> io::Result<()> {
-        let (mut keys, mut values) = (Vec::new(), Vec::new());
-        for (key, node) in new.iter().filter(|&(key, node)| old.get(key) != Some(node)) {
-            keys.extend_from_slice(bytes_of(key));
-            values.extend_from_slice(bytes_of(node));
-        }
-        self.backend_nodes.put(&keys, &values, u32::MAX)?;
-        let gone = old.keys().filter(|key| !new.contains_key(key));
-        self.backend_nodes.map().delete(&Vec::from_iter(gone.flat_map(bytes_of).copied()))
+        mirror_change(&mut self.backend_nodes, old, new)
     }
 }
