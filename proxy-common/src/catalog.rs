@@ -9,7 +9,7 @@ pub use crate::{
         dead_connections::Orphan,
         dsr::PeerNode,
         early_fragments::EarlyFragments,
-        handshake::{Bucket, Counting, Ejection, Expiry, Tally},
+        handshake::{Bucket, Counting, Ejection, Expiry, Handshake, Tally},
         least_connections::Load,
         offload::{Cell, EntryChange, Lease},
         pod_names::PodKey,
@@ -97,7 +97,8 @@ macro_rules! for_each_map {
             HEARTBEAT = "heartbeat", Disposable 1, Maps: Array[1] u32 => Heartbeat;
             SUCCESSOR = "successor", Disposable 1, Maps: Array[1] u32 => Successor;
             COUNTING = "counting", Disposable 1, Maps: Array[1] u32 => Counting;
-            HANDSHAKES = "handshakes", Disposable 2, Internal: Array[1024] u32 => Bucket;
+            SYNS = "syns", Disposable 1, Internal: Array[1024] u32 => Bucket;
+            HANDSHAKES = "handshakes", Disposable 2, Internal: Array[8192] u32 => Handshake;
             CONNECTED = "connected", Disposable 1, Maps: Hash[65536] SocketCookie => Connected;
             TALLIES = "tallies", Disposable 2, Maps: Hash[32768] EndpointKey => Tally;
             EJECTIONS = "ejections", Disposable 1, Maps: Hash[4096] EndpointKey => Ejection;
@@ -122,7 +123,9 @@ macro_rules! for_each_map {
             FLOW_IDS = "flow_ids", Live 2, Internal: Hash[4096] u32 => IdPage;
             ANCHOR = "kep_anchor", Live 1, Internal: Hash[4096] PinText => Pinned;
             PEERS = "peers", Live 1, Maps: Table[1] Addr => PeerNode;
-            AFFINITY = "affinity", Live 1, Maps: Lru[65536] AffinityKey => Affinity;
+            AFFINITY = "affinity", Live 2, Maps: LruTable[1] AffinityKey => Affinity;
+            SOCKETS = "sockets", Live 1, Maps: Array[8192] u32 => Connected;
+            SLOT_OWNERS = "slot_owners", Live 1, Internal: Array[8192] u32 => SocketCookie;
             TCP_SOCKETS = "tcp_sockets", Live 1, Internal: Sockets[0] i32 => Binding;
             UDP_SOCKETS = "udp_sockets", Live 1, Internal: Sockets[0] i32 => UdpBindings;
         }
@@ -166,7 +169,7 @@ pub enum Call {
 pub enum Role {
     Socket(Call, Family),
     /// Follows translated TCP sockets, from their handshake to their end.
-    Handshakes,
+    SocketOps,
     Packet(Hook, Link),
     /// Restores the tag on the veth by which the node reaches a switch, since a veth clears it.
     Gateway,
@@ -188,8 +191,8 @@ pub fn handover_slot(hook: Hook, link: Link, is_handed_over: bool) -> u32 {
     u32::from(is_handed_over) << 2 | (link as u32) << 1 | hook as u32
 }
 
-/// Expands to `$declare!` with a row for each program. Of the socket programs, those that hide a
-/// translation come before those that make one, and are attached in that order.
+/// Expands to `$declare!` with a row for each program. Of the socket programs, those that hide or
+/// follow a translation come before those that make one, and are attached in that order.
 #[macro_export]
 macro_rules! for_each_program {
     ($declare:ident) => {
@@ -198,11 +201,11 @@ macro_rules! for_each_program {
             kep_peername6: Socket(PeerName, V6) in "cgroup/getpeername6";
             kep_recvmsg4: Socket(Receive, V4) in "cgroup/recvmsg4";
             kep_recvmsg6: Socket(Receive, V6) in "cgroup/recvmsg6";
+            kep_sockops: SocketOps in "sockops";
             kep_connect4: Socket(Connect, V4) in "cgroup/connect4";
             kep_connect6: Socket(Connect, V6) in "cgroup/connect6";
             kep_sendmsg4: Socket(Send, V4) in "cgroup/sendmsg4";
             kep_sendmsg6: Socket(Send, V6) in "cgroup/sendmsg6";
-            kep_sockops: Handshakes in "sockops";
             kep_ingress: Packet(Ingress, Ethernet) in "classifier";
             kep_egress: Packet(Egress, Ethernet) in "classifier";
             kep_ingress_ip: Packet(Ingress, Ip) in "classifier";

@@ -5,7 +5,7 @@ use aya_ebpf::btf_maps::{
 };
 use proxy_common::catalog::*;
 
-use crate::kernel::{Hash, Table, TableShape, Timer};
+use crate::kernel::{Hash, LruShape, LruTable, Table, TableShape, Timer};
 
 macro_rules! map {
     ($static:ident, $name:expr, $type:ty) => {
@@ -39,6 +39,13 @@ macro_rules! map_of_kind {
             map!(SHAPE, $name, TableShape<$key, $value>);
             map!(SLOTS, concat!($name, "_slots"), ArrayOfMaps<TableShape<$key, $value>, 2>);
             Table(&SLOTS)
+        };
+    };
+    (LruTable, $static:ident, $name:literal, $_:literal, $key:ty, $value:ty) => {
+        pub const $static: LruTable<$key, $value> = {
+            map!(SHAPE, $name, LruShape<$key, $value>);
+            map!(SLOTS, concat!($name, "_slots"), ArrayOfMaps<LruShape<$key, $value>, 2>);
+            LruTable(&SLOTS)
         };
     };
     (Hash, $static:ident, $name:literal, $size:literal, $key:ty, $value:ty) => {

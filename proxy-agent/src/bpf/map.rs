@@ -90,7 +90,7 @@ macro_rules! schemas {
                 class: Class::$class,
                 version: $version,
                 folder: Folder::$folder,
-                is_table: matches!(stringify!($kind).as_bytes(), b"Table"),
+                is_table: matches!(stringify!($kind).as_bytes(), b"Table" | b"LruTable"),
             },
             types: PhantomData,
         };)*

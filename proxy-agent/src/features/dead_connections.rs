@@ -25,7 +25,6 @@ use crate::{
     bpf::{map, pins::Pins, table::Table},
     dataplane::{Dataplane, service_id},
     model::ObjectName,
-    options::Switch,
     plan::ServicePlan,
     problems::Work,
     reader::Reader,
@@ -98,10 +97,8 @@ impl Feature for DeadConnections {
         let (config, mut new) = (&context.shared.config, Members::default());
         let resets = context.cluster.service(name).and_then(|service| service.resets);
         let plan = plan.filter(|_| resets.unwrap_or(config.reset_dead_connections));
-        let ports = plan.into_iter().flat_map(|plan| &mut plan.ports);
+        let ports = plan.iter().flat_map(|plan| &plan.ports);
         for port in ports.filter(|port| port.protocol == Protocol::Tcp) {
-            // Only the counting of handshakes lists translated sockets.
-            port.socket_lb &= config.dataplane.count_handshakes == Switch::On;
             new.ports.push(service_id(name, port));
             let serving = keyed(name, port).filter(|(_, endpoint)| endpoint.state.keeps_flows());
             new.backends.extend(serving.map(|(key, _)| key));

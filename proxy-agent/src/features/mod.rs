@@ -1,6 +1,7 @@
 //! All that the running proxy does beside serving Services. [`start`] has the one list of features.
 
 mod active_checks;
+mod affinity;
 mod backend_table;
 mod connection_counts;
 pub mod conntrack_tuning;
@@ -37,6 +38,7 @@ pub fn start(
     let (config, pins) = (&shared.config, &dataplane.pins().clone());
     Ok(vec![
         Box::new(handshake::HandshakeCounting::start(config, pins)?),
+        Box::new(affinity::Affinity::open(pins, dataplane.programs())?),
         Box::new(connection_counts::ConnectionCounts::new(config, pins)),
         Box::new(active_checks::ActiveChecks::adopt(config, pins, cluster)?),
         Box::new(ejection::Ejector::adopt(config, pins)?),

@@ -114,10 +114,11 @@ impl Handshake {
     }
 }
 
+/// Every answer on the node reads its bucket. So the slots' [`Handshake`]s are in another array,
+/// and all buckets fit a processor's cache.
 #[repr(C)]
 pub struct Bucket {
     pub syns: [Syn; SLOTS],
-    pub handshakes: [Handshake; SLOTS],
 }
 
 layout! {

@@ -38,8 +38,15 @@ layout! {
     }
 }
 
+impl SocketCookie {
+    /// Cookies come in a row, and so do their slots.
+    pub fn slot(self) -> u32 {
+        self.cookie as u32 % 8192
+    }
+}
+
 layout! {
-    /// A translated TCP socket, for the `flows` command. Tools cannot iterate over socket storage.
+    /// A translated TCP socket, in its slot or else in the list of those that have none.
     pub struct Connected [88] {
         pub client: Peer,
         pub frontend: Peer,
@@ -57,7 +64,22 @@ layout! {
     }
 }
 
+impl Connected {
+    /// Whether the socket has sent a SYN, and has not closed since.
+    pub fn is_live(&self) -> bool {
+        ![SocketState::default(), SocketState::CALLING, SocketState::CLOSE].contains(&self.state)
+    }
+
+    /// A call that fails before its SYN has no event that would free its slot. The wait is long,
+    /// because TCP Fast Open holds the SYN back until there is data.
+    pub fn is_abandoned(&self, now: Seconds) -> bool {
+        self.state == SocketState::CALLING && now.since(self.created) > Seconds::new(3600)
+    }
+}
+
 impl SocketState {
+    /// Our own state, from `connect` until the SYN.
+    pub const CALLING: Self = Self { number: u32::MAX };
     pub const SYN_SENT: Self = Self { number: 2 };
     pub const CLOSE: Self = Self { number: 7 };
 

@@ -88,7 +88,7 @@ impl Tables for Kernel {
     }
 
     fn affinity(self, key: &AffinityKey) -> Option<Affinity> {
-        AFFINITY.copy_of(key)
+        AFFINITY.current()?.copy_of(key)
     }
 
     fn allows(self, shortcut: Shortcut) -> bool {
@@ -128,10 +128,11 @@ impl Balancer for Kernel {
 
     fn set_affinity(self, key: &AffinityKey, backend: &Peer) {
         let last_used = self.now();
-        match AFFINITY.find(key).filter(|it| it.read(|last| last.backend.is(backend))) {
+        let Some(clients) = AFFINITY.current() else { return };
+        match clients.find(key).filter(|it| it.read(|last| last.backend.is(backend))) {
             Some(affinity) => affinity.write(|affinity| affinity.last_used = last_used),
             // A failure costs the client its affinity, not its connection.
-            None => _ = AFFINITY.insert(key, Affinity { backend: *backend, last_used, _pad: 0 }, 0),
+            None => _ = clients.insert(key, Affinity { backend: *backend, last_used, _pad: 0 }, 0),
         }
     }
 

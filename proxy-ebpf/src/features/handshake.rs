@@ -17,7 +17,7 @@ use proxy_common::{
 
 use crate::{
     kernel::{Handle, Kernel, Lookup, Single, Tick, Timer, Update, global, precise_time},
-    maps::{ALARMS, COUNTING, EXPIRY, HANDSHAKES, TALLIES},
+    maps::{ALARMS, COUNTING, EXPIRY, HANDSHAKES, SYNS, TALLIES},
     report,
 };
 
@@ -35,19 +35,23 @@ pub fn begin(seq: Seq, describe: impl FnOnce(&mut Handshake)) -> Option<()> {
 /// As [`begin`], in one of the first `N` slots of its bucket.
 pub fn begin_in<const N: usize>(seq: Seq, describe: impl FnOnce(&mut Handshake)) -> Option<()> {
     let counting = COUNTING.value().filter(|it| it.read(|it| it.is_on))?;
-    let bucket = HANDSHAKES.find(&bucket_of(seq))?;
+    let bucket = SYNS.find(&bucket_of(seq))?;
     let Some(place) = claim::<N>(bucket, Syn::new(seq, precise_time().0)) else {
         if N == SLOTS {
             report::count(|counters| &mut counters.handshakes[Outcome::Unknown as usize]);
         }
         return None;
     };
-    bucket.write(|bucket| describe(&mut bucket.handshakes[black_box(place) % SLOTS]));
+    handshake_at(bucket_of(seq), black_box(place))?.write(describe);
     // The flag is read first, so that the processors can share its cache line.
     if !counting.read(|it| it.is_busy) {
         counting.write(|it| it.is_busy = true);
     }
     Some(())
+}
+
+fn handshake_at(bucket: u32, place: usize) -> Option<Handle<Handshake>> {
+    HANDSHAKES.find(&(bucket * SLOTS as u32 + place as u32))
 }
 
 fn claim<const N: usize>(bucket: Handle<Bucket>, syn: Syn) -> Option<usize> {
@@ -68,7 +72,7 @@ pub fn observe(key: &FlowKey, segment: &Segment) {
 
 /// False for nearly every datagram that answers none, at the cost of one cache line.
 pub fn may_await_datagram(number: Seq) -> bool {
-    HANDSHAKES.find(&bucket_of(number)).is_some_and(|bucket| {
+    SYNS.find(&bucket_of(number)).is_some_and(|bucket| {
         let syns = &bucket.view().syns[..DATAGRAM_SLOTS];
         // Without a branch, each of whose outcomes the verifier would follow.
         let differs = |syn: &Syn| u64::from(syn.seq().number ^ number.number).wrapping_neg();
@@ -90,14 +94,14 @@ global! {
     fn match_answer(from: &Addr, last: u32, outcome: u32) {
         let last = Seq { number: last };
         let index = bucket_of(last);
-        let Some(bucket) = HANDSHAKES.find(&index) else { return };
+        let Some(bucket) = SYNS.find(&index) else { return };
         for place in 0..SLOTS {
             let syn = bucket.read(|bucket| bucket.syns[place]);
             let fits = |it: &Handshake| {
                 (syn.seq() == last || it.last == last)
                     && (it.backend.addr == *from || it.frontend.addr == *from)
             };
-            if syn.is_waiting() && fits(&bucket.view().handshakes[place]) {
+            if syn.is_waiting() && handshake_at(index, place).is_some_and(|it| fits(it.view())) {
                 return conclude(index, place as u32, syn.word, outcome);
             }
         }
@@ -108,12 +112,12 @@ global! {
     /// Counts an outcome and frees its slot, unless another processor is quicker.
     fn conclude(index: u32, place: u32, word: u64, outcome: u32) {
         let (place, syn) = (place as usize % SLOTS, Syn { word });
-        let Some(bucket) = HANDSHAKES.find(&index) else { return };
+        let Some(bucket) = SYNS.find(&index) else { return };
         let Ok(outcome) = bytemuck::checked::try_cast(outcome as u8) else { return };
         let slot = bucket.field(|bucket| &bucket.syns[place]);
         if slot.swap(syn, Syn::CONCLUDING) {
-            if outcome != Outcome::Unknown {
-                bucket.read(|bucket| count(&bucket.handshakes[place], syn, outcome));
+            if outcome != Outcome::Unknown && let Some(handshake) = handshake_at(index, place) {
+                handshake.read(|handshake| count(handshake, syn, outcome));
             }
             slot.fence();
             slot.write(|slot| *slot = Syn::NONE);
@@ -173,7 +177,7 @@ impl Tick for Expiry {
 
 global! {
     fn expire_handshakes(index: u32, micros: u32) {
-        let Some((bucket, counting)) = HANDSHAKES.find(&index).zip(COUNTING.value()) else {
+        let Some((bucket, counting)) = SYNS.find(&index).zip(COUNTING.value()) else {
             return;
         };
         for place in 0..SLOTS {

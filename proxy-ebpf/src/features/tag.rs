@@ -70,6 +70,14 @@ global! {
     }
 }
 
+global! {
+    /// Whether the flow may have lost its place among the recent ones to others.
+    pub fn may_be_forgotten(digest: u64) -> bool {
+        let (flow, now, timeout) = (FlowDigest { digest }, Kernel.now(), Kernel.timeouts().udp);
+        RECENT.find(&flow.bucket()).is_some_and(|it| it.read(|it| it.is_full(now, timeout)))
+    }
+}
+
 /// A tagged packet that is about to enter netfilter.
 pub struct Tagged<'a> {
     pub packet: &'a Packet,

@@ -30,6 +30,18 @@ impl<K, V> Table<K, V> {
     }
 }
 
+pub type LruShape<K, V> = LruHashMap<K, V, 1>;
+
+/// As [`Table`], for a map that evicts. Such a map takes all of its memory as it is created.
+#[repr(transparent)]
+pub struct LruTable<K: 'static, V: 'static>(pub &'static ArrayOfMaps<LruShape<K, V>, 2>);
+
+impl<K, V> LruTable<K, V> {
+    pub fn current(&self) -> Option<&'static LruShape<K, V>> {
+        self.0.get(0)
+    }
+}
+
 pub(super) fn raw<T>(value: &T) -> *mut c_void {
     ptr::from_ref(value).cast_mut().cast()
 }

@@ -5,7 +5,11 @@
 
 use core::{arch::asm, ptr::NonNull};
 
-use proxy_common::{base::platform::Shared, features::handshake::Syn, flow::Token};
+use proxy_common::{
+    base::platform::Shared,
+    features::{handshake::Syn, socket::SocketCookie},
+    flow::Token,
+};
 
 pub struct Handle<T>(NonNull<T>);
 
@@ -109,19 +113,32 @@ impl Handle<Token> {
     }
 }
 
-impl Handle<Syn> {
-    /// An atomic compare-and-swap.
-    pub fn swap(self, expected: Syn, new: Syn) -> bool {
-        let mut found = expected.word;
+impl Handle<u64> {
+    fn swap(self, expected: u64, new: u64) -> bool {
+        let mut found = expected;
         // SAFETY: the pointer is valid and aligned.
         unsafe {
             asm!(
                 "r0 = cmpxchg_64(r1 + 0, r0, r2)",
                 inout("r0") found,
                 in("r1") self.0.as_ptr(),
-                in("r2") new.word,
+                in("r2") new,
             );
         }
-        found == expected.word
+        found == expected
+    }
+}
+
+impl Handle<Syn> {
+    /// An atomic compare-and-swap.
+    pub fn swap(self, expected: Syn, new: Syn) -> bool {
+        self.field(|it| &it.word).swap(expected.word, new.word)
+    }
+}
+
+impl Handle<SocketCookie> {
+    /// An atomic compare-and-swap.
+    pub fn swap(self, expected: SocketCookie, new: SocketCookie) -> bool {
+        self.field(|it| &it.cookie).swap(expected.cookie, new.cookie)
     }
 }

@@ -151,7 +151,7 @@ global! {
             if !uses_tags && packet.content == Content::Truncated {
                 return Err(DropReason::Malformed);
             }
-            let commit_mode = if uses_tags { it.commit_mode(packet) } else { CommitMode::Final };
+            let commit_mode = if uses_tags { it.commit_mode(skb, packet) } else { CommitMode::Final };
             let may_use_table =
                 !uses_tags || (commit_mode == CommitMode::Tentative && it.may_avoid_netfilter(skb));
             let is_held =
@@ -196,14 +196,21 @@ global! {
 
 impl Opening {
     /// Any packet may have to make an entry, but only a flow's first counts as a choice.
-    fn commit_mode(&mut self, packet: &Packet) -> CommitMode {
+    fn commit_mode(&mut self, skb: Skb, packet: &Packet) -> CommitMode {
         self.flow = tag::digest_of(packet);
         let is_first = packet.may_open_flow()
             && packet.content == Content::Transport
             && self.is_for_node
             && !absence::has_successor()
-            && (!tag::is_recent(self.flow.digest) || self.lacks_affinity(packet));
+            && (!self.has_passed(skb, packet) || self.lacks_affinity(packet));
         if is_first { CommitMode::Tentative } else { CommitMode::None }
+    }
+
+    /// Conntrack is asked only in doubt, since a lookup would add 1% to each DNS query.
+    fn has_passed(&mut self, skb: Skb, packet: &Packet) -> bool {
+        let (digest, is_datagram) = (self.flow.digest, packet.segment.signal == Signal::Datagram);
+        tag::is_recent(digest)
+            || (is_datagram && tag::may_be_forgotten(digest) && self.is_in_conntrack(skb, packet))
     }
 
     /// A UDP flow that has lost its backend gets a new entry, and so must its client's affinity.

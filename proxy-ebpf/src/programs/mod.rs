@@ -42,7 +42,7 @@ unsafe fn run(role: Role, context: *mut c_void) -> i32 {
         Role::Socket(Receive, family) => socket::receive(call(family)) as i32,
         Role::Socket(Connect, family) => socket::connect(call(family)) as i32,
         Role::Socket(Send, family) => socket::send(call(family)) as i32,
-        Role::Handshakes => {
+        Role::SocketOps => {
             socket::follow(event);
             Permission::Allow as i32
         }

@@ -50,7 +50,9 @@ fn every_map_is_documented_and_dumps_with_named_fields() {
         node.probe(Protocol::Tcp, failing.cluster_ip(Family::V4), SILENCE);
         node.inspect("backends --failing").contains("Ejected")
     });
-    let _connected = node.connect(Protocol::Tcp, failing.cluster_ip(Family::V4)).unwrap();
+    let connected = node.socket(Protocol::Tcp, Family::V4);
+    crate::sockets::take_slot(node, &connected);
+    connected.connect(&failing.cluster_ip(Family::V4).into()).unwrap();
     let _orphan = lab.outside().connect(Protocol::Tcp, counted.cluster_ip(Family::V4)).unwrap();
     lab.apply(&counted.clone().endpoints([server.endpoint().unready(), node.endpoint()]));
     let orphans = format!("bpftool map dump pinned {PIN_DIR}/maps/orphans");

@@ -164,3 +164,26 @@ fn flows_from_port(node: &Node, port: u16) -> usize {
         |row: &&Value| row["formatted"]["value"]["original"]["src_port"]["number"] == port;
     pinned::<Vec<Value>>(node, "map dump", "maps/flows")[0].iter().filter(is_from_port).count()
 }
+
+#[test]
+fn affinity_takes_its_memory_once_a_service_has_it() {
+    let lab = Lab::builder().nodes(1).start();
+    let node = &lab.nodes()[0];
+    let (client, server) = (node.pod("client"), node.pod("server"));
+    // An LRU map lends each processor 128 entries, beside those that it is to hold.
+    let lent = 128 * aya::util::nr_cpus().unwrap() as u64;
+    let room = |map: &str| {
+        let shown = node.sh(&format!("bpftool -j map show pinned {PIN_DIR}/maps/{map}"));
+        serde_json::from_str::<Value>(&shown).unwrap()["max_entries"].as_u64().unwrap() - lent
+    };
+    assert_eq!(["affinity", "chosen"].map(room), [256, 8192]);
+
+    let sticky = lab.service("sticky").endpoints([server.endpoint()]).affinity(600);
+    lab.apply(&sticky);
+    lab.settle();
+    client.ask(Tcp, sticky.cluster_ip(Family::V4));
+    node.start(&Proxy::agent());
+    assert_eq!(room("affinity"), 65_536);
+    let bound = node.sh(&format!("bpftool -j map dump pinned {PIN_DIR}/maps/affinity"));
+    assert_eq!(serde_json::from_str::<Vec<Value>>(&bound).unwrap().len(), 1);
+}

@@ -10,12 +10,16 @@ use nix::{
     ifaddrs::getifaddrs,
     sys::socket::{MsgFlags, sendto},
 };
-use socket2::{Domain, SockRef, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 use tests::{
     Answer, Connection, ECHO_PORT, Family, Host, Lab, Outcome, PATIENCE,
     Protocol::{Tcp, Udp},
-    Proxy, SILENCE, wait_until,
+    Proxy, SILENCE,
+    faults::inspect::PIN_DIR,
+    wait_until,
 };
+
+use crate::commands::items;
 
 /// Whether the kernel connected the socket to something other than `to`, which it must still name.
 pub fn is_translated_at_connect(client: &Host, to: SocketAddr) -> bool {
@@ -56,6 +60,48 @@ fn socket_lb_chooses_who_is_translated_at_connect() {
     }
     for (connection, to) in earlier {
         assert_eq!(connection.socket().peer_addr().unwrap().as_socket(), Some(to));
+    }
+}
+
+fn slot_of(socket: &Socket) -> String {
+    let [low, high, ..] = (socket.cookie().unwrap() % 8192).to_le_bytes();
+    format!("pinned {PIN_DIR}/internal/slot_owners key {low} {high} 0 0")
+}
+
+/// Gives the socket's slot to the socket with cookie 1.
+pub fn take_slot(node: &Host, socket: &Socket) {
+    node.sh(&format!("bpftool map update {} value 1 0 0 0 0 0 0 0", slot_of(socket)));
+}
+
+#[test]
+fn a_socket_is_listed_and_named_with_or_without_its_slot() {
+    let lab = Lab::builder().nodes(1).proxy(Proxy::agent().flag("--count-handshakes=off")).start();
+    let node = &lab.nodes()[0];
+    let (client, server) = (node.pod("client"), node.pod("server"));
+    let web = lab.service("web").endpoints([server.endpoint()]);
+    lab.apply(&web);
+    lab.settle();
+    let listed = || items(node, "flows").iter().filter(|flow| flow["path"] == "socket").count();
+
+    for (family, is_taken) in Family::BOTH.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let (socket, to) = (client.socket(Tcp, family), web.cluster_ip(family));
+        let lookup = format!("bpftool -j map lookup {}", slot_of(&socket));
+        let owner = || {
+            let entry = node.sh(&lookup);
+            let entry: serde_json::Value = serde_json::from_str(&entry).unwrap();
+            entry["formatted"]["value"]["cookie"].as_u64().unwrap()
+        };
+        if is_taken {
+            take_slot(node, &socket);
+        }
+
+        socket.connect(&to.into()).unwrap();
+        assert_eq!(socket.peer_addr().unwrap().as_socket(), Some(to));
+        let expected = if is_taken { 1 } else { socket.cookie().unwrap() };
+        assert_eq!((owner(), listed()), (expected, 1));
+        drop(socket);
+        wait_until("the socket to leave the list", || listed() == 0);
+        assert_eq!(owner(), u64::from(is_taken));
     }
 }
 

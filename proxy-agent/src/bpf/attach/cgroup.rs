@@ -26,7 +26,7 @@ use crate::{
             Target,
         },
     },
-    options::{Options, SocketLb, Switch},
+    options::{Options, SocketLb},
 };
 
 const NOTE: &str = "cgroup";
@@ -36,7 +36,7 @@ pub(super) fn hooks() -> impl DoubleEndedIterator<Item = (Role, &'static str, At
     CATALOG.iter().filter_map(|&(role, name)| {
         let (call, family) = match role {
             Role::Socket(call, family) => (call, family),
-            Role::Handshakes => return Some((role, name, BPF_CGROUP_SOCK_OPS)),
+            Role::SocketOps => return Some((role, name, BPF_CGROUP_SOCK_OPS)),
             _ => return None,
         };
         let by_family = match call {
@@ -62,7 +62,6 @@ pub struct Sockets {
     /// The agent does without a cgroup only under `--socket-lb=off`.
     cgroup: Option<PathBuf>,
     socket_lb: SocketLb,
-    count_handshakes: Switch,
 }
 
 impl Sockets {
@@ -72,11 +71,7 @@ impl Sockets {
             found if options.socket_lb == SocketLb::Off => found.ok(),
             found => Some(found?),
         };
-        Ok(Self {
-            cgroup,
-            socket_lb: options.socket_lb,
-            count_handshakes: options.count_handshakes,
-        })
+        Ok(Self { cgroup, socket_lb: options.socket_lb })
     }
 
     pub fn has_cgroup(&self) -> bool {
@@ -108,10 +103,6 @@ impl Sockets {
             pins.note_undo(NOTE, &path.to_string_lossy())?;
         }
         for (role, name, hook) in hooks() {
-            if role == Role::Handshakes && self.count_handshakes == Switch::Off {
-                method.detach((pins, name), target.0, hook)?;
-                continue;
-            }
             let attached = method.attach((pins, name), programs.get(role)?, target, hook);
             attached.with_context(|| {
                 format!(

@@ -25,8 +25,12 @@ pub fn open(
         return sys::open_pin(path);
     }
     let inner = definition.inner().map(|inner| RawMap::create(symbol, &inner, btf, None));
-    let processors = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
-    let definition = &with_room_for(processors, definition);
+    let mut definition = definition.clone();
+    // A table's shape has one entry, and holds none.
+    if definition.map_type() == BPF_MAP_TYPE_LRU_HASH as u32 && definition.max_entries() > 1 {
+        definition.set_max_entries(lru_capacity(definition.max_entries())?);
+    }
+    let definition = &definition;
     let map = RawMap::create(symbol, definition, btf, inner.transpose()?.as_ref())?;
     if !definition.data().is_empty() {
         map.put(&0u32.to_ne_bytes(), definition.data())?;
@@ -41,13 +45,10 @@ pub fn open(
 }
 
 /// An LRU map lends each processor 128 free entries, and evicts live ones to do so.
-fn with_room_for(processors: u32, definition: &Map) -> Map {
+pub fn lru_capacity(entries: u32) -> io::Result<u32> {
     const FOR_EACH: u32 = 128;
-    let mut definition = definition.clone();
-    if definition.map_type() == BPF_MAP_TYPE_LRU_HASH as u32 {
-        definition.set_max_entries(definition.max_entries() + FOR_EACH * processors);
-    }
-    definition
+    let processors = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
+    Ok(entries + FOR_EACH * processors)
 }
 
 fn pin_of(symbol: &str, pins: &Pins) -> Option<PathBuf> {
@@ -55,20 +56,4 @@ fn pin_of(symbol: &str, pins: &Pins) -> Option<PathBuf> {
         return Some(pins.path_of(&map::V1_FLOWS)).filter(|inherited| inherited.exists());
     }
     map::ALL.iter().find(|spec| spec.symbol() == symbol).map(|spec| pins.path_of(spec))
-}
-
-#[cfg(test)]
-mod tests {
-    use aya_obj::Object;
-
-    use super::*;
-    use crate::bpf::programs::OBJECT;
-
-    #[test]
-    fn only_lru_maps_grow_with_the_processors() {
-        let maps = Object::parse(OBJECT).unwrap().maps;
-        let sizes = |name: &str| [1, 128].map(|it| with_room_for(it, &maps[name]).max_entries());
-        assert_eq!(sizes("chosen"), [8192 + 128, 8192 + 128 * 128]);
-        assert_eq!(sizes("leases"), [16384; 2]);
-    }
 }

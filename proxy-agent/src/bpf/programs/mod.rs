@@ -15,6 +15,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use linker::Linker;
+pub use maps::lru_capacity;
 use proxy_common::base::symbol::Feature;
 use proxy_common::catalog::{
     Call::*,
@@ -32,7 +33,7 @@ use super::{
     pins::Pins,
     sys::{self, RawMap},
 };
-use crate::options::{Options, SocketLb, Switch};
+use crate::options::{Options, SocketLb};
 
 macro_rules! catalog {
     ($($name:ident: $role:ident $(($($detail:ident),+))? in $_section:literal;)*) => {
@@ -132,10 +133,7 @@ impl Programs {
     /// Loads what every node needs.
     pub fn load_usual(&mut self, options: &Options) -> Result<()> {
         self.load(|role| match role {
-            Role::Socket(..) => options.socket_lb != SocketLb::Off,
-            Role::Handshakes => {
-                options.socket_lb != SocketLb::Off && options.count_handshakes == Switch::On
-            }
+            Role::Socket(..) | Role::SocketOps => options.socket_lb != SocketLb::Off,
             Role::Packet(_, link) => link == Ethernet,
             Role::Xdp => options.has_xdp(),
             Role::Collector | Role::HookCounter => true,

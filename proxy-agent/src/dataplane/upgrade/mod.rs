@@ -54,6 +54,17 @@ pub fn inherited_settings(pins: &Pins) -> Result<Settings> {
     Ok(settings)
 }
 
+/// Before layout 3 the map of affinity had no slot. The same map goes into the slot, so that both
+/// releases' programs share it.
+pub fn adopt_affinity(pins: &Pins) -> Result<()> {
+    let (slots, earlier) = (pins.open(&map::AFFINITY)?, pins.path(Folder::Maps, "affinity"));
+    if table::contents(&slots)?.is_empty() && earlier.exists() {
+        let earlier = sys::open_pin(&earlier)?;
+        slots.fill_slot(0, earlier.as_fd()).context("cannot take over the map affinity")?;
+    }
+    Ok(())
+}
+
 /// Some flows have found no room in the new table. Traffic goes on, and a later try may succeed.
 #[derive(Debug)]
 pub struct WaitingFlows(u32);

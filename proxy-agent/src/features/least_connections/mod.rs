@@ -22,7 +22,6 @@ use crate::{
     bpf::{map, pins::Pins, table::Table},
     dataplane::Dataplane,
     model::{ObjectName, Weight},
-    options::Switch,
     plan::ServicePlan,
     problems::Work,
 };
@@ -105,10 +104,8 @@ impl Feature for LeastConnections {
     }
 
     fn amend(&mut self, name: &ObjectName, plan: Option<&mut ServicePlan>, context: &mut Context) {
-        let (ports, mut weights) = (plan.into_iter().flat_map(|it| &mut it.ports), Rows::new());
+        let (ports, mut weights) = (plan.iter().flat_map(|it| &it.ports), Rows::new());
         for port in ports.filter(|port| port.algorithm == Algorithm::LeastConnections) {
-            // Only the counting of handshakes lists translated sockets, for the audit.
-            port.socket_lb &= context.shared.config.dataplane.count_handshakes == Switch::On;
             weights.extend(keyed(name, port).map(|(key, endpoint)| (key, endpoint.weight)));
         }
         let old = self.services.remove(name).unwrap_or_default();

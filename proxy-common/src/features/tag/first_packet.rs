@@ -1,4 +1,4 @@
-//! Follows a flow's first packet through netfilter, without a look into conntrack.
+//! Follows a flow's first packet through netfilter.
 //!
 //! Ingress notes its choice as *pending*. If egress sees the packet on its way to that backend, the
 //! firewall has let it pass, and only then does the choice count. The flow is *recent* from then
@@ -80,7 +80,7 @@ layout! {
     }
 }
 
-/// One cache line. A flow that is forgotten too early is only counted again.
+/// One cache line.
 #[repr(C)]
 #[derive(Default)]
 pub struct RecentFlows {
@@ -97,6 +97,11 @@ impl RecentFlows {
             known.last_seen = now;
         }
         is_recent
+    }
+
+    /// Whether every place has a flow that was seen within `timeout`, so that others may be missing.
+    pub fn is_full(&self, now: Seconds, timeout: Seconds) -> bool {
+        self.flows.iter().all(|it| it.fingerprint != 0 && now.since(it.last_seen) < timeout)
     }
 
     /// Takes the flow's earlier slot, or else that of the flow that has been silent longest.
@@ -129,6 +134,8 @@ mod tests {
             recent.add(flow(second.into()), now);
             assert!(recent.renew(flow(second.into()), now, timeout));
         }
+        assert!(recent.is_full(Seconds::new(200), timeout));
+        assert!(!recent.is_full(Seconds::new(225), timeout));
         assert!(!recent.renew(flow(1), Seconds::new(229), timeout));
         recent.add(flow(1), Seconds::new(229));
         assert!(recent.renew(flow(1), Seconds::new(230), timeout));

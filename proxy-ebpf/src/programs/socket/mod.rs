@@ -5,6 +5,7 @@
 //! locals are on the stack.
 
 mod node;
+mod slots;
 mod tcp;
 mod udp;
 
@@ -154,12 +155,6 @@ impl Call {
 
     fn choose_for(&mut self, client: Client) -> Result<(), DropReason> {
         choose_for_socket(&mut self.target, &mut self.choice, client == Client::Node)
-    }
-
-    /// Sends the call to the chosen backend, and records that in `binding`.
-    fn bind(&self, socket: Socket, binding: &mut Binding) {
-        self.record(binding);
-        socket.set_address(&self.choice.backend);
     }
 
     fn record(&self, binding: &mut Binding) {

@@ -12,22 +12,25 @@ use proxy_common::{
     },
     flow::{FlowKey, Seq},
     node::nat::{Engine, Path},
+    service::ServiceId,
 };
 
-use super::{Call, Outcome};
+use super::{Call, Outcome, slots::Slot};
 use crate::{
     features::{
         handshake,
         least_connections::{self, uncount_connection},
     },
-    kernel::{Kernel, Lookup, Permission, Single, Socket, SocketEvent, Stage, Update},
+    kernel::{Handle, Kernel, Lookup, Permission, Single, Socket, SocketEvent, Stage, Update},
     maps::{CONNECTED, SETTINGS, TCP_SOCKETS},
     report::Served,
 };
 
 pub(super) fn connect(socket: Socket) -> Outcome {
     // A socket may connect again after a failure.
-    if let Some(earlier) = socket.stored(&TCP_SOCKETS) {
+    if let Some(earlier) = Slot::of(socket.cookie()) {
+        earlier.free();
+    } else if let Some(earlier) = socket.stored(&TCP_SOCKETS) {
         earlier.write(|binding| binding.in_use = false);
     }
     let mut call = Call::to(socket, Protocol::Tcp);
@@ -36,16 +39,51 @@ pub(super) fn connect(socket: Socket) -> Outcome {
     };
     let outcome = call.choose(socket, &settings.view().node);
     if outcome == Outcome::Chosen {
-        let Some(binding) = socket.store(&TCP_SOCKETS) else { return Outcome::PacketPath };
-        binding.write(|binding| call.bind(socket, binding));
+        let Some(()) = remember(socket, &call) else { return Outcome::PacketPath };
+        socket.set_address(&call.choice.backend);
         call.report_served(Served::Socket);
     }
     outcome
 }
 
+fn remember(socket: Socket, call: &Call) -> Option<()> {
+    match Slot::claim(socket.cookie()) {
+        Some(slot) => slot.connection.write(|it| {
+            (it.frontend, it.backend) = (call.to, call.choice.backend);
+            it.service = call.target.frontend.service;
+        }),
+        None => socket.store(&TCP_SOCKETS)?.write(|binding| call.record(binding)),
+    }
+    Some(())
+}
+
+/// What [`remember`] has left, in either place.
+#[derive(Clone, Copy)]
+struct Translated {
+    frontend: Handle<Peer>,
+    backend: Handle<Peer>,
+    service: ServiceId,
+}
+
+impl Translated {
+    fn find(slot: Option<Slot>, stored: impl Fn() -> Option<Handle<Binding>>) -> Option<Self> {
+        let (frontend, backend, service) = match slot {
+            Some(Slot { connection: it, .. }) => {
+                (it.field(|it| &it.frontend), it.field(|it| &it.backend), it.view().service)
+            }
+            None => {
+                let it = stored().filter(|it| it.view().in_use)?;
+                (it.field(|it| &it.frontend), it.field(|it| &it.backend), it.view().service)
+            }
+        };
+        Some(Self { frontend, backend, service })
+    }
+}
+
 pub fn peer_name(socket: Socket) -> Permission {
-    if let Some(binding) = socket.stored(&TCP_SOCKETS) {
-        binding.read(|binding| binding.in_use.then(|| socket.set_address(&binding.frontend)));
+    let slot = Slot::of(socket.cookie());
+    if let Some(translated) = Translated::find(slot, || socket.stored(&TCP_SOCKETS)) {
+        socket.set_address(translated.frontend.view());
     }
     Permission::Allow
 }
@@ -53,58 +91,81 @@ pub fn peer_name(socket: Socket) -> Permission {
 /// Follows a translated socket's handshake and state. The packet programs cannot, since a SYN for a
 /// dead neighbour never reaches a device.
 pub fn follow(event: SocketEvent) -> Option<()> {
-    let binding = || event.stored(&TCP_SOCKETS).filter(|binding| binding.view().in_use);
-    match event.stage()? {
+    let stage = event.stage()?;
+    let slot = Slot::of(event.cookie());
+    let translated = || Translated::find(slot, || event.stored(&TCP_SOCKETS));
+    match stage {
         Stage::Connecting(seq) => {
-            let binding = binding()?;
+            let translated = translated()?;
             if least_connections::is_on() {
-                count_load(event, binding.view());
+                count_load(
+                    event,
+                    translated.frontend.view(),
+                    translated.backend.view(),
+                    translated.service,
+                );
             }
-            begin(event, binding.view(), seq)?;
+            begin(event, translated, slot, seq)?;
         }
         // For an answer that has met no hook on its way, as a pod's to itself.
-        Stage::Connected(seq) => handshake::answered(&binding()?.view().backend.addr, seq),
+        Stage::Connected(seq) => handshake::answered(&translated()?.backend.view().addr, seq),
         Stage::Entering(state) => {
             if !state.phase().is_open()
                 && least_connections::is_on()
-                && let Some(binding) = binding()
+                && let Some(translated) = translated()
             {
-                uncount_connection(&request(event, binding.view()), false);
+                uncount_load(event, translated.frontend.view());
             }
-            match state {
-                SocketState::CLOSE => _ = CONNECTED.delete(&event.cookie()),
-                _ => CONNECTED.find(&event.cookie())?.write(|it| it.state = state),
+            match (slot, state) {
+                (Some(slot), SocketState::CLOSE) => slot.free(),
+                (None, SocketState::CLOSE) => _ = CONNECTED.delete(&event.cookie()),
+                // A socket that connects again says so before it has its source.
+                (_, SocketState::SYN_SENT) => {}
+                (Some(slot), _) => slot.connection.write(|it| it.state = state),
+                (None, _) => CONNECTED.find(&event.cookie())?.write(|it| it.state = state),
             }
         }
     }
     Some(())
 }
 
-fn request(event: SocketEvent, Binding { frontend, .. }: &Binding) -> FlowKey {
+fn request(event: SocketEvent, frontend: &Peer) -> FlowKey {
     let Peer { addr: src, port: src_port, .. } = event.local(frontend.addr.family());
     FlowKey { src, src_port, dst: frontend.addr, dst_port: frontend.port, ..FlowKey::default() }
 }
 
 #[inline(never)]
-fn count_load(event: SocketEvent, binding: &Binding) {
-    if least_connections::count(&request(event, binding), binding.service, &binding.backend) {
+fn count_load(event: SocketEvent, frontend: &Peer, backend: &Peer, service: ServiceId) {
+    if least_connections::count(&request(event, frontend), service, backend) {
         event.announce_states();
     }
 }
 
-fn begin(event: SocketEvent, binding: &Binding, seq: Seq) -> Option<()> {
-    let Binding { frontend, backend, service, .. } = *binding;
+#[inline(never)]
+fn uncount_load(event: SocketEvent, frontend: &Peer) {
+    uncount_connection(&request(event, frontend), false);
+}
+
+fn begin(event: SocketEvent, translated: Translated, slot: Option<Slot>, seq: Seq) -> Option<()> {
+    let Translated { frontend, backend, service } = translated;
+    let (frontend, backend) = (frontend.view(), backend.view());
     let client = event.local(backend.addr.family());
     // Conntrack lists a tagged socket's connection.
     let priority = event.priority();
     let is_tagged = Tag::is_in(priority);
-    if !is_tagged && handshake::is_counting() && event.announce_states() {
-        let (created, state) = (Kernel.now(), SocketState::SYN_SENT);
-        let connected = Connected { client, frontend, backend, service, created, state };
-        let _ = CONNECTED.add(&event.cookie(), &connected);
+    if !is_tagged && event.announce_states() {
+        let state = SocketState::SYN_SENT;
+        if let Some(slot) = slot {
+            slot.connection.write(|it| (it.client, it.state) = (client, state));
+        } else {
+            let (frontend, backend, created) = (*frontend, *backend, Kernel.now());
+            let connected = Connected { client, frontend, backend, service, created, state };
+            let _ = CONNECTED.add(&event.cookie(), &connected);
+        }
     }
     handshake::begin(seq, |it| {
-        *it = Handshake { client, frontend, backend, service, last: seq, ..Handshake::default() };
+        *it = Handshake { client, service, last: seq, ..Handshake::default() };
+        (it.frontend, it.backend) = (*frontend, *backend);
         if is_tagged {
             (it.path, it.engine) = (Path::Packet, Engine::Conntrack);
             it.masquerade = priority & Tag::VERDICT_MASK == Verdict::Masquerade.bits();

@@ -87,7 +87,8 @@ fn translate(socket: Socket) -> Outcome {
 fn bind(socket: Socket, state: &mut UdpBindings, call: &Call, epoch: Epoch) -> Option<()> {
     let free = room_for(state, &call.choice.backend)?;
     free.epoch = epoch;
-    call.bind(socket, free);
+    call.record(free);
+    socket.set_address(&call.choice.backend);
     Some(())
 }
 

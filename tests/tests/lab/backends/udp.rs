@@ -8,7 +8,8 @@ use std::{
 use serde_json::Value;
 use tests::{
     Daemon, Family, Host, Lab, Node, Outcome, PATIENCE, Pod, Protocol::Udp, Proxy, Service,
-    concurrently, eventually, kubernetes_binary, unpacked_libraries, wait_until,
+    concurrently, eventually, faults::inspect::PIN_DIR, kubernetes_binary, unpacked_libraries,
+    wait_until,
 };
 
 use super::{BlackHole, each_path};
@@ -167,4 +168,30 @@ fn one_way_traffic_a_barred_client_and_forged_datagrams_eject_nothing() {
         let row = row(a, &one_way, pod, Family::V4);
         assert!(row["state"] == "Ready" && row["timedOut"].as_u64() > Some(8), "{row}");
     }
+}
+
+#[test]
+fn a_flow_counts_once_although_newer_ones_have_taken_its_place() {
+    let lab = Lab::builder().nodes(1).start();
+    let node = &lab.nodes()[0];
+    let (client, server) = (node.pod("client"), node.pod("server"));
+    let web = lab.service("web").only(Family::V4).endpoints([server.endpoint()]);
+    lab.apply(&web);
+    lab.settle();
+    let mut flow = client.connect(Udp, web.cluster_ip(Family::V4)).unwrap();
+    flow.ping().unwrap();
+
+    // Each place of `recent` gets another fingerprint, and the present second.
+    let now = nix::time::ClockId::CLOCK_MONOTONIC.now().unwrap().tv_sec() as u32 - 1;
+    let place = [1, now].map(u32::to_le_bytes).concat();
+    let bucket = Vec::from_iter(place.repeat(8).iter().map(u8::to_string)).join(" ");
+    let map = format!("map update pinned {PIN_DIR}/internal/recent");
+    let update = |at: u32| format!("{map} key {} {} 0 0 value {bucket}\n", at % 256, at / 256);
+    node.write("/run/updates", String::from_iter((0..8192).map(update)));
+    node.sh("bpftool batch file /run/updates");
+
+    flow.ping().unwrap();
+    assert_eq!(row(node, &web, &server, Family::V4)["answered"], 1);
+    client.ask(Udp, web.cluster_ip(Family::V4));
+    assert_eq!(row(node, &web, &server, Family::V4)["answered"], 2);
 }
