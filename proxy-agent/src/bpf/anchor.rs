@@ -27,6 +27,7 @@ use super::{
     sys::{self, Program, RawMap},
     table,
 };
+use crate::util::kill_point;
 
 /// Brings the anchor map's list of pins up to date.
 pub fn record(pins: &Pins) -> Result<()> {
@@ -49,10 +50,14 @@ pub fn record(pins: &Pins) -> Result<()> {
     list.scan(|path, pinned| match wanted.get(&path) {
         Some(same) if *same == pinned => _ = wanted.remove(&path),
         Some(_) => {}
+        // An earlier release's map is listed for as long as it is pinned.
+        None if pins.root().join(decode(path)).symlink_metadata().is_ok() => {}
         None => strays.push(path),
     })?;
     strays.iter().try_for_each(|path| list.delete(path))?;
-    Ok(wanted.iter().try_for_each(|(path, pinned)| list.put(path, pinned))?)
+    wanted.iter().try_for_each(|(path, pinned)| list.put(path, pinned))?;
+    kill_point::reached("anchor-recorded");
+    Ok(())
 }
 
 /// Fills an unused pin directory from the anchor, if the node has one.
@@ -120,7 +125,11 @@ impl Anchor {
             let restored = match pinned.map_id {
                 _ if !is_inside || place.symlink_metadata().is_ok() => Ok(()),
                 0 => symlink(decode(pinned.note), place),
-                id => RawMap::with_id(id).and_then(|map| sys::pin(map.fd(), &place)),
+                id => match RawMap::with_id(id) {
+                    // The map went with an agent that had yet to attach a program that holds it.
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+                    map => map.and_then(|map| sys::pin(map.fd(), &place)),
+                },
             };
             restored.with_context(|| format!("cannot pin {path:?} again"))?;
         }

@@ -1,6 +1,7 @@
 //! An agent whose BPF file system ends with it, as in kubeadm's DaemonSet.
 
-use serde_json::Value;
+use std::path::Path;
+
 use tests::{
     Family, Lab, Node, Protocol, Proxy, agent_binary,
     faults::refusal,
@@ -10,16 +11,19 @@ use tests::{
 
 /// As in a container of its own.
 pub fn contained(node: &Node, agent: Proxy) -> Proxy {
+    contained_build(node, &agent_binary(), agent)
+}
+
+pub fn contained_build(node: &Node, build: &Path, agent: Proxy) -> Proxy {
     let inside = r#"umount -n /sys/fs/bpf; exec "$0" "$@""#;
-    let script =
-        format!("#!/bin/sh\nexec unshare --mount sh -ec '{inside}' {:?} \"$@\"\n", agent_binary());
+    let script = format!("#!/bin/sh\nexec unshare --mount sh -ec '{inside}' {build:?} \"$@\"\n");
     node.write("/run/bin/contained", script);
     node.sh("chmod +x /run/bin/contained");
     agent.binary("/run/bin/contained")
 }
 
 fn programs(node: &Node) -> Vec<u64> {
-    let status: Value = serde_json::from_str(&node.inspect("status -o json")).unwrap();
+    let status = crate::commands::json(node, "status");
     let hooks = status["attachments"].as_array().unwrap().iter();
     hooks.map(|hook| hook["programId"].as_u64().unwrap_or_else(|| panic!("{hook}"))).collect()
 }

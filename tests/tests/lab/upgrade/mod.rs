@@ -19,7 +19,10 @@ use tests::{
 };
 
 use self::cluster::Cluster;
-use crate::shortcuts::entries::tcp_sysctls;
+use crate::{
+    anchor::{contained, contained_build},
+    shortcuts::entries::tcp_sysctls,
+};
 
 /// The layout of the agent under test.
 const LAYOUT: u32 = 3;
@@ -122,7 +125,29 @@ fn no_connection_changes_on_a_node_without_btf() {
 #[test]
 fn a_restart_is_no_upgrade() {
     let lab = tests::Lab::builder().nodes(1).start();
+    // This panics if the agent reaches the point, and dies there.
     lab.nodes()[0].start(&Proxy::agent().env("LAB_KILL_AT", "upgrade-sockets-attached"));
+}
+
+/// The new maps end with the agent's container, until an attached program holds them.
+#[test]
+fn an_upgrade_without_lasting_pins_survives_a_kill_before_its_first_program() {
+    let lab = Lab::builder().nodes(1).no_proxy().start();
+    let node = &lab.nodes()[0];
+    let (client, server) = (node.pod("client"), node.pod("server"));
+    let web = lab.service("web").endpoints([server.endpoint()]).affinity(600);
+    lab.apply(&web);
+    node.start(&contained_build(node, &releases()[0], Proxy::own_table()));
+    let mut held = Vec::from_iter(Held::each_transport(&client, web.cluster_ip(Family::V4)));
+    node.kill();
+
+    let agent = contained(node, Proxy::own_table());
+    node.run_until_killed_at(&agent, "anchor-recorded", || {});
+    node.start(&agent);
+    let from = client.ip(Family::V4);
+    let explained = node.inspect(&format!("explain {} --from {from}", web.cluster_ip(Family::V4)));
+    assert!(explained.contains("the backend that affinity holds"), "{explained}");
+    assert_unchanged(&mut held, "after the upgrade");
 }
 
 /// The longest way, with one kill and no background load, for slow virtual machines.
