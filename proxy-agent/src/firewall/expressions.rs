@@ -422,17 +422,23 @@ fn comparison(expression: &str, data: Attributes, field: Field) -> Option<(Range
     })
 }
 
-/// An interval is stored as its first value, and the one past its last with a flag.
 fn members<'a>(elements: impl Iterator<Item = Attributes<'a>>, field: Field) -> Ranges {
     let mut bounds = Vec::new();
     for element in elements {
         let is_start = element.number(3).is_none_or(|flags| flags == 0);
         bounds.extend(value(field, element.nested(1)).map(|value| (value, is_start)));
     }
+    ranges(bounds)
+}
+
+/// An interval is stored as its first value, and the one past its last with a flag. That is left out
+/// where the next interval begins there, or the values end.
+fn ranges(mut bounds: Vec<(u32, bool)>) -> Ranges {
     bounds.sort_unstable();
+    let has_intervals = bounds.iter().any(|(_, is_start)| !is_start);
     let range = |(place, &(first, is_start)): (usize, &(u32, bool))| {
-        let end = bounds.get(place + 1).filter(|(_, is_start)| !is_start);
-        is_start.then(|| first..=end.map_or(first, |(end, _)| end - 1))
+        let last = bounds.get(place + 1).map_or(u32::MAX, |(next, _)| next.saturating_sub(1));
+        is_start.then_some(first..=if has_intervals { last } else { first })
     };
     bounds.iter().enumerate().filter_map(range).collect()
 }
@@ -445,5 +451,17 @@ fn verdict(data: Attributes) -> Verdict {
         (Some(NFT_JUMP), Some(chain)) => Verdict::Jump(chain),
         (Some(NFT_GOTO), Some(chain)) => Verdict::Goto(chain),
         _ => Verdict::Continue,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interval_without_an_end_lasts_until_the_next_or_for_good() {
+        assert_eq!(ranges(vec![(80, true), (22, true)]), [22..=22, 80..=80]);
+        let bounds = vec![(0, false), (22, true), (23, false), (100, true), (30_000, true)];
+        assert_eq!(ranges(bounds), [22..=22, 100..=29_999, 30_000..=u32::MAX]);
     }
 }
