@@ -11,13 +11,14 @@ use serde::Serialize;
 pub const NONE: &str = "<none>";
 const GAP: usize = 3;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 enum Format {
+    #[default]
     Table,
     Json,
 }
 
-#[derive(Debug, clap::Args)]
+#[derive(Debug, Default, clap::Args)]
 pub struct Output {
     /// Output format
     #[arg(short = 'o', long = "output", value_enum, default_value = "table")]

@@ -54,8 +54,10 @@ pub async fn apply(api: &Api) -> Result<()> {
     let binding = json!({ "policyName": NAME, "validationActions": ["Deny"] });
     let binding: ValidatingAdmissionPolicyBinding =
         from_value(json!({ "metadata": metadata, "spec": binding }))?;
-    let applied =
-        async { api.global().apply(&policy).await.and(api.global().apply(&binding).await) };
+    let applied = async {
+        api.global().apply(&policy).await?;
+        api.global().apply(&binding).await
+    };
     applied.await.context("cannot guard the agent's DaemonSet, so new nodes still get kube-proxy")
 }
 

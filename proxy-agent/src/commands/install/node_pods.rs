@@ -129,11 +129,15 @@ impl<'a> NodePods<'a> {
     }
 
     fn privilege(&self) -> Result<Privilege> {
-        proxy_of(&self.agent).map(Privilege::of).context("the agent's pod has no container")
+        self.agents_container().map(Privilege::of)
+    }
+
+    fn agents_container(&self) -> Result<&Container> {
+        proxy_of(&self.agent).context("the agent's pod has no container")
     }
 
     fn container(&self, arguments: &[&str]) -> Result<Container> {
-        let agent = proxy_of(&self.agent).context("the agent's pod has no container")?;
+        let agent = self.agents_container()?;
         Ok(Container {
             image: agent.image.clone(),
             image_pull_policy: agent.image_pull_policy.clone(),
@@ -218,6 +222,7 @@ fn options_as_variables(agent: &Container) -> Vec<EnvVar> {
     while let Some(word) = words.next() {
         let (flag, value) =
             word.split_once('=').map_or((word, None), |(flag, it)| (flag, Some(it)));
+        let flag = flag.replace('_', "-");
         let option = known.get_arguments().find(|it| it.get_long() == flag.strip_prefix("--"));
         let Some((option, name)) = option.and_then(|it| Some((it, it.get_env()?.to_str()?))) else {
             continue;
@@ -240,7 +245,7 @@ mod tests {
 
     #[test]
     fn a_node_step_gets_the_agents_own_options() {
-        let args = texts(&["--v=2", "--nat=bpf", "--fast-path", "--pin-dir", "/sys/fs/bpf/a"]);
+        let args = texts(&["--v=2", "--nat=bpf", "--fast-path", "--pin_dir", "/sys/fs/bpf/a"]);
         let variables =
             options_as_variables(&Container { args: Some(args), ..Container::default() });
         let pairs = Vec::from_iter(

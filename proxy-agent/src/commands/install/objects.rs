@@ -31,7 +31,7 @@ const CONFIG_FOLDER: &str = "/var/lib/kube-proxy";
 pub const CONFIG_KEY: &str = "config.conf";
 /// Each pod carries its configuration, so a bad one reaches only the first that is replaced.
 pub const CONFIG_ANNOTATION: &str = "kube-ebpf-proxy.io/config";
-pub const KUBECONFIG_KEY: &str = "kubeconfig.conf";
+const KUBECONFIG_KEY: &str = "kubeconfig.conf";
 
 pub const MASTER_FLAG: &str = "--master=";
 pub const AGENT: &str = "/usr/local/bin/proxy-agent";

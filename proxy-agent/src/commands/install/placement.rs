@@ -61,6 +61,12 @@ impl Scope {
         Self(vec![term(Vec::new())])
     }
 
+    /// The nodes that have none of these labels.
+    pub fn without(labels: &[(&str, &str)]) -> Self {
+        let lacks = |&(key, value): &(&str, &str)| requirement(key, "NotIn", &[value]);
+        Self(vec![term(labels.iter().map(lacks).collect())])
+    }
+
     pub fn of(set: &DaemonSet) -> Self {
         let Some(required) = required(set) else { return Self::everywhere() };
         let mut terms = required.node_selector_terms.clone();
@@ -105,7 +111,7 @@ impl Scope {
         other.0.iter().all(|narrow| self.0.iter().any(|wide| implies(narrow, wide)))
     }
 
-    pub fn is_everywhere(&self) -> bool {
+    fn is_everywhere(&self) -> bool {
         self.0.contains(&term(Vec::new()))
     }
 

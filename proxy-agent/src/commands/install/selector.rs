@@ -5,7 +5,7 @@ use std::str::FromStr;
 use k8s_openapi::api::core::v1::{Node, NodeSelectorRequirement};
 use kube::ResourceExt;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Selector {
     pub text: String,
     pub requirements: Vec<NodeSelectorRequirement>,

@@ -22,13 +22,17 @@ pub struct Call {
 
 impl Call {
     pub fn new(command: &Command, given: &ArgMatches, kubectl: &Kubectl) -> Result<Self> {
+        let has = |id| given.try_contains_id(id).unwrap_or(false);
         let mut call = Self {
             node: given.get_one("node").cloned(),
-            output: Output::from_arg_matches(given)?,
+            output: if has("format") {
+                Output::from_arg_matches(given)?
+            } else {
+                Output::default()
+            },
             count: given.try_get_one("count").ok().flatten().copied(),
             words: vec![command.get_name().into()],
         };
-        let has = |id| given.try_contains_id(id).unwrap_or(false);
         // A trace whose kubectl has gone would otherwise run on for ever.
         if command.get_name() == "trace" && !has("timeout") {
             call.words.push("--timeout=1h".into());

@@ -88,6 +88,7 @@ impl Cluster<'_> {
             &self.read("kubectl ebpf-proxy flows svc/web --from pod/client -o json"),
             "items",
         );
+        self.run("kubectl ebpf-proxy has-backend svc/web --node node-b");
         self.assert_refused("kubectl ebpf-proxy flows svc/web", "give --node NAME");
         self.assert_refused("kubectl ebpf-proxy explain svc/web --from pod/none", "not found");
     }

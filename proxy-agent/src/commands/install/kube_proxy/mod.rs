@@ -71,7 +71,7 @@ impl KubeProxy {
 
     /// The nodes that need a proxy, apart from their stages.
     pub fn scope(&self) -> Scope {
-        self.daemon_set().map_or_else(Scope::everywhere, Scope::with_node_selector)
+        self.daemon_set().map_or_else(|| Scope::without(&VIRTUAL), Scope::with_node_selector)
     }
 
     /// A node that kube-proxy leaves out needs no proxy, unless it has been given one.
