@@ -5,6 +5,7 @@ use std::{net::IpAddr, path::PathBuf};
 use ipnet::IpNet;
 use proxy_common::{
     base::net::{Port, PortRange},
+    flow::MOST_FLOWS,
     node::{MESH_PORTS, Timeouts},
 };
 
@@ -88,7 +89,7 @@ pub struct Options {
     #[arg(long, env = "KUBE_EBPF_PROXY_COUNT_CONNECTIONS")]
     pub count_connections: bool,
 
-    /// Count for each backend whether it answers TCP's handshakes, and how soon
+    /// Count for each backend whether it answers TCP's handshakes and UDP flows, and how soon
     #[arg(long, env = "KUBE_EBPF_PROXY_COUNT_HANDSHAKES", value_enum, default_value = "on")]
     pub count_handshakes: Switch,
 
@@ -204,7 +205,8 @@ impl Default for PodDetector {
     }
 }
 
-/// Which of the node's addresses serve NodePorts. In a family without a range, all do.
+/// Which of the node's addresses serve NodePorts. Without `primary`, all do in a family that has no
+/// range.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodePortAddresses {
     pub ranges: Vec<IpNet>,
@@ -228,7 +230,7 @@ impl NodePolicy {
 }
 
 fn capacity() -> clap::builder::RangedI64ValueParser<u32> {
-    clap::value_parser!(u32).range(1..=1 << 25)
+    clap::value_parser!(u32).range(1..=i64::from(MOST_FLOWS))
 }
 
 fn port(text: &str) -> Result<Port, String> {

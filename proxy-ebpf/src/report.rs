@@ -22,7 +22,7 @@ use crate::{
     maps::{CONNECTIONS, COUNTERS, EVENT_COUNTS, EVENTS, SETTINGS, TRACE_UNTIL},
 };
 
-/// A drop that has been counted and traced. Nothing else leads to a verdict that drops.
+/// A drop that has been counted and traced.
 #[derive(Clone, Copy)]
 pub struct Dropped(DropReason);
 

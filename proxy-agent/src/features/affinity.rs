@@ -42,7 +42,8 @@ impl Feature for Affinity {
 
     fn repair(&mut self) -> Result<()> {
         self.table.repair()?;
-        if self.is_needed && self.table.map().capacity() < CLIENTS {
+        // An earlier release's map is large enough, and its programs may still write to it.
+        if self.is_needed && self.table.map().capacity() == lru_capacity(FIRST_CLIENTS)? {
             self.table.reserve(lru_capacity(CLIENTS)?)?;
         }
         Ok(())

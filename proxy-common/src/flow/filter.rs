@@ -10,7 +10,9 @@ const INDEX_BITS: u32 = 18;
 const COUNT_BITS: u32 = 24;
 const FINGERPRINT_BITS: u32 = 14;
 /// How many ids a cell can tell apart.
-pub const MOST_IDS: u32 = 1 << (u64::BITS - COUNT_BITS - FINGERPRINT_BITS);
+const MOST_IDS: u32 = 1 << (u64::BITS - COUNT_BITS - FINGERPRINT_BITS);
+/// A flow table has twice as many ids as flows.
+pub const MOST_FLOWS: u32 = MOST_IDS / 2;
 
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]

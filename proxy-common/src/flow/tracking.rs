@@ -26,7 +26,7 @@ impl Seq {
         Self { number: self.number.wrapping_add(count) }
     }
 
-    fn minus(self, count: u32) -> Self {
+    pub fn minus(self, count: u32) -> Self {
         Self { number: self.number.wrapping_sub(count) }
     }
 

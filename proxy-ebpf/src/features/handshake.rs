@@ -66,7 +66,7 @@ pub fn observe(key: &FlowKey, segment: &Segment) {
     if matches!(segment.signal, Signal::SynAck | Signal::Reset) && key.protocol == Protocol::Tcp {
         let is_reset = segment.signal == Signal::Reset;
         let outcome = if is_reset { Outcome::Refused } else { Outcome::Answered };
-        match_answer(&key.src, segment.ack.number.wrapping_sub(1), outcome as u32);
+        match_answer(&key.src, segment.ack.minus(1).number, outcome as u32);
     }
 }
 

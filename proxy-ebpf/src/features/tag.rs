@@ -78,6 +78,15 @@ global! {
     }
 }
 
+global! {
+    pub fn note_recent(digest: u64) {
+        let flow = FlowDigest { digest };
+        if let Some(recent) = RECENT.find(&flow.bucket()) {
+            recent.write(|recent| recent.add(flow, Kernel.now()));
+        }
+    }
+}
+
 /// A tagged packet that is about to enter netfilter.
 pub struct Tagged<'a> {
     pub packet: &'a Packet,
@@ -165,7 +174,7 @@ global! {
 global! {
     /// Commits the choice for a SYN that the node itself has answered.
     pub fn note_answered(answer: &Packet) {
-        let syn = Seq { number: answer.segment.ack.number.wrapping_sub(1) };
+        let syn = answer.segment.ack.minus(1);
         let flow = digest(&answer.key.answer(), syn);
         let is_its = |it: &Pending| it.flow == flow && is_local(&it.backend.addr);
         if let Some(pending) = pending_in(flow.slot()).filter(|it| it.read(is_its)) {
@@ -201,9 +210,7 @@ fn pending_in(slot: u32) -> Option<Handle<Pending>> {
 fn commit(pending: Handle<Pending>, has_its_backend: bool) {
     pending.write(|it| it.is_waiting = false);
     let Pending { key, backend, claims, flow, masquerade, .. } = pending.view();
-    if let Some(recent) = RECENT.find(&flow.bucket()) {
-        recent.write(|recent| recent.add(*flow, Kernel.now()));
-    }
+    note_recent(flow.digest);
     if has_its_backend {
         claims.commit(Kernel, &key.src, backend);
         note_chosen(backend, key.protocol, claims.service);

@@ -42,7 +42,8 @@ pub fn dropped(record: Record, reason: DropReason) -> Dropped {
 
 /// Whether this is a SYN, or the first datagram since the agent changed anything.
 pub fn may_be_outdated(packet: &Packet, record: Record, found: &Translation) -> bool {
-    found.step == Step::Dnat
+    packet.may_open_flow()
+        && found.step == Step::Dnat
         && packet.content == Content::Transport
         && (packet.segment.signal == Signal::Syn
             || record.read(|flow| flow.epoch) != epoch()

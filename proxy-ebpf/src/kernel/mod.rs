@@ -1,4 +1,5 @@
-//! Safe wrappers for the kernel's helpers, contexts and maps: all of this crate's `unsafe`.
+//! Safe wrappers for the kernel's helpers, contexts and maps: all of this crate's `unsafe` but the
+//! entry points'.
 
 pub mod conntrack;
 mod fib;

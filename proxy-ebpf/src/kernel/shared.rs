@@ -61,8 +61,7 @@ impl<T> Handle<T> {
         self.0
     }
 
-    /// Borrows a value that only the agent writes. Any two of its fields may be of different
-    /// writes.
+    /// Borrows the value without a barrier. Any two of its fields may be of different writes.
     pub fn view(&self) -> &T {
         // SAFETY: the memory is a `T` until the program ends, which no handle outlives.
         unsafe { self.0.as_ref() }

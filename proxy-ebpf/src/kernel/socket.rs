@@ -173,19 +173,19 @@ impl Socket {
     /// Whether a TCP socket has a protocol on top of it. Before it connects, only MPTCP's have.
     #[inline(never)]
     pub fn has_upper_layer(self) -> bool {
-        self.follow(&[Symbol::UpperLayer]).is_some()
+        self.follow(Symbol::UpperLayer).is_some()
     }
 
     /// `None` if the kernel does not let programs read its memory.
     pub fn namespace(self) -> Option<Netns> {
-        self.follow(&[Symbol::SocketNetns]).map(Netns)
+        self.follow(Symbol::SocketNetns).map(Netns)
     }
 
-    /// Follows pointers from the kernel's `struct sock`. `None` if the last is null, or the kernel
+    /// Follows a pointer in the kernel's `struct sock`. `None` if it is null, or the kernel
     /// does not let programs read its memory.
-    fn follow(self, members: &[Symbol]) -> Option<Address> {
-        let last = || members.iter().fold(Address::of(self.sock()), |base, &it| base.get(it));
-        (constant(Symbol::ReadsSockets) != 0).then(last).filter(|it| !it.is_null())
+    fn follow(self, member: Symbol) -> Option<Address> {
+        let pointer = || Address::of(self.sock()).get(member);
+        (constant(Symbol::ReadsSockets) != 0).then(pointer).filter(|it| !it.is_null())
     }
 
     pub fn context(self) -> SocketContext {

@@ -18,7 +18,7 @@ use proxy_common::{
         tag::{FlowDigest, Tag},
     },
     flow::{
-        Flow, Hook, Seq, Signal,
+        Flow, Hook, Signal,
         table::{Search, SourcePort},
     },
     node::{
@@ -43,7 +43,7 @@ use crate::{
     report::{self, Dropped},
 };
 
-/// The locals of opening a flow. Only `misses` lasts from one packet to the next.
+/// The locals of opening a flow. Only `misses` and `draft.id` last from one packet to the next.
 #[repr(C)]
 struct Opening {
     target: Target,
@@ -209,8 +209,15 @@ impl Opening {
     /// Conntrack is asked only in doubt, since a lookup would add 1% to each DNS query.
     fn has_passed(&mut self, skb: Skb, packet: &Packet) -> bool {
         let (digest, is_datagram) = (self.flow.digest, packet.segment.signal == Signal::Datagram);
-        tag::is_recent(digest)
-            || (is_datagram && tag::may_be_forgotten(digest) && self.is_in_conntrack(skb, packet))
+        if tag::is_recent(digest) {
+            return true;
+        }
+        let was_forgotten =
+            is_datagram && tag::may_be_forgotten(digest) && self.is_in_conntrack(skb, packet);
+        if was_forgotten {
+            tag::note_recent(digest);
+        }
+        was_forgotten
     }
 
     /// A UDP flow that has lost its backend gets a new entry, and so must its client's affinity.
@@ -287,7 +294,7 @@ impl Opening {
             handshake::begin(segment.seq, |it| {
                 (it.client, it.frontend) = (key.source(), key.destination());
                 (it.backend, it.service, it.is_udp) = (*backend, service, false);
-                it.last = Seq { number: segment.next.number.wrapping_sub(1) };
+                it.last = segment.next.minus(1);
                 (it.path, it.engine) = (Path::Packet, engine);
                 it.masquerade = self.new_flow.source.is_masqueraded();
             });

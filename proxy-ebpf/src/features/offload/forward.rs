@@ -8,7 +8,7 @@ use proxy_common::{
     service::ServiceId,
 };
 
-use super::{entry, generation, side_of};
+use super::{cell, entry, generation, side_of};
 use crate::{
     flow,
     kernel::{Clock, Frame, Lookup, Skb, Verdict, global},
@@ -132,7 +132,7 @@ impl LeaseCopy {
 
 /// Notes the packet's numbers in its lease, and returns whether it may go straight into a pod.
 fn may_enter_pod(packet: &Packet, flow_hash: FlowHash) -> bool {
-    let cell = CELLS.copy_of(&flow_hash.cell()).unwrap_or_default();
+    let cell = cell(flow_hash);
     if let Some(lease) = LEASES.find(&flow_hash.lease()) {
         lease.write(|it| (it.queued, it.acknowledged) = (packet.segment.next, packet.segment.ack));
     }

@@ -15,7 +15,7 @@ use proxy_common::{
 };
 
 use super::{
-    entry, generation,
+    cell, entry, generation,
     sample::{Sample, tracker_of, with_sample},
     side_of,
 };
@@ -319,8 +319,4 @@ fn shortcut_for(tracking: Tracking, family: Family, is_switched: bool) -> Option
         Tracking::None if has_met_conntrack => None,
         Tracking::None | Tracking::Exempt => Some(Shortcut::OffloadUntracked),
     }
-}
-
-fn cell(flow_hash: FlowHash) -> Cell {
-    CELLS.copy_of(&flow_hash.cell()).unwrap_or_default()
 }

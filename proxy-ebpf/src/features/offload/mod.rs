@@ -70,3 +70,7 @@ fn side_of(skb: Skb, packet: &Packet) -> Option<Side> {
         dscp: packet.traffic_class >> 2,
     })
 }
+
+fn cell(flow_hash: FlowHash) -> Cell {
+    CELLS.copy_of(&flow_hash.cell()).unwrap_or_default()
+}

@@ -60,7 +60,7 @@ pub fn peer_name(socket: Socket) -> Permission {
     }
 }
 
-/// TCP's `connect` or UDP's `sendto`, which may be for a frontend.
+/// A `connect`, or UDP's `sendto`, which may be for a frontend.
 struct Call {
     to: Peer,
     protocol: Protocol,

@@ -37,8 +37,11 @@ impl Slot {
         let (slot, now) = (Self::at(socket)?, Kernel.now());
         let earlier = slot.owner.read(|owner| *owner);
         let is_free = earlier == NOBODY || slot.connection.read(|it| it.is_abandoned(now));
-        (is_free && slot.owner.swap(earlier, socket)).then_some(())?;
-        slot.connection.write(|it| (it.created, it.state) = (now, SocketState::CALLING));
+        is_free.then_some(())?;
+        // Before the swap, or the next socket could take the slot for abandoned too.
+        slot.connection.write(|it| it.created = now);
+        slot.owner.swap(earlier, socket).then_some(())?;
+        slot.connection.write(|it| it.state = SocketState::CALLING);
         Some(slot)
     }
 

@@ -152,7 +152,7 @@ fn begin(event: SocketEvent, translated: Translated, slot: Option<Slot>, seq: Se
     let client = event.local(backend.addr.family());
     // Conntrack lists a tagged socket's connection.
     let priority = event.priority();
-    let is_tagged = Tag::is_in(priority);
+    let is_tagged = slot.is_none() && Tag::is_in(priority);
     if !is_tagged && event.announce_states() {
         let state = SocketState::SYN_SENT;
         if let Some(slot) = slot {

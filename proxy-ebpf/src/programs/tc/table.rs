@@ -66,7 +66,7 @@ impl Locals {
             _ => flow::find(skb, packet, translation),
         };
         let Some(record) = record else { return Ok(Found::Unknown(SourcePort::Kept)) };
-        if !(packet.may_open_flow() && flow::may_be_outdated(packet, record, translation)) {
+        if !flow::may_be_outdated(packet, record, translation) {
             return Ok(Found::Flow(record));
         }
         let port =

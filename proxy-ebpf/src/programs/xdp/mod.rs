@@ -102,7 +102,7 @@ fn parse(frame: Xdp, packet: &mut Packet) -> Option<()> {
 fn is_settled(packet: &Packet, record: Record, flow: &Translation) -> bool {
     (flow.fast || (flow.kind == FlowKind::Encapsulated && flow.step == Step::Dnat))
         && flow.tuple_state != TupleState::Collided
-        && !(packet.may_open_flow() && flow::may_be_outdated(packet, record, flow))
+        && !flow::may_be_outdated(packet, record, flow)
 }
 
 fn translate(frame: Xdp, packet: &Packet, flow: &Translation) -> Result<(), DropReason> {

@@ -32,7 +32,7 @@ use crate::{
 /// In one [`Moment`] on one processor: about 60,000 flows a second.
 const MOST_RECORDED: u32 = 1024;
 
-/// Only `moment` and `opened` last from one packet to the next.
+/// Only `moment`, `opened` and `draft.id` last from one packet to the next.
 #[repr(C)]
 struct Opening {
     target: Target,

@@ -191,6 +191,8 @@ fn a_flow_counts_once_although_newer_ones_have_taken_its_place() {
     node.sh("bpftool batch file /run/updates");
 
     flow.ping().unwrap();
+    let recent = node.sh(&format!("bpftool -j map dump pinned {PIN_DIR}/internal/recent"));
+    assert_eq!(recent.matches(r#""fingerprint":1,"#).count(), 8192 * 8 - 1, "it has a place again");
     assert_eq!(row(node, &web, &server, Family::V4)["answered"], 1);
     client.ask(Udp, web.cluster_ip(Family::V4));
     assert_eq!(row(node, &web, &server, Family::V4)["answered"], 2);
