@@ -55,16 +55,9 @@ impl Events {
         service: &ObjectName,
         note: String,
     ) -> impl Future<Output = ()> + use<> {
-        let ObjectName { namespace, name } = service;
-        let uid = service.to_string();
-        let event = json!({
-            "regarding": { "kind": "Service", "namespace": namespace, "name": name, "uid": uid },
-            "type": "Warning",
-            "reason": "FailedToStartServiceHealthcheck",
-            "action": "Listen",
-            "note": note,
-        });
-        self.clone().record(service.clone(), event)
+        let (name, uid) = ("FailedToStartServiceHealthcheck", service.to_string());
+        let reason = Reason { kind: "Warning", name, action: "Listen" };
+        self.on_service((service, Some(&uid)), reason, &note)
     }
 
     pub fn on_service(

@@ -22,6 +22,7 @@ const PREVIOUS: u32 = 1;
 
 pub struct Table {
     name: &'static str,
+    folder: Folder,
     pins: Pins,
     slots: RawMap,
     map: RawMap,
@@ -46,12 +47,12 @@ impl Table {
             };
             // Until a live map is migrated, tools must find the earlier version under its name.
             if !(spec.class == Class::Live && pins.has_earlier_version(spec)) {
-                pins.pin(Folder::Maps, name, map.fd())?;
+                pins.pin(spec.folder, name, map.fd())?;
             }
             anyhow::Ok(map)
         };
         let map = open().with_context(|| format!("cannot set up the map {name}"))?;
-        Ok(Self { name, pins: pins.clone(), slots, map })
+        Ok(Self { name, folder: spec.folder, pins: pins.clone(), slots, map })
     }
 
     pub fn map(&self) -> &RawMap {
@@ -96,7 +97,7 @@ impl Table {
     fn switch_to(&mut self, map: RawMap) -> io::Result<()> {
         self.slots.fill_slot(CURRENT, map.fd())?;
         self.map = map;
-        self.pins.pin(Folder::Maps, self.name, self.map.fd())
+        self.pins.pin(self.folder, self.name, self.map.fd())
     }
 
     /// Puts the table back if someone has taken it out of its slot.

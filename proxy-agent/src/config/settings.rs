@@ -138,7 +138,7 @@ settings! {
     accept_content_types: String = "", "clientConnection.acceptContentTypes", "", Ignored;
     config_sync_period: GoDuration = "15m", "configSyncPeriod", "config-sync-period", Ignored;
 
-    // Netfilter and IPVS: no packet is marked, and every change is applied at once.
+    // Netfilter and IPVS: every change is applied at once, and IPVS is not used.
     min_sync_period: GoDuration = "1s", "iptables.minSyncPeriod", "iptables-min-sync-period", Ignored;
     ipvs_min_sync_period: GoDuration = "0", "ipvs.minSyncPeriod", "ipvs-min-sync-period", Ignored;
     nftables_min_sync_period: GoDuration = "1s", "nftables.minSyncPeriod", "", Ignored;

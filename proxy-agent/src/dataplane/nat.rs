@@ -77,7 +77,7 @@ impl Nat {
         if self.state == State::Draining
             && !conntrack::has_live_entry(|_| true).context(CANNOT_LIST)?
         {
-            table::remove().context(CANNOT_WRITE)?;
+            table::remove().context(super::tag::CANNOT_WRITE)?;
             self.state = State::Bpf;
         }
         Ok(())
@@ -145,7 +145,6 @@ impl Nat {
     }
 }
 
-const CANNOT_WRITE: &str = "cannot write the agent's nftables table";
 const CANNOT_LIST: &str = "cannot list conntrack's entries; the kernel needs CONFIG_NF_CT_NETLINK";
 
 /// Removes the nftables table, unless connections would lose their translation. Returns whether it

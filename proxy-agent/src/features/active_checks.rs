@@ -21,12 +21,15 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::handshake::HealthMaps;
-use super::interface::{Context, Feature, Trigger};
-use crate::{bpf::pins::Pins, config::Config};
+use super::{
+    backend_table::keyed,
+    handshake::HealthMaps,
+    interface::{Context, Feature, Trigger},
+};
 use crate::{
+    bpf::pins::Pins,
     cluster::Cluster,
-    dataplane::service_id,
+    config::Config,
     host::probe::{Method, dns, http},
     model::{Check, CheckRequest, ObjectName},
     plan::ServicePlan,
@@ -170,11 +173,10 @@ fn targets(
     let protocol = if is_dns { Protocol::Udp } else { Protocol::Tcp };
     let mut targets = BTreeMap::<_, (bool, Vec<_>)>::new();
     for port in &plan.ports {
-        let service = service_id(name, port);
-        for endpoint in &port.endpoints {
+        for (key, endpoint) in keyed(name, port) {
             let (is_checked, keys) = targets.entry(endpoint.address).or_default();
             *is_checked |= port.protocol == protocol || check.port.is_some();
-            keys.push(EndpointKey { service, backend: endpoint.address.into() });
+            keys.push(key);
         }
     }
     targets

@@ -89,7 +89,7 @@ impl Xdp {
 /// Checks a device as far as is possible without attaching to it.
 pub fn check(name: &str, inventory: &Inventory) -> Result<()> {
     let program = find(name, inventory)?.1.xdp_program.map(Program::with_id).transpose()?;
-    ensure!(program.is_none_or(|it| it.name.starts_with("kep_")), TAKEN);
+    ensure!(program.is_none_or(|it| it.is_ours()), TAKEN);
     Ok(())
 }
 

@@ -141,7 +141,7 @@ impl Ruleset {
     pub fn overwrites_priority(&self) -> Option<&Chain> {
         let is_ahead = |base: Base| match base.hook {
             Hook::Ingress => true,
-            // Our chain is at `dstnat - 1`, which orders it only among the NAT chains.
+            // Our chains are just before `dstnat`, which orders them only among the NAT chains.
             Hook::Prerouting => base.priority < libc::NF_IP_PRI_NAT_DST + i32::from(!base.is_nat),
             _ => false,
         };

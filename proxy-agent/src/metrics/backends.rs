@@ -1,6 +1,6 @@
 //! Handshakes and UDP flows, and the backends that fail them.
 
-use std::{cmp::Reverse, fmt, net::SocketAddr, path::PathBuf};
+use std::{cmp::Reverse, collections::HashMap, fmt, net::SocketAddr, path::PathBuf};
 
 use anyhow::Result;
 use prometheus_client::{
@@ -26,10 +26,13 @@ pub struct Backends(pub PathBuf);
 /// Some backends: how many they are, and the labels of the worst.
 type Group = (usize, Vec<Labels<4>>);
 
+type UdpFlows = Vec<(Labels<5>, u64)>;
+
 impl Backends {
-    fn read(&self) -> Result<(Counters, [Group; 2])> {
+    fn read(&self) -> Result<(Counters, [Group; 2], UdpFlows)> {
         let reader = Reader::open(&self.0)?;
-        let bad = reader.bad_backends()?;
+        let health = reader.backend_health()?;
+        let bad = reader.bad_among(&health)?;
         let group = |test: fn(&BackendHealth) -> bool| -> Result<Group> {
             let (members, mut named) = (bad.iter().filter(|(_, it)| test(it)), Vec::new());
             for (key, _) in members.clone().take(MAX_NAMED) {
@@ -40,7 +43,8 @@ impl Backends {
             named.dedup();
             Ok((members.count(), named))
         };
-        Ok((reader.counters()?, [group(|it| it.is_failing)?, group(|it| it.ejection.is_some())?]))
+        let groups = [group(|it| it.is_failing)?, group(|it| it.ejection.is_some())?];
+        Ok((reader.counters()?, groups, udp_flows(&reader, &health)?))
     }
 }
 
@@ -51,8 +55,8 @@ fn labels(reader: &Reader, key: &EndpointKey) -> Result<Option<Labels<4>>> {
 }
 
 /// The UDP flows of the backends that have left the most unanswered, by their outcome.
-fn udp_flows(reader: &Reader) -> Result<Vec<(Labels<5>, u64)>> {
-    let tallies = reader.backend_health()?.into_iter().map(|(key, health)| (key, health.tally));
+fn udp_flows(reader: &Reader, health: &HashMap<EndpointKey, BackendHealth>) -> Result<UdpFlows> {
+    let tallies = health.iter().map(|(key, health)| (*key, health.tally));
     let (mut tallies, mut flows) =
         (Vec::from_iter(tallies.filter(|(_, it)| it.is_udp)), Vec::new());
     tallies.sort_unstable_by_key(|(key, it)| (Reverse((it.timed_out, it.answered)), *key));
@@ -68,7 +72,7 @@ fn udp_flows(reader: &Reader) -> Result<Vec<(Labels<5>, u64)>> {
 
 impl Collector for Backends {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let Ok((counters, groups)) = self.read() else { return Ok(()) };
+        let Ok((counters, groups, flows)) = self.read() else { return Ok(()) };
         let help = "TCP handshakes with backends, by their outcome.";
         let outcomes =
             Outcome::ALL.map(|it| ([("outcome", it.name())], counters.handshakes[it as usize]));
@@ -77,9 +81,8 @@ impl Collector for Backends {
         ConstCounter::new(counters.handshake_micros as f64 / 1e6)
             .encode(encoder.encode_descriptor("handshake_seconds", help, None, Counter)?)?;
 
-        let flows = Reader::open(&self.0).and_then(|reader| udp_flows(&reader));
         let help = "UDP flows to a backend, by whether it has answered their first datagram.";
-        encode_counters(&mut encoder, "backend_udp_flows", help, flows.unwrap_or_default())?;
+        encode_counters(&mut encoder, "backend_udp_flows", help, flows)?;
 
         for (state, (count, named)) in ["failing", "ejected"].into_iter().zip(groups) {
             let (name, help) = (format!("backends_{state}"), format!("Backends that are {state}."));

@@ -83,7 +83,7 @@ impl KubeProxyMetrics {
             ("sync_proxy_rules", "a sync"),
             ("sync_full_proxy_rules", "a sync of all Services"),
             ("sync_partial_proxy_rules", "a sync of the changed Services"),
-            ("conntrack_reconciler_sync", "a collection of expired flows"),
+            ("conntrack_reconciler_sync", "the upkeep of the flow table"),
         ]
         .map(|(name, what)| {
             let (name, help) = (format!("{name}_duration_seconds"), format!("Length of {what}"));

@@ -53,3 +53,28 @@ fn merge(target: &mut Value, patch: Value) {
         value => *target = value,
     }
 }
+
+/// A Service, a slice and a Node, with every field that the proxy reads.
+pub fn objects() -> [Value; 3] {
+    let service_fields = "
+        metadata: {resourceVersion: '7', annotations: {kube-ebpf-proxy.io/algorithm: maglev}},
+        spec: {
+          type: LoadBalancer, clusterIPs: [10.96.0.1, 'fd00::1'], ipFamilies: [IPv4, IPv6],
+          externalIPs: [192.0.2.1], loadBalancerSourceRanges: [192.0.2.0/24, 'fd00::/8'],
+          externalTrafficPolicy: Local, internalTrafficPolicy: Cluster, healthCheckNodePort: 32000,
+          sessionAffinity: ClientIP, sessionAffinityConfig: {clientIP: {timeoutSeconds: 60}},
+          ports: [{name: a, port: 80, nodePort: 30080}, {name: b, port: 53, protocol: UDP}]},
+        status: {loadBalancer: {ingress: [{ip: 192.0.2.2, ipMode: VIP}]}}";
+    let slice_fields = "
+        metadata: {annotations:
+          {endpoints.kubernetes.io/last-change-trigger-time: '2024-01-02T03:04:05Z'}},
+        ports: [{name: a, port: 8080, protocol: TCP}],
+        endpoints: [
+          {addresses: [10.0.0.1], nodeName: here, conditions: {ready: true, terminating: false}},
+          {addresses: [10.0.0.2], hints: {forZones: [{name: z}], forNodes: [{name: here}]}}]";
+    let node_fields = "
+        metadata: {labels: {topology.kubernetes.io/zone: z}},
+        spec: {podCIDRs: [10.0.0.0/24, 'fd00:1::/64'], taints: [{key: k, effect: NoSchedule}]},
+        status: {addresses: [{type: InternalIP, address: 192.0.2.9}]}";
+    [service("web", service_fields), slice("web-1", "web", slice_fields), node(node_fields)]
+}

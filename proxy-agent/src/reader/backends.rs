@@ -58,9 +58,12 @@ impl Reader {
     }
 
     /// The failing and the ejected backends, those with the most failures in a row first.
-    pub(crate) fn bad_backends(&self) -> Result<Vec<(EndpointKey, BackendHealth)>> {
+    pub(crate) fn bad_among(
+        &self,
+        all: &HashMap<EndpointKey, BackendHealth>,
+    ) -> Result<Vec<(EndpointKey, BackendHealth)>> {
         let (endpoints, mut bad) = (self.pins.map(&map::ENDPOINTS)?, Vec::new());
-        for (key, health) in self.backend_health()? {
+        for (&key, &health) in all {
             if health.is_bad() && endpoints.get(&key)?.is_some() {
                 bad.push((key, health));
             }

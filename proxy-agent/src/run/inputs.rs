@@ -1,6 +1,6 @@
 //! Everything that the sync loop follows, and the wait until it is complete.
 
-use std::{mem, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use tokio::{
@@ -122,7 +122,7 @@ impl Inputs {
                 news = self.next() => new_devices |= matches!(news?, News::Host | News::Filters),
                 () = sleep_until(next_upkeep), if dataplane.is_some() => {
                     let dataplane = dataplane.as_mut().context("the dataplane is open")?;
-                    next_upkeep = Instant::now() + self.maintain(dataplane, mem::take(&mut new_devices));
+                    next_upkeep = Instant::now() + self.maintain(dataplane, &mut new_devices);
                 }
                 opened = &mut opening, if dataplane.is_none() => {
                     features = features::start(&shared, dataplane.insert(opened??), &mut self.cluster)?;
@@ -138,12 +138,15 @@ impl Inputs {
 
     /// Maintains the dataplane during the start: the API server may stay away for long, while pods
     /// start and flows pile up. Returns the time until the next call.
-    fn maintain(&self, dataplane: &mut Dataplane, new_devices: bool) -> Duration {
-        let attached = match self.inventory().filter(|_| new_devices || dataplane.has_new_filters())
+    fn maintain(&self, dataplane: &mut Dataplane, new_devices: &mut bool) -> Duration {
+        let attached = match self
+            .inventory()
+            .filter(|_| *new_devices || dataplane.has_new_filters())
         {
             Some(inventory) => dataplane.keep_alive(&self.shared.config.node_policy, &inventory),
             None => Ok(()),
         };
+        *new_devices = attached.is_err();
         if let Err(error) = dataplane.maintain_flows().and(attached) {
             warn!("cannot look after the dataplane while starting: {error:#}");
             return NODE_PATIENCE;

@@ -45,6 +45,7 @@ pub enum Origin {
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Watch(Kind::Peer) => f.write_str("the watch of all Nodes"),
             Self::Watch(kind) => write!(f, "the watch of {kind}s"),
             Self::File(path) => Printable(&path.to_string_lossy()).fmt(f),
         }

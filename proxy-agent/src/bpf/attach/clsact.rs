@@ -135,14 +135,14 @@ pub fn detach(pins: &Pins, device: IfIndex) -> io::Result<()> {
 }
 
 pub fn forget(pins: &Pins, device: IfIndex) -> io::Result<()> {
-    pins.remove(Folder::Undo, &note(device))
+    pins.forget_undo(&note(device))
 }
 
 pub fn forget_missing(pins: &Pins, inventory: &Inventory) -> io::Result<()> {
     for name in pins.names(Folder::Undo)? {
         let index = name.strip_prefix(NOTE_PREFIX).and_then(|index| index.parse().ok());
         if index.is_some_and(|index| !inventory.devices.contains_key(&IfIndex { index })) {
-            pins.remove(Folder::Undo, &name)?;
+            pins.forget_undo(&name)?;
         }
     }
     Ok(())

@@ -80,7 +80,7 @@ pub(super) fn ours(device: IfIndex) -> io::Result<Option<Program>> {
         .and_then(|(_, rest)| Attributes(rest).nested(IFLA_XDP).get(DRIVER_PROGRAM_ID));
     // Another process's program may have been unloaded since.
     let program = id.and_then(|id| Program::with_id(id).ok());
-    Ok(program.filter(|it| it.name.starts_with("kep_")))
+    Ok(program.filter(|it| it.is_ours()))
 }
 
 /// Without a link. It fails unless the device has `old`.

@@ -12,7 +12,7 @@ pub fn ours(target: Target, hook: AttachType) -> io::Result<Option<Program>> {
     match target.programs(hook) {
         // The kernel has no TCX, or the device has gone.
         Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENODEV)) => Ok(None),
-        programs => Ok(programs?.into_iter().find(|program| program.name.starts_with("kep_"))),
+        programs => Ok(programs?.into_iter().find(|program| program.is_ours())),
     }
 }
 

@@ -19,6 +19,10 @@ pub struct Program {
 }
 
 impl Program {
+    pub fn is_ours(&self) -> bool {
+        self.name.starts_with("kep_")
+    }
+
     pub fn with_id(id: u32) -> io::Result<Self> {
         let fd = open_id(BPF_PROG_GET_FD_BY_ID, id)?;
         let name = text(&info::<bpf_prog_info>(fd.as_fd())?.name);

@@ -80,7 +80,7 @@ pub fn examine(options: &Options) -> Result<Vec<Item>> {
     let engine = dry_run.engine.iter().flatten().next().copied().unwrap_or_default();
     let offload = match &dry_run.no_offload {
         _ if options.offload == OffloadMode::Off => (Grade::Skip, "not wanted with --offload=off"),
-        _ if dry_run.programs.is_none() => (Grade::Skip, "needs the privileges"),
+        _ if dry_run.programs.is_none() => (Grade::Skip, UNTRIED),
         Some(warning) => (Grade::Warn, &**warning),
         None => (Grade::Pass, "flows can skip the stack once it has forwarded them"),
     };
@@ -106,7 +106,7 @@ pub fn examine(options: &Options) -> Result<Vec<Item>> {
 
 fn kernel(dry_run: DryRun) -> [Item; 6] {
     let privileges = dry_run.privileges.map(|()| (Grade::Pass, "CAP_NET_ADMIN and CAP_SYS_ADMIN"));
-    let programs = dry_run.programs.map_or(Ok((Grade::Skip, "needs the privileges")), |loaded| {
+    let programs = dry_run.programs.map_or(Ok((Grade::Skip, UNTRIED)), |loaded| {
         loaded.map(|()| match &dry_run.no_socket_path {
             Some(warning) => (Grade::Warn, &**warning),
             None => (Grade::Pass, "the kernel accepts the maps and programs"),
@@ -183,3 +183,5 @@ fn warnings(check: &'static str, findings: &[Finding], otherwise: &str) -> Vec<I
     };
     findings.iter().map(warning).collect()
 }
+
+const UNTRIED: &str = "needs the privileges and a NAT engine";

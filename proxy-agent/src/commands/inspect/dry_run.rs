@@ -22,7 +22,7 @@ pub struct DryRun {
     pub has_pins: Result<bool>,
     /// `None` with `--socket-lb=off`.
     pub cgroup: Result<Option<PathBuf>>,
-    /// `None` without the privileges to try.
+    /// `None` without the privileges or a NAT engine.
     pub programs: Option<Result<()>>,
     /// The engine of new flows. `None` without the privileges to tell.
     pub engine: Option<Result<Engine>>,

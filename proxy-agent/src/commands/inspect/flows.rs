@@ -161,7 +161,7 @@ impl<'a> Item<'a> {
             frontend: flow.destination.into(),
             backend: flow.backend.into(),
             source: flow.source.into(),
-            state: "Established",
+            state: state_name(Phase::Established),
             age_seconds: 0,
             idle_seconds: 0,
             engine: NONE,

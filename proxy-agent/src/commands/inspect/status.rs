@@ -91,7 +91,7 @@ pub fn run(common: &Common, out: &mut impl Write) -> Result<()> {
     let reader = common.reader()?;
     let stats = reader.stats()?;
     let Presence { is_running, informed_at, has_successor } = reader.presence()?;
-    let bad = reader.bad_backends()?;
+    let bad = reader.bad_among(&reader.backend_health()?)?;
     let status = Status {
         agent: Agent { running: is_running, last_informed: informed_at, superseded: has_successor },
         last_sync: timestamp(stats.status.synced_at),

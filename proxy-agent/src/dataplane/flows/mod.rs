@@ -30,7 +30,7 @@ use crate::{
     util::kill_point,
 };
 
-/// How often to call [`Flows::maintain`], which makes two system calls unless a resize is under way.
+/// How often to call [`Flows::maintain`].
 pub const FLOW_TICK: Duration = Duration::from_secs(1);
 /// How often the table's slots are checked, and its collector is started again.
 const REPAIR_PERIOD: Duration = Duration::from_secs(30);

@@ -15,7 +15,6 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use bytemuck::bytes_of;
 use elements::Elements;
 pub use elements::{NodeFacts, Served};
 use ipnet::IpNet;
@@ -29,7 +28,9 @@ pub use stale::{PATIENCE, deleted_entries};
 use tokio::time::{Instant, sleep_until};
 
 use super::tag::table::{Changes, Fact, Key, Masquerading};
-use crate::bpf::{map, mirror::mirror_table, pins::Pins, programs::Programs, table::Table};
+use crate::bpf::{
+    map, mirror::mirror_change, mirror::mirror_table, pins::Pins, programs::Programs, table::Table,
+};
 
 /// How long a backend's element outlasts the backend.
 const GRACE: Duration = Duration::from_millis(20);
@@ -200,14 +201,11 @@ impl Translations {
         if old.is_some() || self.unsent.count >= 4096 {
             self.send();
         }
-        let key = |backend: &Peer| NumberKey { frontend: *frontend, backend: *backend };
-        for (backend, number) in
-            after.renumbered.iter().filter(|(it, new)| before.renumbered.get(it) != Some(new))
-        {
-            self.numbers.put(bytes_of(&key(backend)), bytes_of(number), u32::MAX)?;
-        }
-        let mut gone = before.renumbered.keys().filter(|it| !after.renumbered.contains_key(it));
-        gone.try_for_each(|backend| self.numbers.map().delete(bytes_of(&key(backend))))
+        let key = |backend| NumberKey { frontend: *frontend, backend };
+        let [old, new] = [before, after].map(|it| {
+            BTreeMap::from_iter(it.renumbered.into_iter().map(|(to, number)| (key(to), number)))
+        });
+        if old == new { Ok(()) } else { mirror_change(&mut self.numbers, &old, &new) }
     }
 
     fn count_ports(&mut self, [old, new]: [BTreeSet<Port>; 2]) {
@@ -261,7 +259,7 @@ impl Translations {
     }
 }
 
-const CANNOT_WRITE: &str = "cannot write the agent's nftables table";
+pub(super) const CANNOT_WRITE: &str = "cannot write the agent's nftables table";
 
 /// The node's backend under affinity, which changes only once it has left the Service.
 fn hold(held: &mut HashMap<ServiceId, Peer>, served: &Served, node: &NodeFacts) -> Option<Peer> {

@@ -164,7 +164,8 @@ impl Cleaner {
     }
 }
 
-/// Merges all queued requests. Without any, it returns a new one once a spared entry is due.
+/// Merges all queued requests. Without any, it returns a new one once all deferred entries are due,
+/// or to retry a failed one.
 fn next_request(
     queue: &mpsc::Receiver<Request>,
     deferred: &Deferred,

@@ -23,9 +23,12 @@ use self::{
     maps::DsrMaps,
     peers::{BURST_INTERVAL, Peers},
 };
-use super::interface::{Context, Feature, Trigger};
+use super::{
+    backend_table::keyed,
+    interface::{Context, Feature, Trigger},
+};
 use crate::{
-    dataplane::{Dataplane, service_id},
+    dataplane::Dataplane,
     metrics::SyncKind,
     model::{ObjectName, Placement},
     plan::ServicePlan,
@@ -140,9 +143,7 @@ impl DirectReturn {
         for port in
             plan.into_iter().flat_map(|plan| &plan.ports).filter(|it| !it.backend_nodes.is_empty())
         {
-            let service = service_id(name, port);
-            let keys =
-                port.endpoints.iter().map(|it| EndpointKey { service, backend: it.address.into() });
+            let keys = keyed(name, port).map(|(key, _)| key);
             new.extend(keys.zip(port.backend_nodes.iter().cloned()));
         }
         let old = self.services.remove(name).unwrap_or_default();

@@ -4,6 +4,7 @@ use serde_json::{json, value::RawValue};
 
 use super::split::Splitter;
 use crate::{
+    model::fixtures,
     model::{Kind, decode::decode},
     util::fuzz,
 };
@@ -12,7 +13,7 @@ use crate::{
 fn no_response_causes_a_panic_or_a_hang() {
     let list =
         |object| json!({"metadata": {"resourceVersion": "1"}, "items": [object]}).to_string();
-    fuzz::run(&fuzz::objects().map(list), |input| {
+    fuzz::run(&fixtures::objects().map(list), |input| {
         let split = |size| {
             let (mut splitter, mut items) = (Splitter::list(), Vec::new());
             for mut chunk in input.chunks(size) {

@@ -4,11 +4,11 @@ use serde_json::json;
 use tempfile::NamedTempFile;
 
 use super::file;
-use crate::util::fuzz;
+use crate::{model::fixtures, util::fuzz};
 
 #[test]
 fn no_manifest_causes_a_panic_or_a_hang() {
-    let objects = fuzz::objects();
+    let objects = fixtures::objects();
     let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
     let yaml = |value| serde_saphyr::to_string(value).unwrap();
     let documents = objects.each_ref().map(yaml).join("---\n");

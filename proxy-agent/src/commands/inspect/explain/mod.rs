@@ -18,7 +18,7 @@ pub struct Arguments {
     #[command(flatten)]
     questions: Questions,
 
-    /// Make a real TCP connection from this node to each eligible or ejected backend
+    /// Try each eligible or ejected backend from this node, with a TCP connection or a DNS query
     #[arg(long)]
     probe: bool,
 

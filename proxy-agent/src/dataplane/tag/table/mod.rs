@@ -182,7 +182,8 @@ fn definition(sets: &[Set], chains: &[chains::Chain]) -> Vec<u8> {
         let mut attributes = vec![text(CHAIN_NAME, &chain.name)];
         if let Some(chains::Base { kind, hook, priority }) = chain.base {
             let device = if hook == INET_INGRESS { text(3, "lo") } else { Vec::new() };
-            let hook = [number(HOOK_NUMBER, hook as u32), number(2, priority as u32), device];
+            let hook =
+                [number(HOOK_NUMBER, hook as u32), number(HOOK_PRIORITY, priority as u32), device];
             attributes.extend([nested(CHAIN_HOOK, &hook), text(CHAIN_TYPE, kind)]);
         }
         messages.extend(message(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, &attributes));
