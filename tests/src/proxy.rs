@@ -29,8 +29,8 @@ impl Proxy {
         Self { kube_proxy: None, binary: None, flags: vec![], omitted: vec![], env: vec![] }
     }
 
-    /// The agent with its own flow table, whatever rules the node has. The earlier releases, which
-    /// have no other, ignore the variable.
+    /// The agent with its own flow table, whatever rules the node has. The first release, which
+    /// has no other, ignores the variable.
     pub fn own_table() -> Self {
         Self::agent().env("KUBE_EBPF_PROXY_NAT", "bpf")
     }

@@ -224,7 +224,6 @@ impl Service {
         self.annotation("kube-ebpf-proxy.io/algorithm", name)
     }
 
-    /// The ClusterIP with the first port.
     pub fn direct_return(self) -> Self {
         self.annotation("kube-ebpf-proxy.io/forwarding", "dsr")
     }
@@ -233,6 +232,7 @@ impl Service {
         self.annotation("kube-ebpf-proxy.io/eject-failing-backends", &is_on.to_string())
     }
 
+    /// The ClusterIP with the first port.
     pub fn cluster_ip(&self, family: Family) -> SocketAddr {
         self.frontend(SERVICE_RANGE, family)
     }

@@ -12,7 +12,7 @@ pub fn change_programs(scene: &Scene, load: &Running) {
 }
 
 /// Replaces the scene's agent with what `upgrade` makes of it, and then goes back.
-pub fn upgrade_and_roll_back(scene: &Scene, load: &Running, upgrade: impl FnOnce(Proxy) -> Proxy) {
+fn upgrade_and_roll_back(scene: &Scene, load: &Running, upgrade: impl FnOnce(Proxy) -> Proxy) {
     for proxy in [&upgrade(scene.proxy.clone()), &scene.proxy] {
         assert_programs_swapped(scene.node(), || {
             scene.kill();

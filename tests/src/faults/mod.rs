@@ -15,11 +15,7 @@ pub mod soak;
 use std::fmt;
 
 pub use self::{
-    agent::{refusal, upgrade_and_roll_back},
-    api::silent_cut,
-    kills::KillPoint,
-    limits::tables_grow,
-    relay::Outage,
+    agent::refusal, api::silent_cut, kills::KillPoint, limits::tables_grow, relay::Outage,
     scene::Scene,
 };
 use crate::load::Running;

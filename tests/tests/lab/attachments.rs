@@ -8,7 +8,7 @@ use tests::{
     wait_until,
 };
 
-fn has_tcx(node: &Node) -> bool {
+pub fn has_tcx(node: &Node) -> bool {
     node.sh(&format!("ls {PIN_DIR}/links")).contains("device-")
 }
 

@@ -3,17 +3,15 @@
 use ipnet::IpNet;
 use tests::{
     ECHO_PORT, Echo, Family, Lab, Outcome,
-    Protocol::{self, Tcp, Udp},
+    Protocol::{Tcp, Udp},
     Proxy, SILENCE, Shape, concurrently,
     held::Held,
     offload, wait_until,
 };
 
-const TOOLS: [(Family, &str); 2] = [(Family::V4, "iptables -w"), (Family::V6, "ip6tables -w")];
+use crate::netfilter::dials::protocols_and_families;
 
-fn dials() -> impl Iterator<Item = (Protocol, Family)> {
-    [Tcp, Udp].into_iter().flat_map(|protocol| Family::BOTH.map(|family| (protocol, family)))
-}
+const TOOLS: [(Family, &str); 2] = [(Family::V4, "iptables -w"), (Family::V6, "ip6tables -w")];
 
 /// The rules know only pod addresses and the backend's port, and drop whatever else is forwarded.
 #[test]
@@ -42,7 +40,9 @@ fn a_network_policy_sees_backends_in_both_directions_and_is_enforced() {
                  {tool} -A FORWARD -j DROP"
             ));
         }
-        let cases = services.iter().flat_map(|service| dials().map(move |dial| (service, dial)));
+        let cases = services
+            .iter()
+            .flat_map(|service| protocols_and_families().map(move |dial| (service, dial)));
         concurrently(usize::MAX, cases, |(service, (protocol, family))| {
             let frontends = [service.cluster_ip(family), service.node_port(a.ip(family))];
             for (client, to) in
@@ -69,8 +69,9 @@ fn a_node_local_cache_gets_the_queries_for_a_cluster_ip_from_the_own_table() {
     lab.apply(&dns);
     lab.settle();
     let expect = |backend: &str| {
-        for (host, (protocol, family)) in
-            [&*client, node].into_iter().flat_map(|it| dials().map(move |dial| (it, dial)))
+        for (host, (protocol, family)) in [&*client, node]
+            .into_iter()
+            .flat_map(|it| protocols_and_families().map(move |dial| (it, dial)))
         {
             let to = dns.cluster_ip(family);
             wait_until(&format!("{backend} to answer {to}"), || {
@@ -85,7 +86,7 @@ fn a_node_local_cache_gets_the_queries_for_a_cluster_ip_from_the_own_table() {
     };
     node.sysctls(&[("ipv6/ip_nonlocal_bind", "1")]);
     assign("add");
-    let _cache: Vec<_> = dials()
+    let _cache: Vec<_> = protocols_and_families()
         .map(|(protocol, f)| Echo::start(node, "cache", protocol, dns.cluster_ip(f)))
         .collect();
     expect("cache");
@@ -110,10 +111,10 @@ fn flows_and_host_sockets_never_take_each_others_answers() {
     let older = |(protocol, family)| {
         (20000..20003).map(move |port| a.connect_from(port, protocol, direct(family)))
     };
-    let mut connections: Vec<_> = dials().flat_map(older).collect();
+    let mut connections: Vec<_> = protocols_and_families().flat_map(older).collect();
     a.start(&Proxy::own_table().flag("--snat-port-range=20000-20005"));
 
-    for (protocol, family) in dials() {
+    for (protocol, family) in protocols_and_families() {
         for _ in 0..2 {
             let mut flow = lab.outside().connect(protocol, web.node_port(a.ip(family))).unwrap();
             assert!(flow.ping().unwrap().source.port() >= 20003);

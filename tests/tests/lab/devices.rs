@@ -126,7 +126,7 @@ mod vm_only {
         node.start(&Proxy::agent().flag("--socket-lb=off"));
         assert_eq!(lab.outside().ask(Tcp, web.node_port(node.ip(Family::V4))).backend, "server");
 
-        let has_tcx = node.sh("ls /sys/fs/bpf/kube-ebpf-proxy/links").contains("device-");
+        let has_tcx = crate::attachments::has_tcx(node);
         assert_eq!(node.log().contains("its `ingress` qdisc"), !has_tcx, "{}", node.log());
     }
 

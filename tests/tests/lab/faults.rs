@@ -52,7 +52,7 @@ fn kills_during_a_resize_lose_nothing() {
 #[test]
 fn attachments_survive_on_every_kernel() {
     let scene = Scene::with_manifests(Proxy::agent(), SEED);
-    let has_links = scene.node().sh(&format!("ls {PIN_DIR}/links")).contains("device-");
+    let has_links = crate::attachments::has_tcx(scene.node());
     assert_eq!(filters(scene.node()).is_empty(), has_links, "devices need links or filters");
     println!("the packet programs are attached by {}", if has_links { "TCX" } else { "clsact" });
     let faults = [KillAt(AttachEgressDone), Tampering];

@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::MetadataExt, path::Path};
 use tests::{Daemon, ECHO_PORT, Family, Lab, Shape, concurrently};
 
 #[test]
-fn every_shape_joins_pods_without_a_proxy() {
+fn the_four_basic_shapes_join_pods_without_a_proxy() {
     concurrently(4, [Shape::Routed, Shape::Unnumbered, Shape::Bridge, Shape::Overlay], |shape| {
         let lab = Lab::builder().no_proxy().shape(shape).strict_rp_filter().offloads_off().start();
         let [a, b] = lab.two_nodes();

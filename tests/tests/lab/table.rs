@@ -50,7 +50,7 @@ macro_rules! runs {
     )*};
 }
 
-// Each engine, and the socket path both on and off, meets each shape and a strict network.
+// Each engine, and the socket path both on and off, meets each basic shape and a strict network.
 runs! {
     kube_proxy_routed: kube_proxy(Shape::Routed), &Setting::ALL;
 

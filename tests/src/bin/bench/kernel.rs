@@ -4,11 +4,10 @@ use std::{collections::BTreeSet, fs};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, de::DeserializeOwned};
-use tests::Node;
+use tests::{Node, faults::inspect::PIN_DIR};
 
 use crate::control::pid;
 
-const PIN_DIR: &str = "/sys/fs/bpf/kube-ebpf-proxy";
 const INSTRUCTION_BYTES: u64 = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]

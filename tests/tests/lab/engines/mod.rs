@@ -5,16 +5,11 @@ mod conntrack;
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
 use tests::{Lab, Node, held::Held};
 
-use crate::neighbours::Shop;
+use crate::{commands::json, neighbours::Shop};
 
 const TABLE: &str = "table inet kube-ebpf-proxy";
-
-fn json(node: &Node, command: &str) -> Value {
-    serde_json::from_str(&node.inspect(&format!("{command} -o json"))).unwrap()
-}
 
 fn engine(node: &Node) -> String {
     json(node, "status")["engine"].as_str().unwrap().into()

@@ -118,6 +118,7 @@ fn the_nodes_first_datagram_to_another_node_arrives() {
     lab.apply(&web);
     lab.settle();
     for family in Family::BOTH {
+        // This panics unless its one datagram is answered.
         Held::connected(a, Udp, web.cluster_ip(family));
     }
 }

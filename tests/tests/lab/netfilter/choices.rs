@@ -13,7 +13,7 @@ use crate::neighbours::cluster_ips;
 
 #[test]
 fn a_dropped_packet_changes_nothing_and_stalls_nothing() {
-    Scene::open(Lab::builder().proxy(super::agent())).run(cases![
+    Scene::open(Lab::builder()).run(cases![
         a_dropped_packet_leaves_no_entry_and_no_affinity,
         a_packet_dropped_before_the_dnat_takes_no_turn,
         a_packet_dropped_after_the_dnat_takes_no_turn,

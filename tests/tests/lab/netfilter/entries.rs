@@ -37,7 +37,7 @@ fn conntrack_treats_services_as_any_flow(proxy: Proxy) {
 
 #[test]
 fn only_a_handshake_with_a_backend_that_has_left_loses_its_entry() {
-    let scene = Scene::open(Lab::builder().proxy(super::agent()));
+    let scene = Scene::open(Lab::builder());
     let (service, _backends) = scene.with_backends("leaving", 1);
     let (service, stranger) = (scene.add(service), scene.shop.remote.ips().v4);
     let (to, diverted) = (service.cluster_ip(Family::V4), scene.pod().ips().v4);

@@ -176,7 +176,7 @@ fn an_output_rule_selects_a_tunnel_by_the_backend(scene: &Scene) {
 
 #[test]
 fn no_first_packet_is_lost_while_the_table_is_replaced() {
-    let scene = Scene::open(Lab::builder().proxy(super::agent()));
+    let scene = Scene::open(Lab::builder());
     let (node, (sticky, _echoes)) = (scene.node(), scene.with_backends("sticky", 3));
     let to = scene.add(sticky.affinity(600)).cluster_ip(Family::V4);
     let clients = [scene.pod(), node].map(|client| (client, client.ask(Udp, to).backend));

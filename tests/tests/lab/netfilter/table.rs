@@ -21,7 +21,7 @@ const TABLE: &str = "inet kube-ebpf-proxy";
 
 #[test]
 fn the_table_is_repaired() {
-    Scene::open(Lab::builder().proxy(super::agent())).run(cases![
+    Scene::open(Lab::builder()).run(cases![
         a_flushed_or_changed_table_is_repaired,
         a_deleted_rule_is_repaired,
         a_deleted_element_is_repaired,
@@ -31,7 +31,7 @@ fn the_table_is_repaired() {
 
 #[test]
 fn a_saved_ruleset_loads_and_misleads_nobody() {
-    Scene::open(Lab::builder().proxy(super::agent())).run(cases![
+    Scene::open(Lab::builder()).run(cases![
         the_listed_ruleset_loads_and_serves,
         an_old_ruleset_never_leads_to_the_backend_of_another_service,
     ]);
@@ -39,7 +39,7 @@ fn a_saved_ruleset_loads_and_misleads_nobody() {
 
 #[test]
 fn services_change_only_elements() {
-    Scene::open(Lab::builder().proxy(super::agent()))
+    Scene::open(Lab::builder())
         .run(cases![no_rule_depends_on_a_service, an_endpoint_change_touches_few_elements,]);
 }
 

@@ -25,7 +25,7 @@ use crate::neighbours::cluster_ips;
 
 #[test]
 fn tags_are_neither_forged_nor_seen_with_routed_pods() {
-    Scene::open(Lab::builder().proxy(super::agent())).run(cases![
+    Scene::open(Lab::builder()).run(cases![
         neither_a_pod_nor_the_wire_can_forge_a_tag,
         no_tag_reaches_a_filter_or_a_queueing_discipline,
         the_device_sees_the_priority_of_the_nodes_socket,
@@ -35,7 +35,7 @@ fn tags_are_neither_forged_nor_seen_with_routed_pods() {
 
 #[test]
 fn tags_are_neither_forged_nor_seen_on_a_bridge() {
-    Scene::open(Lab::builder().shape(Shape::Bridge).proxy(super::agent())).run(cases![
+    Scene::open(Lab::builder().shape(Shape::Bridge)).run(cases![
         neither_a_pod_nor_the_wire_can_forge_a_tag,
         no_tag_reaches_a_filter_or_a_queueing_discipline,
         // Last, because the bridge stays unfiltered.

@@ -16,7 +16,6 @@ use nix::{
     sched::{CpuSet, sched_getcpu, sched_setaffinity},
     unistd::Pid,
 };
-use serde_json::Value;
 use tests::{
     Builder, Connection, ECHO_PORT, Echo, Family, Host, Lab, Node, Pod,
     Protocol::{self, Tcp, Udp},
@@ -25,6 +24,8 @@ use tests::{
     offload::{self, use_until_offloaded},
     wait_until,
 };
+
+use crate::commands::json;
 
 /// One node with a client, and a backend behind every kind of frontend.
 struct Scene {
@@ -87,7 +88,7 @@ impl Scene {
     }
 }
 
-fn talk(connection: &mut Connection, rounds: u32) {
+pub fn talk(connection: &mut Connection, rounds: u32) {
     (0..rounds).for_each(|_| drop(connection.ping().unwrap()));
 }
 
@@ -95,10 +96,6 @@ fn talk(connection: &mut Connection, rounds: u32) {
 fn number_after(word: &str, text: &str) -> u64 {
     let mut words = text.split_whitespace().skip_while(|it| *it != word);
     words.nth(1).and_then(|it| it.parse().ok()).unwrap_or_else(|| panic!("no {word} in {text}"))
-}
-
-fn json(node: &Node, command: &str) -> Value {
-    serde_json::from_str(&node.inspect(&format!("{command} -o json"))).unwrap()
 }
 
 /// The backend drops what has any other hop limit than the stack would give it.

@@ -8,7 +8,7 @@ mod unprivileged;
 
 use tests::{Connection, Family, Node, Protocol, eventually, offload, wait_until};
 
-use crate::{commands::json, netfilter::scene::Scene};
+use crate::{commands::json, netfilter::scene::Scene, offload::talk};
 
 /// What `status` says keeps a shortcut off.
 fn observer_of(node: &Node, shortcut: &str) -> Option<String> {
@@ -28,10 +28,6 @@ pub fn wait_until_off(node: &Node, shortcut: &str, cause: &str) {
         let observer = observer_of(node, shortcut).unwrap_or("nothing".into());
         if observer.contains(cause) { Ok(()) } else { Err(observer) }
     });
-}
-
-fn talk(connection: &mut Connection, rounds: u32) {
-    (0..rounds).for_each(|_| drop(connection.ping().unwrap()));
 }
 
 /// Uses a connection until its packets skip the stack. No other may be in use.
