@@ -49,7 +49,7 @@ pub enum Class {
 ///
 /// `STATIC = "name", Class version, folder: Kind[entries] Key => Value;`
 ///
-/// A name has at most 15 characters, and a `Table`'s at most nine. A change to a key or a value, or
+/// The kernel keeps only the first 15 characters of a name. A change to a key or a value, or
 /// to a hash that ends up in one, needs a new version, and a new [`crate::LAYOUT_VERSION`].
 #[macro_export]
 macro_rules! for_each_map {
@@ -84,7 +84,7 @@ macro_rules! for_each_map {
             OFFERS = "offers", Disposable 1, Internal: Array[1024] u32 => OfferedAffinity;
             PENDING = "pending", Disposable 1, Internal: Array[4096] u32 => Pending;
             RECENT = "recent", Disposable 1, Internal: Array[8192] u32 => RecentFlows;
-            CONNECTIONS = "connections", Disposable 1, Maps: Hash[131072] ServiceId => u64;
+            CONNECTIONS = "connections", Disposable 2, Maps: Table[1] ServiceId => u64;
             FRAGMENTS = "fragments", Disposable 1, Maps: Lru[8192] FragmentKey => FragmentPorts;
             EARLY_FRAGMENTS = "early_fragments", Disposable 1, Internal: Array[1] u32 => EarlyFragments;
             CHOSEN = "chosen", Disposable 1, Maps: Lru[8192] FrontendKey => ServiceId;

@@ -50,7 +50,7 @@ pub fn served(key: &FlowKey, service: ServiceId, backend: &Peer, how: Served) {
     if SETTINGS.value().is_some_and(|settings| settings.view().node.count_connections) {
         match CONNECTIONS.find(&service) {
             Some(connections) => _ = connections.fetch_add(1),
-            None => _ = CONNECTIONS.add(&service, &1),
+            None => _ = CONNECTIONS.current().map(|it| it.add(&service, &1)),
         }
     }
     if log::is_on() {

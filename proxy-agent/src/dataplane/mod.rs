@@ -95,7 +95,7 @@ impl Dataplane {
         let mut settings = Cached::adopt(pins.map(&map::SETTINGS)?)?;
         let inherited = upgrade::inherited_settings(&pins)?;
         settings.update(|it| *it = inherited)?;
-        upgrade::adopt_affinity(&pins)?;
+        upgrade::fill_new_slots(&pins)?;
         upgrade::sysctls::note(&pins, &inherited.offload)?;
         nat.start(&inherited.nat)?;
         Ok(Self {

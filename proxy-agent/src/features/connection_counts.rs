@@ -4,32 +4,32 @@ use anyhow::Result;
 
 use super::interface::Feature;
 use crate::{
-    bpf::{map, pins::Pins},
+    bpf::{map, pins::Pins, programs::Programs, table::Table},
     config::Config,
 };
 
+const MOST_COUNTED: u32 = 1 << 17;
+
 pub struct ConnectionCounts {
     pins: Pins,
+    table: Table,
     is_on: bool,
-    /// Avoids needless scans of the map, which take a millisecond even if it is empty.
-    may_have_counts: bool,
 }
 
 impl ConnectionCounts {
-    pub fn new(config: &Config, pins: &Pins) -> Self {
-        Self {
-            pins: pins.clone(),
-            is_on: config.dataplane.count_connections,
-            may_have_counts: true,
+    pub fn open(config: &Config, pins: &Pins, programs: &Programs) -> Result<Self> {
+        let mut table = Table::open(&map::CONNECTIONS, 1, pins, programs)?;
+        let is_on = config.dataplane.count_connections;
+        if is_on {
+            table.reserve(MOST_COUNTED)?;
         }
+        Ok(Self { pins: pins.clone(), table, is_on })
     }
 }
 
 impl Feature for ConnectionCounts {
     fn repair(&mut self) -> Result<()> {
-        if !self.may_have_counts {
-            return Ok(());
-        }
+        self.table.repair()?;
         let (services, connections) =
             (self.pins.map(&map::SERVICES)?, self.pins.map(&map::CONNECTIONS)?);
         let mut counted = Vec::new();
@@ -39,7 +39,6 @@ impl Feature for ConnectionCounts {
                 connections.delete(&service)?;
             }
         }
-        self.may_have_counts = self.is_on || !counted.is_empty();
         Ok(())
     }
 }

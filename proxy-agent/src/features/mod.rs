@@ -39,7 +39,7 @@ pub fn start(
     Ok(vec![
         Box::new(handshake::HandshakeCounting::start(config, pins)?),
         Box::new(affinity::Affinity::open(pins, dataplane.programs())?),
-        Box::new(connection_counts::ConnectionCounts::new(config, pins)),
+        Box::new(connection_counts::ConnectionCounts::open(config, pins, dataplane.programs())?),
         Box::new(active_checks::ActiveChecks::adopt(config, pins, cluster)?),
         Box::new(ejection::Ejector::adopt(config, pins)?),
         // Slow start takes a backend that returns from ejection for new, and changes its weight.

@@ -54,13 +54,15 @@ pub fn inherited_settings(pins: &Pins) -> Result<Settings> {
     Ok(settings)
 }
 
-/// Before layout 3 the map of affinity had no slot. The same map goes into the slot, so that both
-/// releases' programs share it.
-pub fn adopt_affinity(pins: &Pins) -> Result<()> {
-    let (slots, earlier) = (pins.open(&map::AFFINITY)?, pins.path(Folder::Maps, "affinity"));
-    if table::contents(&slots)?.is_empty() && earlier.exists() {
-        let earlier = sys::open_pin(&earlier)?;
-        slots.fill_slot(0, earlier.as_fd()).context("cannot take over the map affinity")?;
+/// Before layout 3 these maps had no slot. Each goes into its slot as it is, so that both releases'
+/// programs share it.
+pub fn fill_new_slots(pins: &Pins) -> Result<()> {
+    for spec in [&*map::AFFINITY, &*map::CONNECTIONS] {
+        let (slots, earlier) = (pins.open(spec)?, pins.path(Folder::Maps, spec.name));
+        if table::contents(&slots)?.is_empty() && earlier.exists() {
+            let filled = slots.fill_slot(0, sys::open_pin(&earlier)?.as_fd());
+            filled.with_context(|| format!("cannot take over the map {}", spec.name))?;
+        }
     }
     Ok(())
 }
