@@ -71,6 +71,12 @@ impl KubeProxy {
 
     /// The nodes that need a proxy, apart from their stages.
     pub fn scope(&self) -> Scope {
+        self.daemon_set().map_or_else(Scope::everywhere, Scope::with_node_selector)
+    }
+
+    /// The nodes to which a migration widens the agent. Without a DaemonSet only their labels tell
+    /// which run no pods.
+    pub fn scope_to_take_over(&self) -> Scope {
         self.daemon_set().map_or_else(|| Scope::without(&VIRTUAL), Scope::with_node_selector)
     }
 

@@ -198,7 +198,7 @@ impl<'a> Cluster<'a> {
     }
 
     async fn conclude_way_in(&self, agent: &DaemonSet) -> Result<Result<()>> {
-        let (needed, mut scope) = (self.kube_proxy.scope(), Scope::of(agent));
+        let (needed, mut scope) = (self.kube_proxy.scope_to_take_over(), Scope::of(agent));
         let is_narrow = !Scope::with_node_selector(agent).covers(&needed);
         scope.widen(needed.clone());
         let can_widen = scheduling::is_installers(agent) && scope != Scope::of(agent);
