@@ -106,6 +106,10 @@ pub fn measure(stage: &Stage, options: &Options, figures: &mut Figures) -> Resul
             true => vec![&stage.remote],
             false => stage.sites.iter().map(|site| &site.backend).collect(),
         };
+        if workload == Workload::ConnectionFin {
+            // A masquerade may draw a port that the backend has in TIME-WAIT, and the SYN then stalls.
+            backends.iter().for_each(|it| it.pod.sysctls(&[("ipv4/tcp_max_tw_buckets", "0")]));
+        }
         let servers = backends.iter().map(|it| Server::start(it, workload, route.port()));
         let servers = servers.collect::<Result<Vec<_>>>()?;
         let mut paths: Vec<_> = (stage.sites.iter().zip(servers.iter().cycle()))
