@@ -144,7 +144,11 @@ impl Steps<'_> {
     async fn remove_agent(&self, node: &str) -> Result<()> {
         let api = self.cluster.api;
         set_stage(api, node, Some(Stage::Leaving)).await?;
-        clean_node(self.node_pods, node).await?;
+        // On a node that has just joined, the last stage may yet bring an agent's pod, and the
+        // cleanup refuses while that runs.
+        if clean_node(self.node_pods, node).await.is_err() {
+            clean_node(self.node_pods, node).await?;
+        }
         // kube-proxy is restarted, because it retries a health-check port that was taken only at
         // its next sync, which may be far off.
         if let Some(old) = self.cluster.pods.find(node, |pod| status::belongs_to(pod, KUBE_PROXY)) {
