@@ -30,6 +30,9 @@ pub fn mirror_change<K: Layout + Ord, V: Layout + PartialEq>(
     old: &BTreeMap<K, V>,
     new: &BTreeMap<K, V>,
 ) -> io::Result<()> {
+    if old == new {
+        return Ok(());
+    }
     let (mut keys, mut values) = (Vec::new(), Vec::new());
     for (key, value) in new.iter().filter(|&(key, value)| old.get(key) != Some(value)) {
         keys.extend_from_slice(bytes_of(key));

@@ -47,9 +47,7 @@ impl<V: Layout + PartialEq> BackendTable<V> {
     /// Replaces a Service's rows. If that fails, [`Self::repair`] tries again and reports it.
     pub fn set(&mut self, service: &ObjectName, rows: Rows<V>) {
         let old = self.written.remove(service).unwrap_or_default();
-        if old != rows {
-            let _ = mirror_change(&mut self.table, &old, &rows);
-        }
+        let _ = mirror_change(&mut self.table, &old, &rows);
         if !rows.is_empty() {
             self.written.insert(service.clone(), rows);
         }

@@ -29,7 +29,11 @@ use tokio::time::{Instant, sleep_until};
 
 use super::tag::table::{Changes, Fact, Key, Masquerading};
 use crate::bpf::{
-    map, mirror::mirror_change, mirror::mirror_table, pins::Pins, programs::Programs, table::Table,
+    map,
+    mirror::{mirror_change, mirror_table},
+    pins::Pins,
+    programs::Programs,
+    table::Table,
 };
 
 /// How long a backend's element outlasts the backend.
@@ -205,7 +209,7 @@ impl Translations {
         let [old, new] = [before, after].map(|it| {
             BTreeMap::from_iter(it.renumbered.into_iter().map(|(to, number)| (key(to), number)))
         });
-        if old == new { Ok(()) } else { mirror_change(&mut self.numbers, &old, &new) }
+        mirror_change(&mut self.numbers, &old, &new)
     }
 
     fn count_ports(&mut self, [old, new]: [BTreeSet<Port>; 2]) {
