@@ -174,16 +174,16 @@ fn affinity_takes_its_memory_once_a_service_has_it() {
     let lent = 128 * aya::util::nr_cpus().unwrap() as u64;
     let room = |map: &str| {
         let shown = node.sh(&format!("bpftool -j map show pinned {PIN_DIR}/maps/{map}"));
-        serde_json::from_str::<Value>(&shown).unwrap()["max_entries"].as_u64().unwrap() - lent
+        serde_json::from_str::<Value>(&shown).unwrap()["max_entries"].as_u64().unwrap()
     };
-    assert_eq!(["affinity", "chosen"].map(room), [256, 8192]);
+    assert_eq!(["affinity", "chosen", "leases"].map(room), [256 + lent, 8192 + lent, 16_384]);
 
     let sticky = lab.service("sticky").endpoints([server.endpoint()]).affinity(600);
     lab.apply(&sticky);
     lab.settle();
     client.ask(Tcp, sticky.cluster_ip(Family::V4));
     node.start(&Proxy::agent());
-    assert_eq!(room("affinity"), 65_536);
+    assert_eq!(room("affinity"), 65_536 + lent);
     let bound = node.sh(&format!("bpftool -j map dump pinned {PIN_DIR}/maps/affinity"));
     assert_eq!(serde_json::from_str::<Vec<Value>>(&bound).unwrap().len(), 1);
 }
