@@ -205,6 +205,14 @@ impl Node {
         result.unwrap_or_else(|| panic!("no proxy was started on {}", self.name()))
     }
 
+    /// Runs `work` while the proxy gets no time on any processor.
+    pub fn while_stopped<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.with_daemon(|proxy| proxy.signal(Signal::SIGSTOP));
+        let result = work();
+        self.with_daemon(|proxy| proxy.signal(Signal::SIGCONT));
+        result
+    }
+
     /// Asks the proxy's health port.
     pub fn health(&self, path: &str) -> io::Result<Response> {
         self.http_get((Ipv4Addr::LOCALHOST, HEALTH_PORT).into(), path)

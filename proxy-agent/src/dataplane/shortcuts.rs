@@ -1,7 +1,8 @@
 //! Tells the programs which shortcuts no netfilter rule could notice, and keeps that up to date.
 //!
 //! A separate thread follows the rules, so that no sync delays it. On a change it first withdraws
-//! the permits, and only then reads the rules.
+//! the permits, and only then reads the rules. Until it has heard of the change, the programs
+//! notice it themselves by nftables' cursor, and use no lease.
 
 use std::{
     io,
@@ -20,7 +21,7 @@ use nix::{
 use proxy_common::{
     base::net::Family,
     catalog::Role,
-    node::shortcuts::{Observer, Permit, Shortcut, Shortcuts},
+    node::shortcuts::{GenCursor, Observer, Permit, Shortcut, Shortcuts},
 };
 use tokio::sync::watch;
 
@@ -71,7 +72,8 @@ pub fn start(options: &Options, pins: &Pins, programs: &mut Programs) -> Result<
     let mut follower = Follower {
         options: options.clone(),
         // A kernel without nf_tables has nothing to announce.
-        notices: nftables::notices().ok(),
+        notices: nftables::notices_and_generations().ok(),
+        cursor: shortcuts.cursor,
         poller: Poller::start(polled)?,
         polled,
         observers: pins.map(&map::OBSERVERS)?,
@@ -82,6 +84,7 @@ pub fn start(options: &Options, pins: &Pins, programs: &mut Programs) -> Result<
     };
     follower.withdraw(Notice::Rules)?;
     follower.analyse(|| ())?;
+    follower.publish_cursor()?;
     thread::Builder::new().name("rules".into()).spawn(move || follower.run())?;
     Ok(receiver)
 }
@@ -101,6 +104,8 @@ fn count_initial_hooks(programs: &mut Programs) -> Result<[u8; 2]> {
 struct Follower {
     options: Options,
     notices: Option<Subscription>,
+    /// After the last transaction whose notices have all been read.
+    cursor: GenCursor,
     poller: Poller,
     polled: Polled,
     map: Map<u32, Shortcuts>,
@@ -178,11 +183,11 @@ impl Follower {
             let notice = self.wait(due);
             let is_due = Instant::now() >= self.next_analysis;
             let outcome = self.withdraw(notice).and_then(|()| {
-                if !is_due || self.shortcuts.is_current {
-                    return Ok(());
+                if is_due && !self.shortcuts.is_current {
+                    set_urgent(false);
+                    self.analyse(|| set_urgent(true))?;
                 }
-                set_urgent(false);
-                self.analyse(|| set_urgent(true))
+                self.publish_cursor()
             });
             if let Err(error) = outcome {
                 tracing::warn!("cannot tell the programs which shortcuts to take: {error:#}");
@@ -204,7 +209,10 @@ impl Follower {
             (self.polled, weightiest) = (polled, Notice::Rules);
             self.news.send_modify(|_| {});
         }
-        let note = |kind, body: &_| weightiest = weightiest.max(Notice::of(kind, body));
+        let note = |kind, body: &_| {
+            weightiest = weightiest.max(Notice::of(kind, body));
+            self.cursor = nftables::cursor_in(kind, body).unwrap_or(self.cursor);
+        };
         if notices.is_some_and(|it| it.drain(note)) { Notice::Rules } else { weightiest }
     }
 
@@ -225,8 +233,16 @@ impl Follower {
         Ok(self.map.write(&self.shortcuts)?)
     }
 
+    /// In a write of its own, so that no packet sees the new cursor with the old generation.
+    fn publish_cursor(&mut self) -> Result<()> {
+        self.shortcuts.cursor = self.cursor;
+        Ok(self.map.write(&self.shortcuts)?)
+    }
+
     fn analyse(&mut self, before_granting: impl FnOnce()) -> Result<()> {
         let began = Instant::now();
+        // Its notice may have been lost.
+        self.cursor = nftables::cursor().context("cannot read nftables' generation")?;
         let (rules, fingerprint) =
             Ruleset::read_with_fingerprint().context("cannot read netfilter's rules")?;
         self.poller.analysed.send(fingerprint).context("legacy iptables is no longer polled")?;

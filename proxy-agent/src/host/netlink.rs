@@ -31,21 +31,32 @@ fn socket(protocol: i32) -> io::Result<Socket> {
     Socket::new(Domain::from(libc::AF_NETLINK), Type::RAW, Some(Protocol::from(protocol)))
 }
 
+/// The kernel withholds what one socket has caused.
+pub struct Ignored {
+    /// That socket's port id.
+    pub sender: u32,
+    /// A type of notification that comes all the same.
+    pub except: u16,
+}
+
 /// A socket that receives the notifications of some groups, and never waits.
 pub struct Subscription(Socket);
 
 impl Subscription {
-    /// The kernel withholds what the socket with the port id `ignored` has caused.
-    pub fn open(protocol: i32, groups: u32, ignored: Option<u32>) -> io::Result<Self> {
-        use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+    pub fn open(protocol: i32, groups: u32, ignored: Option<Ignored>) -> io::Result<Self> {
+        use libc::{BPF_ABS, BPF_H, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
         let socket = socket(protocol)?;
         socket.set_nonblocking(true)?;
-        if let Some(sender) = ignored {
+        if let Some(Ignored { sender, except }) = ignored {
+            let load =
+                |size, at| SockFilter::new((BPF_LD | size | BPF_ABS) as u16, 0, 0, at as u32);
+            let jump_if = (BPF_JMP | BPF_JEQ | BPF_K) as u16;
             // A socket filter loads words as big-endian.
-            let (place, sender) = (offset_of!(Header, sender) as u32, sender.to_be());
             socket.attach_filter(&[
-                SockFilter::new((BPF_LD | BPF_W | BPF_ABS) as u16, 0, 0, place),
-                SockFilter::new((BPF_JMP | BPF_JEQ | BPF_K) as u16, 0, 1, sender),
+                load(BPF_H, offset_of!(Header, kind)),
+                SockFilter::new(jump_if, 3, 0, except.to_be().into()),
+                load(BPF_W, offset_of!(Header, sender)),
+                SockFilter::new(jump_if, 0, 1, sender.to_be()),
                 SockFilter::new((BPF_RET | BPF_K) as u16, 0, 0, 0),
                 SockFilter::new((BPF_RET | BPF_K) as u16, 0, 0, u32::MAX),
             ])?;

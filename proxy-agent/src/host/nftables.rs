@@ -5,9 +5,9 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use proxy_common::base::net::Family;
+use proxy_common::{base::net::Family, node::shortcuts::GenCursor};
 
-use super::netlink::{self, Attributes, Batcher, Subscription};
+use super::netlink::{self, Attributes, Batcher, Ignored, Subscription};
 
 /// The family, a version and a generation.
 type Header = [u8; 4];
@@ -72,6 +72,34 @@ pub fn with_sender<T>(work: impl FnOnce(&mut Batcher) -> io::Result<T>) -> io::R
 
 /// Subscribes to everyone else's changes of nftables.
 pub fn notices() -> io::Result<Subscription> {
+    subscribe(libc::NLMSG_NOOP as u16)
+}
+
+/// As [`notices`], with the end of each of our own transactions too.
+pub fn notices_and_generations() -> io::Result<Subscription> {
+    subscribe(kind(libc::NFT_MSG_NEWGEN))
+}
+
+fn subscribe(except: u16) -> io::Result<Subscription> {
     const GROUP: u32 = 1 << (libc::NFNLGRP_NFTABLES - 1);
-    Subscription::open(libc::NETLINK_NETFILTER, GROUP, Some(with_sender(|it| it.port_id())?))
+    let sender = with_sender(|it| it.port_id())?;
+    Subscription::open(libc::NETLINK_NETFILTER, GROUP, Some(Ignored { sender, except }))
+}
+
+/// A kernel without nf_tables has had no transaction.
+pub fn cursor() -> io::Result<GenCursor> {
+    let request = body(libc::NFPROTO_UNSPEC, &[]);
+    match netlink::get(libc::NETLINK_NETFILTER, kind(libc::NFT_MSG_GETGEN), &request) {
+        Err(error) if netlink::is_unsupported(&error) => Ok(GenCursor::default()),
+        answer => {
+            cursor_in(kind(libc::NFT_MSG_NEWGEN), &answer?).ok_or(io::ErrorKind::InvalidData.into())
+        }
+    }
+}
+
+/// The cursor after the transaction that a notice ends.
+pub fn cursor_in(message: u16, body: &[u8]) -> Option<GenCursor> {
+    const GENERATION_ID: u16 = 1;
+    (message == kind(libc::NFT_MSG_NEWGEN)).then_some(())?;
+    attributes(body).number(GENERATION_ID).map(GenCursor::of_nftables_generation)
 }

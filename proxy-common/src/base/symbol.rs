@@ -32,11 +32,20 @@ pub enum Feature {
     Tcx,
     /// Reading a device's TC hooks, before Linux 6.6.
     Clsact,
+    /// Reading which version of nftables' rules is in force.
+    Nftables,
 }
 
 impl Feature {
-    pub const ALL: [Self; 6] =
-        [Self::Conntrack, Self::Memory, Self::Sockets, Self::Packets, Self::Tcx, Self::Clsact];
+    pub const ALL: [Self; 7] = [
+        Self::Conntrack,
+        Self::Memory,
+        Self::Sockets,
+        Self::Packets,
+        Self::Tcx,
+        Self::Clsact,
+        Self::Nftables,
+    ];
 }
 
 macro_rules! symbols {
@@ -129,6 +138,10 @@ symbols! {
 
     Clsact ClsactIngress = Offset("net_device", "miniq_ingress");
     Clsact ClsactEgress = Offset("net_device", "miniq_egress");
+
+    Nftables ReadsNftables = Presence;
+    Nftables RulesNetns = Offset("net_device", "nd_net.net");
+    Nftables RulesCursor = Offset("net", "nft.gencursor");
 }
 
 impl Symbol {

@@ -54,7 +54,21 @@ layout! {
 }
 
 layout! {
-    pub struct Shortcuts [12] {
+    /// The kernel's `gencursor`, a bit that each transaction of nftables flips.
+    pub struct GenCursor [1] {
+        pub bit: u8,
+    }
+}
+
+impl GenCursor {
+    /// A namespace starts with generation 1 and cursor 0.
+    pub fn of_nftables_generation(id: u32) -> Self {
+        Self { bit: u8::from(id.is_multiple_of(2)) }
+    }
+}
+
+layout! {
+    pub struct Shortcuts [13] {
         pub offload: Permit,
         pub offload_unanswered: Permit,
         pub offload_untracked: Permit,
@@ -63,6 +77,8 @@ layout! {
         pub localhost_flows: Permit,
         /// A lease ends with the generation in which it was granted.
         pub generation: Generation,
+        /// After the last transaction that the agent has heard of.
+        pub cursor: GenCursor,
         /// False from a change of the rules until they have been analysed.
         pub is_current: bool,
         /// Whether a rule keeps conntrack running.

@@ -23,7 +23,7 @@ pub fn lose_netlink_events(scene: &Scene) {
         sockets.lines().filter_map(drops).sum::<u64>()
     };
     serve_newcomers(scene, || {
-        scene.while_agent_is_stopped(|| {
+        scene.node().while_stopped(|| {
             let before = lost();
             wait_until("the agent's netlink socket to overflow", || {
                 churn(scene, 200);
@@ -88,7 +88,7 @@ pub fn tamper(scene: &Scene) {
     };
     let to = scene.twin().cluster_ip(Family::V4);
 
-    scene.while_agent_is_stopped(|| {
+    scene.node().while_stopped(|| {
         // Kernels without TCX have a filter in place of the link.
         node.sh(&format!(
             "cd {PIN_DIR}/links

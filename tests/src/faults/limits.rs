@@ -44,7 +44,7 @@ pub fn fill_flow_table(scene: &Scene, load: &Running) {
         resize_flow_table(scene, &proxy, flows);
         for _ in 0..2 {
             let dropped = drops(node, "flow_table_full");
-            scene.while_agent_is_stopped(|| {
+            scene.node().while_stopped(|| {
                 // The collector clears it after two seconds, so a busy machine may need several tries.
                 wait_until("the flood to fill the table", || {
                     flood(node, &scene.sink, flows as usize + 100);

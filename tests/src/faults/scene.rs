@@ -6,8 +6,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::sys::signal::Signal;
-
 use super::{
     crowd::Crowd,
     inspect::{Entries, PIN_DIR, metric, service_maps},
@@ -185,13 +183,6 @@ impl Scene {
         let began = Instant::now();
         self.node().start(proxy);
         self.start_up.set(began.elapsed());
-    }
-
-    pub(super) fn while_agent_is_stopped<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.node().with_daemon(|agent| agent.signal(Signal::SIGSTOP));
-        let result = work();
-        self.node().with_daemon(|agent| agent.signal(Signal::SIGCONT));
-        result
     }
 
     pub(super) fn pinned_links(&self) -> String {

@@ -8,7 +8,7 @@ use proxy_common::{
     service::ServiceId,
 };
 
-use super::{cell, entry, generation, side_of};
+use super::{cell, entry, generation, has_unseen_rules, side_of};
 use crate::{
     flow,
     kernel::{Clock, Frame, Lookup, Skb, Verdict, global},
@@ -48,7 +48,9 @@ fn forward(
     flow_hash: FlowHash,
     lease_copy: &mut LeaseCopy,
 ) -> Verdict {
-    if lease_copy.copy(skb, packet, clock, flow_hash).is_none()
+    // In this order, because the agent writes the generation before the cursor.
+    if has_unseen_rules(skb)
+        || lease_copy.copy(skb, packet, clock, flow_hash).is_none()
         || (lease_copy.needs_entry && !entry::still_translates(skb, packet, &lease_copy.to))
         || lease_copy.trackers.iter().any(|it| it.exists() && !flow::follow(packet, it, clock))
     {

@@ -9,7 +9,10 @@ pub use grant::check_sample;
 use proxy_common::{
     base::platform::Shared,
     features::offload::{Cell, FlowHash, Handling, Side, Stage},
-    node::{LOOPBACK, shortcuts::Generation},
+    node::{
+        LOOPBACK,
+        shortcuts::{Generation, Permit},
+    },
 };
 pub use sample::take_sample;
 
@@ -59,6 +62,15 @@ pub fn arrive(skb: Skb, packet: &mut Packet, clock: &mut Clock) -> Arrival {
 
 fn generation() -> Generation {
     SHORTCUTS.value().map_or(Generation::default(), |shortcuts| shortcuts.view().generation)
+}
+
+/// Whether nftables has changed, and the agent has yet to hear of it. On a busy node, packets can
+/// be quicker than the agent.
+#[inline(never)]
+fn has_unseen_rules(skb: Skb) -> bool {
+    let shortcuts = SHORTCUTS.value().filter(|it| it.view().offload != Permit::Forced);
+    let cursors = shortcuts.zip(skb.buffer().device().nftables_cursor());
+    cursors.is_some_and(|(shortcuts, cursor)| shortcuts.view().cursor != cursor)
 }
 
 fn side_of(skb: Skb, packet: &Packet) -> Option<Side> {

@@ -4,6 +4,7 @@ use proxy_common::{
     base::symbol::Symbol,
     features::conntrack::{Status, Tracking},
     flow::Hook,
+    node::shortcuts::GenCursor,
 };
 
 use super::Skb;
@@ -115,6 +116,11 @@ impl NetDevice {
 
     pub fn namespace(self) -> Netns {
         Netns(self.0.get(Symbol::DeviceNetns))
+    }
+
+    pub fn nftables_cursor(self) -> Option<GenCursor> {
+        let bit = || self.0.get(Symbol::RulesNetns).get(Symbol::RulesCursor).0 as u8;
+        (constant(Symbol::ReadsNftables) != 0).then(|| GenCursor { bit: bit() })
     }
 
     /// Whether someone has turned off an offload, so that the stack must finish checksums or segment.

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use socket2::{Domain, Type};
 use tests::{
-    Daemon, ECHO_PORT, Family, Lab, Outcome,
+    Connection, Daemon, ECHO_PORT, Family, Lab, Outcome,
     Protocol::{Tcp, Udp},
     Proxy, SILENCE, Shape, offload, wait_until,
 };
@@ -58,14 +58,22 @@ fn assert_holds_at_once(scene: &Scene, family: &str, hook: &str) {
     let (node, backend) = (scene.node(), scene.shop.local.ips().at(Family::V4, ECHO_PORT));
     for to in [scene.local().cluster_ip(Family::V4), backend] {
         let mut flow = super::use_until_offloaded(node, scene.pod().connect(Udp, to).unwrap());
-        node.sh(&format!(
-            "nft 'table {family} wall {{ chain each {{ type filter hook {hook} priority 0; {DROP_EVIL}; }}; }}'"
-        ));
-        (0..100).for_each(|_| _ = flow.socket().send(b"evil").unwrap());
-        // An echo of any of those would come first, and fail the comparison.
-        talk(&mut flow, 100);
+        // On a busy node the agent may not run before the next packet.
+        node.while_stopped(|| {
+            node.sh(&format!(
+                "nft 'table {family} wall {{ chain each {{ type filter hook {hook} priority 0; {DROP_EVIL}; }}; }}'"
+            ));
+            assert_drops_evil(&mut flow);
+        });
+        assert_drops_evil(&mut flow);
         node.sh(&format!("nft delete table {family} wall"));
     }
+}
+
+fn assert_drops_evil(flow: &mut Connection) {
+    (0..100).for_each(|_| _ = flow.socket().send(b"evil").unwrap());
+    // An echo of any of those would come first, and fail the comparison.
+    talk(flow, 100);
 }
 
 fn a_new_payload_rule_holds_from_the_next_packet_on(scene: &Scene) {
