@@ -120,7 +120,9 @@ impl Report {
     /// Prints the report, too.
     #[track_caller]
     pub fn assert_nothing_lost(&self) {
-        assert!(self.losses.is_empty(), "traffic was lost:\n{self}");
+        if let Some(first) = self.losses.first() {
+            panic!("traffic was lost, first {first}\n{self}");
+        }
         let is_within_cap = self.excuses.values().all(|&count| count <= self.most_excuses());
         assert!(is_within_cap, "too many resent segments were excused:\n{self}");
         println!("{self}");
