@@ -120,7 +120,7 @@ impl Comparison {
                 self.tally.agreed += 1;
             } else if is_older_than_a_rule(subject, node, agent) {
                 self.tally.older_than_the_rule += 1;
-            } else if is_spared_a_reset(subject, &first, &ours) {
+            } else if is_spared_a_reset(subject, iptables, &first, &ours) {
                 self.tally.spared_a_reset += 1;
             } else if !self.known.contains(subject) {
                 differences.insert(subject.clone(), format!("    got {ours}\n    not {first}"));
@@ -155,8 +155,10 @@ fn is_older_than_a_rule(subject: &Subject, node: &RandomNode, agent: &Observatio
 }
 
 /// The documented difference: an invalid segment for a NodePort is dropped, and draws no reset.
-fn is_spared_a_reset(subject: &Subject, theirs: &str, ours: &str) -> bool {
+fn is_spared_a_reset(subject: &Subject, oracle: &Observations, theirs: &str, ours: &str) -> bool {
+    let (Subject::Before(dial) | Subject::After(dial)) = subject else { return false };
     let reset = Outcome::from(Err(io::Error::from_raw_os_error(libc::ECONNRESET)));
-    matches!(subject, Subject::After(dial) if dial.is_long && dial.way == Way::NodePort)
-        && [theirs, ours] == [format!("1 × {reset:?}"), format!("1 × {:?}", Outcome::Dropped)]
+    dial.way == Way::NodePort
+        && oracle.invalid.contains(dial)
+        && theirs.replace(&format!("{reset:?}"), &format!("{:?}", Outcome::Dropped)) == ours
 }

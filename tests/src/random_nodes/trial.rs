@@ -43,6 +43,8 @@ pub struct Observations {
     pub facts: BTreeMap<Subject, String>,
     /// The dials whose sockets were connected straight to their backends.
     pub socket_path: BTreeSet<Dial>,
+    /// Under kube-proxy: the dials whose clients sent a segment that conntrack found invalid.
+    pub invalid: BTreeSet<Dial>,
 }
 
 pub fn run(stage: &Stage, node: &RandomNode, timeout: Duration) -> Observations {
@@ -67,6 +69,7 @@ pub fn run(stage: &Stage, node: &RandomNode, timeout: Duration) -> Observations 
     let mut seen = Observations::default();
 
     watch_wire(stage, node.family);
+    let invalid_ports = watch_invalid(stage);
     change(&[Always, Goes], &[]);
     stage.wait_for_analysis(has_accounting);
     let mut flows = concurrently(usize::MAX, long, |dial| {
@@ -87,7 +90,9 @@ pub fn run(stage: &Stage, node: &RandomNode, timeout: Duration) -> Observations 
     });
     let entries = stage.node().sh("conntrack -L");
     let arrivals = std::mem::take(&mut *stage.arrivals.lock().unwrap());
+    let invalid_ports = invalid_ports();
     for flow in &mut flows {
+        seen.invalid.extend(invalid_ports.contains(&flow.port).then_some(flow.dial));
         seen.facts.insert(Subject::After(flow.dial), flow.take_events());
         let entries = entries_of(flow, &entries);
         let dialled = format!(" dst={} ", flow.to.ip());
@@ -130,6 +135,22 @@ fn entries_of(flow: &Flow, listing: &str) -> String {
             .then(|| Vec::from_iter(words.iter().copied().filter(is_kept)).join(" "))
     };
     Vec::from_iter(BTreeSet::from_iter(listing.lines().filter_map(describe))).join("; ")
+}
+
+/// The result reads the source ports of the invalid segments since. The agent's node gets no rule.
+fn watch_invalid(stage: &Stage) -> impl FnOnce() -> BTreeSet<u16> {
+    let node = Some(stage.node()).filter(|it| it.proxy().is_some_and(|proxy| !proxy.is_agent()));
+    node.map(|it| {
+        it.sh("nft 'table inet strays { set ports { type inet_service; flags dynamic; }; chain c {
+            type filter hook prerouting priority -199
+            ct state invalid add @ports { tcp sport }
+        }; }'")
+    });
+    move || {
+        let listing =
+            node.map(|it| it.sh("nft list set inet strays ports; nft delete table inet strays"));
+        listing.iter().flat_map(|it| it.split([' ', ','])).flat_map(str::parse).collect()
+    }
 }
 
 /// On the router, since a rule on the node would change what the agent does. Of TCP only the SYNs
