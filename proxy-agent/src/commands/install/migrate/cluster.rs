@@ -251,7 +251,8 @@ impl<'a> Cluster<'a> {
         retry_until(self.options.timeout.0, async || {
             scheduling::place_agent(self.api, agent, &Scope::NOWHERE).await
         })
-        .await
+        .await?;
+        self.await_controller(agent).await
     }
 
     fn tolerates_as_much(&self, agent: &DaemonSet) -> bool {
@@ -290,18 +291,23 @@ impl<'a> Cluster<'a> {
             .await
     }
 
-    /// Returns once the DaemonSet's controller has seen the change.
     async fn place_kube_proxy(&self, reach: Reach) -> Result<()> {
         let current = KubeProxy::find(self.api).await?;
         let Some(set) = current.daemon_set() else { return Ok(()) };
         scheduling::place_kube_proxy(self.api, set, reach).await?;
         self.reach.set(Some(reach));
+        self.await_controller(set).await
+    }
+
+    /// Returns once the DaemonSet's controller has acted on its latest change.
+    async fn await_controller(&self, set: &DaemonSet) -> Result<()> {
+        let name = set.name_any();
         retry_until(self.options.timeout.0, async || {
-            let set = self.api.system::<DaemonSet>().get(&set.name_any()).await?;
+            let set = self.api.system::<DaemonSet>().get(&name).await?;
             let is_seen = |it: DaemonSet| {
                 it.status.and_then(|it| it.observed_generation) >= it.metadata.generation
             };
-            ensure!(set.is_none_or(is_seen), "no controller follows kube-proxy's DaemonSet");
+            ensure!(set.is_none_or(is_seen), "no controller follows the DaemonSet {name}");
             Ok(())
         })
         .await

@@ -1,5 +1,7 @@
 //! What a migration does on one node.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
@@ -141,14 +143,24 @@ impl Steps<'_> {
         }
     }
 
+    /// On a node that has just joined, the DaemonSet's controller may have yet to act, and the
+    /// agent's pod would come after the cleanup. One that never comes must not block the way back.
+    async fn await_due_agent(&self, node: &str) {
+        const CONTROLLER_DELAY: Duration = Duration::from_secs(30);
+        let Cluster { nodes, pods, .. } = self.cluster;
+        let _ = retry_until(self.node_pods.patience.min(CONTROLLER_DELAY), async || {
+            let is_due = nodes.get(node).is_some_and(|it| Stage::of(&it) == Some(Stage::Both));
+            ensure!(!is_due || pods.find(node, is_agent).is_some(), "the agent has no pod");
+            Ok(())
+        })
+        .await;
+    }
+
     async fn remove_agent(&self, node: &str) -> Result<()> {
         let api = self.cluster.api;
+        self.await_due_agent(node).await;
         set_stage(api, node, Some(Stage::Leaving)).await?;
-        // On a node that has just joined, the last stage may yet bring an agent's pod, and the
-        // cleanup refuses while that runs.
-        if clean_node(self.node_pods, node).await.is_err() {
-            clean_node(self.node_pods, node).await?;
-        }
+        clean_node(self.node_pods, node).await?;
         // kube-proxy is restarted, because it retries a health-check port that was taken only at
         // its next sync, which may be far off.
         if let Some(old) = self.cluster.pods.find(node, |pod| status::belongs_to(pod, KUBE_PROXY)) {
