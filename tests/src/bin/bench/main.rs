@@ -75,8 +75,8 @@ struct Options {
     #[arg(long, value_name = "WORKLOAD,...", value_delimiter = ',', value_enum)]
     workloads: Vec<workload::Workload>,
 
-    /// Rounds of each measure of traffic [--full: 101]
-    #[arg(long, value_name = "N", default_value = "21", default_value_if("full", "true", "101"))]
+    /// Rounds of each measure of traffic [--full: 51]
+    #[arg(long, value_name = "N", default_value = "21", default_value_if("full", "true", "51"))]
     #[arg(value_parser = value_parser!(u32).range(1..=10_000))]
     rounds: u32,
 

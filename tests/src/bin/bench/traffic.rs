@@ -71,7 +71,7 @@ fn cases(part: Part) -> Vec<(Route, Workload)> {
             (NodePortRemote, basic),
             (ClusterIpV6, basic),
             (NodePortV6, basic),
-            // Last, since these flows stay in conntrack.
+            // Last, since it changes conntrack's timeout.
             (ClusterIp, &[SlowFlows]),
         ],
         Part::Vxlan => {
@@ -98,6 +98,8 @@ pub fn measure(stage: &Stage, options: &Options, figures: &mut Figures) -> Resul
     cases.retain(|(_, load)| options.workloads.is_empty() || options.workloads.contains(load));
     for (route, workload) in cases {
         let measure = Measure::Traffic { route, workload };
+        // The remote backend's node has every contender's flows, which would fill its table.
+        stage.lab.nodes().iter().for_each(|node| _ = node.sh("conntrack -F"));
         if workload == Workload::SlowFlows {
             let lasting = [("netfilter/nf_conntrack_udp_timeout", "600")];
             stage.lab.nodes().iter().for_each(|node| node.sysctls(&lasting));

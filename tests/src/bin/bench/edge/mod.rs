@@ -36,6 +36,8 @@ const BACKENDS: u16 = 16;
 const OUTER_HEADER: i32 = 44;
 /// Two of a driver's batches.
 const FRAMES_IN_FLIGHT: usize = 128;
+/// A round here takes as long as a hundred of other traffic.
+const MOST_ROUNDS: u32 = 11;
 /// Each needs empty tables.
 const MOST_ROUNDS_OF_NEW_FLOWS: u32 = 5;
 const PIN: &str = "/sys/fs/bpf/bench";
@@ -75,7 +77,8 @@ pub fn measure(scene: Scene, options: &Options, figures: &mut Figures) -> Result
     for load in Load::ALL {
         eprintln!("  measuring {load}");
         let (frames, is_new) = (load.frames(frontend)?, load == Load::ManySyns);
-        for round in 0..options.rounds.min(if is_new { MOST_ROUNDS_OF_NEW_FLOWS } else { u32::MAX })
+        for round in
+            0..options.rounds.min(if is_new { MOST_ROUNDS_OF_NEW_FLOWS } else { MOST_ROUNDS })
         {
             for edge in &edges {
                 if is_new {
