@@ -25,6 +25,7 @@ fn the_table_is_repaired() {
         a_flushed_or_changed_table_is_repaired,
         a_deleted_rule_is_repaired,
         a_deleted_element_is_repaired,
+        a_rewrite_keeps_the_interval_sets_and_corrects_them,
         a_udp_flow_that_began_without_the_table_recovers,
     ]);
 }
@@ -158,6 +159,31 @@ fn a_deleted_element_is_repaired(scene: &Scene) {
         let key = element.split(" : ").next().unwrap();
         assert_repaired(scene, &format!("delete element {TABLE} {set} {{ {key} }}"));
     }
+}
+
+/// A new interval set would be empty for the first moments of the new rules.
+fn a_rewrite_keeps_the_interval_sets_and_corrects_them(scene: &Scene) {
+    const SET: &str = "node-port-addresses-v4";
+    let handles = || {
+        let listing = scene.node().sh(&format!("nft --handle list table {TABLE}"));
+        let is_kept = |line: &&str| {
+            line.contains("set ") && line.contains("sources-v")
+                || line.contains(&format!("set {SET}"))
+        };
+        Vec::from_iter(listing.lines().filter(is_kept).map(String::from))
+    };
+    let before = handles();
+    assert_eq!(before.len(), 5, "{before:?}");
+    for damage in [
+        format!("add element {TABLE} {SET} {{ 192.0.2.0/24 . 0-65535, 203.0.113.9 . 80 }}"),
+        format!("flush set {TABLE} {SET}"),
+        format!("table {TABLE} {{ chain other {{ tcp dport {{ 1, 2 }} drop; }}; }}"),
+    ] {
+        assert_repaired(scene, &damage);
+        assert_eq!(handles(), before, "after {damage}");
+    }
+    let retyped = format!("add set {TABLE} {SET} {{ type ipv4_addr; }}");
+    assert_repaired(scene, &format!("flush table {TABLE}; delete set {TABLE} {SET}; {retyped}"));
 }
 
 fn a_udp_flow_that_began_without_the_table_recovers(scene: &Scene) {

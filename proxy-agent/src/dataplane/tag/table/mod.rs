@@ -1,6 +1,7 @@
 //! Our one table, `inet kube-ebpf-proxy`: constant rules that translate by the programs' tags.
 
 mod chains;
+mod clearing;
 mod rule;
 mod sets;
 
@@ -11,6 +12,7 @@ use std::{
 };
 
 pub use chains::Masquerading;
+use clearing::{clearing, ours};
 use libc::{NFPROTO_INET, NLM_F_APPEND, NLM_F_CREATE};
 use nix::sys::socket::{setsockopt, sockopt::Priority};
 use proxy_common::base::net::Peer;
@@ -80,10 +82,17 @@ impl Table {
         self.written = None;
         elements.add(&Key::Alive, None);
         self.notices.drain(|_, _| {});
-        transact(true, |messages| {
-            messages.extend([removal(), creation(masquerading)].concat());
-            elements.append_to(messages);
-        })?;
+        let (mut batch, clearing) = (marker(libc::NFNL_MSG_BATCH_BEGIN), clearing(&elements)?);
+        let opening = batch.len()..batch.len() + clearing.len();
+        batch.extend([clearing, creation(masquerading)].concat());
+        elements.append_to(&mut batch);
+        batch.extend(marker(libc::NFNL_MSG_BATCH_END));
+        if let Err(error) = with_sender(|sender| sender.send(&batch)) {
+            // Someone may have given one of the kept sets another type.
+            tracing::debug!("the nftables table must be deleted for its rewrite: {error}");
+            batch.splice(opening, removal());
+            with_sender(|sender| sender.send(&batch))?;
+        }
         self.written = Some(describe()?);
         Ok(())
     }
@@ -131,8 +140,7 @@ pub fn renew_alive() {
 }
 
 fn describe() -> io::Result<Vec<Vec<u8>>> {
-    let mut bodies = dump(libc::NFT_MSG_GETTABLE, NFPROTO_INET, &[])?;
-    bodies.retain(|body| attributes(body).text(TABLE).is_some_and(|it| it == OUR_TABLE));
+    let mut bodies = ours(libc::NFT_MSG_GETTABLE)?;
     if !bodies.is_empty() {
         bodies.extend(dump(libc::NFT_MSG_GETRULE, NFPROTO_INET, &[text(TABLE, OUR_TABLE)])?);
     }
@@ -170,7 +178,10 @@ fn removal() -> Vec<u8> {
 }
 
 fn creation(masquerading: Masquerading) -> Vec<u8> {
-    definition(&Vec::from_iter(Set::all()), &chains::chains(masquerading))
+    let mut sets = Vec::from_iter(Set::all());
+    // In the order that a rewrite leaves, so that every listing is the same.
+    sets.sort_by_key(|set| !set.has_intervals());
+    definition(&sets, &chains::chains(masquerading))
 }
 
 fn definition(sets: &[Set], chains: &[chains::Chain]) -> Vec<u8> {
@@ -201,12 +212,16 @@ fn transact_once(commits: bool, messages: Vec<u8>) -> io::Result<()> {
 
 /// Without `commits` the batch has no end marker, and the kernel checks it and then undoes it.
 fn transact(commits: bool, fill: impl FnOnce(&mut Vec<u8>)) -> io::Result<()> {
-    let [high, low] = (libc::NFNL_SUBSYS_NFTABLES as u16).to_be_bytes();
-    let mark = |kind: i32| netlink::message(kind as u16, 0, &[0, 0, high, low]);
-    let mut messages = mark(libc::NFNL_MSG_BATCH_BEGIN);
+    let mut messages = marker(libc::NFNL_MSG_BATCH_BEGIN);
     fill(&mut messages);
     if commits {
-        messages.extend(mark(libc::NFNL_MSG_BATCH_END));
+        messages.extend(marker(libc::NFNL_MSG_BATCH_END));
     }
     with_sender(|sender| sender.send(&messages))
+}
+
+/// The message at either end of a batch.
+fn marker(kind: i32) -> Vec<u8> {
+    let [high, low] = (libc::NFNL_SUBSYS_NFTABLES as u16).to_be_bytes();
+    netlink::message(kind as u16, 0, &[0, 0, high, low])
 }

@@ -165,6 +165,10 @@ impl Set {
         }
     }
 
+    pub fn has_intervals(self) -> bool {
+        matches!(self, Self::Of(Fact::Sources, _) | Self::NodePortAddresses(_))
+    }
+
     pub fn family(self) -> Option<Family> {
         match self {
             Self::Of(_, Scope { family, .. }) | Self::NodePortAddresses(family) => Some(family),
