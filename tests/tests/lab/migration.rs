@@ -14,6 +14,7 @@ use crate::{
     firewall::LEFTOVERS,
     http,
     manual::{MIGRATION, script},
+    netfilter::rules::entries,
 };
 
 /// A node with both proxies. The lab knows only of the agent, and kube-proxy runs beside it.
@@ -154,7 +155,8 @@ fn migrate(agent: &Proxy) {
     way_in.assert_nothing_lost();
     migrants.iter().for_each(|migrant| migrant.wait_for_ports("ebpf", &local));
 
-    lab.apply(&moving.endpoints([endpoints[1].clone()]));
+    let moving = moving.endpoints([endpoints[1].clone()]);
+    lab.apply(&moving);
     lab.settle();
     for (node, flows) in [a, b].into_iter().zip(&mut old_udp) {
         let mut backends = || flows.each_mut().map(|flow| flow.ping().unwrap().backend);
@@ -162,6 +164,14 @@ fn migrate(agent: &Proxy) {
             assert_eq!(backends(), ["server-a"; 2], "the guide's last step is not needed");
         }
         node.sh(script(MIGRATION, "errand finish"));
+        // An entry that is deleted between a request and its answer loses the answer.
+        wait_until("the flows' entries to be deleted", || {
+            Family::BOTH.into_iter().all(|family| {
+                let filters = format!("-p udp -d {}", moving.cluster_ip(family).ip());
+                let old = format!("src={} ", servers[0].ip(family));
+                !entries(node, family, &filters).iter().any(|entry| entry.contains(&old))
+            })
+        });
         assert_eq!(backends(), ["server-b"; 2]);
     }
     if has_own_table {
