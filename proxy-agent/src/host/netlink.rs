@@ -36,7 +36,7 @@ pub struct Ignored {
     /// That socket's port id.
     pub sender: u32,
     /// A type of notification that comes all the same.
-    pub except: u16,
+    pub except: Option<u16>,
 }
 
 /// A socket that receives the notifications of some groups, and never waits.
@@ -54,7 +54,12 @@ impl Subscription {
             // A socket filter loads words as big-endian.
             socket.attach_filter(&[
                 load(BPF_H, offset_of!(Header, kind)),
-                SockFilter::new(jump_if, 3, 0, except.to_be().into()),
+                SockFilter::new(
+                    jump_if,
+                    3,
+                    0,
+                    except.unwrap_or(libc::NLMSG_NOOP as u16).to_be().into(),
+                ),
                 load(BPF_W, offset_of!(Header, sender)),
                 SockFilter::new(jump_if, 0, 1, sender.to_be()),
                 SockFilter::new((BPF_RET | BPF_K) as u16, 0, 0, 0),

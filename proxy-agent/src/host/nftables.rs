@@ -14,6 +14,13 @@ type Header = [u8; 4];
 
 // The attributes of the kernel's `nf_tables.h`, without their prefixes.
 pub const TABLE: u16 = 1;
+pub const TABLE_FLAGS: u16 = 2;
+pub const SET_NAME: u16 = 2;
+pub const SET_FLAGS: u16 = 3;
+pub const ELEMENT_LIST: u16 = 3;
+pub const ELEMENT_KEY: u16 = 1;
+pub const ELEMENT_DATA: u16 = 2;
+pub const ELEMENT_KEY_END: u16 = 10;
 pub const CHAIN_NAME: u16 = 3;
 pub const CHAIN_HOOK: u16 = 4;
 pub const CHAIN_POLICY: u16 = 5;
@@ -72,15 +79,15 @@ pub fn with_sender<T>(work: impl FnOnce(&mut Batcher) -> io::Result<T>) -> io::R
 
 /// Subscribes to everyone else's changes of nftables.
 pub fn notices() -> io::Result<Subscription> {
-    subscribe(libc::NLMSG_NOOP as u16)
+    subscribe(None)
 }
 
 /// As [`notices`], with the end of each of our own transactions too.
 pub fn notices_and_generations() -> io::Result<Subscription> {
-    subscribe(kind(libc::NFT_MSG_NEWGEN))
+    subscribe(Some(kind(libc::NFT_MSG_NEWGEN)))
 }
 
-fn subscribe(except: u16) -> io::Result<Subscription> {
+fn subscribe(except: Option<u16>) -> io::Result<Subscription> {
     const GROUP: u32 = 1 << (libc::NFNLGRP_NFTABLES - 1);
     let sender = with_sender(|it| it.port_id())?;
     Subscription::open(libc::NETLINK_NETFILTER, GROUP, Some(Ignored { sender, except }))

@@ -1,6 +1,5 @@
 //! The agent's own table: what it holds, and how it is repaired.
 
-use nix::sys::signal::Signal;
 use tests::{
     Daemon, Endpoint, Family, Host, Lab,
     Protocol::Udp,
@@ -189,19 +188,20 @@ fn a_rewrite_keeps_the_interval_sets_and_corrects_them(scene: &Scene) {
 fn a_udp_flow_that_began_without_the_table_recovers(scene: &Scene) {
     let node = scene.node();
     let targets = [cluster_ips(scene.remote()), scene.node_ports_of(scene.remote())].concat();
-    node.with_daemon(|agent| agent.signal(Signal::SIGSTOP));
-    node.sh("nft flush ruleset; conntrack -F");
-    let dials = targets.iter().flat_map(|(to, _)| scene.clients().map(|client| (client, *to)));
-    let mut flows: Vec<_> = dials.map(|(client, to)| client.connect(Udp, to).unwrap()).collect();
-    flows.iter().for_each(|flow| _ = flow.socket().send(b"ping").unwrap());
-    wait_until("an entry for each flow", || {
-        let count = |&(to, _): &(std::net::SocketAddr, _)| {
-            let filters = format!("-p udp -d {} --dport {}", to.ip(), to.port());
-            entries(node, Family::of(to.ip()), &filters).len()
-        };
-        targets.iter().map(count).sum::<usize>() == flows.len()
+    let mut flows = node.while_stopped(|| {
+        node.sh("nft flush ruleset; conntrack -F");
+        let dials = targets.iter().flat_map(|(to, _)| scene.clients().map(|client| (client, *to)));
+        let flows: Vec<_> = dials.map(|(client, to)| client.connect(Udp, to).unwrap()).collect();
+        flows.iter().for_each(|flow| _ = flow.socket().send(b"ping").unwrap());
+        wait_until("an entry for each flow", || {
+            let count = |&(to, _): &(std::net::SocketAddr, _)| {
+                let filters = format!("-p udp -d {} --dport {}", to.ip(), to.port());
+                entries(node, Family::of(to.ip()), &filters).len()
+            };
+            targets.iter().map(count).sum::<usize>() == flows.len()
+        });
+        flows
     });
-    node.with_daemon(|agent| agent.signal(Signal::SIGCONT));
     flows.iter_mut().for_each(|flow| assert_eq!(wait_for_recovery(flow), "remote"));
 }
 

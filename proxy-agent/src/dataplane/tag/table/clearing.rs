@@ -13,13 +13,6 @@ use crate::host::{
     nftables::*,
 };
 
-const TABLE_FLAGS: u16 = 2;
-const SET_NAME: u16 = 2;
-const SET_FLAGS: u16 = 3;
-const ELEMENTS: u16 = 3;
-const KEY: u16 = 1;
-const KEY_END: u16 = 10;
-
 /// The messages that delete everything but the interval sets, and their elements among `wanted`.
 pub fn clearing(wanted: &Changes) -> io::Result<Vec<u8>> {
     let is_awake = |table: &Vec<u8>| attributes(table).number(TABLE_FLAGS) == Some(0);
@@ -50,7 +43,7 @@ fn unwanted(set: Set, wanted: &Changes) -> io::Result<Changes> {
     let filter = [text(TABLE, OUR_TABLE), text(SET_NAME, &set.name())];
     let mut deletions = Changes::default();
     for body in dump(libc::NFT_MSG_GETSETELEM, NFPROTO_INET, &filter)? {
-        for interval in intervals(attributes(&body).nested(ELEMENTS)) {
+        for interval in intervals(attributes(&body).nested(ELEMENT_LIST)) {
             if !wanted.contains(&interval) {
                 deletions.push((false, set), &interval);
             }
@@ -62,7 +55,11 @@ fn unwanted(set: Set, wanted: &Changes) -> io::Result<Changes> {
 /// Each element of a list, with nothing but its bounds.
 fn intervals(list: Attributes<'_>) -> impl Iterator<Item = Vec<u8>> {
     list.all().map(|(_, element)| {
-        nested(1, &[KEY, KEY_END].map(|it| nested(it, &[Attributes(element).nested(it).0.into()])))
+        nested(
+            1,
+            &[ELEMENT_KEY, ELEMENT_KEY_END]
+                .map(|it| nested(it, &[Attributes(element).nested(it).0.into()])),
+        )
     })
 }
 

@@ -59,7 +59,11 @@ impl Changes {
                 false => (libc::NFT_MSG_DELSETELEM, 0),
             };
             for list in lists {
-                messages.extend(message(kind, flags, &[text(2, &set.name()), nested(3, &[list])]));
+                messages.extend(message(
+                    kind,
+                    flags,
+                    &[text(SET_NAME, &set.name()), nested(ELEMENT_LIST, &[list])],
+                ));
             }
         }
     }
@@ -117,14 +121,23 @@ impl Table {
 
 /// The backend of an element, if there is one.
 pub fn backend_of(key: &Key) -> Option<Peer> {
-    let query =
-        [text(TABLE, OUR_TABLE), text(2, &key.set().name()), nested(3, &[key.encode(None)])];
+    let query = [
+        text(TABLE, OUR_TABLE),
+        text(SET_NAME, &key.set().name()),
+        nested(ELEMENT_LIST, &[key.encode(None)]),
+    ];
     let found = netlink::get(
         libc::NETLINK_NETFILTER,
         kind(libc::NFT_MSG_GETSETELEM),
         &body(NFPROTO_INET, &query),
     );
-    sets::decode_backend(attributes(&found.ok()?).nested(3).nested(1).nested(2).bytes(VALUE)?)
+    sets::decode_backend(
+        attributes(&found.ok()?)
+            .nested(ELEMENT_LIST)
+            .nested(1)
+            .nested(ELEMENT_DATA)
+            .bytes(VALUE)?,
+    )
 }
 
 /// Tells the rules that an agent runs, for the next few seconds, by a datagram that they drop.

@@ -9,7 +9,10 @@ use proxy_common::{
     service::FrontendKey,
 };
 
-use crate::host::netlink::{attribute, nested, number, text};
+use crate::host::{
+    netlink::{attribute, nested, number, text},
+    nftables::{ELEMENT_DATA, ELEMENT_KEY, ELEMENT_KEY_END, SET_FLAGS, SET_NAME},
+};
 
 /// The bits of a source port that spread the node's untagged flows. TCP's lowest is not random.
 pub const SPREAD_MASK: u16 = 0x1e;
@@ -221,7 +224,7 @@ impl Set {
                 libc::NFT_SET_MAP,
                 describe([6, 7], &[Field::Destination(scope.family), Field::Port]),
             ),
-            Self::Of(Fact::Sources, _) | Self::NodePortAddresses(_) => {
+            _ if self.has_intervals() => {
                 let lengths =
                     Vec::from_iter(key.iter().map(|it| nested(1, &[number(1, it.size())])));
                 (libc::NFT_SET_INTERVAL | CONCATENATED, nested(9, &[nested(2, &lengths)]))
@@ -230,11 +233,11 @@ impl Set {
             Self::Alive => expiring(8),
             Self::Successor => expiring(24 * 3600),
             Self::Handover => expiring(300),
-            Self::Of(..) | Self::BackendPorts => (0, Vec::new()),
+            _ => (0, Vec::new()),
         };
         vec![
-            text(2, &self.name()),
-            number(3, flags as u32),
+            text(SET_NAME, &self.name()),
+            number(SET_FLAGS, flags as u32),
             describe([4, 5], &key),
             number(10, id),
             details,
@@ -287,25 +290,25 @@ impl Key {
 
     /// One entry of a message's list of elements.
     pub(super) fn encode(&self, backend: Option<Peer>) -> Vec<u8> {
-        const KEY: u16 = 1;
-        const DATA: u16 = 2;
-        const KEY_END: u16 = 10;
         let part = |kind, fields: &[Vec<u8>]| nested(kind, &[attribute(1, &fields.concat())]);
         let range = |range: &IpNet, first, last| {
             let (start, end) = (octets(range.network()), octets(range.broadcast()));
-            [part(KEY, &[start, first]), part(KEY_END, &[end, last])].concat()
+            [part(ELEMENT_KEY, &[start, first]), part(ELEMENT_KEY_END, &[end, last])].concat()
         };
         let key = match self {
-            Self::Backend(key, it) => part(KEY, &[it.bits().to_ne_bytes().into(), frontend(key)]),
-            Self::Spread(key, bits) => part(KEY, &[port(*bits), frontend(key)]),
+            Self::Backend(key, it) => {
+                part(ELEMENT_KEY, &[it.bits().to_ne_bytes().into(), frontend(key)])
+            }
+            Self::Spread(key, bits) => part(ELEMENT_KEY, &[port(*bits), frontend(key)]),
             Self::Source(key, sources) => range(sources, frontend(key), frontend(key)),
-            Self::Plain(key, _) => part(KEY, &[frontend(key)]),
+            Self::Plain(key, _) => part(ELEMENT_KEY, &[frontend(key)]),
             Self::NodePortAddresses(addresses) => range(addresses, port(0), port(u16::MAX)),
-            Self::BackendPort(port) => part(KEY, &[port.number.to_be_bytes().into()]),
-            Self::Alive => part(KEY, &[vec![0; 4]]),
+            Self::BackendPort(port) => part(ELEMENT_KEY, &[port.number.to_be_bytes().into()]),
+            Self::Alive => part(ELEMENT_KEY, &[vec![0; 4]]),
         };
-        let data =
-            backend.map(SocketAddr::from).map(|it| part(DATA, &[octets(it.ip()), port(it.port())]));
+        let data = backend
+            .map(SocketAddr::from)
+            .map(|it| part(ELEMENT_DATA, &[octets(it.ip()), port(it.port())]));
         nested(1, &[key, data.unwrap_or_default()])
     }
 }
