@@ -1,6 +1,10 @@
 //! The maps of direct return.
 
-use std::{collections::BTreeMap, io, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    net::IpAddr,
+};
 
 use anyhow::Result;
 use bytemuck::bytes_of;
@@ -64,6 +68,15 @@ impl DsrMaps {
             dataplane.settings.update(|it| it.dsr.is_on = false)?;
         }
         Ok(!has_flows)
+    }
+
+    /// The nodes to which this one encapsulates any flow.
+    pub fn nodes_with_flows(&self) -> Result<BTreeSet<Addr>> {
+        let mut nodes = BTreeSet::new();
+        self.pins.map(&map::FLOWS)?.scan(|_, flow| {
+            nodes.extend((flow.kind == FlowKind::Encapsulated).then_some(flow.snat.addr))
+        })?;
+        Ok(nodes)
     }
 
     pub fn peers(&self) -> Result<BTreeMap<Addr, PeerNode>> {

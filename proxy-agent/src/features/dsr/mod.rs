@@ -84,6 +84,10 @@ impl Feature for DirectReturn {
     fn amend(&mut self, name: &ObjectName, plan: Option<&mut ServicePlan>, _: &mut Context) {
         self.follow(name, plan.as_deref());
     }
+
+    fn repair(&mut self) -> Result<()> {
+        self.peers.prune(&mut self.maps)
+    }
 }
 
 impl DirectReturn {

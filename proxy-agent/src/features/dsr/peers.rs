@@ -31,6 +31,9 @@ pub const BURST_INTERVAL: Duration = Duration::from_millis(10);
 pub struct Peers {
     pub sockets: Sockets,
     known: BTreeMap<Addr, PeerNode>,
+    /// The nodes that have left the cluster. Open connections still go to them, but nothing is
+    /// accepted from them.
+    departed: BTreeMap<Addr, PeerNode>,
     /// How many keepalives in a row each node has left unanswered.
     unanswered: BTreeMap<Addr, u32>,
     /// The nodes that are to get a keepalive. Their keys give each agent an order of its own.
@@ -45,6 +48,7 @@ impl Peers {
         Ok(Self {
             sockets: Sockets::default(),
             known: maps.peers()?,
+            departed: BTreeMap::new(),
             unanswered: BTreeMap::new(),
             due: BTreeSet::new(),
             has_lost_one: false,
@@ -52,17 +56,35 @@ impl Peers {
     }
 
     pub fn set_nodes(&mut self, addresses: &BTreeSet<Addr>, maps: &mut DsrMaps) -> Result<()> {
-        self.known.retain(|address, _| addresses.contains(address));
+        let gone = Vec::from_iter(self.known.keys().filter(|it| !addresses.contains(it)).copied());
+        for address in gone {
+            let (inbound_key, peer_state) = (new_key()?, PeerState::Down);
+            let peer = self.known.remove(&address).unwrap_or_default();
+            self.departed.insert(address, PeerNode { inbound_key, peer_state, ..peer });
+            self.has_lost_one = true;
+        }
         for address in addresses {
             if !self.known.contains_key(address) {
-                let words = bytemuck::cast(getrandom::u64().context("cannot generate a key")?);
-                self.known.insert(
-                    *address,
-                    PeerNode { inbound_key: EncapKey { words }, ..PeerNode::default() },
-                );
+                let inbound_key = new_key()?;
+                let earlier = self.departed.remove(address).unwrap_or_default();
+                self.known.insert(*address, PeerNode { inbound_key, ..earlier });
             }
         }
-        Ok(maps.set_peers(&self.known)?)
+        Ok(self.write(maps)?)
+    }
+
+    /// Forgets the departed nodes to which no flow goes.
+    pub fn prune(&mut self, maps: &mut DsrMaps) -> Result<()> {
+        if !self.departed.is_empty() {
+            let in_use = maps.nodes_with_flows()?;
+            self.departed.retain(|address, _| in_use.contains(address));
+            self.write(maps)?;
+        }
+        Ok(())
+    }
+
+    fn write(&self, maps: &mut DsrMaps) -> io::Result<()> {
+        maps.set_peers(&self.known.iter().chain(&self.departed).map(|(a, b)| (*a, *b)).collect())
     }
 
     /// The time between rounds: two seconds, or longer if that would mean over 100 keepalives a second.
@@ -168,4 +190,8 @@ impl Peers {
         }
         Ok(())
     }
+}
+
+fn new_key() -> Result<EncapKey> {
+    Ok(EncapKey { words: bytemuck::cast(getrandom::u64().context("cannot generate a key")?) })
 }

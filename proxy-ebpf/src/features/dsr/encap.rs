@@ -35,7 +35,7 @@ pub struct OuterHeader {
 }
 
 impl OuterHeader {
-    /// Addresses the header to the backend's node. Fails if that node has left the cluster.
+    /// Addresses the header to the backend's node. Fails if the agent has forgotten that node.
     pub fn address(&mut self, flow: &Translation) -> Option<()> {
         let (settings, key) = (SETTINGS.value()?, &mut self.key);
         key.src = if flow.backend_node.family() == Family::V4 {

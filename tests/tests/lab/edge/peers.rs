@@ -9,15 +9,18 @@ use std::{
     time::Instant,
 };
 
+use anyhow::ensure;
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg, setsockopt,
     sockopt,
 };
 use serde_json::{Value, json};
 use tests::{
-    Dual, Endpoint, Family, Lab, MANIFESTS, Node, PATIENCE,
+    Connection, Dual, Endpoint, Family, Lab, MANIFESTS, Node, Outcome, PATIENCE,
     Protocol::{Tcp, Udp},
-    Proxy, SILENCE, flows,
+    Proxy, SILENCE, eventually,
+    faults::inspect::pinned,
+    flows,
     held::{Held, assert_unchanged},
     wait_until,
 };
@@ -124,6 +127,44 @@ fn a_node_of_one_family_lists_only_a_row_of_each_other_node() {
     let rule = a.sh("iptables -xvnL INPUT 1");
     let bytes: usize = rule.split_whitespace().nth(1).unwrap().parse().unwrap();
     assert!(bytes < PADDING / 2, "the API server has sent {bytes} bytes");
+}
+
+#[test]
+fn a_deleted_node_keeps_its_backends_connections_and_loses_its_key() {
+    let proxy = with_dsr(Proxy::agent()).flag("--iptables-sync-period=1s");
+    let lab = Lab::builder().api_server().proxy(proxy.clone()).start();
+    let [a, b] = lab.two_nodes();
+    let pods = [a.pod("near"), b.pod("far")];
+    let [near, far] =
+        pods.each_ref().map(|it| lab.service(it.name()).exposed().endpoints([it.endpoint()]));
+    lab.apply_all([&near, &far]);
+    let delete = || {
+        wait_for_direct_return(&lab, a, &far);
+        lab.delete_object(&b.object());
+        wait_for_reason(&lab, a, &far, "knows no Node");
+    };
+    let peers = || pinned::<Vec<Value>>(a, "map dump", "maps/peers").concat().len();
+    let wait_for_peers = |count| wait_until(&format!("{count} peers"), || peers() == count);
+    wait_for_peers(2);
+    delete();
+    wait_for_peers(0);
+
+    lab.apply_object(&b.object());
+    wait_for_direct_return(&lab, a, &far);
+    let mut held = [Held::connected(lab.outside(), Tcp, far.load_balancer(Family::V4))];
+    let mut inbound = eventually("the other node to encapsulate", || {
+        let (to, socket) =
+            (near.node_port(b.ip(Family::V4)), lab.outside().socket(Tcp, Family::V4));
+        let mut connection = Connection::open(socket, to, SILENCE)?;
+        ensure!(connection.ping()?.source.ip() == lab.outside().ip(Family::V4), "masqueraded");
+        Ok(connection)
+    });
+    delete();
+    assert_unchanged(&mut held, "without the Node");
+    assert_eq!(Outcome::from(inbound.ping()), Outcome::Dropped);
+    a.start(&proxy);
+    wait_for_peers(1);
+    assert_unchanged(&mut held, "after a restart");
 }
 
 /// Replies to a keepalive as the agent at its destination would.
