@@ -13,6 +13,7 @@ use proxy_common::{
     choose::Target,
     flow::FlowKind,
     node::{LOOPBACK, LocalAddress, nat::Engine},
+    service::EndpointKey,
 };
 
 use super::{
@@ -84,6 +85,13 @@ impl Dataplane {
 
     pub(super) fn translations(&mut self) -> &mut Translations {
         &mut self.services.maps_mut().translations
+    }
+
+    /// Deletes conntrack's unanswered handshakes with a TCP endpoint, once the plans are applied.
+    pub fn end_handshakes(&mut self, endpoint: EndpointKey) {
+        if self.translations().is_in_use() {
+            self.translations().cleaner.note_ejection(endpoint);
+        }
     }
 
     /// Writes our nftables table if it is wanted, and is not in the kernel as it should be.

@@ -1,7 +1,8 @@
 //! Deletes the conntrack entries that would keep a flow from its Service.
 //!
 //! Such entries belong to UDP flows whose backend or frontend has gone, to connections whose SYN is
-//! still being sent to such a backend, and to flows that began before anything translated them.
+//! still being sent to such a backend or an ejected one, and to flows that began before anything
+//! translated them.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -60,6 +61,8 @@ struct Request {
     /// An unanswered handshake is stale only with one of these backends. Any other unknown
     /// destination comes from someone else's DNAT rule.
     departed_backends: HashSet<Peer>,
+    /// These keep all their flows but the unanswered handshakes.
+    ejected: HashSet<EndpointKey>,
     has_helpers: bool,
 }
 
@@ -76,6 +79,7 @@ impl Request {
         self.add(other.stale_kinds);
         self.deleted_frontends.extend(other.deleted_frontends);
         self.departed_backends.extend(other.departed_backends);
+        self.ejected.extend(other.ejected);
     }
 }
 
@@ -143,6 +147,13 @@ impl Cleaner {
         let udp = self.udp_services.contains_key(&endpoint.service);
         self.note_stale(StaleKinds { udp, unanswered: !udp });
         self.next.departed_backends.extend((!udp).then_some(endpoint.backend));
+    }
+
+    /// Notes a TCP endpoint that does not answer. A failed handshake's entry would lead the next
+    /// connection from the same port to it.
+    pub fn note_ejection(&mut self, endpoint: EndpointKey) {
+        self.note_stale(StaleKinds { unanswered: true, ..StaleKinds::default() });
+        self.next.ejected.insert(endpoint);
     }
 
     pub(super) fn note_stale(&mut self, stale_kinds: StaleKinds) {
@@ -239,8 +250,11 @@ impl StaleTest<'_> {
             };
             return is_translated && (was_at(addr) || was_node_port());
         }
-        let serves = |backend| target.still_serves(&self.tables, target.frontend.service, backend);
-        let backend = entry.backend.into();
+        let (service, backend) = (target.frontend.service, entry.backend.into());
+        if self.request.ejected.contains(&EndpointKey { service, backend }) {
+            return true;
+        }
+        let serves = |backend| target.still_serves(&self.tables, service, backend);
         !serves(backend)
             && if is_translated {
                 entry.protocol == Protocol::Udp || self.request.departed_backends.contains(&backend)

@@ -19,7 +19,7 @@ use anyhow::Result;
 use futures::future::BoxFuture;
 use ipnet::IpNet;
 use proxy_common::{
-    base::net::Seconds,
+    base::net::{Protocol, Seconds},
     features::handshake::{Cause, Ejection, Tally},
     service::{EndpointKey, ServiceId},
 };
@@ -106,7 +106,11 @@ impl Feature for Ejector {
         for port in plan.into_iter().flat_map(|plan| &mut plan.ports) {
             let service = service_id(name, port);
             for backend in self.leave_out(name, service, &mut Limit::of(port)) {
-                released.remove(&EndpointKey { service, backend: backend.into() });
+                let key = EndpointKey { service, backend: backend.into() };
+                released.remove(&key);
+                if port.protocol == Protocol::Tcp {
+                    context.dataplane.end_handshakes(key);
+                }
             }
         }
         released.iter().for_each(|key| self.restore(name, key));

@@ -103,6 +103,23 @@ fn failures_fall_from_a_third_to_none_beside_conntrack() {
     }
 }
 
+/// Its entry would also catch the next connection from the same port.
+#[test]
+fn a_handshake_in_conntrack_leaves_the_ejected_backend() {
+    let lab = Lab::builder().nodes(1).start();
+    let node = &lab.nodes()[0];
+    let pods = ["well", "dead"].map(|name| node.pod(name));
+    let web = lab.service("web").with_node_port().algorithm("round-robin").ejects(true);
+    let web = web.endpoints(pods.each_ref().map(Pod::endpoint));
+    lab.apply(&web);
+    lab.settle();
+    let _hole = BlackHole::new(&pods[1]);
+    concurrently(2, Family::BOTH, |family| {
+        let answers = wave(lab.outside(), web.node_port(node.ip(family)), PATIENCE);
+        assert_eq!(answers, (["well".into()].into(), 0));
+    });
+}
+
 #[test]
 fn failures_fall_from_a_third_to_none_with_our_own_table() {
     let lab = Lab::builder().proxy(Proxy::own_table()).start();
