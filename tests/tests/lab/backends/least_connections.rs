@@ -21,14 +21,14 @@ fn service(lab: &Lab, pods: &[Pod]) -> Service {
     web.endpoints(pods.iter().map(Pod::endpoint))
 }
 
-fn open(client: &Host, to: SocketAddr) -> (String, Connection) {
+pub fn open(client: &Host, to: SocketAddr) -> (String, Connection) {
     let mut connection = client.connect(Tcp, to).unwrap();
     (connection.ping().unwrap().backend, connection)
 }
 
 /// Waits until the programs count so many connections, with no backend below zero.
 #[track_caller]
-fn wait_for_count(node: &Node, expected: usize) {
+pub fn wait_for_count(node: &Node, expected: usize) {
     eventually(&format!("the programs to count {expected} connections"), || {
         let dump = node.sh(&format!("bpftool --json map dump pinned {PIN_DIR}/maps/loads"));
         let counts =

@@ -2,6 +2,7 @@
 
 mod checks;
 mod counting;
+mod edge;
 mod ejection;
 mod least_connections;
 mod resets;
@@ -56,6 +57,14 @@ impl<'a> BlackHole<'a> {
     /// Only the SYNs that an nftables match selects.
     fn barring(host: &'a Host, clients: &str) -> Self {
         Self::dropping(host, &format!("{clients} tcp flags syn"))
+    }
+
+    /// All TCP, in both directions. A repeated last answer would be a sign of life.
+    fn silencing(host: &'a Host) -> Self {
+        let hole = Self::dropping(host, "meta l4proto tcp");
+        host.sh("nft 'add chain inet hole out { type filter hook output priority 0; }
+                 add rule inet hole out meta l4proto tcp drop'");
+        hole
     }
 
     /// Any packet that an nftables match selects.

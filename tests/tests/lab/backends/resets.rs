@@ -40,10 +40,7 @@ fn only_the_connections_of_a_silent_backend_that_has_left_are_reset() {
         let [doomed, mut served] = [&gone, &removed].map(connect);
         let mut spared = Vec::from_iter([&terminating, &opted_out].into_iter().flat_map(connect));
 
-        let hole = BlackHole::dropping(&dead, "meta l4proto tcp");
-        // Its last answer may lack an ACK, and repeating that would be a sign of life.
-        dead.sh("nft 'add chain inet hole out { type filter hook output priority 0; }
-                 add rule inet hole out meta l4proto tcp drop'");
+        let hole = BlackHole::silencing(&dead);
         lab.apply(&terminating.endpoints([dead.endpoint().terminating()]));
         for service in [gone, removed, opted_out] {
             let mut service = service;

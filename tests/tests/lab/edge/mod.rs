@@ -16,17 +16,17 @@ use tests::{
 
 use crate::commands::json;
 
-fn with_dsr(proxy: Proxy) -> Proxy {
+pub fn with_dsr(proxy: Proxy) -> Proxy {
     proxy.flag("--forwarding=dsr")
 }
 
-fn with_xdp(proxy: Proxy) -> Proxy {
+pub fn with_xdp(proxy: Proxy) -> Proxy {
     proxy.flag("--xdp-devices=eth0")
 }
 
 /// One of the node's counters of packets.
 #[track_caller]
-fn packets(node: &Node, kind: &str) -> u64 {
+pub fn packets(node: &Node, kind: &str) -> u64 {
     metric(node, &format!("kube_ebpf_proxy_{kind}_packets_total"))
 }
 
@@ -49,7 +49,7 @@ fn wait_for_reason(lab: &Lab, node: &Node, service: &Service, part: &str) {
 }
 
 #[track_caller]
-fn wait_for_direct_return(lab: &Lab, node: &Node, service: &Service) {
+pub fn wait_for_direct_return(lab: &Lab, node: &Node, service: &Service) {
     wait_for_reason(lab, node, service, "direct return: it");
 }
 
