@@ -66,7 +66,12 @@ pub fn refuse_size(skb: Skb, packet: &Packet, state: &mut Refusals, mtu: u32) ->
 #[inline(never)]
 fn reset(skb: Skb, packet: &Packet) -> Result<(), DropReason> {
     let at = packet.transport + wire::checksum_offset(Protocol::Tcp);
-    skb.truncate(packet.transport + size::<Tcp>())?;
+    // Linux shortens no packet that has come encapsulated over a veth. A reset may carry data.
+    let is_cut = skb.truncate(packet.transport + size::<Tcp>()).is_ok();
+    let length = if is_cut { size::<Tcp>() } else { packet.end - packet.transport };
+    let pseudo = pseudo_header(packet, Protocol::Tcp as u8, length);
+    let old: [u32; 5] = skb.load(packet.transport).ok_or(DropReason::Malformed)?;
+    let data = if is_cut { Sum::default() } else { -(pseudo + Sum::of_words(&old)) };
     let mut tcp = Tcp {
         ports: Ports::of(&packet.key.answer()),
         seq: Be32::new(packet.segment.ack.number),
@@ -75,14 +80,13 @@ fn reset(skb: Skb, packet: &Packet) -> Result<(), DropReason> {
         flags: Tcp::RST | Tcp::ACK,
         ..Tcp::default()
     };
-    let pseudo = pseudo_header(packet, Protocol::Tcp as u8, size::<Tcp>());
     tcp.checksum = if is_offloaded(skb, at) {
         pseudo.fold()
     } else {
-        (pseudo + Sum::of_words(&bytemuck::cast::<_, [u32; 5]>(tcp))).checksum()
+        (pseudo + Sum::of_words(&bytemuck::cast::<_, [u32; 5]>(tcp)) + data).checksum()
     };
     skb.store(packet.transport, &tcp)?;
-    store_ip_header(skb, packet, Protocol::Tcp as u8, size::<Tcp>())
+    store_ip_header(skb, packet, Protocol::Tcp as u8, length)
 }
 
 #[inline(never)]
