@@ -125,9 +125,10 @@ fn find_orphans(pins: &Pins, ports: &HashSet<ServiceId>) -> Result<Orphans> {
     reader.live_connections(is_wanted, |it| {
         if !members.contains(&it.endpoint) {
             let EndpointKey { service, backend } = it.endpoint;
+            let backend_node = it.backend_node.unwrap_or_default();
             // A hook sees the connection either before or after its translation.
-            let orphan = Orphan { backend, service, ..Orphan::default() };
-            orphans.extend([(it.to_frontend, orphan), (it.to_backend, orphan)]);
+            let orphan = Orphan { backend, backend_node, service, ..Orphan::default() };
+            orphans.extend([(it.as_sent, orphan), (it.to_backend, orphan)]);
         }
     })?;
     Ok(orphans)

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use proxy_common::{
+    base::net::Addr,
     flow::{Connection, Phase},
     service::{EndpointKey, ServiceId, Weight},
 };
@@ -15,8 +16,10 @@ pub struct LiveConnection {
     /// False once one end has closed.
     pub is_open: bool,
     pub endpoint: EndpointKey,
-    /// The connection before its translation, and after.
-    pub to_frontend: Connection,
+    /// The node to which the connection is encapsulated.
+    pub backend_node: Option<Addr>,
+    /// The connection in the client's packets, and after their translation.
+    pub as_sent: Connection,
     pub to_backend: Connection,
 }
 
@@ -42,21 +45,25 @@ impl Reader {
         wanted: impl Fn(ServiceId) -> bool,
         mut visit: impl FnMut(LiveConnection),
     ) -> Result<()> {
-        let mut visit = |service, phase: Phase, [client, frontend, source, backend]: [_; 4]| {
+        let mut visit = |service, phase: Phase, ends: [_; 4], backend_node| {
+            let [client, server, source, backend] = ends;
             if phase != Phase::Closed {
                 visit(LiveConnection {
                     is_open: phase.is_open(),
                     endpoint: EndpointKey { service, backend },
-                    to_frontend: Connection { client, server: frontend },
+                    backend_node,
+                    as_sent: Connection { client, server },
                     to_backend: Connection { client: source, server: backend },
                 });
             }
         };
         for it in self.sockets()?.into_iter().filter(|it| wanted(it.service)) {
-            visit(it.service, it.state.phase(), [it.client, it.frontend, it.client, it.backend]);
+            let ends = [it.client, it.backend, it.client, it.backend];
+            visit(it.service, it.state.phase(), ends, None);
         }
         self.flows(&wanted, |it| {
-            visit(it.service, it.phase, [it.client, it.frontend, it.source, it.backend])
+            let ends = [it.client, it.frontend, it.source, it.backend];
+            visit(it.service, it.phase, ends, it.backend_node)
         })
     }
 

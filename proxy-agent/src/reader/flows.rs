@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use anyhow::{Context, Result};
 use proxy_common::{
-    base::net::{Peer, Protocol, Seconds},
+    base::net::{Addr, Peer, Protocol, Seconds},
     choose::Target,
     flow::{FlowKind, Phase, Token},
     node::nat::Engine,
@@ -26,6 +26,8 @@ pub struct TrackedFlow {
     pub client: Peer,
     pub frontend: Peer,
     pub backend: Peer,
+    /// The node to which the flow is encapsulated.
+    pub backend_node: Option<Addr>,
     /// The client as the backend sees it.
     pub source: Peer,
     pub phase: Phase,
@@ -53,6 +55,7 @@ impl Reader {
                     client: flow.original.source(),
                     frontend: flow.original.destination(),
                     backend: flow.translated.destination(),
+                    backend_node: (flow.kind == FlowKind::Encapsulated).then_some(flow.snat.addr),
                     source: flow.source_at_backend(),
                     phase: flow.phase(),
                     age: now.since(flow.created),
@@ -89,6 +92,7 @@ impl Reader {
                     client: entry.client.into(),
                     frontend,
                     backend: entry.backend.into(),
+                    backend_node: None,
                     source: entry.source.into(),
                     phase: entry.phase(),
                     age: idle,

@@ -4,7 +4,7 @@
 //! sent again and again, while nothing comes from the backend.
 
 use crate::{
-    base::net::{Peer, Seconds},
+    base::net::{Addr, Peer, Seconds},
     flow::{Segment, Seq},
     layout,
     service::ServiceId,
@@ -15,8 +15,10 @@ const PATIENCE: Seconds = Seconds::new(4);
 
 layout! {
     /// A connection whose backend has left.
-    pub struct Orphan [40] {
+    pub struct Orphan [56] {
         pub backend: Peer,
+        /// The node to which the connection is encapsulated, or else unspecified.
+        pub backend_node: Addr,
         pub service: ServiceId,
         /// The client's last segment with data, and since when it has had no answer.
         pub seq: Seq,

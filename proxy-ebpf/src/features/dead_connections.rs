@@ -11,8 +11,10 @@ use proxy_common::{
 };
 
 use crate::{
+    choose::find_way_back,
     deliver::{self, Refusals},
-    kernel::{Kernel, Lookup, Single, Skb, Verdict, global},
+    features::dsr,
+    kernel::{Kernel, Lookup, RouteQuery, Single, Skb, Verdict, global},
     maps::{DEPARTED, ORPHANS, SETTINGS},
     parse::{Content, Packet},
     report,
@@ -37,7 +39,9 @@ global! {
             return false;
         };
         let Some(heard) = DEPARTED.copy_of(&orphan.view().backend) else { return false };
+        // Under direct return only the backend's node sees the answers, so it decides while it can.
         orphan.write(|it| it.is_dead_at(&packet.segment, heard, now))
+            && !dsr::is_node_up(&orphan.view().backend_node)
     }
 }
 
@@ -51,8 +55,17 @@ pub fn reset(skb: Skb, packet: &Packet, refusals: &mut Refusals) -> Option<Verdi
 global! {
     fn reset_connection(skb: Skb, packet: &Packet, refusals: &mut Refusals) -> Verdict {
         report_reset(packet);
-        deliver::refuse(skb, packet, refusals)
+        let verdict = deliver::refuse(skb, packet, refusals);
+        let is_direct = packet.was_decapsulated && verdict == Verdict::Redirect;
+        if is_direct { route_to_client(skb, packet).unwrap_or(verdict) } else { verdict }
     }
+}
+
+/// The first node would drop a reset that has its own address for a source.
+#[inline(never)]
+fn route_to_client(skb: Skb, packet: &Packet) -> Option<Verdict> {
+    packet.has_link_header().then_some(())?;
+    skb.route_out_of(find_way_back(skb, &packet.key, &mut RouteQuery::default())?).ok()
 }
 
 #[inline(never)]

@@ -33,6 +33,7 @@ impl Routing {
 
 /// `struct bpf_fib_lookup`: the question, and then the answer.
 #[repr(C, align(8))]
+#[derive(Default)]
 pub struct RouteQuery {
     family: u8,
     protocol: u8,

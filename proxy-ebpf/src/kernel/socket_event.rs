@@ -85,6 +85,18 @@ impl SocketEvent {
         Peer::new(addr, Port::new(field!(self.0, local_port) as u16))
     }
 
+    pub fn remote(self, family: Family) -> Peer {
+        let v4 = Addr::from_v4_word(field!(self.0, remote_ip4));
+        let v6 = Addr::from_words([
+            field!(self.0, remote_ip6[0]),
+            field!(self.0, remote_ip6[1]),
+            field!(self.0, remote_ip6[2]),
+            field!(self.0, remote_ip6[3]),
+        ]);
+        let addr = if family == Family::V4 { v4 } else { v6 };
+        Peer::new(addr, Port::new(u32::from_be(field!(self.0, remote_port)) as u16))
+    }
+
     pub fn priority(self) -> u32 {
         let sock = field!(self.0, __bindgen_anon_2.sk);
         if sock.is_null() { 0 } else { field!(sock, priority) }

@@ -78,6 +78,6 @@ fn is_served(record: Record, packet: &Packet, target: &mut Target) -> bool {
                 .is_ok()
                 && target.still_serves(Kernel, flow.service, translated.destination())
                 && flow.snat_address().is_none_or(is_local)
-                && (flow.kind != FlowKind::Encapsulated || dsr::is_node_up(flow)))
+                && (flow.kind != FlowKind::Encapsulated || dsr::is_node_up(&flow.snat.addr)))
     })
 }

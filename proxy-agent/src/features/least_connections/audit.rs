@@ -43,7 +43,7 @@ impl Audit {
         let mut open = Records::new();
         Reader::of(pins).live_connections(
             |service| services.contains(&service),
-            |it| open.extend(it.is_open.then_some((it.to_frontend, it.endpoint))),
+            |it| open.extend(it.is_open.then_some((it.as_sent, it.endpoint))),
         )?;
         Ok(Self { errors, counted, open })
     }

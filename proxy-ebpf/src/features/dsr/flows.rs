@@ -94,9 +94,9 @@ fn find_named_backend(target: &mut Target, packet: &Packet) -> Option<bool> {
     Some(Kernel.endpoint(&endpoint).is_some_and(|state| state.local))
 }
 
-/// Whether the backend's node still takes a flow's packets.
-pub fn is_node_up(flow: &Flow) -> bool {
-    Kernel.peer_state(&flow.snat.addr).is_some_and(|it| it != PeerState::Down)
+/// Whether a node still takes the packets of its flows.
+pub fn is_node_up(node: &Addr) -> bool {
+    Kernel.peer_state(node).is_some_and(|it| it != PeerState::Down)
 }
 
 /// The first node answers for the frontend, so only the backend is left to check.

@@ -98,12 +98,7 @@ pub fn follow(event: SocketEvent) -> Option<()> {
         Stage::Connecting(seq) => {
             let translated = translated()?;
             if least_connections::is_on() {
-                count_load(
-                    event,
-                    translated.frontend.view(),
-                    translated.backend.view(),
-                    translated.service,
-                );
+                count_load(event, translated.backend.view(), translated.service);
             }
             begin(event, translated, slot, seq)?;
         }
@@ -114,7 +109,7 @@ pub fn follow(event: SocketEvent) -> Option<()> {
                 && least_connections::is_on()
                 && let Some(translated) = translated()
             {
-                uncount_load(event, translated.frontend.view());
+                uncount_load(event, translated.backend.view());
             }
             match (slot, state) {
                 (Some(slot), SocketState::CLOSE) => slot.free(),
@@ -129,21 +124,23 @@ pub fn follow(event: SocketEvent) -> Option<()> {
     Some(())
 }
 
-fn request(event: SocketEvent, frontend: &Peer) -> FlowKey {
-    let Peer { addr: src, port: src_port, .. } = event.local(frontend.addr.family());
-    FlowKey { src, src_port, dst: frontend.addr, dst_port: frontend.port, ..FlowKey::default() }
+/// The socket's own tuple. Sockets to one frontend may share a port if their backends differ.
+fn request(event: SocketEvent, backend: &Peer) -> FlowKey {
+    let Peer { addr: src, port: src_port, .. } = event.local(backend.addr.family());
+    let Peer { addr: dst, port: dst_port, .. } = event.remote(backend.addr.family());
+    FlowKey { src, src_port, dst, dst_port, ..FlowKey::default() }
 }
 
 #[inline(never)]
-fn count_load(event: SocketEvent, frontend: &Peer, backend: &Peer, service: ServiceId) {
-    if least_connections::count(&request(event, frontend), service, backend) {
+fn count_load(event: SocketEvent, backend: &Peer, service: ServiceId) {
+    if least_connections::count(&request(event, backend), service, backend) {
         event.announce_states();
     }
 }
 
 #[inline(never)]
-fn uncount_load(event: SocketEvent, frontend: &Peer) {
-    uncount_connection(&request(event, frontend), false);
+fn uncount_load(event: SocketEvent, backend: &Peer) {
+    uncount_connection(&request(event, backend), false);
 }
 
 fn begin(event: SocketEvent, translated: Translated, slot: Option<Slot>, seq: Seq) -> Option<()> {

@@ -6,7 +6,7 @@ use serde_json::Value;
 use tests::{
     Connection, Family, Host, Lab, Node, Pod,
     Protocol::{Tcp, Udp},
-    Proxy, Service, eventually,
+    Proxy, Service, concurrently, eventually,
     faults::inspect::PIN_DIR,
     load::{Load, Traffic},
 };
@@ -82,6 +82,27 @@ fn a_new_connection_goes_where_the_fewest_are_open() {
     });
 }
 
+#[test]
+fn translated_sockets_that_share_a_port_are_each_counted() {
+    let lab = Lab::builder().proxy(Proxy::agent().flag("--socket-lb=all")).start();
+    let [a, b] = lab.two_nodes();
+    let (client, pods) = (a.pod("client"), NAMES.map(|name| b.pod(name)));
+    let web = service(&lab, &pods);
+    lab.apply(&web);
+    lab.settle();
+    a.kill();
+    client.sysctls(&[("ipv4/ip_local_port_range", "40000 40000")]);
+
+    for family in Family::BOTH {
+        let mut held = Vec::from_iter((0..3).map(|_| open(&client, web.cluster_ip(family))));
+        wait_for_count(a, 3);
+        held.pop();
+        wait_for_count(a, 2);
+        drop(held);
+        wait_for_count(a, 0);
+    }
+}
+
 /// Ends connections in ways that no packet shows, under traffic.
 fn counts_outlast(rounds: usize, lab: &Lab, proxy: &Proxy) {
     let [a, b] = lab.two_nodes();
@@ -133,4 +154,42 @@ fn counts_take_in_earlier_connections_and_outlast_restarts_and_lost_clients() {
 #[test]
 fn slow_counts_do_not_drift_in_a_soak() {
     each_path(|lab, proxy| counts_outlast(20, lab, proxy));
+}
+
+#[test]
+fn slow_counts_end_with_a_timeout_a_killed_backend_and_a_flush() {
+    concurrently(2, [Proxy::agent(), Proxy::own_table()], |proxy| {
+        let lab = Lab::builder().proxy(proxy.clone()).start();
+        let [a, b] = lab.two_nodes();
+        let (client, pods) = (a.pod("client"), NAMES.map(|name| b.pod(name)));
+        let mut web = service(&lab, &pods).only(Family::V4);
+        let (to, node_port) = (web.cluster_ip(Family::V4), web.node_port(a.ip(Family::V4)));
+        lab.apply(&web);
+        lab.settle();
+        let three = |host, to| Vec::from_iter((0..3).map(|_| open(host, to)));
+
+        // The backend's host goes without a FIN, and the clients' FINs get no answer.
+        let mut held = three(&client, to);
+        held.extend(three(lab.outside(), node_port));
+        wait_for_count(a, 6);
+        let [killed, _others @ ..] = pods;
+        b.sh(&format!("ip link delete {}", killed.device()));
+        web.endpoints.remove(0);
+        lab.apply(&web);
+        held.retain(|(backend, _)| backend != killed.name());
+        wait_for_count(a, 4);
+
+        // Translated sockets and our own table do not depend on conntrack.
+        a.sh("conntrack --flush");
+        wait_for_count(a, if proxy.has_own_table() { 4 } else { 2 });
+        drop(held);
+        wait_for_count(a, 0);
+
+        let idle = three(lab.outside(), node_port);
+        wait_for_count(a, 3);
+        a.start(&proxy.clone().flag("--conntrack-tcp-timeout-established=2s"));
+        // An entry of conntrack takes the new timeout from its next packet.
+        idle.iter().for_each(|(_, it)| _ = it.socket().send(b"ping").unwrap());
+        wait_for_count(a, 0);
+    });
 }
