@@ -36,18 +36,19 @@ pub fn start(
     cluster: &mut Cluster,
 ) -> Result<Features> {
     let (config, pins) = (&shared.config, &dataplane.pins().clone());
+    let (reporter, reports) = ejection::reports();
     Ok(vec![
         Box::new(handshake::HandshakeCounting::start(config, pins)?),
         Box::new(affinity::Affinity::open(pins, dataplane.programs())?),
         Box::new(connection_counts::ConnectionCounts::open(config, pins, dataplane.programs())?),
         Box::new(active_checks::ActiveChecks::adopt(config, pins, cluster)?),
-        Box::new(ejection::Ejector::adopt(config, pins)?),
+        Box::new(ejection::Ejector::adopt(config, pins, reports)?),
         // Slow start takes a backend that returns from ejection for new, and changes its weight.
         Box::new(slow_start::SlowStart::adopt(dataplane)?),
         Box::new(weights::Weights::open(dataplane)?),
         Box::new(least_connections::LeastConnections::adopt(dataplane)?),
         Box::new(dead_connections::DeadConnections::adopt(dataplane)?),
-        Box::new(dsr::DirectReturn::adopt(dataplane)?),
+        Box::new(dsr::DirectReturn::adopt(dataplane, reporter)?),
         Box::new(xdp::Xdp::default()),
         // The tuning comes before the offload, which reads the timeouts that it sets.
         Box::new(conntrack_tuning::ConntrackTuning::default()),

@@ -57,6 +57,8 @@ impl MessageType {
     pub const KEEPALIVE_REPLY: Self = Self([0, 3]);
     /// The programs' reply while no agent runs.
     pub const ECHO: Self = Self([0, 4]);
+    /// Follows an agent's reply, with the same nonce and then the backends that its node has ejected.
+    pub const EJECTED: Self = Self([0, 5]);
 
     pub fn octets(self) -> [u8; 2] {
         self.0

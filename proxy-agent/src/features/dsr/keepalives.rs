@@ -7,10 +7,15 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use bytemuck::{Pod, Zeroable, bytes_of};
+use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, checked::try_pod_read_unaligned};
 use nix::sys::socket::{setsockopt, sockopt};
 use proxy_common::features::dsr::{EncapHeader, EncapKey, MessageType, PORT};
 use tokio::io::ReadBuf;
+
+use crate::features::ejection::Report;
+
+/// So many fit the smallest MTU of IPv6.
+pub const MAX_REPORTS: usize = 30;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -24,6 +29,24 @@ pub struct Message {
 impl Message {
     pub fn new(message_type: MessageType, encap_key: EncapKey, nonce: EncapKey) -> Self {
         Self { header: EncapHeader { encap_key, message_type, port: [0; 2] }, nonce }
+    }
+}
+
+pub struct Datagram {
+    pub from: IpAddr,
+    pub message: Message,
+    pub reports: Vec<Report>,
+}
+
+impl Datagram {
+    fn decode(from: SocketAddr, bytes: &[u8]) -> Option<Self> {
+        let (message, rest) = bytes.split_at_checked(size_of::<Message>())?;
+        let reports = rest.chunks(size_of::<Report>()).map(|it| try_pod_read_unaligned(it).ok());
+        Some(Self {
+            from: from.ip(),
+            message: bytemuck::pod_read_unaligned(message),
+            reports: reports.collect::<Option<_>>()?,
+        })
     }
 }
 
@@ -57,9 +80,7 @@ impl Sockets {
 
     /// Errors are ignored, since the next keepalive makes up for a lost one.
     pub fn send(&self, to: IpAddr, message: &Message) {
-        let Some(pair) = self.0.iter().find(|pair| pair.ip.is_ipv4() == to.is_ipv4()) else {
-            return;
-        };
+        let Some(pair) = self.towards(to) else { return };
         let (bytes, to) = (bytes_of(message), SocketAddr::new(to, PORT.number));
         let _ = match message.header.message_type {
             MessageType::KEEPALIVE_REPLY => pair.replier.send_to(bytes, to),
@@ -67,15 +88,28 @@ impl Sockets {
         };
     }
 
+    /// Sends nothing if there are no reports.
+    pub fn send_reports(&self, to: IpAddr, nonce: EncapKey, reports: &[Report]) {
+        if let Some(pair) = self.towards(to).filter(|_| !reports.is_empty()) {
+            let message = Message::new(MessageType::EJECTED, EncapKey::default(), nonce);
+            let bytes = [bytes_of(&message), cast_slice(reports)].concat();
+            let _ = pair.replier.send_to(&bytes, (to, PORT.number));
+        }
+    }
+
+    fn towards(&self, to: IpAddr) -> Option<&Pair> {
+        self.0.iter().find(|pair| pair.ip.is_ipv4() == to.is_ipv4())
+    }
+
     /// Returns `None` for a malformed datagram. Nothing is lost if the future is dropped.
-    pub async fn receive(&self) -> Option<(IpAddr, Message)> {
+    pub async fn receive(&self) -> Option<Datagram> {
         future::poll_fn(|context| {
-            let mut bytes = [0; size_of::<Message>() + 1];
+            let mut bytes = [0; size_of::<Message>() + MAX_REPORTS * size_of::<Report>() + 1];
             for pair in &self.0 {
                 let mut buffer = ReadBuf::new(&mut bytes);
                 if let Poll::Ready(from) = pair.listener.poll_recv_from(context, &mut buffer) {
-                    let message = bytemuck::try_pod_read_unaligned(buffer.filled()).ok();
-                    return Poll::Ready(from.ok().map(|from| from.ip()).zip(message));
+                    let decode = |from| Datagram::decode(from, buffer.filled());
+                    return Poll::Ready(from.ok().and_then(decode));
                 }
             }
             Poll::Pending

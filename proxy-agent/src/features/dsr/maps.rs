@@ -70,13 +70,20 @@ impl DsrMaps {
         Ok(!has_flows)
     }
 
-    /// The nodes to which this one encapsulates any flow.
-    pub fn nodes_with_flows(&self) -> Result<BTreeSet<Addr>> {
-        let mut nodes = BTreeSet::new();
-        self.pins.map(&map::FLOWS)?.scan(|_, flow| {
-            nodes.extend((flow.kind == FlowKind::Encapsulated).then_some(flow.snat.addr))
-        })?;
-        Ok(nodes)
+    /// Returns work for another thread, which leaves those of `nodes` to which no flow goes.
+    pub fn without_flows(
+        &self,
+        mut nodes: BTreeSet<Addr>,
+    ) -> impl FnOnce() -> Result<BTreeSet<Addr>> + use<> {
+        let pins = self.pins.clone();
+        move || {
+            pins.map(&map::FLOWS)?.scan(|_, flow| {
+                if flow.kind == FlowKind::Encapsulated {
+                    nodes.remove(&flow.snat.addr);
+                }
+            })?;
+            Ok(nodes)
+        }
     }
 
     pub fn peers(&self) -> Result<BTreeMap<Addr, PeerNode>> {

@@ -2,6 +2,7 @@
 //!
 //! Until a Service wants direct return, nothing here runs, no port is open and no other Node is watched.
 
+mod ejections;
 mod keepalives;
 mod maps;
 mod peers;
@@ -11,6 +12,7 @@ use std::{
     future, mem,
     net::IpAddr,
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -19,13 +21,16 @@ use proxy_common::{base::net::Addr, service::EndpointKey};
 use tokio::time::{Instant, sleep_until};
 
 use self::{
-    keepalives::Message,
+    ejections::Ejections,
+    keepalives::Datagram,
     maps::DsrMaps,
     peers::{BURST_INTERVAL, Peers},
 };
 use super::{
     backend_table::keyed,
+    ejection::Reporter,
     interface::{Context, Feature, Trigger},
+    scan::Scan,
 };
 use crate::{
     dataplane::Dataplane,
@@ -41,6 +46,7 @@ type Backends = Vec<(EndpointKey, Arc<Placement>)>;
 pub struct DirectReturn {
     maps: DsrMaps,
     peers: Peers,
+    ejections: Ejections,
     services: HashMap<ObjectName, Backends>,
     /// The other nodes' addresses, by their names. Until they are known, an earlier agent's rows stay.
     nodes: Option<HashMap<Arc<str>, Arc<[IpAddr]>>>,
@@ -48,21 +54,23 @@ pub struct DirectReturn {
     is_behind: bool,
     next_round: Instant,
     next_burst: Instant,
+    /// Finds the nodes that have neither backends nor flows.
+    scans: Scan<BTreeSet<Addr>>,
     /// The event that ended [`Feature::wait`], until [`Feature::update`] handles it.
     event: Option<Event>,
 }
 
-/// A datagram from another node, or the time for keepalives.
 enum Event {
-    Message(Option<(IpAddr, Message)>),
+    Datagram(Option<Datagram>),
     Round,
     Burst,
+    Scan,
 }
 
 impl Feature for DirectReturn {
     fn wait(&mut self) -> BoxFuture<'_, Result<()>> {
         Box::pin(async {
-            self.event = Some(self.next().await);
+            self.event = Some(self.next().await?);
             Ok(())
         })
     }
@@ -83,62 +91,81 @@ impl Feature for DirectReturn {
 
     fn amend(&mut self, name: &ObjectName, plan: Option<&mut ServicePlan>, _: &mut Context) {
         self.follow(name, plan.as_deref());
+        self.ejections.note_change();
     }
 
     fn repair(&mut self) -> Result<()> {
-        self.peers.prune(&mut self.maps)
+        if !self.peers.without_backends(&self.nodes_with_backends()).is_empty() {
+            self.scans.request(Duration::ZERO);
+        }
+        Ok(())
     }
 }
 
 impl DirectReturn {
-    pub fn adopt(dataplane: &mut Dataplane) -> Result<Self> {
+    pub fn adopt(dataplane: &mut Dataplane, reporter: Reporter) -> Result<Self> {
         let maps = DsrMaps::open(dataplane)?;
         Ok(Self {
             peers: Peers::adopt(&maps)?,
+            ejections: Ejections::new(dataplane.pins().clone(), reporter),
             maps,
             services: HashMap::new(),
             nodes: None,
             is_behind: true,
             next_round: Instant::now(),
             next_burst: Instant::now(),
+            scans: Scan::default(),
             event: None,
         })
     }
 
     /// Nothing is lost if the future is dropped.
-    async fn next(&self) -> Event {
+    async fn next(&mut self) -> Result<Event> {
         if self.nodes.is_none() {
             return future::pending().await;
         }
-        tokio::select! {
-            message = self.peers.sockets.receive() => Event::Message(message),
+        Ok(tokio::select! {
+            datagram = self.peers.sockets.receive() => Event::Datagram(datagram),
             () = sleep_until(self.next_burst), if self.peers.has_queued() => Event::Burst,
             () = sleep_until(self.next_round), if !self.peers.has_queued() => Event::Round,
-        }
+            waited = self.scans.wait() => waited.map(|()| Event::Scan)?,
+        })
     }
 
     /// Returns whether UDP flows must look at their backends again.
     fn handle(&mut self, event: Event) -> bool {
         let written = match event {
-            Event::Message(None) => Ok(()),
-            Event::Message(Some((from, message))) => {
-                self.peers.receive(from, message, &mut self.maps)
-            }
+            Event::Datagram(datagram) => datagram.map_or(Ok(()), |it| self.receive(&it)),
             Event::Round => {
-                let backend_nodes =
-                    self.services.values().flatten().map(|backend| self.node_of(backend));
-                let written = self.peers.start_round(&backend_nodes.collect(), &mut self.maps);
+                let written = self.peers.start_round(&self.nodes_with_backends(), &mut self.maps);
                 self.next_round = Instant::now() + self.peers.interval();
-                written
+                written.map_err(Into::into)
             }
             Event::Burst => {
                 self.next_burst = Instant::now() + BURST_INTERVAL;
                 self.peers.send_burst();
                 Ok(())
             }
+            Event::Scan => self.release_unused_nodes(),
         };
         self.is_behind |= written.is_err();
         mem::take(&mut self.peers.has_lost_one)
+    }
+
+    fn receive(&mut self, datagram: &Datagram) -> Result<()> {
+        self.peers.receive(datagram.from, datagram.message, &mut self.maps)?;
+        self.ejections.receive(datagram, &self.peers)
+    }
+
+    fn release_unused_nodes(&mut self) -> Result<()> {
+        let in_use = self.nodes_with_backends();
+        let prepare = || self.maps.without_flows(self.peers.without_backends(&in_use));
+        let Some(unused) = self.scans.advance(prepare).transpose()? else { return Ok(()) };
+        Ok(self.peers.release(unused.difference(&in_use), &mut self.maps)?)
+    }
+
+    fn nodes_with_backends(&self) -> BTreeSet<Addr> {
+        self.services.values().flatten().map(|backend| self.node_of(backend)).collect()
     }
 
     /// Notes a Service's new plan. Call it before the plan is applied.

@@ -73,14 +73,29 @@ impl Peers {
         Ok(self.write(maps)?)
     }
 
-    /// Forgets the departed nodes to which no flow goes.
-    pub fn prune(&mut self, maps: &mut DsrMaps) -> Result<()> {
-        if !self.departed.is_empty() {
-            let in_use = maps.nodes_with_flows()?;
-            self.departed.retain(|address, _| in_use.contains(address));
-            self.write(maps)?;
+    /// The nodes that are kept, or get keepalives, only because flows may still go to them.
+    pub fn without_backends(&self, backend_nodes: &BTreeSet<Addr>) -> BTreeSet<Addr> {
+        let nodes = self.departed.keys().chain(self.unanswered.keys());
+        nodes.filter(|it| !backend_nodes.contains(it)).copied().collect()
+    }
+
+    /// Forgets these nodes if they have departed, and else stops their keepalives.
+    pub fn release<'a>(
+        &mut self,
+        nodes: impl Iterator<Item = &'a Addr>,
+        maps: &mut DsrMaps,
+    ) -> io::Result<()> {
+        for address in nodes {
+            self.departed.remove(address);
+            self.unanswered.remove(address);
+            self.known.entry(*address).and_modify(|it| it.peer_state = PeerState::Down);
         }
-        Ok(())
+        self.write(maps)
+    }
+
+    /// The key that a node's datagrams must carry.
+    pub fn inbound_key(&self, node: IpAddr) -> Option<EncapKey> {
+        Some(self.known.get(&node.into())?.inbound_key)
     }
 
     fn write(&self, maps: &mut DsrMaps) -> io::Result<()> {

@@ -6,6 +6,7 @@
 mod decision;
 mod limit;
 mod probe;
+mod report;
 #[cfg(test)]
 mod tests;
 
@@ -23,9 +24,10 @@ use proxy_common::{
     features::handshake::{Cause, Ejection, Tally},
     service::{EndpointKey, ServiceId},
 };
-use tokio::{task::JoinSet, time::sleep};
+use tokio::{sync::mpsc::Receiver, task::JoinSet, time::sleep};
 use tracing::debug;
 
+pub use self::report::{Report, Reporter, reports};
 use self::{
     decision::Decision,
     limit::Limit,
@@ -59,6 +61,7 @@ pub struct Ejector {
     pod_ranges: Option<Vec<IpNet>>,
     health_maps: HealthMaps,
     alarms: Alarms,
+    reports: Receiver<Report>,
     ejected: HashMap<ObjectName, HashMap<EndpointKey, Ejection>>,
     /// The last ejections of the backends that have returned.
     recently_restored: HashMap<EndpointKey, Ejection>,
@@ -78,6 +81,7 @@ struct ProbedBackend {
 enum Event {
     Alarms(BTreeSet<EndpointKey>),
     Probed(ProbedBackend, ProbeResult),
+    Reported(Report),
     EjectionEnded,
 }
 
@@ -119,7 +123,7 @@ impl Feature for Ejector {
 
 impl Ejector {
     /// An earlier agent's ejections last until their ejection time ends.
-    pub fn adopt(config: &Config, pins: &Pins) -> Result<Self> {
+    pub fn adopt(config: &Config, pins: &Pins, reports: Receiver<Report>) -> Result<Self> {
         let health_maps = HealthMaps::open(pins)?;
         let by_default = config.eject_failing_backends;
         let pod_ranges =
@@ -135,6 +139,7 @@ impl Ejector {
             pod_ranges,
             health_maps,
             alarms,
+            reports,
             ejected,
             recently_restored,
             being_probed,
@@ -150,6 +155,7 @@ impl Ejector {
         let wait = wait.map(|end| end.seconds.saturating_sub(self.health_maps.now().seconds));
         tokio::select! {
             keys = self.alarms.next() => Ok(Event::Alarms(keys?)),
+            Some(report) = self.reports.recv() => Ok(Event::Reported(report)),
             Some(tried) = self.probes.join_next() => Ok(tried.map(|(subject, it)| Event::Probed(subject, it))?),
             () = sleep(Duration::from_secs(wait.unwrap_or(0).into())), if wait.is_some() => Ok(Event::EjectionEnded),
         }
@@ -172,6 +178,10 @@ impl Ejector {
                     }
                 }
                 Ok(None)
+            }
+            Event::Reported(report) => {
+                let decision = self.follow(report, cluster, policy)?;
+                Ok(decision.inspect(|decision| cluster.touch(&decision.service)))
             }
             Event::EjectionEnded => {
                 let now = self.health_maps.now();
@@ -315,6 +325,26 @@ impl Ejector {
         Ok(Some(subject.decision(Some(cause), repeats == 0)))
     }
 
+    /// Keeps a backend out while its own node reports it, and for the shortest ejection time after.
+    fn follow(
+        &mut self,
+        Report { key, cause, .. }: Report,
+        cluster: &Cluster,
+        policy: &Policy,
+    ) -> Result<Option<Decision>> {
+        let Some(name) = self.health_maps.name_of(key.service)? else { return Ok(None) };
+        let (last, now) = (self.ejection(&name, &key), self.health_maps.now());
+        if last.is_none() && self.without(&name, &key, cluster, policy).is_none() {
+            return Ok(None);
+        }
+        let mut ejection = last.unwrap_or(Ejection { since: now, cause, ..Ejection::default() });
+        ejection.until = ejection.until.max(Seconds::new(now.seconds + DURATIONS[0]));
+        self.record(&name, key, ejection);
+        // The backend's node has sent the Event.
+        let (backend, cause) = (key.backend.into(), Some(cause));
+        Ok(last.is_none().then_some(Decision { service: name, backend, cause, sends_event: false }))
+    }
+
     /// Extends or ends an ejection after its probe. If the probe proves nothing, the ejection ends,
     /// so that clients try the backend again.
     fn extend_or_restore(
@@ -338,8 +368,12 @@ impl Ejector {
     fn eject(&mut self, subject: &ProbedBackend, mut ejection: Ejection) {
         let duration = DURATIONS[(ejection.repeats as usize).min(DURATIONS.len() - 1)];
         ejection.until = Seconds::new(self.health_maps.now().seconds + duration);
-        self.health_maps.record(&subject.key, &ejection);
-        self.ejected.entry(subject.name.clone()).or_default().insert(subject.key, ejection);
+        self.record(&subject.name, subject.key, ejection);
+    }
+
+    fn record(&mut self, name: &ObjectName, key: EndpointKey, ejection: Ejection) {
+        self.health_maps.record(&key, &ejection);
+        self.ejected.entry(name.clone()).or_default().insert(key, ejection);
     }
 
     fn restore(&mut self, name: &ObjectName, key: &EndpointKey) {

@@ -143,8 +143,8 @@ fn a_deleted_node_keeps_its_backends_connections_and_loses_its_key() {
         lab.delete_object(&b.object());
         wait_for_reason(&lab, a, &far, "knows no Node");
     };
-    let peers = || pinned::<Vec<Value>>(a, "map dump", "maps/peers").concat().len();
-    let wait_for_peers = |count| wait_until(&format!("{count} peers"), || peers() == count);
+    let wait_for_peers =
+        |count| wait_until(&format!("{count} peers"), || dump(a, "peers").len() == count);
     wait_for_peers(2);
     delete();
     wait_for_peers(0);
@@ -165,6 +165,71 @@ fn a_deleted_node_keeps_its_backends_connections_and_loses_its_key() {
     a.start(&proxy);
     wait_for_peers(1);
     assert_unchanged(&mut held, "after a restart");
+}
+
+/// The keys and values of one of the node's maps.
+fn dump(node: &Node, map: &str) -> Vec<[Vec<u8>; 2]> {
+    let bytes = |list: &Value| {
+        let byte = |it: &Value| u8::from_str_radix(&it.as_str().unwrap()[2..], 16).unwrap();
+        list.as_array().unwrap().iter().map(byte).collect()
+    };
+    let rows = pinned::<Vec<Value>>(node, "map dump", &format!("maps/{map}")).concat();
+    rows.iter().map(|row| [bytes(&row["key"]), bytes(&row["value"])]).collect()
+}
+
+/// The row whose key has this address.
+fn row_of(node: &Node, map: &str, ip: IpAddr) -> [Vec<u8>; 2] {
+    let octets = match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+        IpAddr::V6(ip) => ip.octets(),
+    };
+    dump(node, map).into_iter().find(|[key, _]| key.windows(16).any(|it| it == octets)).unwrap()
+}
+
+#[test]
+fn keepalives_end_once_a_node_has_neither_backends_nor_flows() {
+    let lab =
+        Lab::builder().proxy(with_dsr(Proxy::agent()).flag("--iptables-sync-period=1s")).start();
+    let [a, b] = lab.two_nodes();
+    let (near, far) = (a.pod("near"), b.pod("far"));
+    let web = lab.service("web").exposed().endpoints([far.endpoint()]);
+    lab.apply(&web);
+    wait_for_direct_return(&lab, a, &web);
+    let is_down = |family| row_of(a, "peers", b.ip(family))[1][16] == 0;
+    wait_until("both addresses to answer", || !Family::BOTH.into_iter().any(is_down));
+    let mut held = [Held::connected(lab.outside(), Tcp, web.load_balancer(Family::V4))];
+
+    let mut moved = web.clone();
+    moved.endpoints = vec![near.endpoint()];
+    lab.apply(&moved);
+    wait_until("the address without a flow to be released", || is_down(Family::V6));
+    assert!(!is_down(Family::V4));
+    assert_unchanged(&mut held, "without its backend");
+    lab.apply(&web);
+    wait_until("it to answer again", || !is_down(Family::V6));
+}
+
+#[test]
+fn only_a_backends_own_node_can_report_its_ejection() {
+    let lab = Lab::builder().proxy(with_dsr(Proxy::agent())).start();
+    let [a, b] = lab.two_nodes();
+    let pods = [b.pod("forged"), a.pod("foreign"), b.pod("reported"), b.pod("spare")];
+    let web = lab.service("web").exposed().only(Family::V4).ejects(true);
+    let mut web = web.endpoints(pods.iter().map(|it| it.endpoint()));
+    web.ports.retain(|port| port.protocol == Tcp);
+    lab.apply(&web);
+    lab.settle();
+
+    let [_, peer] = row_of(a, "peers", b.ip(Family::V4));
+    let socket = b.socket(Udp, Family::V4);
+    for (pod, nonce) in pods.iter().zip([&[0; 8], &peer[..8], &peer[..8]]) {
+        let [backend, _] = row_of(a, "homes", pod.ip(Family::V4));
+        let report = [&[0; 8][..], &[0, 5, 0, 0], nonce, &backend, &[0; 8]].concat();
+        socket.send_to(&report, &a.ips().at(Family::V4, PORT).into()).unwrap();
+    }
+    let ejection = format!("backend {}:", pods[2].ip(Family::V4));
+    wait_until("the ejection", || a.log().contains(&ejection));
+    assert_eq!(a.log().matches("is ejected").count(), 1, "{}", a.log());
 }
 
 /// Replies to a keepalive as the agent at its destination would.
