@@ -28,6 +28,7 @@ const FULL_ONLY: &[&str] = &[
     "faults::the_node_is_kept_in_order_through_a_silent_cut",
     "fleet::autoscaling::slow_",
     "least_connections::slow_",
+    "udp::slow_",
     "install::slow_",
 ];
 

@@ -76,6 +76,22 @@ fn a_file_replaces_all_flags_but_the_host_name_logging_and_ours() {
 }
 
 #[test]
+fn each_scheduler_of_ipvs_has_its_algorithm() {
+    for (schedulers, algorithm) in [
+        ("rr wrr", Algorithm::RoundRobin),
+        ("lc wlc sed nq twos", Algorithm::LeastConnections),
+        ("sh", Algorithm::SourceHash),
+        ("mh dh lblc lblcr", Algorithm::Maglev),
+        ("fo ovf", Algorithm::Random),
+    ] {
+        for scheduler in schedulers.split(' ') {
+            let file = format!("mode: ipvs\nipvs: {{scheduler: {scheduler}}}");
+            assert_eq!(from_file(&file, &[]).unwrap().algorithm, algorithm, "{scheduler}");
+        }
+    }
+}
+
+#[test]
 fn the_mode_selects_sections_and_defaults() {
     let sections = "iptables: {syncPeriod: 1s}\nipvs: {syncPeriod: 2s, scheduler: mh}\n\
                     nftables: {syncPeriod: 3s, masqueradeAll: yes}";

@@ -42,7 +42,20 @@ fn resolves(client: &Host) -> bool {
 
 #[test]
 fn a_silent_dns_server_is_left_out_and_comes_back() {
-    let lab = Lab::builder().start();
+    dns_recovers(Proxy::agent());
+}
+
+#[test]
+fn slow_dns_recovers_with_our_own_table_and_on_the_socket_path() {
+    concurrently(2, other_paths(), dns_recovers);
+}
+
+fn other_paths() -> [Proxy; 2] {
+    [Proxy::own_table(), Proxy::agent().flag("--socket-lb=all")]
+}
+
+fn dns_recovers(proxy: Proxy) {
+    let lab = Lab::builder().proxy(proxy).start();
     let [a, b] = lab.two_nodes();
     let (client, pods) = (a.pod("client"), ["sound", "silent"].map(|name| b.pod(name)));
     let _servers = pods.each_ref().map(|pod| dns_server(pod));
@@ -130,7 +143,16 @@ fn flows_are_counted_on_each_path_and_other_udp_is_judged_by_its_clients() {
 
 #[test]
 fn one_way_traffic_a_barred_client_and_forged_datagrams_eject_nothing() {
-    let proxy = Proxy::agent().flag("--eject-failing-backends").flag("--v=4");
+    innocent_silence_ejects_nothing(Proxy::agent());
+}
+
+#[test]
+fn slow_they_eject_nothing_with_our_own_table_or_on_the_socket_path() {
+    concurrently(2, other_paths(), innocent_silence_ejects_nothing);
+}
+
+fn innocent_silence_ejects_nothing(proxy: Proxy) {
+    let proxy = proxy.flag("--eject-failing-backends").flag("--v=4");
     let lab = Lab::builder().proxy(proxy).start();
     let [a, b] = lab.two_nodes();
     let ([barred, allowed], pods) =
