@@ -3,9 +3,12 @@
 use aya_ebpf::btf_maps::{
     Array, ArrayOfMaps, LpmTrie, LruHashMap, PerCpuArray, ProgramArray, RingBuf, SkStorage,
 };
-use proxy_common::catalog::*;
+use proxy_common::{
+    catalog::*,
+    features::flow_cache::{self, CachedFlows, Destination},
+};
 
-use crate::kernel::{Hash, LruShape, LruTable, Table, TableShape, Timer};
+use crate::kernel::{ALIGNED, Hash, LruShape, LruTable, Table, TableShape, Timer};
 
 macro_rules! map {
     ($static:ident, $name:expr, $type:ty) => {
@@ -88,3 +91,6 @@ proxy_common::for_each_map!(maps);
 
 // The agent binds this to the pinned table of version 1, if there is one. Otherwise it is empty.
 map_of_kind!(Table, V1_FLOWS, "v1_flows", 1, FlowKey, v1::Entry);
+
+map!(XDP_FLOWS, "xdp_flows", Array<CachedFlows, { flow_cache::BUCKETS }, ALIGNED>);
+map!(XDP_BACKENDS, "xdp_backends", Array<Destination, { flow_cache::DESTINATIONS }>);

@@ -6,6 +6,7 @@ pub mod conntrack;
 pub mod dead_connections;
 pub mod dsr;
 pub mod early_fragments;
+pub mod flow_cache;
 pub mod handshake;
 pub mod least_connections;
 pub mod offload;

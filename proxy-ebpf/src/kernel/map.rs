@@ -3,13 +3,16 @@
 use core::{ffi::c_void, ptr};
 
 use aya_ebpf::{
-    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST},
     btf_maps::{Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray},
     helpers::{bpf_map_delete_elem, bpf_map_lookup_elem, bpf_map_update_elem},
 };
 use proxy_common::{base::platform::Shared, flow::table::InsertError};
 
 use super::Handle;
+
+/// An array with this flag begins at a page, so that no value of 64 bytes takes two cache lines.
+pub const ALIGNED: usize = BPF_F_MMAPABLE as usize;
 
 /// Memory is taken for each entry as it is added.
 pub type Hash<K, V, const N: usize> = HashMap<K, V, N, { BPF_F_NO_PREALLOC as usize }>;
@@ -78,7 +81,7 @@ impl<K, V, const N: usize> Lookup<K, V> for Hash<K, V, N> {
     }
 }
 
-impl<V, const N: usize> Lookup<u32, V> for Array<V, N> {
+impl<V, const N: usize, const FLAGS: usize> Lookup<u32, V> for Array<V, N, FLAGS> {
     fn find(&self, index: &u32) -> Option<Handle<V>> {
         // SAFETY: these are the map's types.
         unsafe { lookup(raw(self), index) }

@@ -27,7 +27,9 @@ pub use fib::{RouteQuery, Routing};
 pub use frame::{Both, Checksum, Frame};
 pub(crate) use global::global;
 pub use global::{Argument, Code, FAILURE};
-pub use map::{Hash, Lookup, LruShape, LruTable, Single, Table, TableShape, Update, longest_match};
+pub use map::{
+    ALIGNED, Hash, Lookup, LruShape, LruTable, Single, Table, TableShape, Update, longest_match,
+};
 pub use netns::Netns;
 use proxy_common::{
     base::{checksum::Sum, net::Seconds, platform::Platform},

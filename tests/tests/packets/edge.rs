@@ -1,15 +1,16 @@
 //! Encapsulated packets and the XDP program, byte by byte and fuzzed.
 
-use std::{collections::BTreeMap, net::SocketAddr, panic};
+use std::{collections::BTreeMap, net::SocketAddr, ops::Range, panic};
 
 use fastrand::Rng;
 use tests::{
-    Family, Protocol, addresses::LAN, eventually, faults::inspect::metric, flows, wait_until,
+    Endpoint, Family, Protocol, Service, addresses::LAN, eventually, faults::inspect::metric,
+    flows, wait_until,
 };
 
 use crate::{
     fuzz::{assert_faithful, mutate, rounds},
-    rig::{ETHERNET, Hook, Rig, SERVICES, backend, fresh_port, outsider, pod},
+    rig::{ETHERNET, Hook, LAB, Rig, SERVICES, backend, backend_ips, fresh_port, outsider, pod},
     test_run::Verdict,
     wire::*,
 };
@@ -30,17 +31,18 @@ fn direct_backend(family: Family) -> SocketAddr {
 /// Waits until the nodes have exchanged keepalives.
 fn take_rig() -> Rig {
     let rig = Rig::take();
+    wait_for_direct_return(&rig, &SERVICES.direct);
+    rig
+}
+
+fn wait_for_direct_return(rig: &Rig, service: &Service) {
     for family in Family::BOTH {
-        let question = format!(
-            "explain {} --from {}",
-            SERVICES.direct.load_balancer(family),
-            LAN.nth(100).get(family)
-        );
+        let (frontend, client) = (service.load_balancer(family), LAN.nth(100).get(family));
+        let question = format!("explain {frontend} --from {client}");
         wait_until("direct return", || {
             rig.tuned.node.inspect(&question).contains("its node answers")
         });
     }
-    rig
 }
 
 /// Checks for a valid outer datagram between the two nodes, around the very same packet.
@@ -187,6 +189,79 @@ fn the_driver_opens_flows_of_direct_return_and_no_others() {
     }
 }
 
+/// A Service of direct return whose backends take turns, so that every new choice shows.
+fn apply_rotating(rig: &Rig, number: u16, places: Range<u32>) -> Service {
+    let endpoints = places.map(|place| Endpoint::new(backend_ips(place)).on("node-a"));
+    let service = Service::new(&format!("rotating-{number}"), number, &PROTOCOLS);
+    let service = service.exposed().direct_return().algorithm("round-robin").endpoints(endpoints);
+    LAB.apply(&service);
+    wait_for_direct_return(rig, &service);
+    service
+}
+
+/// The backend that an encapsulated frame names.
+fn named_backend(frame: &[u8]) -> Vec<u8> {
+    let (ip, overhead) = lengths(&frame[ETHERNET..]);
+    frame[ETHERNET..][ip + 8 + ENCAP_HEADER..overhead].to_vec()
+}
+
+fn backend_by_tc(rig: &Rig, packet: &Packet) -> Vec<u8> {
+    named_backend(&[&[0; ETHERNET], &encapsulate(rig, &packet.bytes())[..]].concat())
+}
+
+/// One packet a second is left to TC, for the neighbour table.
+fn backend_by_driver(rig: &Rig, packet: &Packet) -> Vec<u8> {
+    let frame = rig.tuned.frame_ip(&packet.bytes());
+    let (_, outer) = eventually("the driver to take the packet", || {
+        let outcome = rig.tuned.run_in_driver(&frame);
+        Some(outcome).filter(|it| it.0 == Verdict::Redirect).ok_or("it has not")
+    });
+    assert_encapsulates(rig, &outer[ETHERNET..], &frame[ETHERNET..]);
+    named_backend(&outer)
+}
+
+#[test]
+fn the_drivers_cache_follows_a_tuple_from_one_connection_to_the_next() {
+    let rig = take_rig();
+    let service = apply_rotating(&rig, 30, 0..2);
+    for family in Family::BOTH {
+        let syn = Packet::new(Protocol::Tcp, outsider(family), service.load_balancer(family));
+        let (ack, mut earlier) = (syn.segment(ACK, 101, 501), Vec::new());
+        for _ in 0..4 {
+            assert_eq!(rig.tuned.run_in_driver(&rig.tuned.frame_ip(&syn.bytes())).0, Verdict::Pass);
+            let chosen = backend_by_tc(&rig, &syn);
+            assert_ne!(chosen, earlier, "the reset has closed the flow");
+            let (data, reset) = (ack.clone().carrying(9), syn.segment(RST, 110, 0));
+            for packet in [&ack, &ack, &ack, &data, &reset] {
+                assert_eq!(backend_by_driver(&rig, packet), chosen);
+            }
+            earlier = chosen;
+        }
+    }
+}
+
+#[test]
+fn a_cached_udp_flow_stays_alive_and_leaves_its_backend_as_soon_as_tc_does() {
+    let rig = take_rig();
+    for (family, number) in Family::BOTH.into_iter().zip(31..) {
+        let service = apply_rotating(&rig, number, 0..1);
+        let request = Packet::new(Protocol::Udp, outsider(family), service.load_balancer(family));
+        let first = backend_by_tc(&rig, &request);
+        wait_until("the flow to have lasted", || {
+            assert_eq!([(); 2].map(|()| backend_by_driver(&rig, &request)), [&first[..]; 2]);
+            let flows = flows::of(rig.tuned.node, Protocol::Udp);
+            flows.iter().any(|it| it.client == request.src && it.state == "Established")
+        });
+        LAB.apply(&service.endpoints([Endpoint::new(backend_ips(1)).on("node-a")]));
+        let frame = rig.tuned.frame_ip(&request.bytes());
+        wait_until("TC to move the flow", || {
+            rig.tuned.run_in_driver(&frame);
+            backend_by_tc(&rig, &request) != first
+        });
+        assert_ne!(backend_by_driver(&rig, &request), first);
+    }
+}
+
 /// A valid packet of one of a few flows, or about one.
 fn generate(rng: &mut Rng, flows: &[Packet]) -> Vec<u8> {
     let mut packet = flows[rng.usize(..flows.len())].clone().carrying(rng.usize(..200));
@@ -205,7 +280,7 @@ fn the_driver_does_what_tc_would_and_any_encapsulated_packet_reaches_its_backend
     let rig = take_rig();
     let mut flows = Vec::new();
     for (family, protocol) in Family::BOTH.into_iter().flat_map(|it| PROTOCOLS.map(|p| (it, p))) {
-        let request = |service: &tests::Service| {
+        let request = |service: &Service| {
             Packet::new(protocol, outsider(family), service.load_balancer(family))
         };
         let [direct, passing] = [&SERVICES.direct, &SERVICES.passing].map(request);

@@ -111,7 +111,7 @@ pub fn tunnel_ips() -> Dual<IpAddr> {
 }
 
 /// The backends are on a node that does not exist, so they lie behind the default route.
-fn backend_ips(place: u32) -> Dual<IpAddr> {
+pub fn backend_ips(place: u32) -> Dual<IpAddr> {
     POD_RANGE.nth(0xf000 + place)
 }
 

@@ -12,9 +12,12 @@ use anyhow::{Context, Result, anyhow, bail};
 use aya_obj::{Object, ProgramSection, generated::bpf_prog_type::*};
 
 use super::{OBJECT, Symbols, maps};
-use crate::bpf::{
-    pins::Pins,
-    sys::{self, AttachType, Image, Rejection},
+use crate::{
+    bpf::{
+        pins::Pins,
+        sys::{self, AttachType, Image, Rejection},
+    },
+    options::Options,
 };
 
 pub struct Linker {
@@ -26,9 +29,9 @@ pub struct Linker {
 }
 
 impl Linker {
-    pub fn new(pins: Option<&Pins>, logs: bool, symbols: Symbols) -> Result<Self> {
+    pub fn new(options: &Options, pins: Option<&Pins>, symbols: Symbols) -> Result<Self> {
         let mut object = Object::parse(OBJECT)?;
-        let level = [if logs { u8::MAX } else { 0 }];
+        let level = [if options.bpf_log { u8::MAX } else { 0 }];
         object.patch_map_data([(aya_log::LEVEL, (&level[..], true))].into())?;
         let features = aya::features().btf().context(
             "the kernel takes no BTF; the agent needs Linux 6.1 or later with CONFIG_BPF_SYSCALL",
@@ -37,7 +40,10 @@ impl Linker {
         let btf = sys::load_btf(&btf.to_bytes()).context("the kernel refused the programs' BTF")?;
 
         let code = object.functions.keys().map(|&(section, _)| section).collect();
-        let definitions = std::mem::take(&mut object.maps);
+        let mut definitions = std::mem::take(&mut object.maps);
+        for (name, definition) in &mut definitions {
+            maps::fit(name, definition, options)?;
+        }
         let open = |(name, definition): (&String, _)| {
             let map = maps::open(name, definition, btf.as_fd(), pins).with_context(|| {
                 format!(

@@ -7,12 +7,28 @@ use std::{
 };
 
 use aya_obj::{EbpfSectionKind, Map, generated::bpf_map_type::BPF_MAP_TYPE_LRU_HASH};
+use proxy_common::features::flow_cache;
 
-use crate::bpf::{
-    map,
-    pins::Pins,
-    sys::{self, RawMap},
+use crate::{
+    bpf::{
+        map,
+        pins::Pins,
+        sys::{self, RawMap},
+    },
+    options::Options,
 };
+
+/// Gives a map the size that this node needs.
+pub fn fit(symbol: &str, definition: &mut Map, options: &Options) -> io::Result<()> {
+    // A table's shape has one entry, and holds none.
+    if definition.map_type() == BPF_MAP_TYPE_LRU_HASH as u32 && definition.max_entries() > 1 {
+        definition.set_max_entries(lru_capacity(definition.max_entries())?);
+    }
+    if flow_cache::MAPS.contains(&symbol) && !options.has_xdp() {
+        definition.set_max_entries(1);
+    }
+    Ok(())
+}
 
 pub fn open(
     symbol: &str,
@@ -25,12 +41,6 @@ pub fn open(
         return sys::open_pin(path);
     }
     let inner = definition.inner().map(|inner| RawMap::create(symbol, &inner, btf, None));
-    let mut definition = definition.clone();
-    // A table's shape has one entry, and holds none.
-    if definition.map_type() == BPF_MAP_TYPE_LRU_HASH as u32 && definition.max_entries() > 1 {
-        definition.set_max_entries(lru_capacity(definition.max_entries())?);
-    }
-    let definition = &definition;
     let map = RawMap::create(symbol, definition, btf, inner.transpose()?.as_ref())?;
     if !definition.data().is_empty() {
         map.put(&0u32.to_ne_bytes(), definition.data())?;

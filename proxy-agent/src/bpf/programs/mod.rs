@@ -81,7 +81,7 @@ impl Programs {
     }
 
     fn new(options: &Options, pins: Option<&Pins>, symbols: Symbols) -> Result<Self> {
-        let linker = Linker::new(pins, options.bpf_log, symbols)?;
+        let linker = Linker::new(options, pins, symbols)?;
         Ok(Self {
             linker,
             loaded: HashMap::new(),

@@ -3,9 +3,11 @@
 //!
 //! Whatever needs more is left to TC. Both use one table, so either can take any packet of a flow.
 
+mod cache;
 mod hops;
 mod open;
 
+use cache::Cache;
 use hops::{Hop, Hops};
 use proxy_common::{
     base::{drop::DropReason, net::Family},
@@ -39,6 +41,7 @@ struct Locals {
     clock: Clock,
     translation: Translation,
     outer: OuterHeader,
+    cache: Cache,
     hops: Hops,
 }
 
@@ -50,14 +53,18 @@ pub fn handle(frame: Xdp) -> Action {
 
 /// `None` leaves the frame as it came.
 fn serve(frame: Xdp, locals: &mut Locals) -> Option<Action> {
-    let Locals { packet, clock, translation, outer, hops } = locals;
+    let Locals { packet, clock, translation, outer, cache, hops } = locals;
     parse(frame, packet)?;
     let is_dead = dead_connections::may_concern(packet) && is_dead_connection(packet);
     (!is_dead && !least_connections::is_end(packet)).then_some(())?;
-    let record = translation.find(Kernel, &packet.key);
+    let is_cached = cache.recall(packet, clock.now(), translation);
+    let record = if is_cached { None } else { translation.find(Kernel, &packet.key) };
     match record {
-        Some(record) => is_settled(packet, record, translation),
-        None => open::choose(frame, packet, translation),
+        Some(record) => {
+            Cache::forget_if_reopened(packet, translation);
+            is_settled(packet, record, translation)
+        }
+        None => is_cached || open::choose(frame, packet, translation),
     }
     .then_some(())?;
     let (is_encapsulated, length) =
@@ -74,7 +81,13 @@ fn serve(frame: Xdp, locals: &mut Locals) -> Option<Action> {
     handshake::observe(&packet.key, &packet.segment);
     udp_answers::observe(&translation.to);
     match record {
-        Some(record) => flow::track_through(packet, record, translation, clock),
+        Some(record) => {
+            flow::track_through(packet, record, translation, clock);
+            if is_encapsulated {
+                cache.remember(translation);
+            }
+        }
+        None if is_cached => {}
         None => open::record_in_driver(packet, clock.moment().units).then_some(())?,
     }
     let changed = match is_encapsulated {
