@@ -177,7 +177,10 @@ fn count_and_echo(host: &Host, name: String, address: SocketAddr, arrivals: Arri
     let served = UdpSocket::from(socket.try_clone().unwrap());
     thread::spawn(move || {
         let mut request = [0; 2048];
-        while let Ok((length @ 2.., source)) = served.recv_from(&mut request) {
+        // After a shutdown there is no sender, for which `recv_from` may panic.
+        while served.peek(&mut request).is_ok_and(|length| length > 0)
+            && let Ok((length @ 2.., source)) = served.recv_from(&mut request)
+        {
             // A rule may send the tunnel's own packets here. Their echoes would go round, as often
             // as chance has it.
             if request[0] == VXLAN_FLAGS {
