@@ -1,8 +1,8 @@
 //! Lets XDP find an encapsulated flow in one cache line, where the flow table takes up to five.
 //!
 //! An entry stands in for the flow only while a packet would leave its record as it is: in the same
-//! second and epoch, and for TCP at the same sequence number. So no change of the maps invalidates it.
-//! It needs no lock either, since its checksum covers all that a reader takes from it.
+//! second and epoch, and for TCP at the same sequence number. So only a SYN has to remove it.
+//! It needs no lock, since its checksum covers all that a reader takes from it.
 
 use crate::{
     base::{

@@ -10,7 +10,7 @@ use proxy_common::{
 use crate::{
     features::dsr,
     flow,
-    kernel::{Kernel, Lookup, global},
+    kernel::{Clock, Kernel, Lookup, global},
     maps::{XDP_BACKENDS, XDP_FLOWS},
     marks,
     parse::Packet,
@@ -27,11 +27,11 @@ pub struct Cache {
 
 impl Cache {
     /// Whether the packet can do without its flow's record. If so, `flow` says where it goes.
-    pub fn recall(&mut self, packet: &Packet, now: Seconds, flow: &mut Translation) -> bool {
+    pub fn recall(&mut self, packet: &Packet, clock: &mut Clock, flow: &mut Translation) -> bool {
         self.has_key = dsr::is_on()
             && CacheKey::suits(&packet.segment)
             && Kernel.may_have_frontend(packet.key.dst_port);
-        self.has_key && recall_flow(self, packet, now.seconds, flow)
+        self.has_key && recall_flow(self, packet, clock.now().seconds, flow)
     }
 
     /// For an encapsulated flow whose record has just noted the packet.

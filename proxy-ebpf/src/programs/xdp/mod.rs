@@ -57,7 +57,7 @@ fn serve(frame: Xdp, locals: &mut Locals) -> Option<Action> {
     parse(frame, packet)?;
     let is_dead = dead_connections::may_concern(packet) && is_dead_connection(packet);
     (!is_dead && !least_connections::is_end(packet)).then_some(())?;
-    let is_cached = cache.recall(packet, clock.now(), translation);
+    let is_cached = cache.recall(packet, clock, translation);
     let record = if is_cached { None } else { translation.find(Kernel, &packet.key) };
     match record {
         Some(record) => {
