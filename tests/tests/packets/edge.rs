@@ -156,6 +156,13 @@ fn the_driver_passes_on_vlans_several_buffers_and_frames_for_others() {
     }
 }
 
+/// Repeats a frame, since one a second is left to TC, for the neighbour table.
+fn take_in_driver(rig: &Rig, frame: &[u8]) -> (Verdict, Vec<u8>) {
+    eventually("the driver to take the packet", || {
+        Some(rig.tuned.run_in_driver(frame)).filter(|it| it.0 != Verdict::Pass).ok_or("it has not")
+    })
+}
+
 fn flows_opened(rig: &Rig) -> u64 {
     metric(rig.tuned.node, "kube_ebpf_proxy_engine_flows_opened_total{engine=\"bpf\"}")
 }
@@ -168,12 +175,7 @@ fn the_driver_opens_flows_of_direct_return_and_no_others() {
         for service in [&SERVICES.direct, &SERVICES.spread] {
             let (first, before) =
                 (frame(outsider(family), service.load_balancer(family)), flows_opened(&rig));
-            // One packet a second is left to TC, for the neighbour table.
-            let by_driver = eventually("the driver to take the packet", || {
-                Some(rig.tuned.run_in_driver(&first))
-                    .filter(|it| it.0 != Verdict::Pass)
-                    .ok_or("it has not")
-            });
+            let by_driver = take_in_driver(&rig, &first);
             assert_eq!((by_driver.0, flows_opened(&rig)), (Verdict::Redirect, before + 1));
             assert_encapsulates(&rig, &by_driver.1[ETHERNET..], &first[ETHERNET..]);
             assert_eq!(rig.tuned.run_frame(Hook::Arriving, &first), by_driver);
@@ -199,25 +201,22 @@ fn apply_rotating(rig: &Rig, number: u16, places: Range<u32>) -> Service {
     service
 }
 
-/// The backend that an encapsulated frame names.
-fn named_backend(frame: &[u8]) -> Vec<u8> {
-    let (ip, overhead) = lengths(&frame[ETHERNET..]);
-    frame[ETHERNET..][ip + 8 + ENCAP_HEADER..overhead].to_vec()
+/// The backend that an encapsulated packet names.
+fn named_backend(outer: &[u8]) -> Vec<u8> {
+    let (ip, overhead) = lengths(outer);
+    outer[ip + 8 + ENCAP_HEADER..overhead].to_vec()
 }
 
 fn backend_by_tc(rig: &Rig, packet: &Packet) -> Vec<u8> {
-    named_backend(&[&[0; ETHERNET], &encapsulate(rig, &packet.bytes())[..]].concat())
+    named_backend(&encapsulate(rig, &packet.bytes()))
 }
 
-/// One packet a second is left to TC, for the neighbour table.
 fn backend_by_driver(rig: &Rig, packet: &Packet) -> Vec<u8> {
     let frame = rig.tuned.frame_ip(&packet.bytes());
-    let (_, outer) = eventually("the driver to take the packet", || {
-        let outcome = rig.tuned.run_in_driver(&frame);
-        Some(outcome).filter(|it| it.0 == Verdict::Redirect).ok_or("it has not")
-    });
+    let (verdict, outer) = take_in_driver(rig, &frame);
+    assert_eq!(verdict, Verdict::Redirect);
     assert_encapsulates(rig, &outer[ETHERNET..], &frame[ETHERNET..]);
-    named_backend(&outer)
+    named_backend(&outer[ETHERNET..])
 }
 
 #[test]
